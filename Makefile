@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+SOURCES := $(sort $(shell find app client core data server strategies -type f -not -path '*/__pycache__/*'))
+# A strict editable install links each file, so it is redone whenever the list of files changes.
+INSTALLED := .venv/installed-$(firstword $(shell echo $(SOURCES) | cksum))
+
+.PHONY: install demo test test-all lint benchmark
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) --editable '.[test]' --config-settings editable_mode=strict
+	rm -f .venv/installed-*
+	touch $@
+
+.venv/extras: pyproject.toml constraints.txt | $(INSTALLED)
+	$(PIP) --editable '.[lint,ray,datasets]' --config-settings editable_mode=strict
+	touch $@
+
+demo: install
+	$(BIN)/fedpareto demo
+
+test: install
+	$(BIN)/pytest -n 2 -m 'not slow'
+
+test-all: test .venv/extras
+	$(BIN)/pytest -n 2 -m slow
+
+lint: install .venv/extras
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: install .venv/extras
+	$(BIN)/python -m benchmarks

@@ -1,0 +1,6 @@
+"""`python -m fedpareto`."""
+
+from .commands import main
+
+if __name__ == "__main__":
+    main()

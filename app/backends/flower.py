@@ -1,0 +1,130 @@
+"""The flower and ray back ends: Flower's own SuperLink, with SuperNodes or with its simulation."""
+
+import importlib.util
+import logging
+import os
+import socket
+import tempfile
+import time
+from importlib import resources
+from pathlib import Path
+
+import tomli_w
+
+from ..client.training.bench import choose_device
+from ..core.errors import FedparetoError, UserError
+from ..core.settings import Experiment
+from ..core.settings.export import to_toml
+from ..core.storage import read_json
+from ..inspection import inspect
+from ..server.folder import CLIENTS, SUMMARY, RunFolder
+from ..server.loop import Observer
+from .children import Children, require_processes
+
+log = logging.getLogger(__name__)
+
+HOST = "127.0.0.1"
+START_SECONDS = 120
+_COMPONENTS = """
+from fedpareto import Experiment
+from fedpareto.client import client_app
+from fedpareto.server import server_app
+
+experiment = Experiment({file!r})
+client = client_app(experiment, {clients!r})
+server = server_app(experiment, {out!r}, resume={resume})
+"""
+
+
+def run_on_flower(
+    experiment: Experiment, out: Path, resume: bool, observer: Observer, *, ray: bool
+) -> None:
+    count = experiment.client_count or 0
+    require_processes(experiment, 0 if ray else count, server_too=True)
+    if ray and importlib.util.find_spec("ray") is None:
+        raise UserError("The ray back end needs Ray: pip install 'flwr[simulation]'.")
+    folder = RunFolder(out.absolute())
+    folder.require_usable(experiment, resume=resume)
+    inspect(experiment)  # mistakes show here with their message, not deep in Flower's logs
+    with tempfile.TemporaryDirectory() as scratch:
+        home = Path(scratch)
+        environment = {"FLWR_HOME": scratch, "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1"}
+        link_port, *node_ports = _free_ports(1 if ray else 1 + count)
+        link = {"address": f"{HOST}:{link_port}", "insecure": True}
+        (home / "config.toml").write_text(tomli_w.dumps({"superlink": {"own": link}}))
+        _write_bundle(home, experiment, folder.path, resume)
+        with Children(home, environment) as children:
+            server = ["flower-superlink", "--insecure", "--host", HOST, "--port", link_port]
+            _await_port(children, [*server, *(["--simulation"] if ray else [])], link_port)
+            for place, port in enumerate(node_ports):
+                node = ["flower-supernode", "--insecure", "--superlink", link["address"]]
+                children.start([*node, "--port", port, "--node-config", f"partition-id={place}"])
+            simulated = (
+                f"num-supernodes={count} client-resources-num-cpus=1 "
+                f"client-resources-num-gpus={_gpu_share(experiment)} "
+                f"init-args-num-cpus={os.cpu_count()}"
+            )
+            options = ["--federation-config", simulated] if ray else []
+            _follow(
+                children,
+                ["flwr", "run", home / "bundle", "own", "--stream", *options],
+                folder,
+                observer,
+            )
+
+
+def _write_bundle(home: Path, experiment: Experiment, out: Path, resume: bool) -> None:
+    file, bundle = home / "experiment.toml", home / "bundle"
+    file.write_text(to_toml(experiment), encoding="utf-8")
+    bundle.mkdir()
+    (bundle / "pyproject.toml").write_bytes(
+        resources.files(__package__).joinpath("bundle.toml").read_bytes()
+    )
+    places = {"file": str(file), "clients": str(out / CLIENTS), "out": str(out)}
+    (bundle / "components.py").write_text(_COMPONENTS.format(**places, resume=resume), "utf-8")
+
+
+def _gpu_share(experiment: Experiment) -> float:
+    """Ray hides the cards from an actor that asks for no share of them."""
+    on_card = choose_device(experiment.device).type == "cuda"
+    return 1 / (os.cpu_count() or 1) if on_card else 0.0
+
+
+def _free_ports(count: int) -> list[int]:
+    probes = [socket.create_server((HOST, 0)) for _ in range(count)]
+    ports = [probe.getsockname()[1] for probe in probes]
+    for probe in probes:
+        probe.close()
+    return ports
+
+
+def _await_port(children: Children, command: list[object], port: int) -> None:
+    child, deadline = children.start(command), time.monotonic() + START_SECONDS
+    while child.poll() is None and time.monotonic() < deadline:
+        with socket.socket() as probe:
+            if not probe.connect_ex((HOST, port)):
+                return
+        time.sleep(0.2)
+    raise FedparetoError(f"Flower's SuperLink did not start: {children.output(child)[-2000:]}")
+
+
+def _follow(
+    children: Children, command: list[object], folder: RunFolder, observer: Observer
+) -> None:
+    """Start the run, and pass on the lines of metrics that the ServerApp writes."""
+    began, shown = time.time(), len(folder.history())
+    child, over = children.start(command), False
+    while not over:
+        time.sleep(0.2)
+        over = any(own.poll() is not None for own in children.started)
+        for line in folder.history()[shown:]:
+            observer(line)
+            shown += 1
+    file = folder.path / SUMMARY
+    summary = read_json(file) if file.exists() and file.stat().st_mtime >= began else {}
+    if summary.get("status") == "diverged":
+        raise UserError(summary["warnings"][-1])
+    if summary.get("status") != "finished":
+        raise FedparetoError(f"The run on Flower did not finish: {children.output(child)[-2000:]}")
+    for warning in summary["warnings"]:
+        log.warning("%s", warning)

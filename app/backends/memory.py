@@ -1,0 +1,90 @@
+"""A Grid whose clients live in this process, and train their lanes together."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from flwr.app import Message
+
+from ..client.buffered_state import BufferedState
+from ..client.member import Member, Plan
+from ..client.responder import Responder
+from ..client.site import Host, Permissions
+from ..core import records
+from ..core.flower import NamedGrid
+from ..core.messages import Train
+from ..core.names import folder_name
+from ..core.settings import Experiment
+from ..server.folder import CLIENTS, RunFolder
+from ..server.loop import Observer, serve
+
+WAVE_BYTES = 48 * 2**20
+"""Clients are trained in waves whose lanes hold about this much, so that memory stays flat."""
+
+FIRST_NODE = 2  # Flower keeps 1 for the server
+
+
+def run_in_memory(experiment: Experiment, out: Path, resume: bool, observer: Observer) -> None:
+    with RunFolder.claim(out, experiment, resume=resume) as folder:
+        grid = MemoryGrid(experiment, out / CLIENTS)
+        serve(experiment, grid, folder, observer, grid.flush)
+
+
+class MemoryGrid(NamedGrid):
+    """A client's failure is raised here and now, since the clients are the caller's own."""
+
+    def __init__(self, experiment: Experiment, folder: Path) -> None:
+        super().__init__()
+        host, originals = Host(Permissions.granted_by(experiment)), list[Path]()
+        self._states = {
+            name: BufferedState(folder / folder_name(name), name, originals)
+            for name in experiment.client_names or ()
+        }
+        self._responders = {
+            node: Responder(name, host, state)
+            for node, (name, state) in enumerate(self._states.items(), FIRST_NODE)
+        }
+        self._stashing: list[BufferedState] = []
+
+    def get_node_ids(self) -> Iterable[int]:
+        return self._responders.keys()
+
+    def name_of(self, node_id: int) -> str:
+        return self._responders[node_id].name
+
+    def flush(self, accepted: Mapping[str, int]) -> None:
+        for name, round in accepted.items():
+            self._states[name].flush(round)
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterator[Message]:
+        wave: list[tuple[Message, Member, Plan]] = []
+        size, new_round = 0, True
+        for message in messages:
+            responder = self._responders[message.metadata.dst_node_id]
+            request = records.decode_request(message.content)
+            if not isinstance(request, Train):
+                yield Message(records.encode(responder.answer(request)), reply_to=message)
+                continue
+            while new_round and self._stashing:
+                self._stashing.pop().drop_stash()
+            new_round = False
+            if request.sketch:
+                self._stashing.append(self._states[responder.name])
+            member = responder.member(request)
+            wave.append((message, member, plan := member.plan(request)))
+            size += len(plan.lanes) * request.parameters.nbytes
+            if size >= WAVE_BYTES:
+                yield from _train(wave)
+                wave, size = [], 0
+        yield from _train(wave)
+
+
+def _train(wave: list[tuple[Message, Member, Plan]]) -> Iterator[Message]:
+    if not wave:
+        return
+    trainer = wave[0][1].trainer
+    outcomes = iter(trainer.run([lane for _, _, plan in wave for lane in plan.lanes]))
+    for message, member, plan in wave:
+        reply = member.finish(plan, [next(outcomes) for _ in plan.lanes])
+        yield Message(records.encode(reply), reply_to=message)

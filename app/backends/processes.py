@@ -1,0 +1,65 @@
+"""The grpc back end on one machine: real client processes, over mutual TLS on loopback."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from ..core.credentials import Credentials
+from ..core.errors import FedparetoError, UserError
+from ..core.names import folder_name
+from ..core.settings import Experiment
+from ..data.sources import SOURCES, Access
+from ..server.folder import CLIENTS, RunFolder
+from ..server.grpc_grid import GrpcGrid
+from ..server.loop import Observer, serve
+from ..server.provision import provision
+from .children import Children, require_processes
+
+HOST = "127.0.0.1"
+_DOWNLOADED = ("mnist", "multi-mnist", "fashion-mnist", "river-flow")
+
+
+def run_over_grpc(experiment: Experiment, out: Path, resume: bool, observer: Observer) -> None:
+    names, access = experiment.client_names or [], Access.granted_by(experiment)
+    require_processes(experiment, len(names), server_too=False)
+    if experiment.data.source in _DOWNLOADED:  # download once, not once for each client
+        SOURCES[experiment.data.source](experiment, access)
+    threads = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // len(names), 1))}
+    with (
+        RunFolder.claim(out, experiment, resume=resume) as folder,
+        tempfile.TemporaryDirectory() as scratch,
+    ):
+        keys = Path(scratch)
+        provision(keys, [HOST], names)
+        children = Children(keys, threads)
+        with _WatchfulGrid(Credentials.read(keys / "server", "server"), children) as grid, children:
+            for name in names:
+                command = [
+                    *(sys.executable, "-P", "-m", "fedpareto", "client", "--with-parent"),
+                    *("--server", f"{HOST}:{grid.port}"),
+                    *("--credentials", keys / "clients" / folder_name(name)),
+                    *("--state", out.absolute() / CLIENTS / folder_name(name)),
+                    *(f"--allow={code}" for code in experiment.client_code.values()),
+                    *(["--allow-attack"] if experiment.attack else []),
+                    *([f"--data={path}"] if (path := access.files.get(name, access.path)) else []),
+                ]
+                children.start(command, cwd=experiment.base_dir)
+            serve(experiment, grid, folder, observer)
+
+
+class _WatchfulGrid(GrpcGrid):
+    """Stops the run when one of its own clients has given up, since nobody will restart that."""
+
+    def __init__(self, credentials: Credentials, children: Children) -> None:
+        super().__init__(f"{HOST}:0", credentials)
+        self._children = children
+
+    def get_node_ids(self) -> list[int]:
+        for child in self._children.started:
+            if child.poll():
+                last = self._children.output(child).rpartition("error: ")[2][-2000:]
+                if child.returncode == UserError.exit_status:
+                    raise UserError(last)
+                raise FedparetoError(f"A client ended with status {child.returncode}: {last}")
+        return super().get_node_ids()

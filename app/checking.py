@@ -1,0 +1,133 @@
+"""What `fedpareto check` shows."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from .core.errors import UserError, listing
+from .core.settings import Experiment
+from .core.settings.export import warnings_for
+from .core.settings.sections import MULTI_GRADIENT
+from .data.sources import SOURCES, Access
+from .data.sources.table import OwnTables
+from .data.tables.site import SiteTable, label_columns
+from .inspection import inspect, with_clients
+from .outcome import byte_size
+from .strategies.federation import Charter
+from .strategies.federation.costs import upload_bytes
+from .terminal import complain, say, show_table
+
+MOST_CLIENTS, MOST_OBJECTIVES = 20, 8
+
+
+def check(experiment: Experiment) -> None:
+    """Open the run without training, and show the data, the matrix A and the costs."""
+    for text in warnings_for(experiment):
+        complain("warning", text)
+    experiment = with_clients(experiment)
+    if experiment.data.source in ("table", "heart-disease"):
+        source = SOURCES[experiment.data.source](experiment, Access.granted_by(experiment))
+        assert isinstance(source, OwnTables)
+        names = (experiment.client_names or [])[:MOST_OBJECTIVES]
+        _show_tables(experiment, {name: source.site(name) for name in names})
+    charter = inspect(experiment)
+    _show_holdings(charter)
+    _show_costs(experiment, charter)
+    say("The experiment is ready to run.")
+
+
+def check_site(experiment: Experiment, file: Path, name: str) -> None:
+    """Check one site's file alone, and show exactly what it would tell the server."""
+    if experiment.data.source != "table":
+        raise UserError('--data checks a site\'s own table, so it needs data.source = "table".')
+    site = OwnTables(experiment, Access(file)).site(name)
+    _show_tables(experiment, {name: site})
+    summaries = site.summaries()
+    say("On joining, this site tells the server:")
+    show_table(
+        ["column", "summary of the training rows"],
+        (
+            [
+                column,
+                f"{m.count} values, mean {m.mean:.6g}, spread {(m.squares / m.count) ** 0.5:.6g}",
+            ]
+            if (m := own.moments)
+            else [column, listing(own.categories, 30) or "nothing"]
+            for column, own in summaries.items()
+        ),
+        text_columns=2,
+    )
+    held = [
+        objective
+        for objective, column in label_columns(experiment).items()
+        if (own := summaries.get(column)) and (own.moments or own.categories)
+    ]
+    say(f"{file} can be used. It has enough labels for: {listing(held, 50) or 'no objective'}.")
+
+
+def _show_tables(experiment: Experiment, sites: Mapping[str, SiteTable]) -> None:
+    tables = [site.table for site in sites.values()]
+    rows: list[list[object]] = [
+        ["rows", *map(len, tables)],
+        ["test rows", *(len(site.test) for site in sites.values())],
+    ]
+    for feature in experiment.data.features:
+        if any(missing := [int((~table.known(feature)).sum()) for table in tables]):
+            rows.append([f"missing {feature}", *missing])
+    for objective, column in label_columns(experiment).items():
+        counts = [table.known(column).sum() if column in table else "no column" for table in tables]
+        rows.append([f"labels for {objective}", *counts])
+    show_table(["", *sites], rows)
+
+
+def _show_holdings(charter: Charter) -> None:
+    seats, objectives = charter.seats, charter.objectives
+    say("Who holds which objective, in training rows:")
+    if len(seats) <= MOST_CLIENTS and len(objectives) <= MOST_OBJECTIVES:
+        show_table(
+            ["client", *objectives],
+            (
+                [
+                    name + " (corrupt)" * seat.corrupt,
+                    *(seat.labelled.get(o, "-") for o in objectives),
+                ]
+                for name, seat in seats.items()
+            ),
+        )
+        return
+    rows = []
+    for objective in objectives:
+        holders = {
+            name: s.labelled[objective] for name, s in seats.items() if objective in s.labelled
+        }
+        rows.append([objective, listing(holders, 3), len(holders), f"{sum(holders.values()):,}"])
+    show_table(["objective", "held by", "clients", "rows"], rows, text_columns=2)
+
+
+def _show_costs(experiment: Experiment, charter: Charter) -> None:
+    strategy, model = experiment.strategy, charter.initial
+    held = [len(seat.labelled) for seat in charter.seats.values() if seat.labelled]
+    uploads = [upload_bytes(experiment, charter, count) for count in held]
+    share = min((experiment.clients_per_round or len(held)) / len(held), 1)
+    say(f"The model has {len(model.parameters):,} trainable parameters.")
+    say(
+        f"Upload per round: {byte_size(sum(uploads) * share)}, "
+        f"and up to {byte_size(max(uploads))} from one client."
+    )
+    per_objective = strategy.name in MULTI_GRADIENT
+    sums = 8 * len(model.parameters) * (len(charter.objectives) if per_objective else 1)
+    replies = model.parameters.nbytes * (sum(held) if per_objective else len(held)) * share
+    whole = f"{byte_size(replies)} more, for a round's replies"
+    if strategy.aggregator == "mean" and strategy.name != "fedmgda+":
+        say(
+            f"Server memory: {byte_size(sums)} of running sums. "
+            f"A robust aggregator would need {whole}."
+        )
+    else:
+        say(f"Server memory: {byte_size(sums)} of averages, and {whole}.")
+    if strategy.sketch and per_objective:
+        say(f"Between a round's two exchanges the clients keep {byte_size(replies)} of updates.")
+    each = 2 * (model.parameters.nbytes + model.buffers.nbytes)
+    say(
+        f"Personal models {'need' if experiment.pulls else 'would need'} {byte_size(each)} at "
+        f"each client, and {byte_size(each * len(held))} on the memory back end."
+    )

@@ -1,0 +1,66 @@
+"""The command line. Each command imports what it needs when it runs, so that --help is quick."""
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from ..core.errors import FedparetoError
+from ..stopping import Stopped, stop_on_signals
+from ..terminal import complain, say, speaking
+from . import deploying, preparing, studying, training
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for _command in (
+    training.demo,
+    preparing.init,
+    preparing.check,
+    training.run,
+    training.predict,
+    deploying.provision,
+    deploying.server,
+    deploying.client,
+    studying.compare,
+    studying.front,
+    studying.report,
+):
+    app.command()(_command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        say(f"fedpareto {version('fedpareto')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the release.")
+    ] = False,
+) -> None:
+    """Federated learning with several objectives at once. Start with `fedpareto demo`."""
+
+
+def main() -> None:
+    stop_on_signals(signal.SIGINT, signal.SIGTERM)
+    try:
+        with speaking():
+            app(prog_name="fedpareto")
+    except FedparetoError as error:
+        complain("error", str(error))
+        sys.exit(error.exit_status)
+    except OSError as error:
+        complain("error", str(error))
+        sys.exit(1)
+    except Stopped as stop:
+        sys.exit(stop.exit_status)

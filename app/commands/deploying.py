@@ -1,0 +1,160 @@
+"""`provision`, `server` and `client`."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ..core.errors import UserError
+from ..core.names import valid_name
+from ..stopping import Stopped, stop_after
+from ..terminal import complain, progress, say
+from .options import ExperimentFile, Out, Resume, Set
+from .training import concluding
+
+if TYPE_CHECKING:
+    from ..core.credentials import Credentials
+
+Folder = Annotated[Path | None, typer.Option(metavar="DIR", help="This side's credentials.")]
+Insecure = Annotated[bool, typer.Option("--insecure", help="Plain text, and names unchecked.")]
+
+
+def provision(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Writes DIR/server, DIR/clients/NAME.")],
+    host: Annotated[
+        list[str] | None, typer.Option(help="A name or address of the server; repeatable.")
+    ] = None,
+    client: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A client to add; repeatable.")
+    ] = None,
+    remove: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Revoke a client's certificates.")
+    ] = None,
+    renew: Annotated[
+        bool, typer.Option("--renew", help="Reissue for the named clients, or for everybody.")
+    ] = False,
+    days: Annotated[int, typer.Option(min=1, max=3650, help="How long certificates last.")] = 365,
+) -> None:
+    """Write credentials for mutual TLS."""
+    from ..server import provision as folders
+
+    changed = folders.provision(
+        out, host or [], client or [], remove=remove or [], renew=renew, days=days
+    )
+    for folder in changed:
+        say(f"Wrote {folder}")
+    if changed:
+        say(f"Copy each of these folders to its own machine, and keep {out / 'authority'} private.")
+    else:
+        say("These credentials exist already; --renew reissues them.")
+
+
+def server(
+    experiment: ExperimentFile,
+    out: Out,
+    listen: Annotated[str, typer.Option(metavar="HOST:PORT")],
+    credentials: Folder = None,
+    insecure: Insecure = False,
+    resume: Resume = False,
+    set_: Set = None,
+) -> None:
+    """Serve an experiment to clients on other machines."""
+    from ..core.settings.experiment import load_experiment
+
+    settings = load_experiment(experiment, set_ or [])
+    _require_address("--listen", listen)
+    own = _credentials(credentials, insecure, "server")
+    from ..report import reporting
+    from ..server.folder import RunFolder
+    from ..server.grpc_grid import GrpcGrid
+    from ..server.loop import serve
+
+    with (
+        concluding(out),
+        reporting(out),
+        RunFolder.claim(out, settings, resume=resume) as folder,
+        GrpcGrid(listen, own) as grid,
+        progress(settings.rounds) as observer,
+    ):
+        say(f"Listening on {listen.rpartition(':')[0]}:{grid.port}.")
+        serve(settings, grid, folder, observer)
+
+
+def client(
+    server: Annotated[str, typer.Option(metavar="HOST:PORT")],
+    state: Annotated[Path, typer.Option(metavar="DIR", help="Where this client keeps its models.")],
+    credentials: Folder = None,
+    insecure: Insecure = False,
+    name: Annotated[str | None, typer.Option(help="The client's name, with --insecure.")] = None,
+    data: Annotated[Path | None, typer.Option(metavar="FILE", help="This client's data.")] = None,
+    allow: Annotated[
+        list[str] | None,
+        typer.Option(metavar="MODULE:NAME", help="Code that the server may name; repeatable."),
+    ] = None,
+    allow_attack: Annotated[
+        bool, typer.Option("--allow-attack", help="Take part in an experiment with an [attack].")
+    ] = False,
+    with_parent: Annotated[bool, typer.Option("--with-parent", hidden=True)] = False,
+) -> None:
+    """Take part in a server's run. The settings come from the server."""
+    if with_parent:  # a one-machine run holds the other end of standard input
+        stop_after(lambda: os.read(0, 1))
+    _require_address("--server", server)
+    own = _credentials(credentials, insecure, "client")
+    if data is not None and not data.exists():
+        raise UserError(f"--data: {data} does not exist.")
+    name = _client_name(own, name)
+    from ..client.connection import take_part
+    from ..client.responder import Responder
+    from ..client.site import Host, Permissions
+    from ..client.state import StateFolder
+    from ..data.sources import Access
+
+    folder = StateFolder(state, name)
+    folder.check_usable()
+    host = Host(Permissions(Access(data), allow or (), allow_attack=allow_attack))
+    try:
+        take_part(server, Responder(name, host, folder), own)
+    except Stopped as stop:
+        say("Stopped. The same command rejoins the run.")
+        raise typer.Exit(stop.exit_status) from None
+    say(f"The run has finished, and its model is in {state}.")
+
+
+def _require_address(option: str, address: str) -> None:
+    found = re.fullmatch(r"([\w.-]+|\[[\w:.%]+\]):(\d{1,5})", address, re.ASCII)
+    if not found or int(found[2]) > 65535:
+        raise UserError(
+            f"{option} should be HOST:PORT, as in fl.example.org:9092, not {address!r}."
+        )
+
+
+def _credentials(folder: Path | None, insecure: bool, role: str) -> Credentials | None:
+    from ..core.credentials import Credentials
+
+    if (folder is not None) == insecure:
+        raise UserError(
+            "Give either --credentials DIR, which `fedpareto provision` writes, or --insecure."
+        )
+    if folder is None:
+        complain("warning", "With --insecure nothing is encrypted, and no name is checked.")
+        return None
+    return Credentials.read(folder, role)
+
+
+def _client_name(credentials: Credentials | None, given: str | None) -> str:
+    from ..core.credentials import name_in
+
+    name = name_in(credentials.parsed) if credentials else given
+    if name is None:
+        raise UserError("With --insecure, give the client a --name.")
+    if given not in (None, name):
+        raise UserError(f"These credentials belong to {name}, so --name cannot be {given}.")
+    try:
+        return valid_name(name)
+    except ValueError as error:
+        raise UserError(f"--name: {error}.") from error

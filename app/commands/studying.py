@@ -1,0 +1,56 @@
+"""`compare`, `front` and `report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..terminal import say
+from .options import ExperimentFile, Set
+
+StudyOut = Annotated[
+    Path, typer.Option(metavar="DIR", help="A new folder, or that of a study to go on with.")
+]
+
+
+def compare(
+    experiment: ExperimentFile,
+    out: StudyOut,
+    vary: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=A,B", help="A setting's values; repeatable.")
+    ] = None,
+    seeds: Annotated[int, typer.Option(min=1, metavar="N", help="Runs for each setting.")] = 1,
+    set_: Set = None,
+) -> None:
+    """Run a grid of settings times seeds on all cores, and tabulate the results."""
+    from ..studies import comparison
+
+    comparison.compare(experiment, set_ or [], out, vary or [], seeds)
+
+
+def front(
+    experiment: ExperimentFile,
+    out: StudyOut,
+    points: Annotated[int, typer.Option(min=2, max=1000, metavar="N", help="Preferences to try.")],
+    reference: Annotated[
+        list[str] | None,
+        typer.Option(metavar="OBJECTIVE=LOSS", help="The hypervolume's corner; repeatable."),
+    ] = None,
+    set_: Set = None,
+) -> None:
+    """Sweep preferences along the Pareto front, and keep every point's model."""
+    from ..core.settings.experiment import load_experiment
+
+    settings = load_experiment(experiment, set_ or [])
+    from ..studies import sweep
+
+    sweep.front(settings, out, points, reference or [])
+
+
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run, a comparison or a front.")],
+) -> None:
+    """Rebuild report.html, also for a run in progress."""
+    from ..report import write_report
+
+    say(f"The report is {write_report(folder)}")

@@ -1,0 +1,79 @@
+"""`demo`, `run` and `predict`."""
+
+import itertools
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..stopping import Stopped
+from ..terminal import say, show_summary
+from .options import ExperimentFile, Out, Resume, Set
+from .preparing import TEMPLATES
+
+
+def demo(
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="By default runs/demo.")] = None,
+) -> None:
+    """Train on embedded data, with client processes over gRPC."""
+    if out is None:
+        folders = (Path("runs", f"demo-{n}" if n > 1 else "demo") for n in itertools.count(1))
+        out = next(folder for folder in folders if not folder.exists())
+    say("Four client processes learn to read two overlapping digits, with FSMGDA over gRPC.")
+    run(
+        Path(str(TEMPLATES["fsmgda"])),
+        out,
+        "grpc",
+        set_=[f"base_dir={json.dumps(str(Path.cwd()), ensure_ascii=False)}"],
+    )
+
+
+def run(
+    experiment: ExperimentFile,
+    out: Out,
+    backend: Annotated[str, typer.Option(metavar="memory|grpc|flower|ray")] = "memory",
+    resume: Resume = False,
+    set_: Set = None,
+) -> None:
+    """Run an experiment on this machine."""
+    from ..core.settings.experiment import load_experiment
+
+    settings = load_experiment(experiment, set_ or [])
+    from .. import running
+
+    with concluding(out):
+        running.run(settings, out, backend=backend, resume=resume)
+
+
+def predict(
+    run: Annotated[Path, typer.Argument(help="A run folder, or a client's state folder.")],
+    file: Annotated[Path, typer.Argument(help="A table with the run's feature columns.")],
+    out: Annotated[Path, typer.Option(metavar="CSV")],
+    client: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Use this client's personal model.")
+    ] = None,
+    shared: Annotated[
+        bool, typer.Option("--global", help="In a state folder, use the global model.")
+    ] = False,
+) -> None:
+    """Add a run's predictions to a table."""
+    from ..loading import predict_file
+
+    say(f"Wrote {out}, with {predict_file(run, file, out, client, shared=shared)}.")
+
+
+@contextmanager
+def concluding(out: Path) -> Iterator[None]:
+    """After a run, show its results; after a stop, say how to go on."""
+    from ..core.storage import read_json
+
+    try:
+        yield
+    except Stopped as stop:
+        say(f"Stopped. To go on from the last whole round in {out}, add --resume.")
+        raise typer.Exit(stop.exit_status) from None
+    show_summary(read_json(out / "summary.json"))
+    say(f"The report is {out / 'report.html'}")

@@ -1,0 +1,138 @@
+"""A finished run, from its run folder or from a client's state folder."""
+
+import os
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+from torch import nn
+
+from .client.state import RECORD, StateFolder
+from .core.errors import UserError, suggest
+from .core.imports import LIVE_OBJECT, resolve
+from .core.layout import ModelState
+from .core.models import build_model
+from .core.names import folder_name
+from .core.settings import Experiment
+from .core.settings.export import changed
+from .core.storage import read_json, read_tensors
+from .core.task import Task
+from .prediction import Predictor
+from .server.folder import CLIENTS, EXPERIMENT, MODEL, SUMMARY, TASK, RunFolder
+
+
+def load(
+    path: str | os.PathLike[str], *, model: nn.Module | Callable[..., nn.Module] | None = None
+) -> "Run":
+    """Open a run folder, or a client's state folder.
+
+    This imports the run's `model.factory`, if it has one, so load only folders that you trust.
+    A run whose model was given as a Python object needs that object again, as `model`.
+    """
+    folder = Path(path)
+    if not (folder / MODEL).is_file():
+        raise UserError(f"{folder} is no run folder or state folder of a run that has ended.")
+    if (folder / RECORD).is_file():
+        record = read_json(folder / RECORD)
+        experiment = Experiment(**record["settings"] | {"base_dir": record["code_folder"]})
+    else:
+        experiment = Experiment(folder / EXPERIMENT)
+    return Run(folder, experiment if model is None else changed(experiment, model=model))
+
+
+class Run:
+    """What `run` and `load` return."""
+
+    def __init__(self, path: Path, experiment: Experiment, keeps_alive: object = None) -> None:
+        self.path = path.absolute()
+        self.experiment = experiment
+        self._scratch = keeps_alive
+        record = read_json(path / (RECORD if (path / RECORD).is_file() else TASK))
+        self._task = Task.model_validate(record["task"])
+        self._owner: str | None = record.get("name")
+        self._clients: list[str] = [self._owner] if self._owner else list(record["clients"])
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """The content of summary.json; empty for a state folder."""
+        return {} if self._owner else read_json(self.path / SUMMARY)
+
+    @cached_property
+    def history(self) -> list[dict[str, Any]]:
+        """The lines of metrics.jsonl; empty for a state folder."""
+        return RunFolder(self.path).history()
+
+    @cached_property
+    def model(self) -> nn.Module:
+        """The global model, on the CPU and in evaluation mode."""
+        if self.experiment.strategy.name == "local":
+            raise UserError("Strategy local trains no global model; name a client.")
+        return self._build(self._global_state())
+
+    def personal_model(self, client: str) -> nn.Module:
+        """Return a client's personal model."""
+        if client not in self._clients:
+            raise UserError(
+                f"{self.path} has no client {client!r}.{suggest(client, self._clients)}"
+            )
+        if not self.experiment.pulls:
+            raise UserError("This run trained no personal models; add [personal] to get them.")
+        folder = self.path if self._owner else self.path / CLIENTS / folder_name(client)
+        state = StateFolder(folder, client)
+        round = (state.record() or {}).get("personal_round")
+        if round == 0:
+            raise UserError(f"{client} took part in no round, so it has no personal model.")
+        if round is None or (personal := state.personal(round)) is None:
+            raise UserError(
+                f"The personal model of {client} is not in {folder}. It is in that client's own "
+                "state folder, once the run has finished."
+            )
+        return self._build(ModelState(**vars(personal), frozen=self._global_state().frozen))
+
+    def predict(self, rows: Any, client: str | None = None) -> dict[str, NDArray[Any]]:
+        """Predict every objective, and return the columns that `fedpareto predict` adds.
+
+        Args:
+            rows: For a run on tables, a file or a pandas DataFrame. Otherwise a tensor of inputs.
+            client: Whose personal model to use. By default a run folder uses the global model,
+                and a state folder its personal model if it has one.
+        """
+        return self._predictor(client or self._default_client()).predict(rows)
+
+    def _default_client(self) -> str | None:
+        return self._owner if self.experiment.pulls else None
+
+    def _predictor(self, client: str | None) -> Predictor:
+        model = self.model if client is None else self.personal_model(client)
+        return Predictor(model, self._task, self.experiment.data.decimal)
+
+    def _global_state(self) -> ModelState:
+        try:
+            return self._task.layout.flatten(read_tensors(self.path / MODEL)[0])
+        except ValueError as error:
+            raise UserError(f"{self.path / MODEL} is not this run's model: {error}.") from error
+
+    def _build(self, state: ModelState) -> nn.Module:
+        reference, folder = self.experiment.model.factory, Path(self.experiment.base_dir)
+        if reference == LIVE_OBJECT:
+            raise UserError("This run's model was a Python object; use load(path, model=...).")
+        model = build_model(
+            self.experiment, self._task, resolve("model.factory", reference, folder)
+        )
+        try:
+            model.load_state_dict(self._task.layout.state_dict(state))
+        except RuntimeError as error:
+            raise UserError(f"model.factory no longer builds this run's model: {error}") from error
+        return model.cpu().eval()
+
+
+def predict_file(path: Path, file: Path, out: Path, client: str | None, *, shared: bool) -> str:
+    """Write a table's rows with their predictions, and say which model made them."""
+    run = load(path)
+    if shared and client:
+        raise UserError("Give either --client or --global, and not both.")
+    client = None if shared else client or run._default_client()
+    run._predictor(client).annotate(file, out)
+    return f"the personal model of {client}" if client else "the global model"

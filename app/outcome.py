@@ -1,0 +1,87 @@
+"""The figures of a summary that people look at first, and how they are written."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+MODELS = ("global", "personal")
+
+
+@dataclass(frozen=True)
+class Result:
+    """One metric of one model on one objective."""
+
+    model: str
+    objective: str
+    split: str
+    metric: str
+    figures: Mapping[str, Any]
+
+
+def results(summary: Mapping[str, Any]) -> Iterator[Result]:
+    for model in MODELS:
+        for objective, by_split in summary.get(model, {}).items():
+            for split, by_metric in by_split.items():
+                for metric, figures in by_metric.items():
+                    yield Result(model, objective, split, metric, figures)
+
+
+def headlines(summary: Mapping[str, Any]) -> list[Result]:
+    """Pick each model's telling result for each objective: on test rows, and not the loss."""
+    chosen: dict[tuple[str, str], Result] = {}
+    for result in results(summary):
+        key = (result.model, result.objective)
+        chosen[key] = min(chosen.get(key, result), result, key=_rank)
+    return list(chosen.values())
+
+
+def _rank(result: Result) -> tuple[bool, ...]:
+    return result.split != "test", result.metric != "accuracy", result.metric == "loss"
+
+
+def sentence(summary: Mapping[str, Any]) -> str:
+    """Say in one sentence how a run stands."""
+    verb = summary.get("status", "is in progress")
+    opening = f"{summary['strategy']} {verb} after {summary['rounds']:,} rounds"
+    if summary.get("pareto_stationary"):
+        opening += ", at a Pareto-stationary point"
+    clauses = []
+    for model in MODELS:
+        own = [result for result in headlines(summary) if result.model == model]
+        if own:
+            subject = "the global model has" if model == "global" else "personal models have"
+            clauses.append(f"{subject} {_describe(own)}")
+    return opening + (f": {'; '.join(clauses)}." if clauses else ".")
+
+
+def _describe(own: list[Result]) -> str:
+    by_metric: dict[str, list[Result]] = {}
+    for result in own:
+        by_metric.setdefault(f"{result.split} {result.metric}", []).append(result)
+    phrases = []
+    for label, alike in by_metric.items():
+        values = [result.figures["pooled"] for result in alike]
+        if len(alike) > 3:
+            span = f"from {number(min(values))} to {number(max(values))}"
+            phrases.append(f"{label} {span} on {len(alike)} objectives")
+        else:
+            each = (
+                f"{number(v)} on {result.objective}"
+                for v, result in zip(values, alike, strict=True)
+            )
+            phrases.append(f"{label} {' and '.join(each)}")
+    return ", and ".join(phrases)
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.3f}" if value == 0 or 0.01 <= abs(value) < 1000 else f"{value:.3g}"
+
+
+def byte_size(count: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"

@@ -1,0 +1,117 @@
+"""Predictions in the user's own labels and units."""
+
+import itertools
+import logging
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from .core.errors import UserError, listing
+from .core.labels import identity
+from .core.losses import ROW_LOSSES, prediction_of
+from .core.task import Feature, ObjectiveSpec, Task
+from .data.tables.columns import read_columns
+from .data.tables.encoding import encode_features
+from .data.tables.sheets import Sheet, open_sheet
+from .spreadsheets import write_csv
+
+log = logging.getLogger(__name__)
+
+BATCH_ROWS = 1024
+Columns = dict[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Predictor:
+    model: nn.Module
+    task: Task
+    decimal: str | None
+
+    def predict(self, rows: Any) -> Columns:
+        if isinstance(rows, str | os.PathLike):
+            return self._from_inputs(self._encode(self._open(Path(rows))))
+        if self.task.features is None:
+            return self._from_inputs(torch.as_tensor(rows))
+        if not hasattr(rows, "itertuples"):
+            raise UserError("This run was trained on tables; give a file or a pandas DataFrame.")
+        cells = rows.astype(object).where(rows.notna(), "").itertuples(index=False)
+        lines = enumerate((list(map(str, row)) for row in cells), 1)
+        return self._from_inputs(self._encode(Sheet("The DataFrame", list(map(str, rows)), lines)))
+
+    def annotate(self, file: Path, out: Path) -> None:
+        """Write the file's rows in order, each followed by its predictions."""
+        if out.exists() and file.exists() and out.samefile(file):
+            raise UserError(f"--out is the input file {file}; choose another name.")
+        columns, sheet = self.predict(file), self._open(file)
+        taken = {identity(cell) for cell in sheet.header}
+        if clash := [name for name in columns if identity(name) in taken]:
+            raise UserError(f"{file} already has a column {clash[0]}; use the original table.")
+        width, added = len(sheet.header), zip(*columns.values(), strict=True)
+        rows = (
+            [*(cells + [""] * width)[:width], *own]
+            for (_, cells), own in zip(sheet.rows, added, strict=True)
+        )
+        write_csv(out, itertools.chain([[*sheet.header, *columns]], rows))
+
+    @property
+    def _features(self) -> list[Feature]:
+        if self.task.features is None:
+            raise UserError(
+                "This run was not trained on tables. In Python, pass a tensor to "
+                "fedpareto.load(RUN).predict."
+            )
+        return self.task.features
+
+    def _open(self, file: Path) -> Sheet:
+        return open_sheet(file, [feature.name for feature in self._features])
+
+    def _encode(self, sheet: Sheet) -> Tensor:
+        numeric = [own.name for own in self._features if own.categories is None]
+        words = [own.name for own in self._features if own.categories is not None]
+        table = read_columns(sheet, numeric, words, self.decimal)
+        x, unknown = encode_features(table, self._features)
+        for column, rows in unknown.items():
+            log.warning(
+                "%s, line %s, column %r: a category that training never saw counts as missing.",
+                *(sheet.origin, listing(table.lines[rows]), column),
+            )
+        return torch.from_numpy(x)
+
+    @torch.no_grad()
+    def _from_inputs(self, x: Tensor) -> Columns:
+        if x.shape[1:] != self.task.input_shape:
+            raise UserError(
+                f"Each row should have shape {self.task.input_shape}, not {tuple(x.shape[1:])}."
+            )
+        x = x.to(self.task.layout.parameters.dtype) if x.is_floating_point() else x
+        outputs = [self.model(batch) for batch in x.split(BATCH_ROWS)]
+        if isinstance(outputs[0], Tensor) and not any(
+            s.kind in ROW_LOSSES for s in self.task.objectives
+        ):
+            return {"predicted": torch.cat(outputs).numpy()}
+        columns: Columns = {}
+        for spec in self.task.objectives:
+            if spec.kind in ROW_LOSSES or (
+                isinstance(outputs[0], dict) and spec.name in outputs[0]
+            ):
+                whole = torch.cat([prediction_of(output, spec.name) for output in outputs])
+                columns |= _columns(spec, whole.double())
+        return columns
+
+
+def _columns(spec: ObjectiveSpec, output: Tensor) -> Iterator[tuple[str, NDArray[Any]]]:
+    name = f"predicted_{spec.name}"
+    if not spec.classes:
+        yield name, (output.squeeze(-1) * spec.scale + spec.mean).numpy()
+        return
+    logits = torch.cat([torch.zeros_like(output), output], 1) if spec.kind == "binary" else output
+    yield name, np.array(spec.classes, object)[logits.argmax(1).numpy()]
+    for label, chances in zip(spec.classes, logits.softmax(1).numpy().T, strict=True):
+        yield f"probability_{spec.name}_{label}", chances

@@ -1,0 +1,40 @@
+"""report.html: one self-contained page for a run, a comparison or a front."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ..core.errors import UserError
+from ..core.storage import write_atomic
+from ..server.folder import SUMMARY, TASK
+
+__all__ = ["reporting", "write_report"]
+
+
+def write_report(folder: Path) -> Path:
+    from ..tabulation import COMPARISON
+    from .comparison import comparison_page
+    from .front import FRONT, front_page
+    from .page import render
+    from .run import run_page
+
+    for manifest, build in ((TASK, run_page), (COMPARISON, comparison_page), (FRONT, front_page)):
+        if (folder / manifest).is_file():
+            write_atomic(folder / "report.html", render(build, folder).encode(), sync=False)
+            return folder / "report.html"
+    raise UserError(f"{folder} holds no comparison, no front and no run that has started.")
+
+
+@contextmanager
+def reporting(folder: Path) -> Iterator[None]:
+    """Write a run's report after the block, however it ends, if the block left an outcome."""
+
+    def stamp() -> int | None:
+        return (folder / SUMMARY).stat().st_mtime_ns if (folder / SUMMARY).is_file() else None
+
+    before = stamp()
+    try:
+        yield
+    finally:
+        if stamp() != before:
+            write_report(folder)

@@ -1,0 +1,142 @@
+"""The page of a comparison."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ..outcome import MODELS, Result, headlines, number
+from ..server.folder import RunFolder
+from ..tabulation import Cell, read_cells, table_of
+from .drawing import Series, legend, over_rounds, thinned
+from .page import COLOURS, Chart, Grid, Page, canvas
+from .run import History, evaluated, series_by_name, shareable_settings
+
+DASHES, MARKERS = ("-", "--", ":", "-."), "os^DvP"
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """One model of one setting, with its results for the comparison's commonest metric."""
+
+    label: str
+    histories: list[History]
+    results: list[Result]
+
+    def figure(self, name: str) -> float:
+        return float(np.mean([own.figures[name] for own in self.results]))
+
+
+def comparison_page(folder: Path) -> Page:
+    cells = read_cells(folder)
+    header, rows = table_of(cells)
+    note = "The mean and standard deviation over honest clients, each averaged over the seeds."
+    summaries = {path: own for cell in cells for path, own in cell.summaries.items()}
+    warnings = list(dict.fromkeys(text for own in summaries.values() for text in own["warnings"]))
+    if diverged := sum(cell.diverged for cell in cells):
+        warnings.insert(0, f"{diverged} runs diverged, and are left out of the figures.")
+    page = Page(f"comparison {folder.resolve().name}", "No run has finished.", warnings[:20])
+    page.tables = [Grid("Results", header, rows, len(header) - 3, note)]
+    tops = Counter((own.split, own.metric) for cell in cells for own in cell.results(headlines))
+    if not tops:
+        return page
+    [((split, metric), _)] = tops.most_common(1)
+    histories: list[list[History]] = [
+        [RunFolder(path).history() for path in cell.summaries] for cell in cells
+    ]
+    entries = list(_entries(cells, histories, split, metric))
+    lowest = all(own.figures["worst"] >= own.figures["mean"] for e in entries for own in e.results)
+    best = (min if lowest and metric != "accuracy" else max)(
+        entries, key=lambda e: e.figure("mean")
+    )
+    fairest = min(entries, key=lambda entry: entry.figure("std"))
+    page.sentence = (
+        f"Over {len(summaries)} runs, the best mean {split} {metric} is "
+        f"{number(best.figure('mean'))}, "
+        f"from {best.label}; the least spread over clients is {number(fairest.figure('std'))}, "
+        f"from {fairest.label}."
+    )
+    losses = {
+        _label(cell): [_mean(list(series_by_name(history, "losses").values())) for history in own]
+        for cell, own in zip(cells, histories, strict=True)
+        if own
+    }
+    scores = {
+        entry.label: [
+            _mean([evaluated(h, own, "mean") for own in entry.results]) for h in entry.histories
+        ]
+        for entry in entries
+    }
+    page.charts = [
+        _bands("Training loss", "loss", losses, log=True),
+        _bands(f"{split.capitalize()} {metric}", metric, scores, log=False),
+        _fairness(entries, metric),
+    ]
+    page.settings = "# The first run's settings.\n" + shareable_settings(next(iter(summaries)))
+    return page
+
+
+def _label(cell: Cell) -> str:
+    """Words speak for themselves; other values need their key."""
+    parts = [
+        value
+        if value[:1].isalpha() and value not in ("true", "false")
+        else f"{key.rpartition('.')[2]} {value}"
+        for key, value in cell.settings.items()
+    ]
+    return ", ".join(parts) or "the experiment"
+
+
+def _entries(
+    cells: Sequence[Cell], histories: Sequence[list[History]], split: str, metric: str
+) -> Iterator[_Entry]:
+    for cell, own in zip(cells, histories, strict=True):
+        alike = [r for r in cell.results(headlines) if (r.split, r.metric) == (split, metric)]
+        for model in MODELS:
+            if chosen := [result for result in alike if result.model == model]:
+                yield _Entry(_label(cell) + " (personal)" * (model == "personal"), own, chosen)
+
+
+def _mean(several: Sequence[Series], how: Callable[[list[float]], float] = np.mean) -> Series:
+    rounds = sorted({round for series in several for round in series})
+    return {r: float(how([series[r] for series in several if r in series])) for r in rounds}
+
+
+def _height(count: int) -> float:
+    return 3.4 + 0.07 * count
+
+
+def _bands(title: str, label: str, named: dict[str, list[Series]], *, log: bool) -> Chart:
+    figure, axes = canvas(wide=len(named) > len(COLOURS), height=_height(len(named)))
+    lines, values = [], []
+    for at, seeds in enumerate(named.values()):
+        colour, dash = COLOURS[at % len(COLOURS)], DASHES[at // len(COLOURS) % len(DASHES)]
+        rounds, middle = thinned(_mean(seeds))
+        lines += axes.plot(
+            rounds, middle, dash, color=colour, marker="." if len(rounds) < 30 else ""
+        )
+        low, high = (thinned(_mean(seeds, how))[1] for how in (min, max))
+        axes.fill_between(rounds, low, high, color=colour, alpha=0.15, linewidth=0)
+        values += list(middle)
+    legend(figure, lines, list(named))
+    over_rounds(axes, label, values * log)
+    return Chart(title, "The mean over objectives and clients; the band spans the seeds.", figure)
+
+
+def _fairness(entries: Sequence[_Entry], metric: str) -> Chart:
+    figure, axes = canvas(wide=len(entries) > len(COLOURS), height=_height(len(entries)))
+    dots = [
+        axes.scatter(
+            entry.figure("std"),
+            entry.figure("mean"),
+            45,
+            color=COLOURS[at % len(COLOURS)],
+            marker=MARKERS[at // len(COLOURS) % len(MARKERS)],
+        )
+        for at, entry in enumerate(entries)
+    ]
+    legend(figure, dots, [entry.label for entry in entries])
+    axes.set(xlabel="standard deviation over clients", ylabel=f"mean {metric}")
+    return Chart(f"{metric.capitalize()} against fairness", "Further left is fairer.", figure)

@@ -1,0 +1,82 @@
+"""The parts of a page, and their HTML."""
+
+import base64
+import io
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import jinja2
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a51a3", "#444444"]
+_STYLE = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,  # a name with a dollar sign is no formula
+    "axes.formatter.use_mathtext": False,
+    "axes.prop_cycle": f"cycler(color={[colour[1:] for colour in COLOURS]})",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#888888",
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#ececec",
+    "font.size": 9,
+    "legend.frameon": False,
+    "lines.linewidth": 1.5,
+}
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    caption: str
+    figure: Figure
+
+    @property
+    def wide(self) -> bool:
+        return bool(self.figure.get_figwidth() > 8)
+
+    @property
+    def source(self) -> str:
+        image = io.BytesIO()
+        self.figure.savefig(image, format="svg", dpi=144, metadata={"Date": None, "Creator": None})
+        return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A table. The first `text_columns` hold text, and a folded one opens on a click."""
+
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    text_columns: int = 1
+    caption: str = ""
+    folded: bool = False
+
+
+@dataclass
+class Page:
+    title: str
+    sentence: str
+    warnings: Sequence[str] = ()
+    tables: list[Grid] = field(default_factory=list)
+    charts: list[Chart] = field(default_factory=list)
+    appendix: list[Grid] = field(default_factory=list)
+    settings: str = ""
+
+
+def canvas(*, wide: bool = False, height: float = 3.2) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(11.2 if wide else 5.5, height), layout="constrained")
+    return figure, figure.add_subplot()
+
+
+def render(build: Callable[[Path], Page], folder: Path) -> str:
+    pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type,unused-ignore]
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text
+        return pages.get_template("page.html").render(page=build(folder))

@@ -1,0 +1,152 @@
+"""The page of one run."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..core.settings import Experiment
+from ..core.storage import read_json
+from ..outcome import MODELS, Result, byte_size, headlines, number, results, sentence
+from ..server.checkpoint import saved_warnings
+from ..server.folder import EXPERIMENT, SCORES, SUMMARY, TASK, RunFolder
+from ..server.summary import summarise
+from . import clients
+from .drawing import MOST_POINTS, Series, curves, heat_map, over_rounds
+from .page import COLOURS, Chart, Grid, Page
+
+History = Sequence[Mapping[str, Any]]
+
+
+def run_page(folder: Path) -> Page:
+    history = RunFolder(folder).history()
+    summary = read_json(folder / SUMMARY) if (folder / SUMMARY).exists() else {}
+    if summary.get("rounds") != len(history):
+        summary = summarise(Experiment(folder / EXPERIMENT), history)
+        summary["warnings"] = saved_warnings(RunFolder(folder))
+    stored = read_json(folder / TASK)
+    objectives = [spec["name"] for spec in stored["task"]["objectives"]]
+    scores = read_json(folder / SCORES)["clients"] if (folder / SCORES).exists() else {}
+    top = headlines(summary)
+
+    page = Page(f"run {folder.resolve().name}", sentence(summary), summary["warnings"])
+    page.settings = shareable_settings(folder)
+    page.charts = [
+        *_losses(history),
+        *_metrics(history, top),
+        *_weights(history, objectives),
+        *_stationarity(history),
+        *clients.spread(scores, top),
+        clients.holdings(stored["clients"], objectives),
+        *clients.lambdas(Counter(summary.get("lambdas", {}).values())),
+        *clients.absences(history),
+        *_upload(history),
+    ]
+    if top:
+        note = "Over honest clients. Pooled weighs by rows; the other three treat clients alike."
+        page.tables = [_grid("Results", top, note, folded=False)]
+        page.appendix = [_grid("Every metric", list(results(summary)), "", folded=True)]
+    page.appendix.append(clients.table(stored["clients"], scores, top, history))
+    return page
+
+
+def shareable_settings(folder: Path) -> str:
+    """Return a run's settings without the path of the folder that they were written in."""
+    lines = (folder / EXPERIMENT).read_text(encoding="utf-8").splitlines()
+    return "\n".join(line for line in lines if not line.startswith("base_dir ="))
+
+
+def series_by_name(history: History, key: str) -> dict[str, Series]:
+    named: dict[str, dict[int, float]] = {}
+    for line in history:
+        for name, value in line.get(key, {}).items():
+            named.setdefault(name, {})[line["round"]] = value
+    return dict(named)
+
+
+def evaluated(history: History, result: Result, figure: str) -> Series:
+    """Follow one figure of a result through the evaluations."""
+    series = {}
+    for line in history:
+        by_metric = line.get(result.model, {}).get(result.objective, {}).get(result.split, {})
+        if (value := by_metric.get(result.metric, {}).get(figure)) is not None:
+            series[line["round"]] = value
+    return series
+
+
+def _grid(title: str, shown: Sequence[Result], caption: str, *, folded: bool) -> Grid:
+    rows = [
+        [own.model, own.objective, f"{own.split} {own.metric}", *map(number, own.figures.values())]
+        for own in shown
+    ]
+    header = ["model", "objective", "metric", "pooled", "client mean", "std", "worst client"]
+    return Grid(title, header, rows, 3, caption, folded)
+
+
+def _losses(history: History) -> Iterator[Chart]:
+    if named := series_by_name(history, "losses"):
+        caption = "What the honest clients of each round measured before their first step."
+        yield Chart("Training loss", caption, curves(named, "loss", log=True))
+
+
+def _metrics(history: History, top: Sequence[Result]) -> Iterator[Chart]:
+    for split, metric in dict.fromkeys((own.split, own.metric) for own in top):
+        alike = [own for own in top if (own.split, own.metric) == (split, metric)]
+        # Both models share a chart while each curve can still have its own colour.
+        groups = (
+            [alike]
+            if len(alike) <= len(COLOURS)
+            else [[r for r in alike if r.model == m] for m in MODELS]
+        )
+        for group in filter(None, groups):
+            models = " and ".join(dict.fromkeys(own.model for own in group))
+            named = {
+                own.objective + f" ({own.model})" * (models not in MODELS): evaluated(
+                    history, own, "pooled"
+                )
+                for own in group
+            }
+            caption = f"Of the {models} model{'s' * (models != 'global')}, pooled over clients."
+            yield Chart(f"{split.capitalize()} {metric}", caption, curves(named, metric))
+
+
+def _weights(history: History, objectives: list[str]) -> Iterator[Chart]:
+    named = series_by_name(history, "weights")
+    if len(named) < 2:
+        return
+    if len(named) <= len(COLOURS):
+        figure = curves(named, "weight")
+        figure.axes[0].set_ylim(bottom=min(0, *(min(own.values()) for own in named.values())))
+    else:
+        table = np.array(
+            [[line["weights"].get(name, 0) for line in history] for name in objectives]
+        )
+        stretches = np.array_split(table, min(len(history), MOST_POINTS), axis=1)
+        means = np.column_stack([stretch.mean(1) for stretch in stretches])
+        figure, axes = heat_map(means, objectives, "weight", (1, len(history)))
+        over_rounds(axes, "")
+    yield Chart("Weights", "How much each objective counted in the server's step.", figure)
+
+
+def _stationarity(history: History) -> Iterator[Chart]:
+    keys = {"from the updates": "stationarity", "from full gradients": "true_stationarity"}
+    named = {
+        name: series
+        for name, key in keys.items()
+        if (series := {line["round"]: line[key] for line in history if key in line})
+    }
+    if named:
+        caption = "The least squared norm of a mix of the gradients; at 0, no step serves all."
+        yield Chart("Stationarity", caption, curves(named, "squared norm", log=True))
+
+
+def _upload(history: History) -> Iterator[Chart]:
+    if totals := list(itertools.accumulate(line["upload_bytes"] for line in history)):
+        series = {line["round"]: total / 1e6 for line, total in zip(history, totals, strict=True)}
+        caption = f"The clients sent {byte_size(totals[-1])} of updates in all."
+        if not any("missed" in line for line in history):
+            caption += " Nobody missed a round."
+        yield Chart("Bytes sent", caption, curves({"": series}, "MB so far"))

@@ -1,0 +1,58 @@
+"""Running an experiment on one machine."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+
+from .backends.flower import run_on_flower
+from .backends.memory import run_in_memory
+from .backends.processes import run_over_grpc
+from .core.errors import UserError, suggest
+from .core.settings import Experiment
+from .inspection import with_clients
+from .loading import Run
+from .report import reporting
+from .server.loop import Observer
+from .terminal import progress, speaking
+
+BACKENDS: dict[str, Callable[[Experiment, Path, bool, Observer], None]] = {
+    "memory": run_in_memory,
+    "grpc": run_over_grpc,
+    "flower": partial(run_on_flower, ray=False),
+    "ray": partial(run_on_flower, ray=True),
+}
+
+
+def run(
+    experiment: Experiment | str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
+    *,
+    backend: str = "memory",
+    resume: bool = False,
+    quiet: bool = False,
+) -> Run:
+    """Train, and return the run with its `summary`, `history` and `model`.
+
+    Args:
+        experiment: An Experiment, or the path of its file.
+        out: The run folder, which must be new. Without one, nothing is kept on disk.
+        backend: "memory", "grpc", "flower" or "ray".
+        resume: Go on with the run that is in `out`.
+        quiet: Show neither progress nor warnings; the summary still lists the warnings.
+    """
+    if backend not in BACKENDS:
+        raise UserError(f"There is no back end {backend!r}.{suggest(backend, BACKENDS)}")
+    if not isinstance(experiment, Experiment):
+        experiment = Experiment(experiment)
+    scratch = tempfile.TemporaryDirectory() if out is None else None
+    path = Path(scratch.name if scratch else out or "")
+    with (
+        speaking(quiet),
+        reporting(path) if scratch is None else nullcontext(),
+        progress(experiment.rounds, quiet) as observer,
+    ):
+        BACKENDS[backend](with_clients(experiment), path, resume, observer)
+    return Run(path, experiment, scratch)

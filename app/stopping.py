@@ -1,0 +1,37 @@
+"""Stopping cleanly on Ctrl-C, on SIGTERM, or when a parent process has gone."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable
+
+
+class Stopped(KeyboardInterrupt):
+    """Unwinds the main thread, so that every `finally` can save its work."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__()
+        # A service manager that asked for the stop should see success; a shell should not go on.
+        self.exit_status = 0 if number == signal.SIGTERM else 128 + number
+
+
+def stop_on_signals(*numbers: int) -> None:
+    """The first signal stops cleanly, and a second one at once."""
+
+    def stop(number: int, _: object) -> None:
+        for own in numbers:
+            signal.signal(own, signal.SIG_DFL)
+        raise Stopped(number)
+
+    for number in numbers:
+        signal.signal(number, stop)
+
+
+def stop_after(wait: Callable[[], object]) -> None:
+    """Stop this process as SIGTERM does, once `wait` returns."""
+
+    def watch() -> None:
+        wait()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,94 @@
+"""Running many experiments side by side, each in a folder of its own."""
+
+import multiprocessing
+import os
+import signal
+from collections.abc import Mapping
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..core.errors import Diverged, FedparetoError, UserError
+from ..core.settings import Experiment
+from ..core.settings.export import given
+from ..core.storage import read_json
+from ..running import run
+from ..server.folder import SUMMARY, RunFolder
+from ..stopping import Stopped, stop_after, stop_on_signals
+from ..terminal import complain, say
+
+MAX_RUNS = 10_000
+
+
+def claim_study(out: Path, manifest: str) -> None:
+    """Raise unless the folder is new, or holds a study of the same kind to go on with."""
+    if out.exists() and not (out / manifest).is_file() and (out.is_file() or any(out.iterdir())):
+        raise UserError(f"{out} already exists, and is never overwritten. Choose another --out.")
+
+
+def unfinished(runs: Mapping[Path, Experiment]) -> dict[Path, Experiment]:
+    """Keep the runs that have work left; raise if a folder holds a run with other settings."""
+    left = {}
+    for path, experiment in runs.items():
+        RunFolder(path).require_usable(experiment, resume=path.exists())
+        summary = read_json(path / SUMMARY) if (path / SUMMARY).exists() else {}
+        complete = summary.get("status") == "finished" and (
+            summary["rounds"] == experiment.rounds or experiment.stop_below
+        )
+        if not complete and summary.get("status") != "diverged":
+            left[path] = experiment
+    return left
+
+
+def run_all(runs: Mapping[Path, Experiment], out: Path) -> None:
+    """Give each core a run at a time. With one thread each, results ignore the core count."""
+    if not runs:
+        return
+    workers = min(torch.get_num_threads(), len(runs))
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
+    others = set(multiprocessing.active_children())
+    told: set[str] = set()
+    try:
+        jobs = {pool.submit(_work, given(own), path): path for path, own in runs.items()}
+        for done, job in enumerate(as_completed(jobs), 1):
+            summary = job.result()
+            say(f"run {done}/{len(jobs)} {summary['status']}: {jobs[job].relative_to(out)}")
+            for warning in summary["warnings"]:
+                if warning not in told:
+                    told.add(warning)
+                    complain("warning", warning)
+    except BrokenProcessPool as error:
+        raise FedparetoError(
+            "A run's process was killed, perhaps for lack of memory. The same command goes on; "
+            "OMP_NUM_THREADS=N limits how many run at once."
+        ) from error
+    except Stopped:
+        say("Stopped. The same command goes on from here.")
+        raise
+    finally:
+        for worker in set(multiprocessing.active_children()) - others:
+            worker.terminate()
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker() -> None:
+    torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to pass on
+    if parent := multiprocessing.parent_process():
+        stop_after(parent.join)
+
+
+def _work(settings: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    stop_on_signals(signal.SIGTERM)
+    try:
+        run(Experiment(**settings), path, resume=path.exists(), quiet=True)
+    except Diverged:
+        pass  # the summary says so, and the study goes on
+    except Stopped:
+        os._exit(0)  # the run is saved, and the pool must not hand this worker another
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    return read_json(path / SUMMARY)

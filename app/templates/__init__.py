@@ -1,0 +1,1 @@
+"""The experiment files that `fedpareto init` writes."""

@@ -1,0 +1,69 @@
+"""The state folder of a simulated client, which is written only when the run checkpoints."""
+
+import contextlib
+from pathlib import Path
+
+from torch import Tensor
+
+from fedpareto.core.messages import Join
+from fedpareto.core.storage import json_bytes, tensor_bytes, write_atomic
+
+from .state import MODEL, RECORD, Personal, StateFolder
+
+
+class BufferedState(StateFolder):
+    """`originals` is shared by a run's clients, so that their final models can be one file."""
+
+    def __init__(self, path: Path, name: str, originals: list[Path]) -> None:
+        super().__init__(path, name)
+        self._originals = originals
+        self._joined: tuple[Join, Path] | None = None
+        self._models: dict[int, Personal] = {}
+        self._on_disk: int | None = None
+        self._stash: tuple[int, Tensor] | None = None
+
+    def check_run(self, run: str) -> None:
+        """The folder lies inside the run's own."""
+
+    def remember(self, join: Join, code_folder: Path) -> None:
+        self._joined = join, code_folder
+
+    def personal(self, round: int) -> Personal | None:
+        if round not in self._models and (stored := super().personal(round)):
+            self._models[round], self._on_disk = stored, round
+        return self._models.get(round)
+
+    def keep_personal(self, round: int, model: Personal, accepted: int) -> None:
+        committed = {accepted: self._models[accepted]} if accepted in self._models else {}
+        self._models = committed | {round: model}
+
+    def stash(self, round: int, updates: Tensor) -> None:
+        self._stash = round, updates
+
+    def stashed(self, round: int) -> Tensor | None:
+        return self._stash[1] if self._stash and self._stash[0] == round else None
+
+    def drop_stash(self) -> None:
+        self._stash = None
+
+    def flush(self, accepted: int) -> None:
+        """Write the accepted personal model beside the one that the last checkpoint names."""
+        if accepted in self._models and accepted != self._on_disk:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._write_personal(accepted, self._models[accepted], sync=False)
+            self._prune(accepted, self._on_disk or 0)
+            self._on_disk = accepted
+
+    def close(self, model: dict[str, Tensor], accepted: int) -> None:
+        assert self._joined is not None
+        self.flush(accepted)
+        self.path.mkdir(parents=True, exist_ok=True)
+        record = self._record_of(*self._joined) | {"personal_round": accepted}
+        (self.path / MODEL).unlink(missing_ok=True)
+        with contextlib.suppress(OSError, IndexError):  # not every file system has hard links
+            (self.path / MODEL).hardlink_to(self._originals[-1])
+        if not (self.path / MODEL).exists():
+            write_atomic(self.path / MODEL, tensor_bytes(model, {}), sync=False)
+            self._originals.append(self.path / MODEL)
+        write_atomic(self.path / RECORD, json_bytes(record), sync=False)
+        self._prune(accepted)

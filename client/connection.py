@@ -1,0 +1,125 @@
+"""A long-lived client: it dials the server, answers its requests, and dials again after a cut."""
+
+import logging
+import queue
+import socket
+import ssl
+import time
+from collections.abc import Iterator
+
+import grpc
+from flwr.app import Context, RecordDict
+
+from fedpareto.core import flower, wire
+from fedpareto.core.credentials import Credentials, announce_expiry
+from fedpareto.core.errors import UserError, printable
+from fedpareto.core.messages import PROTOCOL
+
+from .app import app_around
+from .responder import Responder
+
+log = logging.getLogger(__name__)
+
+REDIAL_SECONDS = 0.5
+DIAGNOSE_EVERY = 20
+_OPTIONS = [
+    *wire.KEEP_ALIVE,
+    ("grpc.initial_reconnect_backoff_ms", 200),
+    ("grpc.max_reconnect_backoff_ms", 5_000),
+]
+_REFUSALS = (
+    grpc.StatusCode.PERMISSION_DENIED,
+    grpc.StatusCode.FAILED_PRECONDITION,
+    grpc.StatusCode.UNIMPLEMENTED,
+)
+
+
+def take_part(address: str, responder: Responder, credentials: Credentials | None) -> None:
+    """Answer the server until the run is over. Raises UserError if either side refuses."""
+    if credentials is None:
+        channel = grpc.insecure_channel(address, _OPTIONS)
+    else:
+        tls = grpc.ssl_channel_credentials(
+            credentials.authority, credentials.key, credentials.certificate
+        )
+        channel = grpc.secure_channel(address, tls, _OPTIONS)
+    failures = 0
+    with channel:
+        while not responder.finished:
+            if credentials and not failures:
+                announce_expiry(credentials.parsed)
+            answered, refusal = _session(channel, responder)
+            if responder.refusal:
+                raise responder.refusal
+            if refusal:
+                raise UserError(f"The server at {address} refused {responder.name}: {refusal}")
+            failures = 1 if answered else failures + 1
+            if not responder.finished:
+                if failures == 1:
+                    log.info("Waiting for the server at %s.", address)
+                if failures % DIAGNOSE_EVERY == 3:
+                    _diagnose(address, credentials)
+                time.sleep(REDIAL_SECONDS)
+
+
+def _session(channel: grpc.Channel, responder: Responder) -> tuple[bool, str | None]:
+    """Serve one stream. Return whether any request came, and the server's refusal if any."""
+    app = app_around(lambda message, _: responder.reply(message))
+    context = Context(0, 0, {}, RecordDict(), {})
+    outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+
+    def outgoing() -> Iterator[bytes]:
+        while (payload := outbox.get()) is not None:
+            yield from wire.frames(payload)
+
+    metadata = [(wire.NAME_KEY, responder.name.encode()), (wire.PROTOCOL_KEY, str(PROTOCOL))]
+    stream = channel.stream_stream(f"/{wire.SERVICE}/{wire.METHOD}")(outgoing(), metadata=metadata)
+    answered = False
+    try:
+        while True:
+            request = flower.from_bytes(b"".join(wire.chunks(stream, wire.MAX_MESSAGE_BYTES)))
+            if not answered:
+                log.info("%s is connected.", responder.name)
+            answered = True
+            outbox.put(flower.to_bytes(app(request, context)))
+            if responder.finished or responder.refusal:
+                outbox.put(None)  # the server ends the stream once it has read the last reply
+    except grpc.RpcError:
+        return answered, printable(stream.details() or "") if stream.code() in _REFUSALS else None
+    except EOFError:
+        return answered, None
+    except ValueError as error:
+        raise UserError(f"The server's request cannot be read: {error}.") from error
+    finally:
+        outbox.put(None)
+        stream.cancel()
+
+
+def _diagnose(address: str, credentials: Credentials | None) -> None:
+    """Raise if TLS is why calls fail, which gRPC reports just as it does a server that is down."""
+    host, _, port = address.rpartition(":")
+    host = host.strip("[]")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.set_alpn_protocols(["h2"])
+    if credentials:
+        context.load_verify_locations(cadata=credentials.authority.decode())
+    try:
+        with socket.create_connection((host, int(port)), timeout=5) as plain:
+            context.wrap_socket(plain, server_hostname=host).close()
+    except ssl.SSLCertVerificationError as error:
+        if credentials is None:
+            raise UserError(
+                f"The server at {address} refuses clients that have no certificate. "
+                "Use --credentials in place of --insecure."
+            ) from error
+        raise UserError(
+            f"The certificate of the server at {address} is refused ({error.verify_message}). "
+            "Both sides need credentials from the same authority, and --server must use a name "
+            "that was given to `fedpareto provision --host`."
+        ) from error
+    except OSError as error:
+        if credentials and getattr(error, "reason", "") == "WRONG_VERSION_NUMBER":
+            raise UserError(f"The server at {address} runs without TLS (--insecure).") from error
+        return
+    if credentials:
+        Credentials.read(credentials.folder, "client")  # raises if it has expired meanwhile

@@ -1,0 +1,109 @@
+"""One machine's side of a run: what its operator allows, and what its clients share."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from fedpareto.core.errors import UserError
+from fedpareto.core.imports import LIVE_OBJECT, resolve
+from fedpareto.core.layout import Layout, ModelState
+from fedpareto.core.losses import SYNTHETIC, as_objective
+from fedpareto.core.messages import Train
+from fedpareto.core.models import build_model
+from fedpareto.core.settings import Experiment
+from fedpareto.core.sketch import Sketcher
+from fedpareto.core.task import Task
+from fedpareto.data.sources import SOURCES, Access, Source
+
+from .training.bench import Bench
+from .training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Permissions:
+    """The operator's choices. Nothing that the server sends can widen them."""
+
+    access: Access = field(default_factory=Access)
+    allow: Collection[str] = ()
+    own_code: Mapping[str, Any] = field(default_factory=dict)
+    folder: Path = field(default_factory=Path.cwd)
+    allow_attack: bool = False
+
+    @classmethod
+    def granted_by(cls, own: Experiment) -> "Permissions":
+        """Allow what the operator's own experiment names."""
+        attack = own.attack is not None
+        return cls(Access.granted_by(own), (), own.client_code, Path(own.base_dir), attack)
+
+    def code(self, key: str, reference: str) -> Any:
+        if key in self.own_code:
+            return resolve(key, self.own_code[key], self.folder)
+        if reference not in self.allow and reference != LIVE_OBJECT:
+            raise UserError(
+                f"The server's experiment sets {key} to {reference}, and a client imports only "
+                f"what its operator allows. If you trust that code, add --allow {reference}."
+            )
+        return resolve(key, reference, self.folder)
+
+
+class Site:
+    """The data source, the model and the trainer of one run."""
+
+    def __init__(self, run: str, settings: Mapping[str, Any], permissions: Permissions) -> None:
+        self.run = run
+        self.folder = permissions.folder
+        self.experiment = experiment = Experiment(**settings)
+        if experiment.attack and experiment.attack.fraction and not permissions.allow_attack:
+            raise UserError(
+                "The server's experiment has an [attack], in which clients corrupt their own "
+                "labels and updates. To take part, add --allow-attack."
+            )
+        self._code = {
+            key: permissions.code(key, ref) for key, ref in experiment.client_code.items()
+        }
+        self._access = replace(permissions.access, factory=self._code.get("data.factory"))
+        self._trainer: Trainer | None = None
+        self._sketcher: tuple[int, Sketcher] | None = None
+
+    @cached_property
+    def source(self) -> Source:
+        return SOURCES[self.experiment.data.source](self.experiment, self._access)
+
+    def trainer(self, task: Task, initial: ModelState) -> Trainer:
+        if self._trainer is None:
+            model = build_model(self.experiment, task, self._code.get("model.factory"))
+            if Layout.of(model).model_dump() != task.layout.model_dump():
+                raise UserError(
+                    "This client builds a model with other parameters than the server's. Give "
+                    "both the same code for model.factory."
+                )
+            model.load_state_dict(task.layout.state_dict(initial))
+            custom = {s.name: SYNTHETIC[s.kind] for s in task.objectives if s.kind in SYNTHETIC}
+            for name in self.experiment.objectives:
+                if (key := f"objectives.{name}") in self._code:
+                    custom[name] = as_objective(key, self._code[key])
+            self._trainer = Trainer(Bench(self.experiment, task, model, custom))
+        return self._trainer
+
+    def sketcher(self, request: Train) -> Sketcher:
+        if self._sketcher is None or self._sketcher[0] != request.round:
+            assert self._trainer is not None
+            private = self._trainer.bench.layout.parameters.mask(request.private)
+            drawn = Sketcher.draw(self.experiment.seed, request.round, request.sketch, private)
+            self._sketcher = request.round, drawn
+        return self._sketcher[1]
+
+
+class Host:
+    """Keeps the site of the current run, so that data is loaded once for all requests."""
+
+    def __init__(self, permissions: Permissions) -> None:
+        self._permissions = permissions
+        self._site: Site | None = None
+
+    def site(self, run: str, settings: Mapping[str, Any]) -> Site:
+        if self._site is None or self._site.run != run:
+            self._site = Site(run, settings, self._permissions)
+        return self._site

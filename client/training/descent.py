@@ -1,0 +1,42 @@
+"""The client's steps of FMGDA (Yang et al., 2023) and of Ditto (Li et al., 2021).
+
+This is the only definition of a training step. Its tensors are one lane's, or have a leading
+axis of lanes.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from .lanes import Recipe
+
+Gradients = Sequence[Tensor | None]
+"""One per parameter; None for a parameter that the loss does not reach."""
+
+
+def descend(
+    parameters: Sequence[Tensor],
+    gradients_at: Callable[[int], Gradients],
+    recipe: Recipe,
+    weight_decay: float,
+    totals: Sequence[Tensor] | None,
+    anchors: Sequence[tuple[Tensor, Tensor]] | None,
+) -> None:
+    """Take K steps in place: v ← v − η_L (∇F(v) + lambda (v − w)).
+
+    `totals` gains Δ, the sum of the gradients. `anchors` pairs each parameter's w with lambda.
+    """
+    for step in range(recipe.steps):
+        gradients = gradients_at(step)
+        with torch.no_grad():
+            for at, (v, gradient) in enumerate(zip(parameters, gradients, strict=True)):
+                if gradient is not None and weight_decay:
+                    gradient = gradient.add(v, alpha=weight_decay)
+                if anchors is not None:
+                    w, pull = anchors[at]
+                    v.lerp_(w, recipe.lr * pull)
+                if gradient is not None:
+                    v.sub_(gradient, alpha=recipe.lr)
+                    if totals is not None:
+                        totals[at].add_(gradient)

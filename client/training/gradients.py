@@ -1,0 +1,76 @@
+"""A step's losses and gradients, for one lane or a stack of them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from fedpareto.core.losses import ROW_LOSSES, prediction_of
+
+from .bench import Bench
+from .descent import Gradients
+from .feed import Feed, Piece
+
+
+class Differentiator:
+    """Gives `descend` its gradients, and keeps the losses of the first step.
+
+    `forward` returns one lane's output or, when `stacked`, outputs with a leading axis of lanes.
+    """
+
+    def __init__(
+        self,
+        bench: Bench,
+        feed: Feed,
+        objectives: Sequence[str],
+        parameters: Sequence[Tensor],
+        forward: Callable[..., Any],
+        *,
+        stacked: bool,
+    ) -> None:
+        self._bench = bench
+        self._feed = feed
+        self._objectives = objectives
+        self._parameters = parameters
+        self._forward = forward
+        self._stacked = stacked
+        self.first_losses: list[Tensor] = []
+        """For each piece of the first step, a (lanes, objectives) tensor."""
+
+    def __call__(self, step: int) -> Gradients:
+        total: Gradients = [None] * len(self._parameters)
+        for piece in self._feed.pieces(step):
+            output = self._forward(piece, *self._bench.arguments(piece.batch, self._objectives))
+            losses = [self._loss(name, output, piece) for name in self._objectives]
+            if step == 0:
+                self.first_losses.append(torch.stack(losses, -1).detach())
+            mean = losses[0] if len(losses) == 1 else torch.stack(losses).mean(0)
+            if mean.requires_grad:
+                part = torch.autograd.grad(mean.sum(), self._parameters, allow_unused=True)
+                total = list(map(_add, total, part))
+        return total
+
+    def _loss(self, name: str, output: Any, piece: Piece) -> Tensor:
+        """Return each lane's part of its mean loss that falls on this piece."""
+        if name in self._bench.custom:
+            loss = self._bench.custom[name].loss
+            if self._stacked:
+                batch = tree_map_only(Tensor, lambda t: t.unflatten(0, piece.shape), piece.batch)
+                value: Tensor = torch.vmap(loss)(output, batch)
+            else:
+                value = loss(output, piece.batch)
+            return value.reshape(piece.shape[0]) * (piece.shape[1] * piece.share)
+        prediction = prediction_of(output, name).reshape(*piece.shape, -1)
+        label = piece.batch[1][name].view(piece.shape).to(prediction.dtype)
+        row_loss = ROW_LOSSES[self._bench.task.specs[name].kind]
+        if name in piece.weights:
+            return (row_loss(prediction, label.nan_to_num()) * piece.weights[name]).sum(-1)
+        return row_loss(prediction, label).sum(-1) * piece.share
+
+
+def _add(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return first + second

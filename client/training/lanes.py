@@ -1,0 +1,57 @@
+"""A lane is one copy of the model, with its batches and its loss."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from fedpareto.data.rows import Index, Rows
+
+
+class Recipe(NamedTuple):
+    """What lanes must have in common to run as one stack."""
+
+    objectives: tuple[str, ...]
+    steps: int
+    lr: float
+    sum_gradients: bool
+    full_batch: bool
+
+
+@dataclass(slots=True)
+class Lane:
+    """`batches` has a row of positions in `rows` for each step, or one row for all steps.
+
+    With an `anchor`, each step also pulls the parameters toward it, by `pull`.
+    """
+
+    recipe: Recipe
+    parameters: Tensor
+    buffers: Tensor
+    rows: Rows
+    batches: Index
+    seed: tuple[int | str, ...]
+    anchor: Tensor | None = None
+    pull: float = 0.0
+
+
+@dataclass(slots=True)
+class Outcome:
+    """The summed gradients or the final parameters, and each objective's loss at the first step."""
+
+    vector: Tensor
+    buffers: Tensor
+    losses: Sequence[float]
+
+
+def draw_batches(count: int, steps: int, size: int | None, rng: np.random.Generator) -> Index:
+    """Draw mini-batches, no row twice until all were used. Too few rows make one full batch."""
+    if size is None or count <= size:
+        return np.arange(count)[None]
+    per_pass = count // size
+    if steps <= per_pass:
+        return rng.choice(count, (steps, size), replace=False)
+    passes = [rng.permutation(count)[: per_pass * size] for _ in range(-(-steps // per_pass))]
+    return np.concatenate(passes).reshape(-1, size)[:steps]

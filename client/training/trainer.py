@@ -1,0 +1,108 @@
+"""Deciding how lanes run. The choice follows from the model and the lanes, never from a timing."""
+
+import functools
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from fedpareto.core.layout import ModelState
+from fedpareto.core.seeds import torch_seeded
+from fedpareto.data.rows import Rows
+
+from .bench import Bench
+from .lanes import Lane, Outcome
+from .runners import Block, run_alone, run_stacked
+from .trial import Traits, try_out
+
+STACK_BYTES = {"cpu": 8 * 2**20, "cuda": 512 * 2**20}
+"""How much of parameters and inputs one stack holds. On a CPU, more only falls out of the cache."""
+
+
+class Trainer:
+    def __init__(self, bench: Bench) -> None:
+        self.bench = bench
+        self._traits: dict[str, Traits] = {}
+
+    def traits(self, objective: str, state: ModelState, rows: Rows) -> Traits:
+        if objective not in self._traits:
+            self._traits[objective] = try_out(self.bench, objective, state, rows)
+        return self._traits[objective]
+
+    def run(self, lanes: Sequence[Lane]) -> list[Outcome]:
+        """Train the lanes, and return their outcomes in the same order."""
+        jobs = self._jobs(lanes)
+        cores = torch.get_num_threads()
+        # Lanes that draw random numbers take turns, since torch has one generator for all threads.
+        side_by_side = self.bench.device.type == "cpu" and not any(map(self._is_random, lanes))
+        work = [[lanes[at] for at in job] for job in jobs]
+        if side_by_side and len(jobs) >= cores > 1:
+            blocks = list(_workers(cores).map(self._run_job, work))
+            torch.set_num_threads(cores)
+        else:
+            blocks = list(map(self._run_job, work))
+        outcomes: dict[int, Outcome] = {}
+        for job, (vectors, buffers, losses) in zip(jobs, blocks, strict=True):
+            rows = map(Outcome, vectors.cpu().unbind(), buffers.cpu().unbind(), losses.tolist())
+            outcomes.update(zip(job, rows, strict=True))
+        return [outcomes[at] for at in range(len(lanes))]
+
+    def _run_job(self, lanes: Sequence[Lane]) -> Block:
+        with torch.enable_grad():
+            if len(lanes) > 1:
+                return run_stacked(self.bench, lanes)
+            if not self._is_random(lanes[0]):
+                return run_alone(self.bench, lanes[0])
+            with torch_seeded(*lanes[0].seed):
+                return run_alone(self.bench, lanes[0])
+
+    def _is_random(self, lane: Lane) -> bool:
+        random = any(self._traits[name].random for name in lane.recipe.objectives)
+        return random or not lane.rows.store.stackable
+
+    def _jobs(self, lanes: Sequence[Lane]) -> list[list[int]]:
+        """Group the lanes' positions into stacks; a lane that cannot be stacked goes alone."""
+        bench = self.bench
+        on_cpu = bench.device.type == "cpu"
+        if not bench.experiment.local.stack or (on_cpu and bench.convolutional):
+            return [[at] for at in range(len(lanes))]
+        groups: dict[object, list[int]] = {}
+        for at, lane in enumerate(lanes):
+            groups.setdefault(self._kinship(lane) or at, []).append(at)
+        jobs = []
+        for group in groups.values():
+            rows = min(max(lanes[at].batches.shape[1] for at in group), bench.piece_rows)
+            lane_bytes = 4 * (bench.layout.parameters.size + rows * bench.input_size)
+            most = max(STACK_BYTES["cpu" if on_cpu else "cuda"] // lane_bytes, 1)
+            count = -(-len(group) // most)
+            jobs += [
+                group[len(group) * at // count : len(group) * (at + 1) // count]
+                for at in range(count)
+            ]
+        return jobs
+
+    def _kinship(self, lane: Lane) -> tuple[object, ...] | None:
+        """Lanes of equal kinship may share a stack. Padding at most doubles a lane's batch."""
+        stackable, paddable = self._abilities(lane.recipe.objectives)
+        if not stackable or not lane.rows.store.stackable:
+            return None
+        width = lane.batches.shape[1]
+        if paddable:
+            small = width <= self.bench.experiment.local.batch_size
+            width = 0 if small else width.bit_length()
+        return lane.recipe, width, lane.anchor is None
+
+    def _abilities(self, objectives: Sequence[str]) -> tuple[bool, bool]:
+        traits = [self._traits[name] for name in objectives]
+        return all(own.stackable for own in traits), all(own.paddable for own in traits)
+
+
+@functools.cache
+def _workers(cores: int) -> ThreadPoolExecutor:
+    """Threads that each keep one core busy with whole jobs, which beats splitting small kernels."""
+
+    def use_one_core() -> None:
+        torch.get_num_threads()  # settles the thread's lazy set-up, which would undo the next line
+        torch.set_num_threads(1)
+
+    return ThreadPoolExecutor(cores, "fedpareto-lane", use_one_core)

@@ -1,0 +1,72 @@
+"""One party's folder of credentials, as `fedpareto provision` writes it."""
+
+import logging
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
+
+from .errors import UserError
+from .storage import read_json
+
+log = logging.getLogger(__name__)
+
+AUTHORITY, CERTIFICATE, KEY, MANIFEST = "ca.pem", "cert.pem", "key.pem", "credentials.json"
+NOTICE = timedelta(days=60)
+RENEW = "Renew it with `fedpareto provision --renew`."
+
+
+@dataclass(frozen=True)
+class Credentials:
+    folder: Path
+    authority: bytes
+    certificate: bytes
+    key: bytes
+
+    @classmethod
+    def read(cls, folder: Path, role: str) -> "Credentials":
+        """Read and check a server's or a client's folder."""
+        if not (folder / MANIFEST).is_file():
+            raise UserError(
+                f"{folder} holds no credentials. `fedpareto provision --out DIR` writes them to "
+                "DIR/server and DIR/clients/NAME."
+            )
+        if (found := read_json(folder / MANIFEST).get("role")) != role:
+            raise UserError(f"{folder} holds the {found}'s credentials, and a {role}'s are needed.")
+        try:
+            own = cls(folder, *((folder / f).read_bytes() for f in (AUTHORITY, CERTIFICATE, KEY)))
+            own.parsed.verify_directly_issued_by(x509.load_pem_x509_certificate(own.authority))
+            if load_pem_private_key(own.key, None).public_key() != own.parsed.public_key():
+                raise ValueError("the key is not the certificate's")
+        except (OSError, ValueError, InvalidSignature) as error:
+            raise UserError(
+                f"The credentials in {folder} cannot be used "
+                f"({str(error) or 'the certificate is from another authority'}). "
+                "Copy the whole folder again."
+            ) from error
+        if own.parsed.not_valid_after_utc < datetime.now(UTC):
+            raise UserError(f"The certificate in {folder} has expired. {RENEW}")
+        return own
+
+    @property
+    def parsed(self) -> x509.Certificate:
+        return x509.load_pem_x509_certificate(self.certificate)
+
+    def revoked(self) -> set[str]:
+        """Read the serial numbers that the server refuses, as they stand on disk now."""
+        return set(read_json(self.folder / MANIFEST).get("revoked", ()))
+
+
+def name_in(certificate: x509.Certificate) -> str:
+    return str(certificate.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)[0].value)
+
+
+def announce_expiry(certificate: x509.Certificate) -> None:
+    end = certificate.not_valid_after_utc
+    if end - datetime.now(UTC) < NOTICE:
+        log.warning(
+            "The certificate of %s expires on %s. %s", name_in(certificate), end.date(), RENEW
+        )

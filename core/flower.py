@@ -1,0 +1,86 @@
+"""All that touches private parts of Flower, so that a Grid can exist outside its runtime."""
+
+import itertools
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+
+from flwr.app import Error, Message, RecordDict
+from flwr.common import serde
+from flwr.proto.message_pb2 import Message as ProtoMessage
+from flwr.serverapp import Grid
+from flwr.supercore.run import Run
+from flwr.supercore.task_identity import TaskIdentity
+
+
+def to_bytes(message: Message) -> bytes:
+    return bytes(serde.message_to_proto(message).SerializeToString())
+
+
+def from_bytes(payload: bytes) -> Message:
+    """Parse a message from untrusted bytes; raise ValueError if they hold none."""
+    try:
+        return serde.message_from_proto(ProtoMessage.FromString(payload))
+    except Exception as error:  # protobuf and Flower's records each raise several kinds
+        raise ValueError(f"it is no Flower message ({type(error).__name__})") from error
+
+
+def error_reply(request: Message, reason: str) -> Message:
+    return Message(Error(code=0, reason=reason), reply_to=request)
+
+
+class NamedGrid(Grid):
+    """A Grid that vouches for its nodes' names, and yields replies in the requests' order."""
+
+    def __init__(self) -> None:
+        try:
+            _ = TaskIdentity.run_id
+        except RuntimeError:
+            TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1
+        self._run = Run.create_empty(TaskIdentity.run_id)
+        self._message_ids = map(str, itertools.count(1))
+        self._pushed: dict[str, Message] = {}
+
+    @abstractmethod
+    def name_of(self, node_id: int) -> str | None:
+        """Return the name of a node, or None once it is gone."""
+
+    @abstractmethod
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterator[Message]:
+        """Yield the replies lazily, in the order of the messages."""
+
+    def dismiss(self, node_id: int, reason: str) -> None:
+        """Tell a node why it cannot take part, where the transport has a way to."""
+
+    def expect(self, message_bytes: int) -> None:
+        """Learn how large the run's vectors are, so that a transport can refuse larger replies."""
+
+    def set_run(self, run: Run) -> None:
+        self._run = run
+
+    @property
+    def run(self) -> Run:
+        return self._run
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        """Queue messages; they are delivered when their replies are pulled."""
+        pushed = dict(zip(self._message_ids, messages, strict=False))
+        for message_id, message in pushed.items():
+            message.metadata.__dict__["_message_id"] = message_id
+        self._pushed |= pushed
+        return list(pushed)
+
+    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        due = [self._pushed.pop(key) for key in message_ids if key in self._pushed]
+        return list(self.send_and_receive(due))

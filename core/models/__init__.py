@@ -1,0 +1,47 @@
+"""The built-in models, and the user's own."""
+
+from collections.abc import Callable
+
+from torch import nn
+
+from ..errors import UserError, blamed_on
+from ..seeds import torch_seeded
+from ..settings import Experiment
+from ..task import Schema
+from . import trunks
+from .heads import MultiHead
+from .point import Point
+from .resnet import resnet18
+
+__all__ = ["MultiHead", "build_model"]
+
+_IMAGE_TRUNKS = {"lenet": trunks.lenet, "cnn": trunks.cnn, "resnet18": resnet18}
+
+
+def build_model(
+    experiment: Experiment, schema: Schema, factory: Callable[..., object] | None
+) -> nn.Module:
+    """Build the run's initial model, from `factory` if the experiment names one."""
+    outputs = {spec.name: spec.outputs for spec in schema.objectives if spec.outputs}
+    with torch_seeded(experiment.seed, "model"):
+        if factory is None:
+            return _built_in(experiment, schema.input_shape, outputs)
+        with blamed_on(f"model.factory, called as build({schema.input_shape}, {outputs}),"):
+            model = factory(schema.input_shape, outputs)
+    if not isinstance(model, nn.Module):
+        raise UserError(f"model.factory must return a torch module, and returned {model!r:.60}.")
+    return model
+
+
+def _built_in(experiment: Experiment, shape: tuple[int, ...], outputs: dict[str, int]) -> nn.Module:
+    name = experiment.model.name
+    if name == "point":
+        return Point(shape[0], off_centre=experiment.data.source == "fonseca-fleming")
+    if name in ("linear", "mlp"):
+        return MultiHead(*trunks.dense(shape, experiment.model.hidden * (name == "mlp")), outputs)
+    if len(shape) != 3 or min(shape[1:]) < trunks.MIN_SIDE:
+        raise UserError(
+            f"model.name {name} needs images of at least {trunks.MIN_SIDE}x{trunks.MIN_SIDE} "
+            f"pixels, and this data has rows of shape {shape}. Use mlp or linear."
+        )
+    return MultiHead(*_IMAGE_TRUNKS[name](shape), outputs)

@@ -1,0 +1,19 @@
+"""A shared trunk with one linear head per objective."""
+
+from collections.abc import Iterable, Mapping
+
+from torch import Tensor, nn
+
+
+class MultiHead(nn.Module):
+    """Heads are numbered in the objectives' order, since a name may be any text."""
+
+    def __init__(self, trunk: nn.Module, width: int, outputs: Mapping[str, int]) -> None:
+        super().__init__()
+        self.trunk = trunk
+        self.heads = nn.ModuleList(nn.Linear(width, size) for size in outputs.values())
+        self._by_name = dict(zip(outputs, self.heads, strict=True))
+
+    def forward(self, x: Tensor, only: Iterable[str] | None = None) -> dict[str, Tensor]:
+        features = self.trunk(x)
+        return {name: self._by_name[name](features) for name in only or self._by_name}

@@ -1,0 +1,80 @@
+"""Short ways to write settings, spelt out before validation."""
+
+import copy
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
+
+_HEART_FEATURES = "age sex cp trestbps chol fbs restecg thalach exang oldpeak"
+_SOURCE_DEFAULTS: dict[str, dict[str, Any]] = {
+    "table": {"data": {"min_count": 5}},
+    "heart-disease": {
+        "data": {
+            "min_count": 5,
+            "clients": ["cleveland", "hungarian", "switzerland", "va"],
+            "features": _HEART_FEATURES.split(),
+        },
+        "objectives": {"disease": "binary", "thal": "multiclass", "ca": "regression"},
+    },
+    "celeba": {"model": {"name": "resnet18"}},
+    "fonseca-fleming": {
+        "rounds": 500,
+        "data": {"clients": 2},
+        "model": {"name": "point"},
+        "local": {"steps": 1},
+    },
+    "point-estimation": {"model": {"name": "point"}},
+}
+
+
+def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay changes over settings, table by table. A key's own value is replaced whole."""
+    merged = dict(base)
+    for key, value in changes.items():
+        old = merged.get(key)
+        both_tables = isinstance(old, dict) and isinstance(value, dict)
+        merged[key] = {**merged[key], **value} if both_tables else value
+    return merged
+
+
+def expand(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn Python objects into tables, and add the defaults that depend on the source."""
+    full: dict[str, Any] = _plain(settings)
+    if callable(model := full.get("model")):
+        is_module = hasattr(model, "state_dict") and not isinstance(model, type)
+        full["model"] = {"factory": (lambda *_: copy.deepcopy(model)) if is_module else model}
+    if isinstance(data := full.get("data"), dict):
+        if data and all(map(_is_dataset, data.values())):
+            data = {"clients": list(data), "factory": data.__getitem__}
+        if data.get("factory") is not None:
+            full["data"] = data = {"source": "python", **data}
+        defaults = _SOURCE_DEFAULTS.get(str(data.get("source")), {})
+        replaced = {key: full[key] for key in ("objectives", "model") if key in full}
+        full = merge(defaults, full) | replaced
+    if isinstance(objectives := full.get("objectives"), dict):
+        full["objectives"] = {name: _objective(value) for name, value in objectives.items()}
+    return full
+
+
+def _objective(value: Any) -> Any:
+    if isinstance(value, str) and ":" not in value:
+        return {"kind": value}
+    return value if isinstance(value, dict) else {"factory": value}
+
+
+def _is_dataset(value: Any) -> bool:
+    """Tell a dataset, or a pair of a training and a test set, from a setting's value."""
+    if isinstance(value, list):
+        return bool(value) and not isinstance(value[0], str | int | float)
+    return hasattr(value, "__getitem__") and not isinstance(value, str | dict)
+
+
+def _plain(value: Any, depth: int = 3) -> Any:
+    """Accept paths, tuples and numpy's numbers where the file format has only plain values."""
+    if isinstance(value, PurePath):
+        return str(value)
+    if depth and isinstance(value, Mapping):
+        return {key: _plain(item, depth - 1) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return list(value)
+    return value.item() if getattr(value, "shape", None) == () else value

@@ -1,0 +1,38 @@
+"""The count-sketch (Charikar, Chen and Farach-Colton, 2002) that all clients share in a round."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .seeds import generator
+
+
+@dataclass(frozen=True)
+class Sketcher:
+    """Adds each parameter, with a random sign, into one of `size` buckets.
+
+    Sketches are linear and keep inner products in expectation.
+    """
+
+    size: int
+    buckets: Tensor
+    signs: Tensor
+
+    @classmethod
+    def draw(cls, seed: int, round: int, size: int, private: Tensor) -> "Sketcher":
+        """Draw a round's buckets. `private` flags what stays out of the Gram matrix."""
+        rng = generator(seed, "sketch", round)
+        shared = shared_buckets(size, bool(private.any()))
+        draws = torch.from_numpy(rng.integers(2**40, size=len(private)))
+        buckets = torch.where(private, shared + draws % max(size - shared, 1), draws % shared)
+        return cls(size, buckets, torch.from_numpy(rng.integers(2, size=len(private)) * 2.0 - 1))
+
+    def __call__(self, updates: Tensor) -> Tensor:
+        sketches = [torch.bincount(self.buckets, row * self.signs, self.size) for row in updates]
+        return torch.stack(sketches).to(updates.dtype)
+
+
+def shared_buckets(size: int, any_private: bool) -> int:
+    """How many leading buckets hold shared parameters; the rest measure the objectives' own."""
+    return size - size // 16 if any_private else size

@@ -1,0 +1,80 @@
+"""Files that survive a crash, and the version that each stored format carries."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+from torch import Tensor
+
+from .errors import UserError
+
+FORMAT = 1
+
+
+def write_atomic(path: Path, content: bytes, *, mode: int = 0o666, sync: bool = True) -> None:
+    """Replace a file in one step. With `sync`, the new content also survives a power cut."""
+    draft = path.with_name(f".{path.name}.part")
+    draft.unlink(missing_ok=True)
+    with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        file.write(content)
+        if sync:
+            file.flush()
+            os.fsync(file.fileno())
+    draft.replace(path)
+    if sync and os.name == "posix":
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def json_bytes(content: Mapping[str, Any]) -> bytes:
+    """Serialise an object together with the format's version."""
+    return json.dumps({"format": FORMAT, **content}, indent=1).encode() + b"\n"
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    write_atomic(path, json_bytes(content))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return _versioned(path, json.loads(path.read_bytes()))
+    except (OSError, ValueError) as error:
+        raise _unreadable(path, error) from error
+
+
+def tensor_bytes(tensors: Mapping[str, Tensor], notes: Mapping[str, Any]) -> bytes:
+    """Serialise tensors with versioned notes. Copies are taken, since tied tensors are refused."""
+    copies = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
+    return safetensors.torch.save(copies, {"fedpareto": json.dumps({"format": FORMAT, **notes})})
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Return the tensors and the notes that `tensor_bytes` wrote."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:  # type: ignore[no-untyped-call,unused-ignore]
+            notes = _versioned(path, json.loads((file.metadata() or {})["fedpareto"]))
+            return {name: file.get_tensor(name).clone() for name in file.keys()}, notes  # noqa: SIM118
+    except (OSError, KeyError, ValueError, safetensors.SafetensorError) as error:
+        raise _unreadable(path, error) from error
+
+
+def _versioned(path: Path, content: object) -> dict[str, Any]:
+    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+        raise ValueError("it carries no format number")
+    if content["format"] > FORMAT:
+        raise UserError(
+            f"{path} has format {content['format']}, and this release reads up to format "
+            f"{FORMAT}. Upgrade fedpareto."
+        )
+    return content
+
+
+def _unreadable(path: Path, error: Exception) -> UserError:
+    return UserError(f"{path} is missing or damaged ({error}). Restore it from a copy.")

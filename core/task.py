@@ -1,0 +1,79 @@
+"""What a run learns from its clients at the start, and then holds fixed."""
+
+from functools import cached_property
+from typing import Annotated, Literal
+
+from pydantic import Field, FiniteFloat
+
+from .layout import Layout
+from .record import Record
+
+Kind = Literal[
+    "binary", "multiclass", "regression", "custom", "fonseca-fleming", "point-estimation"
+]
+Size = Annotated[int, Field(ge=0, le=2**40)]
+
+
+class ObjectiveSpec(Record):
+    """One objective. A regression target is trained as (value - mean) / scale."""
+
+    name: str
+    kind: Kind
+    outputs: Size
+    classes: list[str] = Field(default_factory=list)
+    mean: FiniteFloat = 0.0
+    scale: FiniteFloat = 1.0
+    lower_is_better: list[str] = Field(default_factory=list)
+
+    @classmethod
+    def classifier(cls, name: str, classes: list[str], *, binary: bool = False) -> "ObjectiveSpec":
+        if binary:
+            return cls(name=name, kind="binary", outputs=1, classes=classes)
+        return cls(name=name, kind="multiclass", outputs=len(classes), classes=classes)
+
+
+class Feature(Record):
+    """A table's input column: one input per category, or else (value - offset) / scale."""
+
+    name: str
+    categories: list[str] | None = None
+    fill: FiniteFloat = 0.0
+    offset: FiniteFloat = 0.0
+    scale: FiniteFloat = 1.0
+
+    @property
+    def width(self) -> int:
+        return 1 if self.categories is None else len(self.categories)
+
+
+class Schema(Record):
+    """The inputs and the objectives. Only tables have `features`."""
+
+    input_shape: tuple[Size, ...]
+    objectives: list[ObjectiveSpec]
+    features: list[Feature] | None = None
+
+    @cached_property
+    def specs(self) -> dict[str, ObjectiveSpec]:
+        return {spec.name: spec for spec in self.objectives}
+
+
+class Task(Schema):
+    """The schema, and the layout of the model that was built for it."""
+
+    layout: Layout
+
+
+class Moments(Record):
+    """A column of numbers: how many, their mean, and their summed squared deviations."""
+
+    count: Annotated[Size, Field(ge=1)]
+    mean: FiniteFloat
+    squares: Annotated[FiniteFloat, Field(ge=0)]
+
+
+class ColumnSummary(Record):
+    """All that a site tells about one column of its table."""
+
+    moments: Moments | None = None
+    categories: list[str] = Field(default_factory=list)

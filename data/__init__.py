@@ -1,0 +1,1 @@
+"""Data sources, tables and partitions. Private: users choose among them in the experiment."""

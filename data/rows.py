@@ -1,0 +1,121 @@
+"""A client's rows, and the batches that are taken from them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import TensorDataset, default_collate
+
+Index = NDArray[np.int64]
+
+
+@dataclass(frozen=True, eq=False)
+class Labelled:
+    """Inputs with one column of labels per objective, NaN where a label is missing.
+
+    Many clients may share one. `decode` turns stored inputs, such as file numbers, into real ones.
+    """
+
+    x: Tensor
+    y: Tensor
+    names: Sequence[str]
+    decode: Callable[[Tensor], Tensor] | None = None
+
+    @property
+    def stackable(self) -> bool:
+        return self.decode is None
+
+    def take(self, index: Tensor) -> Any:
+        x, y = self.x.index_select(0, index), self.y.index_select(0, index)
+        labels = dict(zip(self.names, y.unbind(1), strict=True))
+        return (self.decode(x) if self.decode else x, labels)
+
+
+@dataclass(frozen=True, eq=False)
+class FromDataset:
+    """A torch dataset. With `partners`, each input is paired with another row's labels."""
+
+    dataset: Any
+    partners: Tensor | None = None
+
+    @property
+    def stackable(self) -> bool:
+        """Only a plain TensorDataset is sure to draw no random numbers."""
+        return type(self.dataset) is TensorDataset
+
+    def take(self, index: Tensor) -> Any:
+        batch = self._collate(index)
+        if self.partners is None:
+            return batch
+        others = self._collate(self.partners[index])
+        if isinstance(batch, Mapping):
+            return {**others, "x": batch["x"]}
+        return [batch[0], *others[1:]]
+
+    def _collate(self, index: Tensor) -> Any:
+        if self.stackable:
+            return list(self.dataset[index])
+        return default_collate([self.dataset[row] for row in index.tolist()])
+
+
+Store = Labelled | FromDataset
+
+
+def inputs_of(batch: Any) -> Any:
+    """Return the part of a batch that goes into the model."""
+    if isinstance(batch, Mapping):
+        return batch["x"]
+    return batch if isinstance(batch, Tensor) else batch[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Some rows of a store."""
+
+    store: Store
+    index: Index
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def subset(self, chosen: NDArray[Any]) -> "Rows":
+        return replace(self, index=self.index[chosen])
+
+    @cached_property
+    def gaps(self) -> dict[str, NDArray[np.bool_]]:
+        """Flag the rows that have a label, for each objective that lacks some."""
+        if not isinstance(self.store, Labelled):
+            return {}
+        known = ~np.isnan(self.store.y.numpy()[self.index])
+        columns = np.flatnonzero(~known.all(0)).tolist()
+        return {self.store.names[column]: known[:, column] for column in columns}
+
+    def labelled(self, objectives: Sequence[str]) -> "Rows":
+        """Keep the rows that have a label for at least one of the objectives."""
+        if not all(name in self.gaps for name in objectives):
+            return self
+        return self.subset(np.any([self.gaps[name] for name in objectives], axis=0))
+
+
+def whole(store: Store, count: int) -> Rows:
+    return Rows(store, np.arange(count))
+
+
+def labelled_store(x: NDArray[Any], labels: Mapping[str, NDArray[Any]]) -> Labelled:
+    """Build a float32 store from arrays."""
+    y = np.empty((len(x), len(labels)), np.float32)
+    for column, values in enumerate(labels.values()):
+        y[:, column] = values
+    return Labelled(torch.as_tensor(x, dtype=torch.float32), torch.from_numpy(y), list(labels))
+
+
+@dataclass(frozen=True)
+class ClientData:
+    train: Rows
+    test: Rows
+    warnings: list[str] = field(default_factory=list)

@@ -1,0 +1,87 @@
+"""What a client asks of a data source."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from fedpareto.core.errors import UserError, listing
+from fedpareto.core.messages import Description
+from fedpareto.core.seeds import generator
+from fedpareto.core.settings import Experiment
+from fedpareto.core.task import Schema
+
+from ..corruption import corrupt_labels
+from ..rows import ClientData
+
+
+@dataclass(frozen=True)
+class Access:
+    """The files and the code that the machine's operator has handed over."""
+
+    path: Path | None = None
+    files: Mapping[str, Path] = field(default_factory=dict)
+    factory: Callable[[str], Any] | None = None
+
+    @classmethod
+    def granted_by(cls, own: Experiment) -> "Access":
+        files = {name: own.locate(path) for name, path in own.data.files.items()}
+        return cls(own.locate(own.data.path) if own.data.path else None, files)
+
+    def file_of(self, name: str = "") -> Path:
+        if path := self.files.get(name, self.path):
+            return path
+        raise UserError(
+            "This source reads your own files, and none is named. Give a client --data, or for "
+            "a run on one machine set data.path or [data.files]."
+        )
+
+
+class Source(ABC):
+    """Serves any client of one run. A process has one, so simulated clients share its memory."""
+
+    def __init__(self, experiment: Experiment, access: Access) -> None:
+        self.experiment = experiment
+        self.access = access
+
+    @abstractmethod
+    def describe(self, name: str) -> Description:
+        """Say what the server needs in order to fix the task."""
+
+    @abstractmethod
+    def load(self, name: str, schema: Schema) -> ClientData:
+        """Return a client's rows in the agreed form."""
+
+    def load_corrupt(self, name: str, schema: Schema) -> ClientData:
+        """Return the rows of a client that the experiment makes an attacker."""
+        data = self.load(name, schema)
+        rng = generator(self.experiment.seed, "corrupt", name)
+        return replace(data, train=corrupt_labels(data.train, schema, rng))
+
+    def clients(self) -> int | list[str]:
+        """Return the clients that the data holds, for an experiment that names none."""
+        raise UserError("Name each client's file in [data.files], or set data.path and split_by.")
+
+    def place_of(self, name: str) -> int:
+        if name not in self._places:
+            raise UserError(
+                f"The experiment has no client {name!r}; its clients are {listing(self._places)}. "
+                "Use one of these names, or list yours in data.clients."
+            )
+        return self._places[name]
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {name: place for place, name in enumerate(self.experiment.client_names or ())}
+
+
+class FixedSchema(Source):
+    """A source whose inputs and objectives need no agreeing."""
+
+    @abstractmethod
+    def schema(self, name: str) -> Schema: ...
+
+    def describe(self, name: str) -> Description:
+        return Description(name=name, known=self.schema(name))

@@ -1,0 +1,58 @@
+"""The user's own torch datasets, from `data.factory`."""
+
+from collections.abc import Sized
+from typing import Any
+
+import torch
+
+from fedpareto.core.errors import DataError, blamed_on
+from fedpareto.core.seeds import torch_seeded
+from fedpareto.core.settings import Experiment
+from fedpareto.core.task import Schema
+
+from ..rows import ClientData, FromDataset, Rows, inputs_of, whole
+from .base import Access, FixedSchema
+
+
+class OwnDatasets(FixedSchema):
+    """`factory(name)` gives a client's training set, or a pair of it and its test set."""
+
+    def __init__(self, experiment: Experiment, access: Access) -> None:
+        super().__init__(experiment, access)
+        self._made: dict[str, ClientData] = {}
+
+    def schema(self, name: str) -> Schema:
+        store = self._data(name).train.store
+        try:
+            with torch_seeded(self.experiment.seed, "describe"):
+                shape = inputs_of(store.take(torch.tensor([0]))).shape[1:]
+        except (LookupError, AttributeError, TypeError) as error:
+            raise DataError(
+                f"The training set of {name} needs items that are (x, ...) or {{'x': x, ...}}, "
+                f"where the tensor x is the model's input ({type(error).__name__}: {error})."
+            ) from error
+        return Schema(input_shape=shape, objectives=[])
+
+    def load(self, name: str, schema: Schema) -> ClientData:
+        return self._data(name)
+
+    def _data(self, name: str) -> ClientData:
+        if name not in self._made:
+            assert self.access.factory is not None
+            with (
+                torch_seeded(self.experiment.seed, "data", name),
+                blamed_on(f"data.factory({name!r})", DataError),
+            ):
+                made = self.access.factory(name)
+            train, test = made if isinstance(made, tuple | list) and len(made) == 2 else (made, ())
+            self._made[name] = ClientData(_rows(name, train), _rows(name, test))
+        return self._made[name]
+
+
+def _rows(name: str, dataset: Any) -> Rows:
+    if not isinstance(dataset, Sized) or not hasattr(dataset, "__getitem__"):
+        raise DataError(
+            f"The data of {name} is a {type(dataset).__name__}. It should be a torch Dataset with "
+            "a length, or a pair (train, test) of them."
+        )
+    return whole(FromDataset(dataset), len(dataset))

@@ -1,0 +1,115 @@
+"""One site's table: its split, what it tells the server, and its rows for training."""
+
+import math
+
+import numpy as np
+
+from fedpareto.core.errors import DataError
+from fedpareto.core.labels import identity, rank
+from fedpareto.core.seeds import derive, generator
+from fedpareto.core.settings import Experiment
+from fedpareto.core.task import ColumnSummary, Moments, Schema
+
+from ..partitions import split
+from ..rows import ClientData, Index, Rows, labelled_store
+from .columns import Table, read_columns
+from .encoding import encode_features, encode_labels
+from .sheets import Sheet
+
+FEW_CATEGORIES, MOST_CATEGORIES = 20, 1000
+
+
+def label_columns(experiment: Experiment) -> dict[str, str]:
+    """Map each objective that has labels to their column."""
+    return {name: own.column or name for name, own in experiment.objectives.items() if own.kind}
+
+
+def read_table(sheet: Sheet, experiment: Experiment) -> Table:
+    """Read the columns that the experiment uses. Only label columns may be absent."""
+    data = experiment.data
+    categorical = set(map(identity, data.categorical))
+    numeric = [name for name in data.features if identity(name) not in categorical]
+    words = [name for name in data.features if identity(name) in categorical]
+    for name, column in label_columns(experiment).items():
+        if sheet.find(column) is not None:
+            (numeric if experiment.objectives[name].kind == "regression" else words).append(column)
+    keys = [column for column in (data.group, data.split_by) if column]
+    table = read_columns(sheet, numeric, words + keys, data.decimal)
+    for column in keys:
+        if len(blank := table.lines[table.words[column].codes < 0]):
+            raise DataError(
+                f"{table.origin}, line {blank[0]}, column {column!r}: it needs a value."
+            )
+    return table
+
+
+class SiteTable:
+    def __init__(self, experiment: Experiment, name: str, table: Table) -> None:
+        self.table = table
+        self._experiment = experiment
+        self._data = data = experiment.data
+        if data.group is None:
+            self._people = np.arange(len(table))
+            rng = generator(experiment.seed, "split", name)
+            self.train, self.test = split(len(table), data.test_fraction, rng)
+            return
+        # The side depends on the group's value alone, so a patient seen at two sites has one side.
+        groups = table.words[data.group]
+        self._people = groups.codes
+        draws = [
+            derive(experiment.seed, "split", identity(own)) / 2**63 for own in groups.spellings
+        ]
+        is_test = (np.array(draws) < data.test_fraction)[groups.codes]
+        self.train, self.test = np.flatnonzero(~is_test), np.flatnonzero(is_test)
+
+    def summaries(self) -> dict[str, ColumnSummary]:
+        """Summarise the training rows, except what covers fewer than `min_count` people."""
+        columns = [*self._data.features, *label_columns(self._experiment).values()]
+        return {column: self._summary(column) for column in columns if column in self.table}
+
+    def is_identifier(self, column: str) -> bool:
+        """Tell a column that names people from one that sorts them into categories."""
+        if column not in self.table.words:
+            return False
+        if self._data.group is not None and identity(column) == identity(self._data.group):
+            return True
+        distinct = len(np.unique(self.table.words[column].codes))
+        return distinct > min(MOST_CATEGORIES, max(FEW_CATEGORIES, math.sqrt(len(self.table))))
+
+    def encode(self, schema: Schema) -> ClientData:
+        assert schema.features is not None
+        x, unknown = encode_features(self.table, schema.features)
+        warnings = [
+            f"column {column} looks like an identifier, so none of its values is shared."
+            if self.is_identifier(column)
+            else f"column {column} has categories too rare to share; they count as missing."
+            for column in unknown
+        ]
+        labels = {}
+        for name, column in label_columns(self._experiment).items():
+            labels[name] = values = encode_labels(self.table, column, schema.specs[name])
+            if (np.isnan(values) & self.table.known(column)).any():
+                warnings.append(f"{name} has classes too rare to share; their rows are left out.")
+            for side in (self.train, self.test):
+                if not self._enough(side[~np.isnan(values[side])]):
+                    values[side] = np.nan
+        store = labelled_store(x, labels)
+        return ClientData(Rows(store, self.train), Rows(store, self.test), warnings)
+
+    def _enough(self, rows: Index) -> bool:
+        people = len(rows) if self._data.group is None else len(np.unique(self._people[rows]))
+        return people >= self._data.min_count
+
+    def _summary(self, column: str) -> ColumnSummary:
+        rows = self.train[self.table.known(column)[self.train]]
+        if not self._enough(rows) or self.is_identifier(column):
+            return ColumnSummary()
+        moments, shared = None, []
+        if column in self.table.numbers:
+            values = self.table.numbers[column][rows]
+            moments = Moments(count=len(rows), mean=values.mean(), squares=values.var() * len(rows))
+        if words := self.table.words.get(column):
+            codes = words.codes[rows]
+            common = [code for code in np.unique(codes) if self._enough(rows[codes == code])]
+            shared = sorted((words.spellings[code] for code in common), key=rank)
+        return ColumnSummary(moments=moments, categories=shared)

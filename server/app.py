@@ -1,0 +1,31 @@
+"""The ServerApp, for Flower's own runtimes."""
+
+import os
+from pathlib import Path
+
+from flwr.app import Context
+from flwr.serverapp import Grid, ServerApp
+
+from fedpareto.core.settings import Experiment
+
+from .folder import RunFolder
+from .loop import serve
+
+
+def server_app(
+    experiment: Experiment, out: str | os.PathLike[str] | None = None, *, resume: bool = False
+) -> ServerApp:
+    """Return a ServerApp that runs the experiment with checkpoints, into the run folder `out`.
+
+    The keys `out` and `resume` of Flower's run config take the place of the arguments.
+    """
+    app = ServerApp()
+
+    @app.main()
+    def main(grid: Grid, context: Context) -> None:
+        path = Path(str(context.run_config.get("out", out or f"runs/{context.run_id}")))
+        again = context.run_config.get("resume", resume) is True
+        with RunFolder.claim(path.expanduser(), experiment, resume=again) as folder:
+            serve(experiment, grid, folder)
+
+    return app

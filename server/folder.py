@@ -1,0 +1,115 @@
+"""The run folder: claiming it, and the files that users read."""
+
+import json
+import shutil
+import tomllib
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from fedpareto.core.errors import UserError
+from fedpareto.core.settings import Experiment
+from fedpareto.core.settings.export import filled_in, flatten, to_toml
+from fedpareto.core.storage import read_json, write_atomic, write_json
+
+EXPERIMENT, METRICS, SUMMARY = "experiment.toml", "metrics.jsonl", "summary.json"
+MODEL, TASK, SCORES = "model.safetensors", "task.json", "scores.json"
+CHECKPOINT, CLIENTS = "checkpoint", "clients"
+
+_MAY_CHANGE = {
+    *("rounds", "evaluate_every", "timeout", "min_clients", "stop_below", "device", "tensorboard"),
+    *("base_dir", "start_from", "data.path", "data.files", "local.stack"),
+    "strategy.true_stationarity",
+}
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoint = path / CHECKPOINT
+
+    @classmethod
+    @contextmanager
+    def claim(cls, path: Path, experiment: Experiment, *, resume: bool) -> Iterator["RunFolder"]:
+        """Make a new run folder or reopen one, for this process alone.
+
+        A new folder is removed again if a mistake keeps its run from starting.
+        """
+        folder, existed = cls(path), path.exists()
+        is_new = folder.require_usable(experiment, resume=resume)
+        try:
+            folder.checkpoint.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(folder.checkpoint / "lock", timeout=0).acquire()
+        except Timeout:
+            raise UserError(f"Another process is running in {path}.") from None
+        except OSError as error:
+            raise UserError(f"Cannot write the run folder {path}: {error.strerror}.") from error
+        try:
+            with lock:
+                write_atomic(path / EXPERIMENT, to_toml(experiment).encode())
+                if is_new:
+                    write_json(folder.checkpoint / "run.json", {"run": uuid.uuid4().hex})
+                yield folder
+        except UserError:
+            if is_new and not (path / TASK).exists():
+                for part in (folder.checkpoint, path / CLIENTS):
+                    shutil.rmtree(part, ignore_errors=True)
+                (path / EXPERIMENT).unlink()
+                if not existed:
+                    path.rmdir()
+            raise
+
+    def require_usable(self, experiment: Experiment, *, resume: bool) -> bool:
+        """Raise unless the experiment can run here; return whether it would start afresh."""
+        path = self.path
+        if resume and not path.exists():
+            raise UserError(
+                f"There is no run folder {path} to resume. Leave out --resume to start."
+            )
+        if not path.exists() or (path.is_dir() and not any(path.iterdir())):
+            return True
+        is_run = (self.checkpoint / "run.json").is_file()
+        if not (resume and is_run):
+            also = ", or add --resume to go on with its run" if is_run else ""
+            raise UserError(
+                f"{path} already exists, and is never overwritten. Choose another --out{also}."
+            )
+        before = flatten(tomllib.loads((path / EXPERIMENT).read_text(encoding="utf-8")))
+        now = flatten(filled_in(experiment))
+        for key in sorted((before.keys() | now.keys()) - _MAY_CHANGE):
+            if before.get(key) != now.get(key):
+                raise UserError(
+                    f"Cannot resume {path} with {key} = {now.get(key)!r}, since it ran with "
+                    f"{before.get(key)!r}. To go on from its model with other settings, start a "
+                    "new run with start_from."
+                )
+        if (done := len(self.history())) > experiment.rounds:
+            raise UserError(f"{path} has already run {done} rounds; set rounds to at least that.")
+        return False
+
+    @property
+    def run(self) -> str:
+        return str(read_json(self.checkpoint / "run.json")["run"])
+
+    def history(self) -> list[dict[str, Any]]:
+        """Read the lines of metrics. One that is still being written is left out."""
+        file = self.path / METRICS
+        lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
+        try:
+            return [json.loads(line) for line in lines if line.strip()]
+        except ValueError as error:
+            raise UserError(f"{file} is damaged ({error}). Restore it from a copy.") from error
+
+    def rewind(self, round: int) -> list[dict[str, Any]]:
+        """Drop the lines of rounds that no checkpoint covers, and return the rest."""
+        kept = [line for line in self.history() if line["round"] <= round]
+        write_atomic(self.path / METRICS, "".join(map(as_line, kept)).encode())
+        return kept
+
+
+def as_line(metrics: Mapping[str, Any]) -> str:
+    return json.dumps(metrics) + "\n"

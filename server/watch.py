@@ -1,0 +1,83 @@
+"""Noticing what the user should hear about: absences, and one objective taking the weight."""
+
+import logging
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+from fedpareto.core.errors import listing
+from fedpareto.core.settings import Experiment
+from fedpareto.strategies.federation import Charter
+
+log = logging.getLogger(__name__)
+
+WINDOW = 20
+MOST_WARNINGS = 50
+
+
+class Warnings(logging.Handler):
+    """Collects the run's distinct warnings for its summary, while it is entered."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.texts: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (text := record.getMessage()) not in self.texts:
+            self.texts.append(text)
+        if len(self.texts) > MOST_WARNINGS:
+            del self.texts[MOST_WARNINGS // 2]  # the first and the latest tell the most
+
+    def __enter__(self) -> "Warnings":
+        logging.getLogger("fedpareto").addHandler(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        logging.getLogger("fedpareto").removeHandler(self)
+
+
+class Watch:
+    """Reads each round's line, and warns once when something begins."""
+
+    def __init__(self, experiment: Experiment, charter: Charter) -> None:
+        settings = experiment.strategy
+        self._charter = charter
+        self._guards_weights = settings.rule == "min-norm" and not settings.normalize
+        self._weights: deque[Mapping[str, float]] = deque(maxlen=WINDOW)
+        self._absent: set[str] = set()
+        self._idle: set[str] = set()
+
+    def __call__(self, line: Mapping[str, Any]) -> None:
+        round, missed, idle = line["round"], line.get("missed", {}), line.get("idle", [])
+        for name, why in missed.items():
+            if name not in self._absent:
+                log.warning("%s missed round %d: %s.", name, round, why)
+        for name in sorted(self._absent - missed.keys()):
+            log.info("%s is back in round %d.", name, round)
+        for objective in idle:
+            holders = [name for name, s in self._charter.seats.items() if objective in s.labelled]
+            if objective not in self._idle and all(name in missed for name in holders):
+                log.warning(
+                    "Objective %s sits out from round %d: no reply came from %s.",
+                    *(objective, round, listing(holders)),
+                )
+        if idle and not missed:
+            log.warning("Objectives sit rounds out, since clients_per_round cannot cover them all.")
+        self._absent, self._idle = set(missed), set(idle)
+        if self._guards_weights and "weights" in line and not idle:
+            self._weights.append(line["weights"])
+            self._check_weights()
+
+    def _check_weights(self) -> None:
+        objectives = self._charter.objectives
+        if len(self._weights) < WINDOW or len(objectives) < 2:
+            return
+        for name in objectives:
+            share = sum(weights[name] for weights in self._weights) / WINDOW
+            if share > 0.5 + 0.8 / len(objectives):
+                self._guards_weights = False
+                log.warning(
+                    "Objective %s has taken %.0f%% of the weight over %d rounds, so the others "
+                    "hardly train. Set strategy.normalize = true.",
+                    *(name, 100 * share, WINDOW),
+                )

@@ -1,0 +1,7 @@
+"""Flower strategies for several objectives and for personal models, and the min-norm solve."""
+
+from .ditto import Ditto
+from .fmgda import FMGDA, FSMGDA
+from .minnorm import min_norm
+
+__all__ = ["FMGDA", "FSMGDA", "Ditto", "min_norm"]

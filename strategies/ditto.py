@@ -1,0 +1,55 @@
+"""Ditto (Li, Hu, Beirami and Smith, ICML 2021), and its two halves.
+
+The server's side is FedAvg. The personal step is in `client/training/descent.py`.
+"""
+
+import statistics
+from typing import Any, ClassVar
+
+from .adapter import RoundStrategy
+from .aggregators import Averager
+from .progress import Progress, Step
+from .schedules import rates
+from .tally import Tally
+
+
+class FedAvg(RoundStrategy):
+    """w ← w + η · the average of the clients' differences."""
+
+    name: ClassVar[str] = "fedavg"
+
+    def step(self, progress: Progress, replies: Tally) -> Step:
+        experiment = self.experiment
+        averager = Averager(
+            ["the model"], experiment.strategy.aggregator, experiment.assumed_corrupt
+        )
+        for name, reply in replies:
+            loss = statistics.fmean(reply.losses.values())
+            averager.add(["the model"], reply.updates, [replies.weight(name)], [loss])
+        _, [difference] = averager.result()
+        eta = rates(experiment, progress.round + 1).server
+        return Step(difference.mul_(eta).add_(progress.parameters))
+
+    def wishes(self) -> dict[str, Any]:
+        exact = self.experiment.strategy.aggregator == "k-loss"
+        return {"returns": "difference", "exact_losses": exact}
+
+
+class Ditto(FedAvg):
+    """FedAvg, while each client also trains a personal model, pulled toward the global one."""
+
+    name = "ditto"
+
+
+class Local(RoundStrategy):
+    """Every client trains alone, and sends only its losses."""
+
+    name = "local"
+
+    def step(self, progress: Progress, replies: Tally) -> Step:
+        for _ in replies:
+            pass
+        return Step(progress.parameters)
+
+    def wishes(self) -> dict[str, Any]:
+        return {"returns": "nothing"}

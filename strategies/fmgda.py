@@ -1,0 +1,114 @@
+"""Federated (stochastic) multi-gradient descent: Yang, Liu, Liu, Dong and Momma, NeurIPS 2023."""
+
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+from torch import Tensor
+
+from .adapter import RoundStrategy
+from .gathering import Gathered, Sketched, Whole
+from .linesearch import backtrack
+from .progress import Progress, Step
+from .schedules import rates
+from .stationarity import measure, true_stationarity
+from .tally import Tally
+from .weighing import Weigher, Weighing
+
+
+class FMGDA(RoundStrategy):
+    """Each client sums K full gradients per objective; the server finds one step for all."""
+
+    name: ClassVar[str] = "fmgda"
+    _full_batch: ClassVar[bool] = True
+
+    def step(self, progress: Progress, replies: Tally) -> Step:
+        experiment, federation, round = self.experiment, self.federation, progress.round + 1
+        local_lr, server_lr = rates(experiment, round)
+
+        # Δ_s: the average over the clients that hold objective s.
+        updates: Gathered
+        if experiment.strategy.sketch:
+            updates = Sketched(round, federation, replies, self._private())
+        else:
+            updates = Whole(experiment, federation, replies, self._private())
+
+        # λ minimises ‖Σ λ_s Δ_s‖², or follows another rule, and d = Σ λ_s Δ_s.
+        direction = None
+        while direction is None:
+            losses = replies.trusted_losses(updates.objectives)
+            weighing = self._weigh(
+                round, federation.charter.objectives, updates, losses, progress.rule_state
+            )
+            direction = updates.combine(weighing.coefficients, own=local_lr / server_lr)
+
+        # x ← x − η d.
+        eta = self._step_size(progress, replies, updates, weighing, direction)
+        log = {
+            "weights": dict(zip(updates.objectives, weighing.weights.tolist(), strict=True)),
+            "step_size": eta,
+            **measure(updates, experiment.local_steps),
+        }
+        return Step(progress.parameters - eta * direction, weighing.state, log)
+
+    def wishes(self) -> dict[str, Any]:
+        settings = self.experiment.strategy
+        reads_losses = (
+            settings.rule not in ("min-norm", "linear") or settings.aggregator == "k-loss"
+        )
+        return {
+            "returns": "gradients",
+            "full_batch": self._full_batch,
+            "exact_losses": reads_losses or self.name == "mgda",
+            "sketch": settings.sketch,
+            "private": self._private() if settings.sketch else [],
+        }
+
+    def extras(self, progress: Progress) -> dict[str, float]:
+        if not self.experiment.strategy.true_stationarity:
+            return {}
+        return true_stationarity(self.experiment, self.federation, progress)
+
+    @cached_property
+    def _weigh(self) -> Weigher:
+        return Weigher(self.experiment)
+
+    def _private(self) -> list[bool]:
+        own_heads = self.experiment.strategy.heads == "own"
+        return [own_heads and flag for flag in self.federation.charter.private()]
+
+    def _step_size(
+        self, progress: Progress, replies: Tally, updates: Gathered, weighing: Weighing, d: Tensor
+    ) -> float:
+        return rates(self.experiment, progress.round + 1).server
+
+
+class FSMGDA(FMGDA):
+    """FMGDA on mini-batches."""
+
+    name = "fsmgda"
+    _full_batch = False
+
+
+class SMGDA(FSMGDA):
+    """FSMGDA with K = 1 (Liu and Vicente, 2021)."""
+
+    name = "smgda"
+
+
+class MGDA(FMGDA):
+    """FMGDA with K = 1 and a backtracking line search."""
+
+    name = "mgda"
+
+    def _step_size(
+        self, progress: Progress, replies: Tally, updates: Gathered, weighing: Weighing, d: Tensor
+    ) -> float:
+        local_lr, server_lr = rates(self.experiment, progress.round + 1)
+        falls = updates.gram @ weighing.coefficients + local_lr / server_lr * updates.own_squares
+        slopes = dict(zip(updates.objectives, falls.tolist(), strict=True))
+        # Only plain min-norm lowers every objective. Other weights trade one against another.
+        settings = self.experiment.strategy
+        every = settings.rule == "min-norm" and not settings.min_weight
+        conditions = np.eye(len(slopes)) if every else weighing.coefficients[None]
+        return backtrack(self.federation, progress, replies, d, slopes, conditions)

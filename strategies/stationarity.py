@@ -1,0 +1,48 @@
+"""How far a model is from Pareto-stationary: min ‖Σ λ_s g_s‖² over the simplex."""
+
+from typing import Any
+
+import numpy as np
+
+from fedpareto.core.errors import NoQuorum
+from fedpareto.core.messages import Train, Update
+from fedpareto.core.settings import Experiment
+
+from .federation import Federation
+from .gathering import Gathered, Whole
+from .minnorm import cancels, min_norm_weights, squared_norm
+from .progress import Progress
+from .tally import Tally
+
+
+def measure(updates: Gathered, steps: int) -> dict[str, Any]:
+    """Measure with the min-norm weights, whatever the rule, over all parameters."""
+    gram = updates.gram + np.diag(updates.own_squares)
+    weights = min_norm_weights(gram)
+    figures: dict[str, Any] = {"stationarity": squared_norm(gram, weights) / steps**2}
+    return figures | ({"pareto_stationary": True} if cancels(gram, weights) else {})
+
+
+def true_stationarity(
+    experiment: Experiment, federation: Federation, progress: Progress
+) -> dict[str, float]:
+    """Measure on the honest clients' full gradients. No figure if an objective lacks one."""
+    requests = {
+        name: Train(
+            **progress.about_model(federation.run, name),
+            returns="gradients",
+            steps=1,
+            lr=0.0,
+            full_batch=True,
+        )
+        for name in federation.gather(0)
+        if not federation.charter.seats[name].corrupt
+    }
+    tally = Tally(experiment, federation, federation.ask(requests, Update), quorum=1)
+    try:
+        gradients = Whole(experiment, federation, tally, private=[])
+    except NoQuorum:
+        return {}
+    if gradients.objectives != federation.charter.objectives:
+        return {}
+    return {"true_stationarity": measure(gradients, 1)["stationarity"]}
