@@ -101,11 +101,12 @@ class Member:
             losses = self.probe(request).losses
         updates, buffers = torch.zeros(0), request.buffers
         if shared:
-            updates = torch.stack([outcome.vector for outcome in shared])
+            if request.returns == "difference":
+                updates = shared[0].vector.sub_(request.parameters)[None]
+            else:
+                updates = torch.stack([outcome.vector for outcome in shared])
             if len(buffers):
                 buffers = torch.stack([outcome.buffers for outcome in shared]).mean(0)
-            if request.returns == "difference":
-                updates -= request.parameters
             if self._corrupt and settings.attack:
                 rng = generator(settings.seed, "attack", request.round, self.name)
                 updates = tamper(settings.attack.kind, updates, request.participants, rng)

@@ -55,7 +55,7 @@ class Bench:
     @property
     def replica(self) -> Replica:
         if not hasattr(self._local, "replica"):
-            module = copy.deepcopy(self._model).to(self.device)
+            module = copy.deepcopy(self._model).to(self.device).train()
             for tensor in module.parameters():
                 if self.channels_last and tensor.dim() == 4:
                     # A plain `to` would keep the strides of a weight with one input channel.
@@ -73,15 +73,19 @@ class Bench:
         self.channels_last = False
         self._local = threading.local()
 
-    def load(self, parameters: Tensor, buffers: Tensor, *, training: bool) -> Replica:
-        """Put a state into this thread's copy of the model."""
+    def load(self, parameters: Tensor | None, buffers: Tensor, *, training: bool) -> Replica:
+        """Put a state into this thread's copy of the model. A stack brings its own parameters."""
         replica = self.replica
-        sources = self.layout.parameters.views(self.to_device(parameters))
-        if replica.buffer_names:
-            sources += self.layout.buffers.unpack(self.to_device(buffers)).values()
         with torch.no_grad():
-            torch._foreach_copy_([*replica.parameters, *replica.buffers().values()], sources)
-        replica.module.train(training)
+            if parameters is not None:
+                views = self.layout.parameters.views(self.to_device(parameters))
+                torch._foreach_copy_(replica.parameters, views)
+            if own := list(replica.buffers().values()):
+                torch._foreach_copy_(
+                    own, list(self.layout.buffers.unpack(self.to_device(buffers)).values())
+                )
+        if replica.module.training != training:
+            replica.module.train(training)
         return replica
 
     def arguments(self, batch: Any, objectives: Sequence[str]) -> tuple[Any, ...]:

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.func import functional_call
 
 from .bench import Bench
 from .descent import descend
 from .feed import Feed, Piece
 from .gradients import Differentiator
 from .lanes import Lane
+from .stacking import stacked_forward
 
 Block = tuple[Tensor, Tensor, Tensor]
 """The vectors, buffers and first losses of some lanes, one row each, still on the device."""
@@ -45,7 +45,7 @@ def run_alone(bench: Bench, lane: Lane) -> Block:
 def run_stacked(bench: Bench, lanes: Sequence[Lane]) -> Block:
     """The lanes share a recipe, their buffers and any anchor, and the model changes no buffer."""
     first, segment = lanes[0], bench.layout.parameters
-    module = bench.load(first.parameters, first.buffers, training=True).module
+    module = bench.load(None, first.buffers, training=True).module
     starts = [lane.parameters for lane in lanes]
     if all(start is first.parameters for start in starts):
         stack = bench.to_device(first.parameters).repeat(len(lanes), 1)
@@ -54,13 +54,10 @@ def run_stacked(bench: Bench, lanes: Sequence[Lane]) -> Block:
     parameters = [view.detach().requires_grad_() for view in segment.views(stack)]
     named = {slot.name: tensor for slot, tensor in zip(segment.slots, parameters, strict=True)}
 
-    def forward(piece: Piece, x: Tensor, *rest: Any) -> Any:
-        def one_lane(own: dict[str, Tensor], rows: Tensor) -> Any:
-            return functional_call(
-                module, own, (rows, *rest), tie_weights=bool(bench.layout.aliases)
-            )
+    model = stacked_forward(module, named, tied=bool(bench.layout.aliases))
 
-        return torch.vmap(one_lane)(named, x.unflatten(0, piece.shape))
+    def forward(piece: Piece, x: Tensor, *rest: Any) -> Any:
+        return model(x.unflatten(0, piece.shape), *rest)
 
     recipe = first.recipe
     gradients = Differentiator(
@@ -70,9 +67,10 @@ def run_stacked(bench: Bench, lanes: Sequence[Lane]) -> Block:
     if recipe.sum_gradients:
         vectors = torch.zeros_like(stack)
         totals = segment.views(vectors)
-    if first.anchor is not None:
+    anchor = next((lane.anchor for lane in lanes if lane.anchor is not None), None)
+    if anchor is not None:
         pulls = bench.to_device(torch.tensor([lane.pull for lane in lanes], dtype=stack.dtype))
-        views = segment.views(bench.to_device(first.anchor))
+        views = segment.views(bench.to_device(anchor))
         anchors = [(w, pulls.view(-1, *[1] * w.dim())) for w in views]
     descend(parameters, gradients, recipe, bench.experiment.local.weight_decay, totals, anchors)
     buffers = first.buffers.expand(len(lanes), -1)

@@ -90,7 +90,7 @@ class Trainer:
         if paddable:
             small = width <= self.bench.experiment.local.batch_size
             width = 0 if small else width.bit_length()
-        return lane.recipe, width, lane.anchor is None
+        return lane.recipe, width
 
     def _abilities(self, objectives: Sequence[str]) -> tuple[bool, bool]:
         traits = [self._traits[name] for name in objectives]

@@ -38,7 +38,9 @@ def _built_in(experiment: Experiment, shape: tuple[int, ...], outputs: dict[str,
     if name == "point":
         return Point(shape[0], off_centre=experiment.data.source == "fonseca-fleming")
     if name in ("linear", "mlp"):
-        return MultiHead(*trunks.dense(shape, experiment.model.hidden * (name == "mlp")), outputs)
+        return MultiHead(
+            *trunks.dense(shape, experiment.model.hidden * (name == "mlp")), outputs, dense=True
+        )
     if len(shape) != 3 or min(shape[1:]) < trunks.MIN_SIDE:
         raise UserError(
             f"model.name {name} needs images of at least {trunks.MIN_SIDE}x{trunks.MIN_SIDE} "

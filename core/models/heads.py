@@ -6,12 +6,19 @@ from torch import Tensor, nn
 
 
 class MultiHead(nn.Module):
-    """Heads are numbered in the objectives' order, since a name may be any text."""
+    """Heads are numbered in the objectives' order, since a name may be any text.
 
-    def __init__(self, trunk: nn.Module, width: int, outputs: Mapping[str, int]) -> None:
+    A `dense` trunk is nothing but linear layers, each followed by a ReLU.
+    """
+
+    def __init__(
+        self, trunk: nn.Module, width: int, outputs: Mapping[str, int], *, dense: bool = False
+    ) -> None:
         super().__init__()
         self.trunk = trunk
         self.heads = nn.ModuleList(nn.Linear(width, size) for size in outputs.values())
+        self.objectives = list(outputs)
+        self.is_dense = dense
         self._by_name = dict(zip(outputs, self.heads, strict=True))
 
     def forward(self, x: Tensor, only: Iterable[str] | None = None) -> dict[str, Tensor]:

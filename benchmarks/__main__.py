@@ -1,0 +1,28 @@
+"""python -m benchmarks [PART ...]"""
+
+import argparse
+import os
+import platform
+
+import torch
+
+from . import scale, sketch, speed, table, transport
+
+PARTS = {
+    "speed": speed.against_loop,
+    "ray": speed.against_ray,
+    "transport": transport.main,
+    "sketch": sketch.main,
+    "scale": scale.main,
+    "table": table.main,
+}
+
+parser = argparse.ArgumentParser(description="Measure fedpareto on this machine.")
+parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all")
+chosen = parser.parse_args().parts or list(PARTS)
+if unknown := set(chosen) - set(PARTS):
+    parser.error(f"there is no part {unknown.pop()}")
+device = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+print(f"{os.cpu_count()} cores, {platform.machine()}, {device}, torch {torch.__version__}")
+for part in chosen:
+    PARTS[part]()
