@@ -46,8 +46,12 @@ class _Column:
     def kind(self) -> str:
         if len(self.values) == 2:
             return "binary"
+        if not self.is_numeric:
+            return "multiclass"
+        # Whole numbers are codes, unless they run up from 0 without a gap, as counts do.
         whole = not any("." in value for value in self.values) and len(self.values) <= FEW_CLASSES
-        return "multiclass" if whole or not self.is_numeric else "regression"
+        counts = self.values == set(map(str, range(len(self.values))))
+        return "multiclass" if whole and not counts else "regression"
 
 
 def draft(template: str, files: Sequence[Path], labels: Sequence[str], folder: Path) -> str:

@@ -69,7 +69,8 @@ def _describe(own: list[Result]) -> str:
                 f"{number(v)} on {result.objective}"
                 for v, result in zip(values, alike, strict=True)
             )
-            phrases.append(f"{label} {' and '.join(each)}")
+            *first, last = each
+            phrases.append(f"{label} {', '.join(first)}{' and ' * bool(first)}{last}")
     return ", and ".join(phrases)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from flwr.app import Context, Message
+from flwr.app import Context, Message, UserConfig
 from flwr.clientapp import ClientApp
 
 from fedpareto.core.errors import UserError
@@ -21,10 +21,10 @@ from .state import StateFolder
 
 log = logging.getLogger(__name__)
 
+_Folder = str | os.PathLike[str] | None
 
-def client_app(
-    experiment: Experiment | None = None, state: str | os.PathLike[str] | None = None
-) -> ClientApp:
+
+def client_app(experiment: Experiment | None = None, state: _Folder = None) -> ClientApp:
     """Return the ClientApp for Flower's own runtimes.
 
     A node's config gives its `name` and its `state` folder, and may give `data`, `allow` (import
@@ -36,46 +36,52 @@ def client_app(
         state: A folder in which nodes with no `state` of their own each get one.
     """
 
-    @functools.cache
-    def host(data: str, allow: str, allow_attack: bool) -> Host:
+    # Ray pickles the app for every message, so it must hold nothing but its arguments.
+    return app_around(functools.partial(_reply, experiment, state))
+
+
+def _reply(
+    experiment: Experiment | None, state: _Folder, message: Message, context: Context
+) -> Message:
+    hosts, responders = _kept_for(context.run_id)
+    if context.node_id not in responders:
+        config = context.node_config
+        store = _state_folder(experiment, state, config)
+        data, allow = (str(config.get(option, "")) for option in ("data", "allow"))
+        attack = config.get("allow-attack") is True
         own = Permissions.granted_by(experiment) if experiment else Permissions()
-        return Host(
-            replace(
-                own,
-                access=Access(Path(data)) if data else own.access,
-                allow=allow.replace(",", " ").split(),
-                allow_attack=own.allow_attack or allow_attack,
-            )
+        permissions = replace(
+            own,
+            access=Access(Path(data)) if data else own.access,
+            allow=allow.replace(",", " ").split(),
+            allow_attack=own.allow_attack or attack,
         )
+        host = hosts.setdefault((data, allow, attack), Host(permissions))
+        responders[context.node_id] = Responder(store.name, host, store)
+    responder = responders[context.node_id]
+    answer = responder.reply(message)
+    if responder.refusal:
+        log.error("%s cannot join: %s", responder.name, responder.refusal)
+    return answer
 
-    responders: dict[tuple[int, int], Responder] = {}
 
-    def responder_for(context: Context) -> Responder:
-        key, config = (context.run_id, context.node_id), context.node_config
-        if key not in responders:
-            name = str(config.get("name", ""))
-            if not name and "partition-id" in config:
-                place, names = int(config["partition-id"]), experiment and experiment.client_names
-                name = names[place] if names and place < len(names) else f"client-{place}"
-            folder = config.get("state") or (state and Path(state, folder_name(name)))
-            if not name or not folder:
-                raise UserError('Give the SuperNode --node-config \'name="NAME" state="DIR"\'.')
-            store = StateFolder(Path(str(folder)), name)
-            store.check_usable()
-            data, allow = (str(config.get(option, "")) for option in ("data", "allow"))
-            responders[key] = Responder(
-                name, host(data, allow, config.get("allow-attack") is True), store
-            )
-        return responders[key]
+@functools.lru_cache(maxsize=1)
+def _kept_for(flower_run: int) -> tuple[dict[object, Host], dict[int, Responder]]:
+    """What this process keeps between a run's messages, so that data is loaded once."""
+    return {}, {}
 
-    def reply(message: Message, context: Context) -> Message:
-        responder = responder_for(context)
-        answer = responder.reply(message)
-        if responder.refusal:
-            log.error("%s cannot join: %s", responder.name, responder.refusal)
-        return answer
 
-    return app_around(reply)
+def _state_folder(experiment: Experiment | None, state: _Folder, config: UserConfig) -> StateFolder:
+    name = str(config.get("name", ""))
+    if not name and "partition-id" in config:
+        place, names = int(config["partition-id"]), experiment and experiment.client_names
+        name = names[place] if names and place < len(names) else f"client-{place}"
+    folder = config.get("state") or (state and Path(state, folder_name(name)))
+    if not name or not folder:
+        raise UserError('Give the SuperNode --node-config \'name="NAME" state="DIR"\'.')
+    store = StateFolder(Path(str(folder)), name)
+    store.check_usable()
+    return store
 
 
 def app_around(reply: Callable[[Message, Context], Message]) -> ClientApp:

@@ -42,7 +42,10 @@ SYNTHETIC = {
     ),
     "point-estimation": Objective(
         lambda output, batch: _squared_distance(output, batch) / 2,
-        metrics={"error": lambda output, batch: torch.square(output - batch[0]).mean()},
+        metrics={
+            "error": lambda output, batch: (output - batch[0]).pow(2).mean(),
+            "error_squared": lambda output, batch: (output - batch[0]).pow(4).mean(),
+        },
     ),
 }
 """The model is a point, and the rows are the points that attract it."""

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, ClassVar
 
-import torch
 from flwr.app import Message
 
 from fedpareto.core.errors import Diverged
@@ -27,7 +26,6 @@ from .tally import Tally
 log = logging.getLogger(__name__)
 
 EXPLOSION = 1e3
-"""A run has diverged when its typical loss is this many times the first round's, or 1."""
 
 
 class Algorithm:
@@ -87,9 +85,9 @@ class Algorithm:
         parameters = step.parameters.to(progress.parameters.dtype)
         typical = tally.typical_loss()
         first = typical if progress.first_loss is None else progress.first_loss
-        if not parameters.abs().max() < torch.inf:
+        if not parameters.sum().isfinite():
             raise Diverged(f"the model of round {round} is not finite")
-        if typical > EXPLOSION * max(first, 1) and not self.experiment.attack:
+        if typical > first and self._has_exploded(progress, typical / max(first, 1)):
             raise Diverged(f"by round {round} the loss has grown from {first:.3g} to {typical:.3g}")
         seats = federation.charter.seats
         answered = {objective for own in tally.losses.values() for objective in own}
@@ -138,3 +136,10 @@ class Algorithm:
         list(federation.ask(requests, Finished))
         for name, why in federation.missed.items():
             log.warning("%s did not get the final model (%s); --resume offers it again.", name, why)
+
+    def _has_exploded(self, progress: Progress, loss_growth: float) -> bool:
+        """Judge a model that is worse than the first. Under an attack, that is a result."""
+        start, now = self.federation.charter.initial.parameters, progress.parameters
+        if self.experiment.attack and self.experiment.attack.fraction:
+            return False
+        return max(loss_growth, float(now.abs().max() / start.abs().max().clamp(1))) > EXPLOSION

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ..core.settings.overrides import parse_value
 from ..outcome import MODELS, Result, headlines, number
 from ..server.folder import RunFolder
 from ..tabulation import Cell, read_cells, table_of
@@ -79,14 +80,15 @@ def comparison_page(folder: Path) -> Page:
 
 
 def _label(cell: Cell) -> str:
-    """Words speak for themselves; other values need their key."""
-    parts = [
-        value
-        if value[:1].isalpha() and value not in ("true", "false")
-        else f"{key.rpartition('.')[2]} {value}"
-        for key, value in cell.settings.items()
-    ]
+    parts = (_words(key, parse_value(text)) for key, text in cell.settings.items())
     return ", ".join(parts) or "the experiment"
+
+
+def _words(key: str, value: object) -> str:
+    """A word speaks for itself; any other value needs its key."""
+    if isinstance(value, dict):
+        return " ".join(_words(name, item) for name, item in value.items())
+    return value if isinstance(value, str) else f"{key.rpartition('.')[2]} {value}"
 
 
 def _entries(

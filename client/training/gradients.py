@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from fedpareto.core.errors import UserError
 from fedpareto.core.losses import ROW_LOSSES, prediction_of
 
 from .bench import Bench
@@ -61,6 +62,8 @@ class Differentiator:
                 value: Tensor = torch.vmap(loss)(output, batch)
             else:
                 value = loss(output, piece.batch)
+            if value.numel() != piece.shape[0]:
+                raise UserError(f"The loss of {name} must return one number: a mean over rows.")
             return value.reshape(piece.shape[0]) * (piece.shape[1] * piece.share)
         prediction = prediction_of(output, name).reshape(*piece.shape, -1)
         label = piece.batch[1][name].view(piece.shape).to(prediction.dtype)

@@ -34,17 +34,18 @@ def for_clients(experiment: Experiment) -> dict[str, Any]:
 def filled_in(experiment: Experiment) -> dict[str, Any]:
     """Return every setting that takes effect, defaults included."""
     settings: dict[str, Any] = _portable(_as_tables(experiment, only_given=False))
-    settings["strategy"] |= {
-        "lr": experiment.server_lr,
-        "assumed_corrupt": experiment.assumed_corrupt,
-    }
+    derived = {"lr": experiment.server_lr, "assumed_corrupt": experiment.assumed_corrupt}
+    settings["strategy"] = {"name": experiment.strategy.name, **derived, **settings["strategy"]}
     if not experiment.data.files and experiment.client_count:
         settings["data"].setdefault("clients", experiment.client_count)
     if experiment.strategy.name == "ditto":
         settings.setdefault("personal", {"lambda": experiment.pulls[0]})
     for key in unused_keys(experiment):
         _remove(settings, key)
-    return {key: value for key, value in settings.items() if value != {}}
+    for key, value in flatten(settings).items():
+        if value == {}:
+            _remove(settings, key)
+    return settings
 
 
 def to_toml(experiment: Experiment) -> str:

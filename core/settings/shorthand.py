@@ -66,7 +66,7 @@ def _is_dataset(value: Any) -> bool:
     """Tell a dataset, or a pair of a training and a test set, from a setting's value."""
     if isinstance(value, list):
         return bool(value) and not isinstance(value[0], str | int | float)
-    return hasattr(value, "__getitem__") and not isinstance(value, str | dict)
+    return hasattr(value, "__len__") and not isinstance(value, str | dict)
 
 
 def _plain(value: Any, depth: int = 3) -> Any:

@@ -39,7 +39,10 @@ class PointEstimation(FixedSchema):
     def schema(self, name: str) -> Schema:
         size = self.experiment.data.dimensions
         spec = ObjectiveSpec(
-            name="mean", kind="point-estimation", outputs=size, lower_is_better=["error"]
+            name="mean",
+            kind="point-estimation",
+            outputs=size,
+            lower_is_better=["error", "error_squared"],
         )
         return Schema(input_shape=(size,), objectives=[spec])
 

@@ -1,0 +1,80 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from fedpareto import Experiment
+from fedpareto.commands.preparing import TEMPLATES
+from tests.problems import as_file, clinic, figure, patients, summary_of, write_rows
+
+
+def test_help_answers_without_importing_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "fedpareto", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "predict" in done.stdout and "typer" in done.stderr and "torch" not in done.stderr
+
+
+def test_the_demo_learns_both_digits_over_grpc(cli):
+    output = cli("demo")
+    assert min(figure(summary_of("runs/demo"), name) for name in ("left", "right")) >= 0.92
+    assert "round 100/100  loss left" in output and "\x1b" not in output
+    assert Path("runs/demo/report.html").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ("local.step=3", "Did you mean local.steps?"),
+        ("strategy.aggregator=meen", "Did you mean 'mean'?"),
+        ("data.assignment={client-0=['left']}", "Nobody holds the objective right"),
+        ("strategy.preference={lft=1}", "Did you mean 'left'?"),
+        ("model.name=lenet", "needs images of at least"),
+        ("model.factory=nowhere:build", "No module named 'nowhere'"),
+    ],
+)
+def test_a_mistake_ends_with_status_2_before_any_training(cli, change, words):
+    Path("e.toml").touch()
+    output = cli("run", "e.toml", "--out", "run", "--set", change, status=2)
+    assert words in output.splitlines()[-1] and "round 1" not in output and not Path("run").exists()
+
+
+@pytest.mark.parametrize("template", sorted(set(TEMPLATES) - {"table"}))
+def test_each_template_checks_out(cli, template):
+    cli("init", template)
+    output = cli("check", "experiment.toml")
+    assert "Upload per round" in output and "warning" not in output
+    assert "never overwritten" in cli("init", template, status=2)
+
+
+def test_init_drafts_from_the_users_files(cli):
+    rows = [
+        ["Patient ID", *patients()[0]],
+        *([f"P{n}", *row] for n, row in enumerate(patients()[1:])),
+    ]
+    write_rows("north.csv", [["Export"], *rows], ";")
+    write_rows("st mary.csv", [row[:-1] for row in rows])
+    cli(
+        "init", "table", "north.csv", "st mary.csv", "--label=SICK", "--label=grade", "--label=days"
+    )
+    drafted = Experiment("experiment.toml")
+    assert (drafted.data.features, drafted.data.categorical) == (["age", "dose", "ward"], ["ward"])
+    assert [own.kind for own in drafted.objectives.values()] == [
+        "binary",
+        "multiclass",
+        "regression",
+    ]
+    assert drafted.client_names == ["north", "st mary"]
+    cli("init", "table", "--out", "blank.toml")
+    assert Experiment("blank.toml").data.source == "table"
+
+
+def test_check_shows_rows_gaps_and_labels_and_a_site_can_check_alone(cli):
+    gappy = [row[:5] for row in patients(40)]
+    gappy[1][0] = gappy[2][0] = gappy[3][3] = "?"
+    file = as_file(clinic({"[red]a": patients(), "b": gappy}))
+    lines = [" ".join(line.split()) for line in cli("check", file).splitlines()]
+    shown = {"[red]a b", "rows 60 40", "missing age 0 2", "labels for sick 60 39"}
+    assert shown | {"labels for days 60 no column", "[red]a 42 42 42"} <= set(lines)
+    Path("site-0.csv").unlink()
+    assert "enough labels for: sick, grade." in cli("check", file, "--data", "site-1.csv")

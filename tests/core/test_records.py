@@ -1,0 +1,141 @@
+"""The server's decoder, from the bytes on the wire to a checked reply."""
+
+import contextlib
+import io
+import json
+
+import pytest
+import torch
+from flwr.app import Array, Message
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fedpareto import Experiment
+from fedpareto.backends.memory import MemoryGrid
+from fedpareto.core import flower, messages, records, wire
+from fedpareto.server.session import Call
+from fedpareto.strategies import Ditto
+from fedpareto.strategies.evaluation import collect
+from fedpareto.strategies.federation import Federation
+from fedpareto.strategies.progress import Progress
+
+
+@pytest.fixture(scope="module", params=["train", "evaluate"])
+def genuine(request, tmp_path_factory):
+    """A real exchange, its one request, the reply's kind and the reply."""
+    strategy = Ditto(Experiment(data={"clients": 1}, model={"hidden": [1]}))
+    grid = MemoryGrid(strategy.experiment, tmp_path_factory.mktemp("clients"))
+    strategy.federation = Federation(strategy.experiment, grid, "run")
+    initial = strategy.federation.charter.initial
+    progress, trains = Progress(0, initial.parameters, initial.buffers), request.param == "train"
+    exchange = strategy.invite(progress) if trains else strategy.examine(progress)
+    [message] = exchange.messages()
+    [reply] = grid.send_and_receive([message])
+    return (
+        exchange,
+        message,
+        messages.Update if trains else messages.Evaluation,
+        flower.to_bytes(reply),
+    )
+
+
+def receive(genuine, payload):
+    """Return the reply if it is accepted, having made sure that it can be used."""
+    exchange, message, kind, _ = genuine
+    exchange.failures.clear()
+    replies = dict(exchange.replies(kind, [Call(message, payload=io.BytesIO(payload)).reply()]))
+    assert len(replies) + len(exchange.failures) == 1
+    for reply in replies.values():
+        if kind is messages.Update:
+            assert reply.updates.shape == (1, 171) and reply.updates.isfinite().all()
+        else:
+            json.dumps(collect(exchange.charter.task, [("a", reply)]).summary, allow_nan=False)
+    return replies
+
+
+def test_the_genuine_reply_is_accepted(genuine):
+    assert receive(genuine, genuine[3])
+
+
+@given(data=st.data())
+def test_a_truncated_reply_is_dropped(genuine, data):
+    payload = genuine[3]
+    assert not receive(genuine, payload[: data.draw(st.integers(0, len(payload) - 1))])
+
+
+@settings(max_examples=400)
+@given(data=st.data())
+def test_a_garbled_reply_is_dropped_or_sound(genuine, data):
+    payload = bytearray(genuine[3])
+    for _ in range(data.draw(st.integers(1, 4))):
+        at = data.draw(st.integers(0, len(payload) - 1))
+        payload[at : at + data.draw(st.integers(0, 2))] = data.draw(st.binary(max_size=2))
+    receive(genuine, bytes(payload))
+
+
+any_json = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
+    lambda own: st.lists(own, max_size=3) | st.dictionaries(st.text(max_size=5), own, max_size=3),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=300)
+@given(data=st.data())
+def test_a_reply_with_any_one_field_replaced_is_dropped_or_sound(genuine, data):
+    message = flower.from_bytes(genuine[3])
+    top = {"": json.loads(message.content["header"]["fields"])}
+    parent, key = top, ""
+    while isinstance(parent[key], dict) and parent[key] and data.draw(st.integers(0, 9)):
+        parent, key = parent[key], data.draw(st.sampled_from(list(parent[key])))
+    parent[key] = data.draw(any_json)
+    message.content["header"]["fields"] = json.dumps(top[""])
+    receive(genuine, flower.to_bytes(message))
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        Array("float32", (1, 3), "fedpareto.raw", bytes(8)),
+        Array("float32", (-1, -2), "fedpareto.raw", bytes(8)),
+        Array("object", (1,), "fedpareto.raw", bytes(8)),
+        Array(torch.zeros(2)),
+    ],
+)
+def test_a_vector_must_be_what_it_declares(array):
+    content = records.encode(messages.Combination(update=torch.zeros(2)))
+    content["vectors"]["update"] = array
+    with pytest.raises(records.BadMessage, match="vector"):
+        records.decode(content, messages.Combination)
+
+
+def test_another_protocol_is_named():
+    content = records.encode(messages.Finished())
+    content["header"]["protocol"] = 2
+    with pytest.raises(records.BadMessage, match="protocol 2"):
+        records.decode(content, messages.Finished)
+
+
+@given(st.lists(st.binary(max_size=40), max_size=3))
+def test_frames_carry_messages_whole(payloads):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(wire, "CHUNK_BYTES", 7)
+        stream = iter([frame for payload in payloads for frame in wire.frames(payload)])
+    assert [b"".join(wire.chunks(stream, 40)) for _ in payloads] == payloads
+
+
+@given(st.lists(st.binary(max_size=9) | st.integers(0, 30).map(lambda n: n.to_bytes(8))))
+def test_stray_frames_never_yield_more_than_the_limit(frames):
+    taken = 0
+    with contextlib.suppress(ValueError, EOFError):
+        for chunk in wire.chunks(iter(frames), 20):
+            taken += len(chunk)
+    assert taken <= 20
+
+
+def test_pushed_messages_can_be_pulled_by_id(genuine):
+    exchange, message, *_ = genuine
+    copy = Message(message.content, message.metadata.dst_node_id, "train")
+    [key] = exchange.grid.push_messages([copy])
+    [reply] = exchange.grid.pull_messages([key])
+    assert reply.metadata.reply_to_message_id == key and exchange.grid.pull_messages([key]) == []

@@ -1,0 +1,57 @@
+"""The examples, at full length, against the accuracy that they should reach."""
+
+import numpy as np
+import pytest
+
+from fedpareto import Experiment
+from tests.problems import EXAMPLES, figure, train
+
+pytestmark = pytest.mark.slow
+
+
+def example(name, **changes):
+    return train(Experiment(EXAMPLES / f"{name}.toml", evaluate_every=10_000, **changes)).summary
+
+
+def test_multi_mnist(data_file):
+    data_file("mnist")
+    summary = example("multi-mnist")
+    assert figure(summary, "left") >= 0.90 and figure(summary, "right") >= 0.89
+
+
+def test_river_flow(data_file):
+    data_file("river-flow")
+    summary = example("river-flow")
+    assert (
+        np.mean([figure(summary, name, "loss", split="train") for name in summary["global"]])
+        <= 0.25
+    )
+    assert summary["warnings"] == []
+    assert "NASI2 has taken" in example("river-flow", strategy={"normalize": False})["warnings"][0]
+
+
+def test_ditto_beats_both_of_its_halves(data_file):
+    data_file("fashion-mnist")
+    ditto, local = example("fashion-ditto"), example("fashion-ditto", strategy={"name": "local"})
+    alone, together = figure(local, "label", model="personal"), figure(ditto, "label")  # fedavg's
+    assert figure(ditto, "label", model="personal") >= max(0.90, alone + 0.02, together + 0.02)
+
+
+REPLACEMENT = {"kind": "replacement", "fraction": 0.2}
+
+
+@pytest.mark.parametrize(
+    ("changes", "personal_least", "global_most"),
+    [
+        ({"attack": {"kind": "labels", "fraction": 0.5}}, 0.89, 1),
+        ({"attack": {"kind": "noise", "fraction": 0.5}}, 0.89, 1),
+        ({"attack": REPLACEMENT, "personal": {"lambda": "auto"}}, 0.85, 0.65),
+        ({"attack": REPLACEMENT, "strategy": {"aggregator": "clip"}}, 0.90, 1),
+        ({"personal": {"lambda": "auto"}}, 0.90, 1),
+    ],
+)
+def test_ditto_under_attack(data_file, changes, personal_least, global_most):
+    data_file("fashion-mnist")
+    summary = example("fashion-ditto", **changes)
+    assert figure(summary, "label", model="personal") >= personal_least
+    assert figure(summary, "label") < global_most

@@ -1,0 +1,107 @@
+import shutil
+import stat
+from pathlib import Path
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from fedpareto.core.credentials import Credentials
+from fedpareto.core.errors import UserError
+from fedpareto.server.provision import provision
+from tests.deployment import ANNOUNCING, HOLD, Deployment, in_round, reach_round
+from tests.problems import history_of
+
+KEYS = Path("keys")
+
+
+def health(address, root, own=None):
+    tls = grpc.ssl_channel_credentials(root.authority, *([own.key, own.certificate] if own else []))
+    with grpc.secure_channel(address, tls) as channel:
+        return health_pb2_grpc.HealthStub(channel).Check(
+            health_pb2.HealthCheckRequest(), timeout=20
+        )
+
+
+def test_provision_writes_private_keys_and_adds_clients_without_touching_others(cli):
+    cli("provision", "--host", "localhost", "--client", "a", "--client", "../x", "--out", KEYS)
+    keys = {file: file.read_bytes() for file in KEYS.rglob("key.pem")}
+    assert len(keys) == 4 and {stat.S_IMODE(file.stat().st_mode) for file in keys} == {0o600}
+    assert sorted(path.name for path in (KEYS / "clients").iterdir()) == ["%2E.%2Fx", "a"]
+    assert provision(KEYS, ["localhost"], ["a", "b"]) == [KEYS / "clients/b"]
+    assert all(file.read_bytes() == content for file, content in keys.items())
+    assert len(provision(KEYS, [], [], renew=True)) == 4
+
+
+@pytest.mark.parametrize("other_authority", [True, False])
+def test_another_authority_or_no_certificate_is_refused_on_both_sides(processes, other_authority):
+    deployment = Deployment(processes, names=["a"], tls=True)
+    provision(Path("other"), ["127.0.0.1"], ["a"])
+    server = deployment.server()
+    server.says("Listening")
+    security = ["--credentials=other/clients/a"] if other_authority else ["--insecure", "--name=a"]
+    output = deployment.client("a", security=security).finish(2)
+    assert ("same authority" if other_authority else "have no certificate") in output
+    server.says("refused in the TLS handshake")
+
+
+def test_the_health_service_answers_only_those_with_a_certificate_of_ours(processes):
+    deployment = Deployment(processes, names=["a"], tls=True)
+    provision(Path("other"), ["127.0.0.1"], ["a"])
+    deployment.server().says("Listening")
+    own, foreign = (
+        Credentials.read(Path(f"{top}/clients/a"), "client") for top in ("keys", "other")
+    )
+    assert health(deployment.address, own, own).status == health_pb2.HealthCheckResponse.SERVING
+    for presented in (None, foreign):
+        with pytest.raises(grpc.RpcError):
+            health(deployment.address, own, presented)
+
+
+def test_a_client_cannot_speak_under_anothers_name(processes):
+    deployment = Deployment(processes, names=["a", "b"], tls=True)
+    server = deployment.server()
+    lie = "import fedpareto.commands.deploying as d; d._client_name = lambda *_: 'b'"
+    assert "cannot speak under the name b" in deployment.client("a", prelude=lie).finish(2)
+    inside = """
+        from fedpareto.data.sources.base import FixedSchema
+        describe = FixedSchema.describe
+        FixedSchema.describe = lambda self, name: describe(self, "b")
+    """
+    assert "it speaks under the name b" in deployment.client("a", prelude=inside).finish(2)
+    server.says("a cannot join")
+
+
+def test_a_removed_client_is_cut_off_and_a_renewed_one_goes_on(processes):
+    deployment = Deployment(processes, tls=True)
+    provision(KEYS, [], ["c"], renew=True, days=10)
+    server = deployment.server(prelude=ANNOUNCING)
+    _, b, c = deployment.clients(a=in_round(2, HOLD))
+    reach_round(1)
+    provision(KEYS, [], [], remove=["b"])
+    assert "b has been removed" in b.finish(2)
+    assert "b has been removed" in deployment.client("b").finish(2)
+    Path("go").touch()
+    assert "The certificate of c expires on" in server.finish()
+    assert "The certificate of c expires on" in c.finish()
+    assert history_of("run")[-1]["clients"] == 2
+
+
+def test_unusable_credentials_are_explained():
+    provision(KEYS, ["localhost"], ["a"])
+    provision(KEYS, [], ["old"], days=0)
+    provision(Path("other"), ["localhost"], ["a"])
+    shutil.copy("other/clients/a/ca.pem", "keys/clients/a")
+    cases = {
+        "server": "server's credentials",
+        "clients/old": "expired",
+        "clients/a": "cannot be used",
+        "": "no credentials",
+    }
+    for folder, words in cases.items():
+        with pytest.raises(UserError, match=words):
+            Credentials.read(KEYS / folder, "client")
+
+
+def test_plain_text_needs_insecure(cli):
+    assert "--insecure" in cli("client", "--server", "127.0.0.1:1", "--state", "s", status=2)

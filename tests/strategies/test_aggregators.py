@@ -1,0 +1,100 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
+from flwr.serverapp.strategy import FedMedian, FedTrimmedAvg, Krum, MultiKrum
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fedpareto import Experiment
+from fedpareto.backends.memory import MemoryGrid
+from fedpareto.strategies.aggregators import Averager
+from tests.problems import bowls, position, train
+
+UPDATES = [(0, 1), (2, 0), (3, 0), (3, 4), (-60, 80)]  # norms 1, 2, 3, 5 and 100
+LOSSES = [5, 4, 1, 2, 9]
+
+
+def aggregate(name, updates, share=0.2):
+    averager = Averager(["a"], name, share)
+    for update, loss in zip(updates, LOSSES * 9, strict=False):
+        averager.add(["a"], torch.tensor(np.array([update]), dtype=torch.float32), [1], [loss])
+    return averager.result()[1][0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("mean", (-10.4, 17)),
+        ("median", (2, 1)),
+        ("trimmed-mean", (5 / 3, 5 / 3)),
+        ("clip", (1, 1.16)),  # the last two become (1.8, 2.4) and (−1.8, 2.4)
+        ("krum", (2, 0)),  # its two nearest are at 1 and 5; the others' sums are 15, 11 and 33
+        ("multi-krum", (2, 1.25)),
+        ("k-norm", (2, 1.25)),
+        ("k-loss", (0, 1)),
+    ],
+)
+def test_an_answer_worked_by_hand(name, expected, caplog):
+    assert aggregate(name, UPDATES) == pytest.approx(expected)
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(("name", "count"), [("krum", 4), ("median", 2), ("trimmed-mean", 1)])
+def test_too_few_replies_for_the_guarantee_are_announced(name, count, caplog):
+    assert all(map(math.isfinite, aggregate(name, UPDATES[:count])))
+    assert f"Aggregator {name} needs" in caplog.text and f"only {count}" in caplog.text
+
+
+@settings(max_examples=20)
+@given(seed=st.integers(0, 999), count=st.integers(5, 14))
+def test_flowers_own_agree_on_finite_replies(seed, count, tmp_path):
+    MemoryGrid(Experiment(), tmp_path)  # lets Flower make messages
+    updates = np.random.default_rng(seed).normal(size=(count, 6)).astype(np.float32)
+    corrupt = count // 5
+    theirs = {
+        "median": FedMedian(),
+        "trimmed-mean": FedTrimmedAvg(beta=0.2),
+        "krum": Krum(num_malicious_nodes=corrupt),
+        "multi-krum": MultiKrum(num_malicious_nodes=corrupt, num_nodes_to_select=count - corrupt),
+    }
+    for name, strategy in theirs.items():
+        replies = [
+            Message(
+                RecordDict(
+                    {"arrays": ArrayRecord([row]), "metrics": MetricRecord({"num-examples": 1})}
+                ),
+                reply_to=Message(RecordDict(), 2, "train"),
+            )
+            for row in updates
+        ]
+        [expected] = strategy.aggregate_train(1, replies)[0].to_numpy_ndarrays()
+        assert aggregate(name, updates) == pytest.approx(expected, abs=1e-6)
+
+
+def fair_round(clients, **strategy):
+    return position(train(bowls(clients, local={"steps": 1, "lr": 0.5}, strategy=strategy)).model)
+
+
+TWO = {"p": ("a", [[1]]), "q": ("a", [[-2]])}  # differences 0.5 and −1; losses 0.5 and 2
+
+
+def test_term_weighs_by_the_exponential_of_the_loss():
+    p, q = math.exp(0.5), math.exp(2)
+    assert fair_round(TWO, name="term") == pytest.approx([(0.5 * p - q) / (p + q)])
+    assert fair_round(TWO, name="term", tilt=1e4) == [-1]
+
+
+def test_qffl_follows_q_fedavg():
+    # L = 2, so Δw = −1 and 2, Δ = −0.5 and 4, and h = 1 + 1 and 4 + 4.
+    assert fair_round(TWO, name="qffl") == pytest.approx([-3.5 / 10])
+
+
+def test_fedmgda_plus_keeps_its_weights_within_epsilon_of_uniform():
+    clients = {**TWO, "r": ("a", [[4]])}  # at the median length, the differences are 1, −1 and 1
+    assert fair_round(clients, name="fedmgda+", epsilon=0.1) == pytest.approx(
+        [1 - 2 * (1 / 3 + 0.1)]
+    )
+    assert fair_round(clients, name="fedmgda+", epsilon=1.0) == pytest.approx([0], abs=1e-6)
