@@ -5,7 +5,7 @@ SOURCES := $(sort $(shell find app client core data server strategies -type f -n
 # A strict editable install links each file, so it is redone whenever the list of files changes.
 INSTALLED := .venv/installed-$(firstword $(shell echo $(SOURCES) | cksum))
 
-.PHONY: install demo test test-all lint benchmark
+.PHONY: install demo test test-slow lint benchmark
 
 install: $(INSTALLED)
 
@@ -25,7 +25,7 @@ demo: install
 test: install
 	$(BIN)/pytest -n 2 -m 'not slow'
 
-test-all: test .venv/extras
+test-slow: install .venv/extras
 	$(BIN)/pytest -n 2 -m slow
 
 lint: install .venv/extras

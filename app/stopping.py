@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 
 
-class Stopped(KeyboardInterrupt):
+class Stopped(BaseException):
     """Unwinds the main thread, so that every `finally` can save its work."""
 
     def __init__(self, number: int) -> None:

@@ -119,9 +119,9 @@ def client(
     host = Host(Permissions(Access(data), allow or (), allow_attack=allow_attack))
     try:
         take_part(server, Responder(name, host, folder), own)
-    except Stopped as stop:
+    except Stopped:
         say("Stopped. The same command rejoins the run.")
-        raise typer.Exit(stop.exit_status) from None
+        raise
     say(f"The run has finished, and its model is in {state}.")
 
 

@@ -72,8 +72,8 @@ def concluding(out: Path) -> Iterator[None]:
 
     try:
         yield
-    except Stopped as stop:
+    except Stopped:
         say(f"Stopped. To go on from the last whole round in {out}, add --resume.")
-        raise typer.Exit(stop.exit_status) from None
+        raise
     show_summary(read_json(out / "summary.json"))
     say(f"The report is {out / 'report.html'}")

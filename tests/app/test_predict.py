@@ -20,7 +20,10 @@ def read(path="out.csv"):
 
 def test_predictions_come_in_the_users_labels_and_units(cli):
     files = {"a": patients(200), "b": patients(200, 1)}
-    train(clinic(files, rounds=80, local={}, strategy={"normalize": True, "heads": "own"}), "run")
+    train(
+        clinic(files, rounds=80, local={"lr": 0.03}, strategy={"normalize": True, "heads": "own"}),
+        "run",
+    )
     new = patients(30, 2)
     cli("predict", "run", write_rows("new.csv", [["New patients"], *new], ";"), "--out=out.csv")
     rows = read()

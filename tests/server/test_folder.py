@@ -76,7 +76,7 @@ def test_an_existing_folder_is_never_overwritten():
 
 def test_start_from_takes_an_earlier_model_that_fits():
     earlier = train(SMALL, "run")
-    still = changed(SMALL, start_from="run", rounds=1, strategy={"lr": 1e-30})
+    still = changed(SMALL, start_from=earlier.path, rounds=1, strategy={"lr": 1e-30})
     assert flat(train(still).model).equal(flat(earlier.model))
     with pytest.raises(UserError, match="does not fit this experiment's model"):
         train(changed(still, model={"hidden": [5]}))

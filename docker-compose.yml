@@ -1,0 +1,68 @@
+# `docker compose up` trains examples/compose.toml over mutual TLS, into ./runs/compose.
+# docs/deployment.md says how to change the experiment and the number of clients.
+name: fedpareto
+
+x-service: &service
+  image: ${FEDPARETO_IMAGE:-localhost/fedpareto}
+  pull_policy: never
+  cap_drop: [ALL]
+  environment: { OMP_NUM_THREADS: "1" }
+
+x-client: &client
+  <<: *service
+  command: client --server server:9092 --credentials /credentials --state /state/${RUN:-compose}
+  depends_on: &provisioned
+    provision: { condition: service_completed_successfully }
+
+services:
+  # Each volume is mounted where `provision` writes its owner's folder.
+  provision:
+    <<: *service
+    build: .
+    network_mode: none
+    user: root  # only to hand the new volumes and ./runs to the image's user
+    cap_add: [CHOWN, DAC_OVERRIDE, SETUID, SETGID]
+    entrypoint: [sh, -ec]
+    command:
+      - >-
+        mkdir -p "/runs/${RUN:-compose}";
+        chown 10001 "/runs/${RUN:-compose}" /keys/clients/*;
+        exec setpriv --reuid 10001 --regid 10001 --clear-groups
+        fedpareto provision --renew --out /keys --host server $$(ls /keys/clients | sed 's/^/--client=/')
+    volumes:
+      - ./runs:/runs:z
+      - authority:/keys/authority
+      - server-key:/keys/server
+      - client-0-key:/keys/clients/client-0
+      - client-1-key:/keys/clients/client-1
+      - client-2-key:/keys/clients/client-2
+
+  server:
+    <<: *service
+    depends_on: *provisioned
+    # --resume starts afresh in an empty folder, and goes on with a run that was stopped.
+    command: server /experiment.toml --out /run-folder --listen 0.0.0.0:9092 --credentials /credentials --resume
+    volumes:
+      - ${EXPERIMENT:-./examples/compose.toml}:/experiment.toml:ro,z
+      - ./runs/${RUN:-compose}:/run-folder:z
+      - server-key:/credentials:ro
+
+  client-0:
+    <<: *client
+    volumes: ["client-0-key:/credentials:ro", "client-0-state:/state"]
+  client-1:
+    <<: *client
+    volumes: ["client-1-key:/credentials:ro", "client-1-state:/state"]
+  client-2:
+    <<: *client
+    volumes: ["client-2-key:/credentials:ro", "client-2-state:/state"]
+
+volumes:
+  authority:
+  server-key:
+  client-0-key:
+  client-0-state:
+  client-1-key:
+  client-1-state:
+  client-2-key:
+  client-2-state:

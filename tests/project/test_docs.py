@@ -1,0 +1,90 @@
+"""The manual's commands and code really run, and it names every key."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from fedpareto import Experiment
+from fedpareto.core.settings.explain import keys_of
+from tests.problems import EXAMPLES, ROOT, patients, summary_of, train, write_rows
+from tests.processes import free_port
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(
+        rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE
+    )
+
+
+def run_commands(page, processes):
+    text = "".join(blocks(page, "sh")).replace("\\\n", "").replace("9092", str(free_port()))
+    background = []
+    for line in re.findall(r"^fedpareto (.*)", text, re.MULTILINE):
+        process = processes.start(*shlex.split(line.removesuffix("&"), comments=True))
+        background.append(process) if line.endswith("&") else process.finish()
+    for process in background:
+        process.finish()
+
+
+@pytest.fixture(autouse=True)
+def _the_readers_files():
+    for seed, name in enumerate(("north", "south", "new")):
+        write_rows(f"{name}.csv", patients(100, seed))
+
+
+def test_the_readmes_commands(processes):
+    run_commands(ROOT / "README.md", processes)
+    assert summary_of("runs/real")["status"] == "finished"
+    assert "predicted_days" in Path("predictions.csv").read_text(encoding="utf-8")
+    assert all(Path(f"runs/{study}/report.html").exists() for study in ("attack", "front"))
+
+
+@pytest.mark.slow
+def test_the_steering_pages_commands(processes, data_file):
+    data_file("heart-disease")
+    Path("examples").symlink_to(EXAMPLES)
+    run_commands(ROOT / "docs/steering.md", processes)
+    assert summary_of("runs/next")["status"] == "finished"
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p, "toml") or blocks(p, "python")], ids=str
+)
+def test_the_docs_code(page, capsys):
+    for block in blocks(page, "toml"):
+        Path("experiment.toml").write_text(block, encoding="utf-8")
+        assert train(Experiment("experiment.toml", rounds=1)).summary["status"] == "finished"
+    for block in blocks(page, "python"):
+        exec(block, {})
+        assert capsys.readouterr().out
+
+
+def test_the_researchers_script_is_in_the_docs_as_it_is():
+    assert (EXAMPLES / "own-model/train.py").read_text() in blocks(
+        ROOT / "docs/own-model.md", "python"
+    )
+
+
+def test_every_key_is_in_the_reference_under_its_table():
+    documented = set()
+    for section in (ROOT / "docs/experiment-file.md").read_text("utf-8").split("\n## ")[1:]:
+        title = section.splitlines()[0]
+        table = re.findall(r"\[(\w+)\]", title)
+        for cell in re.findall(r"^\| (`.*?) \|", section, re.MULTILINE) * (title != "Sources"):
+            documented |= {(*table, key) for key in re.findall(r"`(\w+)`", cell)}
+        documented |= {(name,) for name in table}
+    assert documented == {tuple(part for part in key if part != "*") for key in keys_of(Experiment)}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=str)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [title.lower().replace(" ", "-") for title in titles]
