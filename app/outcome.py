@@ -77,7 +77,7 @@ def _describe(own: list[Result]) -> str:
 def number(value: float | None) -> str:
     if value is None:
         return "-"
-    return f"{value:.3f}" if value == 0 or 0.01 <= abs(value) < 1000 else f"{value:.3g}"
+    return f"{value:.3f}" if value == 0 or 0.001 <= abs(value) < 1000 else f"{value:.3g}"
 
 
 def byte_size(count: float) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from .core.settings.overrides import parse_value
 from .core.storage import read_json
 from .outcome import MODELS, Result, headlines, number, results
 from .server.folder import SUMMARY
@@ -22,6 +23,11 @@ class Cell:
     settings: dict[str, str]
     summaries: dict[Path, dict[str, Any]]
     diverged: int
+
+    @property
+    def label(self) -> str:
+        parts = (_words(key, parse_value(text)) for key, text in self.settings.items())
+        return ", ".join(parts) or "the experiment"
 
     def results(
         self, pick: Callable[[Mapping[str, Any]], Iterable[Result]] = results
@@ -65,7 +71,7 @@ def table_of(cells: Sequence[Cell]) -> tuple[list[str], list[list[str]]]:
     """Return the header and the rows that the screen and the report show."""
     rows = []
     for cell in cells:
-        values = list(cell.settings.values())
+        values = [_words("", parse_value(text)) for text in cell.settings.values()]
         seeds = f"{len(cell.summaries)}" + (f" ({cell.diverged} diverged)" if cell.diverged else "")
         for own in cell.headlines():
             mean, std, worst = (number(own.figures[figure]) for figure in ("mean", "std", "worst"))
@@ -75,6 +81,14 @@ def table_of(cells: Sequence[Cell]) -> tuple[list[str], list[list[str]]]:
             rows.append([*values, *"-----", seeds])
     titles = ["model", "objective", "metric", "mean (std)", "worst client", "seeds"]
     return [*cells[0].settings, *titles], rows
+
+
+def _words(key: str, value: object) -> str:
+    """A word speaks for itself; any other value needs its key."""
+    if isinstance(value, dict):
+        return " ".join(_words(name, item) for name, item in value.items())
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    return text if isinstance(value, str) else f"{key.rpartition('.')[2]} {text}".lstrip()
 
 
 def _mean_figures(group: Sequence[Result]) -> dict[str, float | None]:

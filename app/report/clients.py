@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib import ticker
 
 from ..outcome import MODELS, Result, number
-from .drawing import heat_map, name_ticks, over_rounds, short
+from .drawing import MOST_NAMES, heat_map, name_ticks, over_rounds, short
 from .page import COLOURS, Chart, Grid, canvas
 
 FEW = 12
@@ -69,6 +69,10 @@ def holdings(seats: Mapping[str, Any], objectives: list[str]) -> Chart:
     rows = [[seat["labelled"].get(name, np.nan) for seat in seats.values()] for name in objectives]
     figure, axes = heat_map(np.array(rows), objectives, "training rows", (0, len(seats) - 1))
     name_ticks(axes.xaxis, list(seats), FEW)
+    for at in range(1, len(objectives)):
+        axes.axhline(at - 0.5, color="white")
+    for at in range(1, len(seats) * (len(seats) <= MOST_NAMES)):
+        axes.axvline(at - 0.5, color="white")
     axes.tick_params("x", labelrotation=40 if len(seats) > 4 else 0, labelrotation_mode="xtick")
     caption = f"The matrix A, for {len(seats):,} clients. A blank means not held."
     return Chart("Who holds which objective", caption, figure)

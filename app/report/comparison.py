@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from ..core.settings.overrides import parse_value
 from ..outcome import MODELS, Result, headlines, number
 from ..server.folder import RunFolder
 from ..tabulation import Cell, read_cells, table_of
@@ -60,7 +59,7 @@ def comparison_page(folder: Path) -> Page:
         f"from {fairest.label}."
     )
     losses = {
-        _label(cell): [_mean(list(series_by_name(history, "losses").values())) for history in own]
+        cell.label: [_mean(list(series_by_name(history, "losses").values())) for history in own]
         for cell, own in zip(cells, histories, strict=True)
         if own
     }
@@ -79,18 +78,6 @@ def comparison_page(folder: Path) -> Page:
     return page
 
 
-def _label(cell: Cell) -> str:
-    parts = (_words(key, parse_value(text)) for key, text in cell.settings.items())
-    return ", ".join(parts) or "the experiment"
-
-
-def _words(key: str, value: object) -> str:
-    """A word speaks for itself; any other value needs its key."""
-    if isinstance(value, dict):
-        return " ".join(_words(name, item) for name, item in value.items())
-    return value if isinstance(value, str) else f"{key.rpartition('.')[2]} {value}"
-
-
 def _entries(
     cells: Sequence[Cell], histories: Sequence[list[History]], split: str, metric: str
 ) -> Iterator[_Entry]:
@@ -98,7 +85,7 @@ def _entries(
         alike = [r for r in cell.results(headlines) if (r.split, r.metric) == (split, metric)]
         for model in MODELS:
             if chosen := [result for result in alike if result.model == model]:
-                yield _Entry(_label(cell) + " (personal)" * (model == "personal"), own, chosen)
+                yield _Entry(cell.label + " (personal)" * (model == "personal"), own, chosen)
 
 
 def _mean(several: Sequence[Series], how: Callable[[list[float]], float] = np.mean) -> Series:
@@ -107,7 +94,7 @@ def _mean(several: Sequence[Series], how: Callable[[list[float]], float] = np.me
 
 
 def _height(count: int) -> float:
-    return 3.4 + 0.07 * count
+    return max(3.6, 0.5 + 0.19 * count)
 
 
 def _bands(title: str, label: str, named: dict[str, list[Series]], *, log: bool) -> Chart:

@@ -10,7 +10,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
 from ..core.errors import printable
-from .page import COLOURS, canvas
+from .page import COLOURS, WIDE, canvas
 
 MOST_POINTS = 300
 MOST_NAMES = 40
@@ -67,6 +67,9 @@ def over_rounds(axes: Axes, label: str, log_if_wide: Sequence[float] = ()) -> No
 
 def legend(figure: Figure, handles: Sequence[Any], names: Sequence[str]) -> None:
     labels = [short(name, 44) for name in names]
+    if figure.get_figwidth() > WIDE and len(names) > len(COLOURS):
+        figure.legend(handles, labels, loc="outside right upper")
+        return
     columns = max(int(figure.get_figwidth() * 13) // (max(map(len, labels)) + 7), 1)
     figure.legend(handles, labels, loc="outside upper left", ncols=columns, columnspacing=1.2)
 
@@ -86,7 +89,7 @@ def heat_map(
         interpolation="nearest",
         extent=box,
         vmin=-0.15 * top,
-        vmax=top,
+        vmax=1.35 * top,
     )
     figure.colorbar(image, label=label, aspect=30, pad=0.02).ax.set_ylim(0, top)
     axes.grid(False)

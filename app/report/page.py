@@ -13,6 +13,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a51a3", "#444444"]
+WIDE = 8
+"""A figure of more inches than this takes the page's whole width."""
 _STYLE = {
     "svg.fonttype": "none",
     "text.parse_math": False,  # a name with a dollar sign is no formula
@@ -38,7 +40,7 @@ class Chart:
 
     @property
     def wide(self) -> bool:
-        return bool(self.figure.get_figwidth() > 8)
+        return bool(self.figure.get_figwidth() > WIDE)
 
     @property
     def source(self) -> str:

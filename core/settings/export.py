@@ -22,7 +22,7 @@ def changed(experiment: Experiment, **changes: Any) -> Experiment:
 
 
 def for_clients(experiment: Experiment) -> dict[str, Any]:
-    """Return what clients are told: no path of the server's, and none of the server's own code."""
+    """Return what clients are told: the settings that were spelt out, without any path."""
     settings: dict[str, Any] = _portable(given(experiment))
     if experiment.data.files:
         settings["data"].setdefault("clients", list(experiment.data.files))

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import charset_normalizer
 import python_calamine
+from bs4.dammit import UnicodeDammit
 
 from fedpareto.core.errors import DataError, listing, suggest
 from fedpareto.core.labels import identity
@@ -93,10 +93,8 @@ def _refuse_if_large(path: Path, size: int) -> None:
 def _delimited(path: Path) -> list[Sheet]:
     """Read a text file once for each delimiter that it might have."""
     _refuse_if_large(path, path.stat().st_size)
-    match = charset_normalizer.from_path(
-        path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10, preemptive_behaviour=False
-    ).best()
-    if match is None or "\0" in (text := str(match)):
+    text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup
+    if text is None or "\0" in text:
         raise DataError(f"{path} is no text table. Save it as CSV in UTF-8, or as .xlsx.")
     return [Sheet(str(path), [], _records(text, mark), mark) for mark in DELIMITERS]
 

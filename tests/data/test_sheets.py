@@ -99,6 +99,11 @@ def test_a_doubtful_file_gets_a_message_with_file_line_and_column(content, words
     assert words in str(caught.value) and str(caught.value).startswith("t.csv")
 
 
+@pytest.mark.parametrize("word", ["≥5", "€5", "µg/L", "中文"])
+def test_utf_8_is_never_taken_for_windows_text(word):
+    assert read(f"age,dose,ward\n1,2,{word}\n")[2] == [word]
+
+
 def test_the_decimal_setting_settles_what_the_file_leaves_open():
     assert read("age;dose;ward\n1;1,234;a\n", decimal=",")[1] == [1.234]
 
