@@ -24,7 +24,7 @@ def check(experiment: Experiment) -> None:
     for text in warnings_for(experiment):
         complain("warning", text)
     experiment = with_clients(experiment)
-    if experiment.data.source in ("table", "heart-disease"):
+    if experiment.data.is_table:
         source = SOURCES[experiment.data.source](experiment, Access.granted_by(experiment))
         assert isinstance(source, OwnTables)
         names = (experiment.client_names or [])[:MOST_OBJECTIVES]

@@ -64,6 +64,7 @@ class Responder:
                 return self._member.joined()
             case messages.Train():
                 member = self.member(request)
+                self.state.bind()
                 plan = member.plan(request)
                 return member.finish(plan, member.trainer.run(plan.lanes))
             case messages.Combine():

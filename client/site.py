@@ -1,12 +1,13 @@
 """One machine's side of a run: what its operator allows, and what its clients share."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fedpareto.core.errors import UserError
+from fedpareto.core.errors import DataError, UserError
 from fedpareto.core.imports import LIVE_OBJECT, resolve
 from fedpareto.core.layout import Layout, ModelState
 from fedpareto.core.losses import SYNTHETIC, as_objective
@@ -38,14 +39,13 @@ class Permissions:
         return cls(Access.granted_by(own), (), own.client_code, Path(own.base_dir), attack)
 
     def code(self, key: str, reference: str) -> Any:
-        if key in self.own_code:
-            return resolve(key, self.own_code[key], self.folder)
-        if reference not in self.allow and reference != LIVE_OBJECT:
+        if key not in self.own_code and reference not in (*self.allow, LIVE_OBJECT):
             raise UserError(
                 f"The server's experiment sets {key} to {reference}, and a client imports only "
                 f"what its operator allows. If you trust that code, add --allow {reference}."
             )
-        return resolve(key, reference, self.folder)
+        with _kept_here():
+            return resolve(key, self.own_code.get(key, reference), self.folder)
 
 
 class Site:
@@ -73,7 +73,8 @@ class Site:
 
     def trainer(self, task: Task, initial: ModelState) -> Trainer:
         if self._trainer is None:
-            model = build_model(self.experiment, task, self._code.get("model.factory"))
+            with _kept_here():
+                model = build_model(self.experiment, task, self._code.get("model.factory"))
             if Layout.of(model).model_dump() != task.layout.model_dump():
                 raise UserError(
                     "This client builds a model with other parameters than the server's. Give "
@@ -107,3 +108,12 @@ class Host:
         if self._site is None or self._site.run != run:
             self._site = Site(run, settings, self._permissions)
         return self._site
+
+
+@contextmanager
+def _kept_here() -> Iterator[None]:
+    """A failure of the operator's own code may quote data, so its text must not be sent."""
+    try:
+        yield
+    except UserError as error:
+        raise DataError(str(error)) from error

@@ -22,7 +22,7 @@ from fedpareto.core.storage import (
 )
 
 RECORD, INITIAL, MODEL = "client.json", "initial.safetensors", "model.safetensors"
-_STASH = "sketched.safetensors"
+_STASH, _STARTED = "sketched.safetensors", "started"
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,13 @@ class StateFolder:
             raise self._taken("already holds a model")
 
     def check_run(self, run: str) -> None:
-        if (record := self.record()) and record["run"] != run:
+        """A run that failed before its first round leaves the folder free."""
+        bound = (self.path / _STARTED).exists() or (self.path / MODEL).exists()
+        if bound and (record := self.record()) and record["run"] != run:
             raise self._taken("belongs to another run")
+
+    def bind(self) -> None:
+        (self.path / _STARTED).touch()
 
     def record(self) -> dict[str, Any] | None:
         return read_json(self.path / RECORD) if (self.path / RECORD).exists() else None

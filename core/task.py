@@ -33,10 +33,14 @@ class ObjectiveSpec(Record):
 
 
 class Feature(Record):
-    """A table's input column: one input per category, or else (value - offset) / scale."""
+    """A table's input column: one input per category, or else (value - offset) / scale.
+
+    A number that no site may summarise is not `used`, and its input is always 0.
+    """
 
     name: str
     categories: list[str] | None = None
+    used: bool = True
     fill: FiniteFloat = 0.0
     offset: FiniteFloat = 0.0
     scale: FiniteFloat = 1.0
@@ -68,8 +72,8 @@ class Moments(Record):
     """A column of numbers: how many, their mean, and their summed squared deviations."""
 
     count: Annotated[Size, Field(ge=1)]
-    mean: FiniteFloat
-    squares: Annotated[FiniteFloat, Field(ge=0)]
+    mean: Annotated[float, Field(ge=-1e31, le=1e31)]
+    squares: Annotated[float, Field(ge=0, le=1e80)]
 
 
 class ColumnSummary(Record):

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import tomllib
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from fedpareto.core.errors import UserError
 from fedpareto.core.settings import Experiment
+from fedpareto.core.settings.experiment import read_settings
 from fedpareto.core.settings.export import filled_in, flatten, to_toml
 from fedpareto.core.storage import read_json, write_atomic, write_json
 
@@ -22,9 +22,9 @@ CHECKPOINT, CLIENTS = "checkpoint", "clients"
 
 _MAY_CHANGE = {
     *("rounds", "evaluate_every", "timeout", "min_clients", "stop_below", "device", "tensorboard"),
-    *("base_dir", "start_from", "data.path", "data.files", "local.stack"),
-    "strategy.true_stationarity",
+    *("base_dir", "local.stack", "strategy.true_stationarity"),
 }
+_PATHS = {"start_from", "data.path", "data.files"}
 
 
 class RunFolder:
@@ -63,7 +63,9 @@ class RunFolder:
                     path.rmdir()
             raise
 
-    def require_usable(self, experiment: Experiment, *, resume: bool) -> bool:
+    def require_usable(
+        self, experiment: Experiment, *, resume: bool, paths_may_change: bool = True
+    ) -> bool:
         """Raise unless the experiment can run here; return whether it would start afresh."""
         path = self.path
         if resume and not path.exists():
@@ -78,9 +80,11 @@ class RunFolder:
             raise UserError(
                 f"{path} already exists, and is never overwritten. Choose another --out{also}."
             )
-        before = flatten(tomllib.loads((path / EXPERIMENT).read_text(encoding="utf-8")))
-        now = flatten(filled_in(experiment))
-        for key in sorted((before.keys() | now.keys()) - _MAY_CHANGE):
+        before, now = self.settings(), flatten(filled_in(experiment))
+        free = set(_MAY_CHANGE)
+        if paths_may_change and before.get("data.files", {}).keys() <= experiment.data.files.keys():
+            free |= _PATHS
+        for key in sorted((before.keys() | now.keys()) - free):
             if before.get(key) != now.get(key):
                 raise UserError(
                     f"Cannot resume {path} with {key} = {now.get(key)!r}, since it ran with "
@@ -94,6 +98,10 @@ class RunFolder:
     @property
     def run(self) -> str:
         return str(read_json(self.checkpoint / "run.json")["run"])
+
+    def settings(self) -> dict[str, Any]:
+        """Return the settings that the run last had, by dotted key."""
+        return flatten(read_settings(self.path / EXPERIMENT))
 
     def history(self) -> list[dict[str, Any]]:
         """Read the lines of metrics. One that is still being written is left out."""

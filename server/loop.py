@@ -1,6 +1,7 @@
 """The round loop: what Flower's `start` does, with checkpoints, bounded waits and an early stop."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -21,7 +22,7 @@ from .checkpoint import Checkpoints
 from .folder import METRICS, MODEL, SCORES, SUMMARY, RunFolder, as_line
 from .summary import summarise
 from .tensorboard import require_tensorboard, tensorboard
-from .watch import Warnings, Watch
+from .watch import Warnings, Watch, review
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +94,8 @@ class _Loop:
     def _play_rounds(self, observer: Observer | None) -> None:
         experiment, folder = self._experiment, self._folder
         self._save()
-        folder.rewind(self._progress.round)
+        history = folder.rewind(self._progress.round)
+        converged = bool(history) and self._has_converged(history[-1])
         with ExitStack() as stack:
             metrics = stack.enter_context((folder.path / METRICS).open("a", encoding="utf-8"))
             readers: list[Observer] = [Watch(experiment, self._charter), *filter(None, [observer])]
@@ -102,15 +104,12 @@ class _Loop:
                     stack.enter_context(tensorboard(folder.path, self._progress.round + 1))
                 )
             saved = clock = time.perf_counter()
-            converged = False
             while self._progress.round < experiment.rounds and not converged:
                 progress, figures = self._play_round()
                 self._proven = self._progress
-                exact = experiment.strategy.true_stationarity
-                converged = not exact and self._below(figures, "stationarity")
-                if converged or self._strategy.evaluates(progress.round):
+                if self._has_converged(figures) or self._strategy.evaluates(progress.round):
                     figures |= self._evaluate(progress)
-                    converged = converged or self._below(figures, "true_stationarity")
+                converged = self._has_converged(figures)
                 seconds, clock = time.perf_counter() - clock, time.perf_counter()
                 line = {"round": progress.round, "seconds": seconds}
                 line |= {key: value for key, value in figures.items() if value not in ({}, [])}
@@ -151,10 +150,11 @@ class _Loop:
         )
         return results.summary
 
-    def _below(self, figures: Mapping[str, Any], measure: str) -> bool:
+    def _has_converged(self, figures: Mapping[str, Any]) -> bool:
         """A round that lacks an objective proves nothing."""
-        limit = self._experiment.stop_below
-        return limit is not None and not figures["idle"] and figures.get(measure, limit) < limit
+        limit, exact = self._experiment.stop_below, self._experiment.strategy.true_stationarity
+        measure = figures.get("true_stationarity" if exact else "stationarity", math.inf)
+        return limit is not None and not figures.get("idle") and measure < limit
 
     def _save(self) -> None:
         if self._flush:
@@ -168,14 +168,10 @@ class _Loop:
         state = ModelState(kept.parameters, kept.buffers, self._charter.initial.frozen)
         model = self._charter.task.layout.state_dict(state)
         write_atomic(self._folder.path / MODEL, tensor_bytes(model, {"round": kept.round}))
-        summary = summarise(self._experiment, self._folder.rewind(self._progress.round))
-        for name, own in summary.get("limits", {}).items():
-            if not own["met"]:
-                log.warning(
-                    "The limit %s <= %g is not met: the loss ends at %.4g. It may be out of "
-                    "reach, or need more rounds.",
-                    *(name, own["limit"], own["loss"]),
-                )
+        history = self._folder.rewind(self._progress.round)
+        summary = summarise(self._experiment, history)
+        if status == "finished":
+            review(self._experiment, self._charter, self._progress, history, summary)
         write_json(
             self._folder.path / SUMMARY,
             {"status": status, **summary, "warnings": self._warnings.texts},

@@ -38,7 +38,7 @@ def summarise(experiment: Experiment, history: Iterable[Mapping[str, Any]]) -> d
 
 def final_losses(experiment: Experiment, summary: Mapping[str, Any]) -> dict[str, float]:
     """Return the global model's training losses, averaged as the strategy averages them."""
-    figure = "pooled" if experiment.strategy.average == "rows" else "mean"
+    figure = "pooled" if experiment.averages_by_rows else "mean"
     scored = summary["global"].items()
     return {name: own["train"]["loss"][figure] for name, own in scored if "train" in own}
 

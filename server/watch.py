@@ -1,13 +1,14 @@
-"""Noticing what the user should hear about: absences, and one objective taking the weight."""
+"""Noticing what the user should hear about: absences, a lopsided weight, doubtful results."""
 
 import logging
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fedpareto.core.errors import listing
 from fedpareto.core.settings import Experiment
 from fedpareto.strategies.federation import Charter
+from fedpareto.strategies.progress import Progress
 
 log = logging.getLogger(__name__)
 
@@ -81,3 +82,35 @@ class Watch:
                     "hardly train. Set strategy.normalize = true.",
                     *(name, 100 * share, WINDOW),
                 )
+
+
+def review(
+    experiment: Experiment,
+    charter: Charter,
+    progress: Progress,
+    history: Sequence[Mapping[str, Any]],
+    summary: Mapping[str, Any],
+) -> None:
+    """Warn of whatever would make a finished run's figures mislead."""
+    first, last = history[0].get("losses", {}), history[-1].get("losses", {})
+    if (
+        first
+        and last
+        and all(last.get(name, 0) > 2 * abs(loss) + 0.1 for name, loss in first.items())
+    ):
+        log.warning("Every loss ends far above its start. The learning rate may be too high.")
+    if not history[-1].keys() & {"global", "personal"}:
+        log.warning("No client scored the final model, so any figures are an earlier round's.")
+    holders = [name for name, seat in charter.seats.items() if seat.labelled and not seat.corrupt]
+    if experiment.pulls and (unseen := [name for name in holders if name not in progress.accepted]):
+        log.warning(
+            "%s took part in no round, so the personal figures count the untrained model for them.",
+            listing(unseen),
+        )
+    for name, own in summary.get("limits", {}).items():
+        if not own["met"]:
+            log.warning(
+                "The limit %s <= %g is not met: the loss ends at %.4g. It may be out of reach, "
+                "or need more rounds.",
+                *(name, own["limit"], own["loss"]),
+            )

@@ -53,3 +53,17 @@ class Local(RoundStrategy):
 
     def wishes(self) -> dict[str, Any]:
         return {"returns": "nothing"}
+
+
+def best_lambda(
+    *,
+    sigma: float,
+    samples: int,
+    tau: float,
+    clients: int,
+    corrupt: int = 0,
+    tau_corrupt: float = 0,
+) -> float:
+    """Return the lambda with the least error and spread in point estimation, by its closed form."""
+    excess = corrupt * (tau_corrupt**2 - tau**2) / (clients - 1) if corrupt else 0
+    return sigma**2 / samples * clients / (clients * tau**2 + excess)

@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from .adapter import RoundStrategy
+from .aggregators import Averager
 from .gathering import Gathered, Sketched, Whole
 from .linesearch import backtrack
 from .progress import Progress, Step
@@ -24,22 +25,23 @@ class FMGDA(RoundStrategy):
 
     def step(self, progress: Progress, replies: Tally) -> Step:
         experiment, federation, round = self.experiment, self.federation, progress.round + 1
-        local_lr, server_lr = rates(experiment, round)
+        objectives, (local_lr, server_lr) = federation.charter.objectives, rates(experiment, round)
 
         # Δ_s: the average over the clients that hold objective s.
         updates: Gathered
         if experiment.strategy.sketch:
             updates = Sketched(round, federation, replies, self._private())
         else:
-            updates = Whole(experiment, federation, replies, self._private())
+            averager = Averager(
+                objectives, experiment.strategy.aggregator, experiment.assumed_corrupt
+            )
+            updates = Whole(averager, federation, replies, self._private())
 
         # λ minimises ‖Σ λ_s Δ_s‖², or follows another rule, and d = Σ λ_s Δ_s.
         direction = None
         while direction is None:
             losses = replies.trusted_losses(updates.objectives)
-            weighing = self._weigh(
-                round, federation.charter.objectives, updates, losses, progress.rule_state
-            )
+            weighing = self._weigh(round, objectives, updates, losses, progress.rule_state)
             direction = updates.combine(weighing.coefficients, own=local_lr / server_lr)
 
         # x ← x − η d.
@@ -47,7 +49,7 @@ class FMGDA(RoundStrategy):
         log = {
             "weights": dict(zip(updates.objectives, weighing.weights.tolist(), strict=True)),
             "step_size": eta,
-            **measure(updates, experiment.local_steps),
+            **measure(updates, experiment.local_steps, normalized=experiment.normalizes),
         }
         return Step(progress.parameters - eta * direction, weighing.state, log)
 
@@ -104,11 +106,11 @@ class MGDA(FMGDA):
     def _step_size(
         self, progress: Progress, replies: Tally, updates: Gathered, weighing: Weighing, d: Tensor
     ) -> float:
-        local_lr, server_lr = rates(self.experiment, progress.round + 1)
-        falls = updates.gram @ weighing.coefficients + local_lr / server_lr * updates.own_squares
+        falls = updates.gram @ weighing.coefficients + updates.own_squares
         slopes = dict(zip(updates.objectives, falls.tolist(), strict=True))
         # Only plain min-norm lowers every objective. Other weights trade one against another.
         settings = self.experiment.strategy
         every = settings.rule == "min-norm" and not settings.min_weight
         conditions = np.eye(len(slopes)) if every else weighing.coefficients[None]
-        return backtrack(self.federation, progress, replies, d, slopes, conditions)
+        decay = self.experiment.local.weight_decay
+        return backtrack(self.federation, progress, replies, d, slopes, conditions, decay)

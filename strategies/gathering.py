@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from fedpareto.core.messages import Combination, Combine, Update
-from fedpareto.core.settings import Experiment
 from fedpareto.core.sketch import shared_buckets
 
 from .aggregators import Averager
@@ -36,10 +35,9 @@ class Gathered(ABC):
 
 class Whole(Gathered):
     def __init__(
-        self, experiment: Experiment, federation: Federation, tally: Tally, private: list[bool]
+        self, averager: Averager, federation: Federation, tally: Tally, private: list[bool]
     ) -> None:
-        charter, aggregator = federation.charter, experiment.strategy.aggregator
-        averager = Averager(charter.objectives, aggregator, experiment.assumed_corrupt)
+        charter = federation.charter
         for name, reply in tally:
             _add(averager, tally, name, reply)
         self.objectives, self._updates = averager.result()

@@ -24,11 +24,13 @@ def backtrack(
     direction: Tensor,
     slopes: dict[str, float],
     conditions: Floats,
+    weight_decay: float,
 ) -> float:
     """Return the largest step 2^−j that meets the Armijo condition, or 0 if none does.
 
     `slopes` says how fast each objective falls along the direction. Each row of `conditions`
     is a combination of the objectives that must fall: the identity asks it of every one.
+    An objective includes the weight decay of the parameters that it reaches.
     """
     due = ARMIJO * (conditions @ list(slopes.values())).clip(0)
     for halvings in range(MOST_HALVINGS + 1):
@@ -47,7 +49,14 @@ def backtrack(
         tally.require_quorum()
         if not all(total.values()):
             break  # an objective's last holder is gone, so no step is known to be safe
-        falls = [fall[objective] / total[objective] for objective in slopes]
+        charter = federation.charter
+        shrinkage = progress.parameters.double().square() - moved.double().square()
+        by_tensor = [float(view.sum()) for view in charter.task.layout.parameters.views(shrinkage)]
+        falls = [
+            fall[name] / total[name]
+            + weight_decay / 2 * sum(by_tensor[at] for at in charter.reach[name])
+            for name in slopes
+        ]
         if all(map(math.isfinite, falls)) and np.all(conditions @ falls >= size * due):
             return size
     return 0.0

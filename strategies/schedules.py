@@ -22,6 +22,7 @@ def rates(experiment: Experiment, round: int) -> Rates:
         experiment.rounds,
     )
     local = server = 1.0
+    schedule = "constant" if name == "mgda" else schedule
     if schedule == "inverse-sqrt":
         local = server = round**-0.5
     elif schedule == "cosine":

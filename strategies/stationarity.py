@@ -8,6 +8,7 @@ from fedpareto.core.errors import NoQuorum
 from fedpareto.core.messages import Train, Update
 from fedpareto.core.settings import Experiment
 
+from .aggregators import Averager
 from .federation import Federation
 from .gathering import Gathered, Whole
 from .minnorm import cancels, min_norm_weights, squared_norm
@@ -15,9 +16,14 @@ from .progress import Progress
 from .tally import Tally
 
 
-def measure(updates: Gathered, steps: int) -> dict[str, Any]:
-    """Measure with the min-norm weights, whatever the rule, over all parameters."""
+def measure(updates: Gathered, steps: int, *, normalized: bool) -> dict[str, Any]:
+    """Measure with the min-norm weights, whatever the rule, over all parameters.
+
+    A normalised run leaves zero updates out here too, so that one cannot end it.
+    """
     gram = updates.gram + np.diag(updates.own_squares)
+    if normalized and (moving := np.diag(gram) > 0).any():
+        gram = gram[np.ix_(moving, moving)]
     weights = min_norm_weights(gram)
     figures: dict[str, Any] = {"stationarity": squared_norm(gram, weights) / steps**2}
     return figures | ({"pareto_stationary": True} if cancels(gram, weights) else {})
@@ -40,9 +46,10 @@ def true_stationarity(
     }
     tally = Tally(experiment, federation, federation.ask(requests, Update), quorum=1)
     try:
-        gradients = Whole(experiment, federation, tally, private=[])
+        gradients = Whole(Averager(federation.charter.objectives, "mean"), federation, tally, [])
     except NoQuorum:
         return {}
     if gradients.objectives != federation.charter.objectives:
         return {}
-    return {"true_stationarity": measure(gradients, 1)["stationarity"]}
+    figures = measure(gradients, 1, normalized=experiment.normalizes)
+    return {"true_stationarity": figures["stationarity"]}

@@ -30,11 +30,11 @@ class Tally:
         self.losses: dict[str, dict[str, float]] = {}
         """By client, and then by objective."""
         self.lambdas: dict[str, float] = {}
-        self._settings = experiment.strategy
+        self._by_rows = experiment.averages_by_rows
         self._federation = federation
         self._replies = replies
         self._quorum = quorum
-        self._robust = self._settings.aggregator != "mean"
+        self._robust = experiment.strategy.aggregator != "mean"
         self._buffers = Averager(["buffers"], "median" if self._robust else "mean")
 
     def __iter__(self) -> Iterator[tuple[str, Update]]:
@@ -66,7 +66,7 @@ class Tally:
 
     def weight(self, name: str, objective: str | None = None) -> float:
         """How much a client counts in a mean."""
-        if self._settings.average == "clients":
+        if not self._by_rows:
             return 1.0
         seat = self._federation.charter.seats[name]
         return seat.rows if objective is None else seat.labelled[objective]

@@ -47,9 +47,9 @@ class Weigher:
         """Weigh the objectives in `losses`. The rule sees mean gradients: Δ / K."""
         experiment, steps = self._experiment, self._experiment.local_steps
         gram = updates.gram
-        scales = median_scales(gram) if experiment.strategy.normalize else np.ones(len(gram))
+        scales = median_scales(gram) if experiment.normalizes else np.ones(len(gram))
         # An objective that moves only its own parameters must not hold the shared ones still.
-        apart = (np.diag(gram) == 0) & (updates.own_squares > 0)
+        apart = (np.diag(gram) == 0) & (updates.own_squares > 0) & experiment.weighs_by_length
         taking_part = (scales > 0) & (apart.all() | ~apart)
         scaled = (gram * np.outer(scales, scales))[np.ix_(taking_part, taking_part)] / steps**2
         seen = {

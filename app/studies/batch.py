@@ -33,12 +33,11 @@ def unfinished(runs: Mapping[Path, Experiment]) -> dict[Path, Experiment]:
     """Keep the runs that have work left; raise if a folder holds a run with other settings."""
     left = {}
     for path, experiment in runs.items():
-        RunFolder(path).require_usable(experiment, resume=path.exists())
-        summary = read_json(path / SUMMARY) if (path / SUMMARY).exists() else {}
-        complete = summary.get("status") == "finished" and (
-            summary["rounds"] == experiment.rounds or experiment.stop_below
-        )
-        if not complete and summary.get("status") != "diverged":
+        folder = RunFolder(path)
+        folder.require_usable(experiment, resume=path.exists(), paths_may_change=False)
+        status = read_json(path / SUMMARY)["status"] if (path / SUMMARY).exists() else None
+        complete = status == "finished" and folder.settings()["rounds"] == experiment.rounds
+        if not complete and status != "diverged":
             left[path] = experiment
     return left
 

@@ -1,6 +1,6 @@
 """One forward pass for a stack of models. Inputs and outputs have a leading axis of lanes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from fedpareto.core.models import MultiHead
 
 
 def stacked_forward(
-    module: nn.Module, parameters: Mapping[str, Tensor], *, tied: bool
+    module: nn.Module, parameters: dict[str, Tensor], *, tied: bool
 ) -> Callable[..., Any]:
     """Return the forward function of the models whose stacked parameters are given."""
     if isinstance(module, MultiHead) and module.is_dense:

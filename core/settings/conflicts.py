@@ -18,7 +18,7 @@ def conflicts(experiment: Experiment) -> Iterator[str]:
     """Yield a sentence for each conflict that shows without any data."""
     yield from _clients(experiment)
     yield from _objectives(experiment)
-    if experiment.data.source in ("table", "heart-disease"):
+    if experiment.data.is_table:
         yield from _table(experiment)
     if experiment.strategy.name in MULTI_GRADIENT:
         yield from _steering(experiment)
@@ -74,7 +74,7 @@ def _objectives(experiment: Experiment) -> Iterator[str]:
     if data.source == "python" and data.factory is None:
         yield 'Source python needs data.factory = "module:function".'
     for name, objective in experiment.objectives.items():
-        if objective.kind and data.source not in ("table", "heart-disease"):
+        if objective.kind and not data.is_table:
             yield (
                 f"objectives.{name} has a kind, which only tables take; with source "
                 f'{data.source}, name an Objective as "module:name".'

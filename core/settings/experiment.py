@@ -88,7 +88,24 @@ class Experiment(sections.Section):
 
     @property
     def server_lr(self) -> float:
+        if self.strategy.name == "mgda":  # the line search sets the step, for own heads too
+            return self.local.lr
         return self.strategy.lr or (self.local.lr if self.strategy.name in MULTI_GRADIENT else 1.0)
+
+    @property
+    def weighs_by_length(self) -> bool:
+        """Whether the rule is min-norm or the user's. The others aim at the losses as they are."""
+        return self.strategy.rule == "min-norm" or self.strategy.rule not in sections.RULES
+
+    @property
+    def normalizes(self) -> bool:
+        return self.strategy.normalize and self.weighs_by_length
+
+    @property
+    def averages_by_rows(self) -> bool:
+        strategy = self.strategy
+        plain_mean = strategy.aggregator == "mean" and strategy.name not in ("local", "fedmgda+")
+        return strategy.average == "rows" and plain_mean
 
     @property
     def assumed_corrupt(self) -> float:

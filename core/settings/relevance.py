@@ -22,7 +22,7 @@ def unused_keys(experiment: Experiment) -> dict[str, str]:
             unused.setdefault(f"{table}.{key}" if table else key, cause)
 
     cause = f"source {source}"
-    tabular = source in ("table", "heart-disease")
+    tabular = data.is_table
     dealt = not tabular and source not in ("leaf", "python", "fonseca-fleming", "point-estimation")
     only_if(dealt, "data: partition sizes classes_per_client alpha min_rows", cause)
     only_if(source in ("table", "leaf", "celeba"), "data: path", cause)
@@ -56,7 +56,9 @@ def unused_keys(experiment: Experiment) -> dict[str, str]:
     only_if(name == "term", "strategy: tilt", cause)
     only_if(name == "qffl", "strategy: q", cause)
     only_if(name == "fedmgda+", "strategy: epsilon", cause)
-    only_if(len(experiment.pulls) > 1, "personal: candidates", "a fixed lambda")
+    chooses = experiment.personal is not None and experiment.personal.lambda_ == "auto"
+    only_if(chooses, "personal: candidates", "a fixed lambda")
+    only_if(experiment.clients_per_round is not None, "sampling", "all clients in every round")
 
     cause = f"aggregator {strategy.aggregator}"
     only_if(strategy.aggregator != "mean", "strategy: assumed_corrupt", cause)
@@ -68,6 +70,7 @@ def unused_keys(experiment: Experiment) -> dict[str, str]:
         aims_at_ideal or rule in ("linear", "epsilon-constraint"), "strategy: preference", cause
     )
     only_if(aims_at_ideal, "strategy: ideal", cause)
+    only_if(experiment.weighs_by_length, "strategy: normalize", cause)
     only_if(rule == "min-norm", "strategy: min_weight", cause)
     only_if(rule == "epsilon-constraint", "strategy: limits", cause)
     only_if(rule == "lexicographic", "strategy: order tolerance", cause)

@@ -104,6 +104,10 @@ class Data(Section):
     tau: Positive = 0.1
     tau_corrupt: Positive = 0.5
 
+    @property
+    def is_table(self) -> bool:
+        return self.source in ("table", "heart-disease")
+
 
 class ObjectiveSettings(Section):
     kind: Literal["binary", "multiclass", "regression"] | None = None

@@ -23,7 +23,7 @@ def encode_features(
     for feature in features:
         if feature.categories is None:
             values = np.nan_to_num(table.numbers[feature.name], nan=feature.fill)
-            x[at] = (values - feature.offset) / feature.scale
+            x[at] = (values - feature.offset) / feature.scale if feature.used else 0
         else:
             codes = table.words[feature.name].recoded(feature.categories)
             rows = np.flatnonzero(codes >= 0)

@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import fedpareto
+from fedpareto.strategies import best_lambda
 
 
 def losses(panels, out):
@@ -71,8 +72,8 @@ def point_estimation(panels, out):
             axes.plot(lambdas, values / values.min(), "o-", label=label)
             print(f"{title}: least {label} at lambda {lambdas[values.argmin()]}")
         data = fedpareto.load(next(iter(runs.values()))[0]).experiment.data
-        excess = corrupt * (data.tau_corrupt**2 - data.tau**2) / (clients - 1)
-        best = data.sigma**2 / data.samples * clients / (clients * data.tau**2 + excess)
+        problem = {key: getattr(data, key) for key in ("sigma", "samples", "tau", "tau_corrupt")}
+        best = best_lambda(clients=clients, corrupt=corrupt, **problem)
         axes.axvline(best, color="grey", linestyle="--", label=f"closed form: {best:.2f}")
         axes.set(xlabel="lambda", ylabel="share of the least")
         axes.legend(frameon=False)

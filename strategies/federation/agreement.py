@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -21,7 +22,7 @@ Summaries = Mapping[str, ColumnSummary]
 
 def agree(experiment: Experiment, descriptions: Mapping[str, Description]) -> Schema:
     ordered = dict(sorted(descriptions.items()))
-    tabular = experiment.data.source in ("table", "heart-disease")
+    tabular = experiment.data.is_table
     schema = _from_columns(experiment, ordered) if tabular else _common(ordered)
     specs = dict(schema.specs)
     for name, own in experiment.objectives.items():
@@ -37,17 +38,11 @@ def agree(experiment: Experiment, descriptions: Mapping[str, Description]) -> Sc
 
 
 def _common(descriptions: Mapping[str, Description]) -> Schema:
-    (first, described), *others = descriptions.items()
-    if described.known is None:
-        raise UserError(f"{first} did not describe its data.")
-    for name, other in others:
-        if other.known != described.known:
-            raise UserError(
-                f"The data of {name} and of {first} differ in the shape of their rows "
-                f"({other.known and other.known.input_shape} and {described.known.input_shape}) "
-                "or in their classes."
-            )
-    return described.known
+    """Take what most clients describe. Any other finds out when it joins."""
+    votes = Counter(own.known.model_dump_json() for own in descriptions.values() if own.known)
+    if not votes:
+        raise UserError("No client described its data.")
+    return Schema.model_validate_json(votes.most_common(1)[0][0])
 
 
 def _from_columns(experiment: Experiment, descriptions: Mapping[str, Description]) -> Schema:
@@ -70,7 +65,8 @@ def _from_columns(experiment: Experiment, descriptions: Mapping[str, Description
 
 def _feature(experiment: Experiment, name: str, summaries: Summaries) -> Feature:
     data = experiment.data
-    if not any(own.moments or own.categories for own in summaries.values()):
+    used = any(own.moments or own.categories for own in summaries.values())
+    if not used:
         log.warning(
             "Feature %s is not used: no client has values of it that cover %d rows "
             "(data.min_count) and do not look like identifiers.",
@@ -80,8 +76,8 @@ def _feature(experiment: Experiment, name: str, summaries: Summaries) -> Feature
         return Feature(name=name, categories=_classes(summaries))
     mean, spread = _mean_and_spread(summaries)
     if not data.standardize:
-        return Feature(name=name, fill=mean)
-    return Feature(name=name, fill=mean, offset=mean, scale=spread or 1.0)
+        return Feature(name=name, used=used, fill=mean)
+    return Feature(name=name, used=used, fill=mean, offset=mean, scale=spread or 1.0)
 
 
 def _objective(experiment: Experiment, name: str, summaries: Summaries) -> ObjectiveSpec:

@@ -43,5 +43,5 @@ def draw_up(experiment: Experiment, schema: Schema, given: Mapping[str, Tensor] 
 
 
 def _outline(schema: Schema) -> object:
-    features = [feature.name for feature in schema.features or ()]
+    features = [(feature.name, feature.categories is None) for feature in schema.features or ()]
     return features, [(spec.name, spec.kind) for spec in schema.objectives]

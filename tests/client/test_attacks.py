@@ -9,6 +9,7 @@ from fedpareto.core.settings.export import changed
 from fedpareto.core.task import ObjectiveSpec, Schema
 from fedpareto.data.corruption import corrupt_labels
 from fedpareto.data.rows import labelled_store, whole
+from fedpareto.strategies import best_lambda
 from tests.problems import EXAMPLES, bowls, figure, position, train
 
 
@@ -86,7 +87,7 @@ def test_a_client_that_sends_zeros_cannot_freeze_a_normalised_run(monkeypatch):
     monkeypatch.setattr(Member, "finish", lazy)
     clients = {"p": ("a", [[2]]), "q": ("b", [[-2]])}
     for normalize, end in ((False, 0), (True, 2)):
-        run = train(bowls(clients, rounds=30, strategy={"normalize": normalize}))
+        run = train(bowls(clients, rounds=30, stop_below=1e-20, strategy={"normalize": normalize}))
         assert position(run.model) == pytest.approx([end])
 
 
@@ -105,6 +106,8 @@ def test_auto_leaves_a_poisoned_global_model_and_follows_a_helpful_one():
 
 @pytest.mark.parametrize(("clients", "fraction", "best"), [(8, 0.0, 2.133), (16, 0.5, 1.185)])
 def test_ditto_has_its_least_error_and_spread_at_the_closed_form_lambda(clients, fraction, best):
+    problem = {"sigma": 0.8, "samples": 30, "tau": 0.1, "tau_corrupt": 0.5, "clients": clients}
+    assert best_lambda(**problem, corrupt=int(clients * fraction)) == pytest.approx(best, abs=1e-3)
     step = 0.4
     grid, errors, spreads = best + step * np.arange(-2, 3), [], []
     for pull in grid:

@@ -74,6 +74,12 @@ def test_scaling_is_that_of_all_sites_together_and_fills_gaps_alike():
     assert source_of(experiment).load("b", task).train.store.x[:, :2].abs().max() < 1e-9
 
 
+def test_a_number_that_no_site_may_summarise_does_not_reach_the_model():
+    experiment = clinic({"a": edited(patients(), "dose", lambda n, own: "250000" * (n < 3))})
+    store = source_of(experiment).load("a", inspect(experiment).task).train.store
+    assert not store.x[:, 1].any()
+
+
 def test_spellings_of_one_class_are_one_class():
     loud = edited(patients(), "sick", lambda n, own: own.capitalize())
     other = edited(

@@ -23,7 +23,7 @@ MATHS = [
 ]
 PUBLIC = {
     "fedpareto": "Experiment Objective load run",
-    "fedpareto.strategies": "FMGDA FSMGDA Ditto min_norm",
+    "fedpareto.strategies": "FMGDA FSMGDA Ditto best_lambda min_norm",
     "fedpareto.client": "client_app",
     "fedpareto.server": "server_app",
     "fedpareto.pareto": "dominates hypervolume ideal nadir non_dominated "

@@ -88,3 +88,40 @@ def test_a_new_site_joins_late_and_a_misfits_cells_stay_with_it(processes):
     late.finish()
     assert "misfit cannot join" in server.finish() and "confidential" not in server.output
     assert [history_of("run")[at]["clients"] for at in (0, -1)] == [2, 3]
+
+
+SHAPES = """
+import os, torch
+width = int(os.getenv("WIDTH", 3))
+def load(name):
+    return torch.utils.data.TensorDataset(torch.ones(9, width))
+def loss(output, batch):
+    return output["y"].square().mean()
+"""
+
+
+def test_another_shape_or_failing_code_costs_only_that_client_and_tells_no_data(processes):
+    Path("mine.py").write_text(SHAPES)
+    deployment = Deployment(processes, data={"factory": "mine:load"}, objectives={"y": "mine:loss"})
+    server, allow = deployment.server(), ["--allow=mine:load", "--allow=mine:loss"]
+
+    def client(name, width):
+        return deployment.client(
+            name, *allow, prelude=f"import os; os.environ['WIDTH'] = '{width}'"
+        )
+
+    assert "confidential" in client("a", "confidential").finish(2)
+    client("b", 3), client("c", 3)
+    assert "does not fit the run's task" in client("a", 4).finish(2)
+    client("a", 3).finish()
+    assert "a cannot join" in server.finish() and "confidential" not in server.output
+
+
+def test_a_run_that_fails_to_open_leaves_the_state_folder_free(processes):
+    deployment, rows = Deployment(processes), patients()
+    as_file(clinic({"a": [rows[0], *([*row[:5], ""] for row in rows[1:])]}))
+    client = deployment.client("a", "--data=site-0.csv")
+    assert "Nobody holds the objective days" in deployment.server().finish(2)
+    as_file(clinic({"a": rows}))
+    deployment.server().finish()
+    client.finish()

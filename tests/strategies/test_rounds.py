@@ -56,6 +56,17 @@ def test_an_objective_that_sits_out_is_reported_and_never_stops_the_run():
     assert all(list(line["weights"].values()) == [1] for line in run.history)
 
 
+def test_resuming_a_converged_run_trains_no_further():
+    experiment = bowls({"p": ("a", [[1]])}, rounds=99, stop_below=1e-4)
+    rounds = train(experiment, "run").summary["rounds"]
+    assert train(experiment, "run", resume=True).summary["rounds"] == rounds < 99
+
+
+def test_clients_that_were_never_drawn_are_announced():
+    run = train(bowls(THREE, clients_per_round=2, personal={}))
+    assert "took part in no round" in run.summary["warnings"][-1]
+
+
 def test_the_true_measure_comes_from_full_gradients_at_the_new_model():
     run = train(bowls(THREE, local=HALVES, strategy={"true_stationarity": True}))
     # It is the squared distance from (1.44, 1.08) to the line through (3, 0) and (0, 4).

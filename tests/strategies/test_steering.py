@@ -31,6 +31,7 @@ def loss(run, name):
     ("strategy", "x", "within"),
     [
         ({"rule": "linear", "preference": {"a": 3, "b": 1}}, 0.5, 1e-6),
+        ({"rule": "linear", "preference": {"a": 3, "b": 1}, "normalize": True}, 0.5, 1e-6),
         ({"rule": "wc-mgda", "preference": {"a": 4, "b": 1}}, 2 / 3, 1e-4),  # 4x² = (2 − x)²
         ({"rule": "chebyshev", "preference": {"a": 4, "b": 1}}, 2 / 3, 0.01),
         ({"rule": "wc-mgda", "ideal": {"a": 1}}, 1.5, 1e-4),  # x²/2 − 1 = (2 − x)²/2
@@ -78,6 +79,14 @@ def test_mgda_never_raises_an_objective(settings):
     for before, after in itertools.pairwise(line["losses"] for line in history):
         assert all(after[name] <= before[name] for name in before)
     assert all(history[-1]["losses"][name] < first for name, first in history[0]["losses"].items())
+
+
+def test_the_line_search_counts_the_weight_decay():
+    local = {"weight_decay": 0.5}
+    run = train(
+        bowls({"p": ("a", [[3]])}, [3.0], rounds=20, local=local, strategy={"name": "mgda"})
+    )
+    assert position(run.model) == pytest.approx([2], abs=1e-4)
 
 
 def test_the_line_search_takes_the_largest_step_that_meets_armijo():
