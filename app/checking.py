@@ -30,6 +30,9 @@ def check(experiment: Experiment) -> None:
         names = (experiment.client_names or [])[:MOST_OBJECTIVES]
         _show_tables(experiment, {name: source.site(name) for name in names})
     charter = inspect(experiment)
+    for spec in charter.task.objectives if experiment.data.is_table else ():
+        if spec.classes:
+            say(f"The classes of {spec.name} are {listing(spec.classes, 20)}.")
     _show_holdings(charter)
     _show_costs(experiment, charter)
     say("The experiment is ready to run.")
@@ -41,6 +44,8 @@ def check_site(experiment: Experiment, file: Path, name: str) -> None:
         raise UserError('--data checks a site\'s own table, so it needs data.source = "table".')
     site = OwnTables(experiment, Access(file)).site(name)
     _show_tables(experiment, {name: site})
+    for text in site.table.doubts:
+        complain("warning", text)
     summaries = site.summaries()
     say("On joining, this site tells the server:")
     show_table(

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,14 +11,17 @@ from string import Template
 
 import tomli_w
 
-from .core.errors import UserError, suggest
+from .core.errors import UserError, listing, suggest
 from .core.labels import identity, tidy
 from .data.tables.numbers import MISSING, parse_number
 from .data.tables.sheets import open_sheet
 from .data.tables.site import FEW_CATEGORIES
 
+log = logging.getLogger(__name__)
+
 SAMPLE_ROWS = 20_000
 FEW_CLASSES = 10
+_LEFT_OUT = "Left out, as identifiers, constant or not in every file"
 
 
 @dataclass
@@ -25,6 +29,7 @@ class _Column:
     name: str
     sites: int = 0
     filled: int = 0
+    most_at_a_site: int = 0
     values: set[str] = field(default_factory=set)
 
     @property
@@ -44,7 +49,8 @@ class _Column:
 
     @property
     def kind(self) -> str:
-        if len(self.values) == 2:
+        # Sites that spell two classes differently then get an error, and not four classes.
+        if 2 in (len(self.values), self.most_at_a_site):
             return "binary"
         if not self.is_numeric:
             return "multiclass"
@@ -63,7 +69,8 @@ def draft(template: str, files: Sequence[Path], labels: Sequence[str], folder: P
     for label in labels:
         if identity(label) not in columns:
             names = [column.name for column in columns.values()]
-            raise UserError(f"No file has a column {label!r}.{suggest(label, names)}")
+            hint = " Repeat --label for each column." if "," in label else suggest(label, names)
+            raise UserError(f"No file has a column {label!r}.{hint}")
     usable = {
         key: own for key, own in columns.items() if len(own.values) > 1 and not own.is_identifier
     }
@@ -76,6 +83,9 @@ def draft(template: str, files: Sequence[Path], labels: Sequence[str], folder: P
     left_out = [
         own.name for own in columns.values() if own not in features and own.name not in objectives
     ]
+    log.info("Objectives: %s.", listing((f"{n} ({kind})" for n, kind in objectives.items()), 50))
+    if left_out:
+        log.info("%s: %s.", _LEFT_OUT, listing(left_out, 50))
     return _fill(
         template,
         features=[own.name for own in features],
@@ -95,7 +105,7 @@ def _fill(
     objectives: dict[str, str],
     left_out: Sequence[str] = (),
 ) -> str:
-    note = f"# Left out, as identifiers, constant or not in every file: {_value(left_out)}\n"
+    note = f"# {_LEFT_OUT}: {_value(left_out)}\n"
     return Template(template).substitute(
         features=_value(features),
         categorical=_value(categorical),
@@ -120,6 +130,7 @@ def _survey(files: Sequence[Path]) -> dict[str, _Column]:
                 values = [value for value in map(identity, cells) if value not in MISSING]
                 column.sites += 1
                 column.filled += len(values)
+                column.most_at_a_site = max(column.most_at_a_site, len(set(values)))
                 column.values.update(values)
     return columns
 

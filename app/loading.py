@@ -33,7 +33,9 @@ def load(
     """
     folder = Path(path)
     if not (folder / MODEL).is_file():
-        raise UserError(f"{folder} is no run folder or state folder of a run that has ended.")
+        if (folder / RECORD).is_file() or (folder / EXPERIMENT).is_file():
+            raise UserError(f"{folder} holds no model yet: it gets one when its run ends.")
+        raise UserError(f"{folder} is no run folder or state folder.")
     if (folder / RECORD).is_file():
         record = read_json(folder / RECORD)
         experiment = Experiment(**record["settings"] | {"base_dir": record["code_folder"]})

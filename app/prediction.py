@@ -19,7 +19,7 @@ from .core.losses import ROW_LOSSES, prediction_of
 from .core.task import Feature, ObjectiveSpec, Task
 from .data.tables.columns import read_columns
 from .data.tables.encoding import encode_features
-from .data.tables.sheets import Sheet, open_sheet
+from .data.tables.sheets import WORKBOOKS, Sheet, open_sheet
 from .spreadsheets import write_csv
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,13 @@ class Predictor:
         if isinstance(rows, str | os.PathLike):
             return self._from_inputs(self._encode(self._open(Path(rows))))
         if self.task.features is None:
-            return self._from_inputs(torch.as_tensor(rows))
+            try:
+                x = torch.as_tensor(rows)
+            except (RuntimeError, TypeError, ValueError) as error:
+                raise UserError(
+                    f"Give the model's inputs as one tensor or array, not a {type(rows).__name__}."
+                ) from error
+            return self._from_inputs(x)
         if not hasattr(rows, "itertuples"):
             raise UserError("This run was trained on tables; give a file or a pandas DataFrame.")
         cells = rows.astype(object).where(rows.notna(), "").itertuples(index=False)
@@ -47,15 +53,19 @@ class Predictor:
 
     def annotate(self, file: Path, out: Path) -> None:
         """Write the file's rows in order, each followed by its predictions."""
-        if out.exists() and file.exists() and out.samefile(file):
-            raise UserError(f"--out is the input file {file}; choose another name.")
+        _require_free(out, file)
         columns, sheet = self.predict(file), self._open(file)
         taken = {identity(cell) for cell in sheet.header}
         if clash := [name for name in columns if identity(name) in taken]:
             raise UserError(f"{file} already has a column {clash[0]}; use the original table.")
         width, added = len(sheet.header), zip(*columns.values(), strict=True)
+        numeric = {sheet.find(own.name) for own in self._features if own.categories is None}
+
+        def with_points(cells: list[str]) -> list[str]:
+            return [own.replace(",", ".") if at in numeric else own for at, own in enumerate(cells)]
+
         rows = (
-            [*(cells + [""] * width)[:width], *own]
+            [*with_points(cells + [""] * width)[:width], *own]
             for (_, cells), own in zip(sheet.rows, added, strict=True)
         )
         write_csv(out, itertools.chain([[*sheet.header, *columns]], rows))
@@ -104,6 +114,22 @@ class Predictor:
                 whole = torch.cat([prediction_of(output, spec.name) for output in outputs])
                 columns |= _columns(spec, whole.double())
         return columns
+
+
+def _require_free(out: Path, file: Path) -> None:
+    """Only earlier predictions are replaced, so that a slip cannot cost a site its table."""
+    if out.suffix.lower() in (*WORKBOOKS, ".xls"):
+        raise UserError(f"Predictions are written as CSV; name the file {out.with_suffix('.csv')}.")
+    if not out.is_file():
+        return
+    if file.exists() and out.samefile(file):
+        raise UserError(f"--out is the input file {file}; choose another name.")
+    with out.open("rb") as earlier:
+        header = earlier.readline(2**20)
+    if header and b"predicted_" not in header:
+        raise UserError(
+            f"{out} exists and holds no predictions, so it stays. Choose another --out."
+        )
 
 
 def _columns(spec: ObjectiveSpec, output: Tensor) -> Iterator[tuple[str, NDArray[Any]]]:

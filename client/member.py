@@ -73,7 +73,7 @@ class Member:
                 drawn[rows] = draw_batches(len(rows), request.steps, size, rng)
             recipe = Recipe(objectives, request.steps, request.lr, sum_gradients, size is None)
             start = (request.parameters, request.buffers)
-            return Lane(recipe, *start, rows, drawn[rows], (*seed, *objectives))
+            return Lane(recipe, *start, rows, drawn[rows], (*seed, *objectives), client=self.name)
 
         shared, personal, warnings = [], [], []
         if request.returns == "gradients":

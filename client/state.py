@@ -5,10 +5,13 @@ stays until a later one is accepted, so a round that is played twice starts from
 """
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
 from torch import Tensor
 
 from fedpareto.core.errors import UserError
@@ -35,6 +38,17 @@ class StateFolder:
     def __init__(self, path: Path, name: str) -> None:
         self.path = path
         self.name = name
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Keep other processes out, which would push this client off the server."""
+        self.check_usable()
+        try:
+            lock = FileLock(self.path / "lock", timeout=0).acquire()
+        except Timeout:
+            raise UserError(f"Another client is already running in {self.path}.") from None
+        with lock:
+            yield
 
     def check_usable(self) -> None:
         """Raise unless the folder can be written, and is empty or this client's own."""

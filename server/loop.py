@@ -70,6 +70,12 @@ class _Loop:
         self._checkpoints = Checkpoints(folder)
         charter, progress, earlier = self._checkpoints.load() or (None, None, [])
         warnings.texts[:] = dict.fromkeys(earlier + warnings.texts)
+        if progress and progress.round == experiment.rounds:
+            log.info(
+                "All %d rounds are played; raise rounds for more. Clients that come within %g s "
+                "are handed the final model.",
+                *(progress.round, experiment.timeout),
+            )
         self._strategy.federation = Federation(experiment, grid, folder.run, charter=charter)
         self._charter = self._strategy.federation.charter
         initial = self._charter.initial
@@ -85,7 +91,7 @@ class _Loop:
             status = "finished"
         except Diverged as error:
             status, kept = "diverged", self._proven.round
-            error.args = (f"{error} {self._folder.path / MODEL} holds the model of round {kept}.",)
+            error.args = (f"{error} A run folder keeps the model of round {kept}.",)
             self._warnings.texts.append(str(error))
             raise
         finally:

@@ -111,14 +111,16 @@ def client(
     from ..client.connection import take_part
     from ..client.responder import Responder
     from ..client.site import Host, Permissions
-    from ..client.state import StateFolder
+    from ..client.state import MODEL, StateFolder
     from ..data.sources import Access
 
     folder = StateFolder(state, name)
-    folder.check_usable()
     host = Host(Permissions(Access(data), allow or (), allow_attack=allow_attack))
     try:
-        take_part(server, Responder(name, host, folder), own)
+        with folder.claim():
+            if (state / MODEL).exists():
+                say(f"{state} holds a finished run's model. This rejoins it, to add rounds.")
+            take_part(server, Responder(name, host, folder), own)
     except Stopped:
         say("Stopped. The same command rejoins the run.")
         raise

@@ -35,6 +35,7 @@ class Lane:
     seed: tuple[int | str, ...]
     anchor: Tensor | None = None
     pull: float = 0.0
+    client: str = ""
 
 
 @dataclass(slots=True)

@@ -3,9 +3,11 @@
 import functools
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import torch
 
+from fedpareto.core.errors import DataError, blamed_on
 from fedpareto.core.layout import ModelState
 from fedpareto.core.seeds import torch_seeded
 from fedpareto.data.rows import Rows
@@ -51,10 +53,11 @@ class Trainer:
         with torch.enable_grad():
             if len(lanes) > 1:
                 return run_stacked(self.bench, lanes)
-            if not self._is_random(lanes[0]):
-                return run_alone(self.bench, lanes[0])
-            with torch_seeded(*lanes[0].seed):
-                return run_alone(self.bench, lanes[0])
+            [lane] = lanes
+            step = f"A step of {lane.client}, on a batch of {lane.batches.shape[1]},"
+            seeded = torch_seeded(*lane.seed) if self._is_random(lane) else nullcontext()
+            with blamed_on(step, DataError), seeded:
+                return run_alone(self.bench, lane)
 
     def _is_random(self, lane: Lane) -> bool:
         random = any(self._traits[name].random for name in lane.recipe.objectives)

@@ -37,6 +37,7 @@ class Table:
     lines: Index
     numbers: dict[str, NDArray[np.float64]]
     words: dict[str, Words]
+    doubts: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -58,6 +59,7 @@ class Table:
             self.lines[rows],
             {name: values[rows] for name, values in self.numbers.items()},
             {name: replace(own, codes=own.codes[rows]) for name, own in self.words.items()},
+            self.doubts,
         )
 
 

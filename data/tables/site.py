@@ -1,6 +1,9 @@
 """One site's table: its split, what it tells the server, and its rows for training."""
 
+import difflib
 import math
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -40,7 +43,17 @@ def read_table(sheet: Sheet, experiment: Experiment) -> Table:
             raise DataError(
                 f"{table.origin}, line {blank[0]}, column {column!r}: it needs a value."
             )
-    return table
+    return replace(table, doubts=tuple(_near_misses(sheet, table, experiment)))
+
+
+def _near_misses(sheet: Sheet, table: Table, experiment: Experiment) -> Iterator[str]:
+    """A misspelt header would otherwise pass for a label that the site does not record."""
+    used = set(map(identity, (*table.numbers, *table.words)))
+    spare = {identity(cell): cell for cell in sheet.header if identity(cell) not in used}
+    for column in label_columns(experiment).values():
+        near = difflib.get_close_matches(identity(column), spare, n=1, cutoff=0.8)
+        if near and column not in table:
+            yield f"it has no column {column!r}; if {spare[near[0]]!r} is that label, rename it."
 
 
 class SiteTable:
@@ -79,7 +92,8 @@ class SiteTable:
     def encode(self, schema: Schema) -> ClientData:
         assert schema.features is not None
         x, unknown = encode_features(self.table, schema.features)
-        warnings = [
+        warnings = list(self.table.doubts)
+        warnings += [
             f"column {column} looks like an identifier, so none of its values is shared."
             if self.is_identifier(column)
             else f"column {column} has categories too rare to share; they count as missing."

@@ -73,6 +73,7 @@ def _feature(experiment: Experiment, name: str, summaries: Summaries) -> Feature
             *(name, data.min_count),
         )
     if identity(name) in map(identity, data.categorical):
+        _warn_of_rival_codes(f"Feature {name}", summaries)
         return Feature(name=name, categories=_classes(summaries))
     mean, spread = _mean_and_spread(summaries)
     if not data.standardize:
@@ -106,7 +107,22 @@ def _objective(experiment: Experiment, name: str, summaries: Summaries) -> Objec
             f"objectives.{name} is binary, but has {len(classes)} classes ({found}). Spell its "
             'labels alike everywhere, or make it "multiclass".'
         )
+    _warn_of_rival_codes(f"Objective {name}", summaries)
     return ObjectiveSpec.classifier(name, classes, binary=settings.kind == "binary")
+
+
+def _warn_of_rival_codes(column: str, summaries: Summaries) -> None:
+    """Two sites with no value in common, as with M and F against 1 and 2, may mean the same."""
+    coded = {client: own.categories for client, own in summaries.items() if own.categories[1:]}
+    codes = {frozenset(map(identity, values)): client for client, values in coded.items()}
+    largest = max(codes, key=len, default=frozenset())
+    if rivals := [client for values, client in codes.items() if values.isdisjoint(largest)]:
+        both = "; ".join(f"{c} has {listing(coded[c])}" for c in (codes[largest], rivals[0]))
+        log.warning(
+            "%s has no value in common between two sites (%s), so each value counts as its own. "
+            "If they mean the same, spell them alike.",
+            *(column, both),
+        )
 
 
 def _classes(summaries: Summaries) -> list[str]:

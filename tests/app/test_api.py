@@ -77,3 +77,16 @@ def test_a_dataset_that_draws_random_numbers_repeats_and_the_callers_model_is_un
 def test_a_mistake_in_the_users_code_is_named(changes, words):
     with pytest.raises(UserError, match=words):
         train(own(**changes))
+
+
+def test_a_step_that_fails_on_one_clients_rows_names_the_client():
+    def rows(count):
+        return torch.utils.data.TensorDataset(torch.randn(count, 2))
+
+    experiment = fedpareto.Experiment(
+        model=torch.nn.BatchNorm1d(2),
+        data={"large": rows(20), "tiny": rows(1)},
+        objectives={"square": lambda output, batch: output.square().mean()},
+    )
+    with pytest.raises(UserError, match=r"A step of tiny, on a batch of 1,.*more than 1 value"):
+        train(experiment)

@@ -9,6 +9,7 @@ import fedpareto
 from fedpareto import Experiment
 from fedpareto.core.errors import UserError
 from fedpareto.core.settings.export import changed
+from fedpareto.loading import predict_file
 from tests.deployment import Deployment
 from tests.problems import EXAMPLES, as_file, clinic, figure, flat, patients, train, write_rows
 
@@ -33,6 +34,23 @@ def test_predictions_come_in_the_users_labels_and_units(cli):
     assert np.mean([abs(float(row["predicted_days"]) - float(row["days"])) for row in rows]) < 3
     assert sum(float(rows[0][f"probability_grade_{n}"]) for n in (3, 6, 7)) == pytest.approx(1)
     assert "is the input file" in cli("predict", "run", "new.csv", "--out=new.csv", status=2)
+
+
+def test_predict_writes_the_clean_files_result_and_replaces_only_predictions():
+    train(clinic({"a": patients()}), "run")
+
+    def predict(file, out):
+        predict_file(Path("run"), Path(file), Path(out), None, shared=False)
+        return Path(out).read_bytes()
+
+    rows = [row[:3] for row in patients()]
+    commas = write_rows("commas.csv", [[c.replace(".", ",") for c in row] for row in rows], ";")
+    assert predict(write_rows("clean.csv", rows), "out.csv") == predict(commas, "out.csv")
+    table = Path("site-0.csv").read_bytes()
+    for out, words in (("site-0.csv", "holds no predictions"), ("out.xlsx", "written as CSV")):
+        with pytest.raises(UserError, match=words):
+            predict(commas, out)
+    assert Path("site-0.csv").read_bytes() == table and not Path("out.xlsx").exists()
 
 
 def test_a_gap_counts_as_the_mean_and_an_unseen_category_warns(caplog):
@@ -72,6 +90,8 @@ def test_python_predicts_from_a_data_frame_or_a_tensor():
     assert from_frame == pytest.approx(run.predict("site-0.csv")["predicted_days"])
     digits = train(rounds=1)
     assert len(digits.predict(torch.zeros(3, 1, 10, 13))["predicted_left"]) == 3
+    with pytest.raises(UserError, match="not a TensorDataset"):
+        digits.predict(torch.utils.data.TensorDataset(torch.zeros(3, 1, 10, 13)))
     with pytest.raises(UserError, match="no personal models"):
         digits.personal_model("client-0")
 

@@ -95,6 +95,20 @@ def test_sites_that_code_a_binary_label_differently_are_told():
         inspect(clinic({"a": patients(), "b": coded}))
 
 
+@pytest.mark.parametrize("column", ["grade", "ward"])
+def test_sites_with_no_value_in_common_are_warned(column):
+    coded = edited(patients(), column, lambda n, own: f"code {own}")
+    [warning] = train(clinic({"a": patients(), "b": coded})).summary["warnings"]
+    assert f"{column} has no value in common" in warning and "b has code" in warning
+
+
+def test_a_label_header_that_is_nearly_right_is_pointed_out():
+    rows = patients()
+    rows[0][rows[0].index("grade")] = "Grades"
+    [warning] = train(clinic({"a": patients(), "b": rows})).summary["warnings"]
+    assert warning == "b: it has no column 'grade'; if 'Grades' is that label, rename it."
+
+
 def test_other_order_case_and_extra_columns_train_the_same_model():
     rows = patients()
     other = [["NOTE", *map(str.upper, rows[0][::-1])], *(["x", *row[::-1]] for row in rows[1:])]

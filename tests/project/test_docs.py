@@ -34,6 +34,10 @@ def run_commands(page, processes):
 def _the_readers_files():
     for seed, name in enumerate(("north", "south", "new")):
         write_rows(f"{name}.csv", patients(100, seed))
+    script = (EXAMPLES / "own-model/train.py").read_text().partition("experiment =")[0]
+    Path("mine.py").write_text(
+        f"{script}\nload = lambda name: site(0)\nbuild = lambda shape, outputs: nn.Linear(8, 3)"
+    )
 
 
 def test_the_readmes_commands(processes):

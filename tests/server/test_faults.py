@@ -129,6 +129,7 @@ def test_clients_wait_for_the_server_and_one_rejoins_under_its_name(processes):
     deployment = Deployment(processes)
     _, b, c = deployment.clients(a=in_round(4, HOLD), b=in_round(2, DIE))
     c.says("Waiting for the server")
+    assert "already running" in deployment.client("c").finish(2)
     server = deployment.server(prelude=ANNOUNCING)
     b.finish(KILLED)
     reach_round(3)
