@@ -1,7 +1,7 @@
 """Timing rounds, and measuring a fresh process's memory."""
 
 import json
-import os
+import re
 import statistics
 import subprocess
 import sys
@@ -13,6 +13,12 @@ import fedpareto
 from fedpareto.core.settings.export import changed, to_toml
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
+# A child's ru_maxrss starts at its parent's size, so the child reads its own peak from /proc.
+_MEASURED = """
+import atexit, pathlib, fedpareto.commands
+atexit.register(lambda: print(pathlib.Path("/proc/self/status").read_text()))
+fedpareto.commands.main()
+"""
 
 
 def typical_round(history) -> float:
@@ -30,14 +36,10 @@ def in_fresh_process(command: str, experiment) -> tuple[float, float, list[dict]
     with tempfile.TemporaryDirectory() as scratch:
         file, out = Path(scratch, "experiment.toml"), Path(scratch, "run")
         file.write_text(to_toml(experiment))
-        arguments = [sys.executable, "-m", "fedpareto", command, file]
+        arguments = [sys.executable, "-c", _MEASURED, command, file]
         began = time.perf_counter()
-        child = subprocess.Popen(
-            arguments + ["--out", out] * (command == "run"), stdout=subprocess.DEVNULL
-        )
-        _, status, usage = os.wait4(child.pid, 0)
+        output = subprocess.check_output(arguments + ["--out", out] * (command == "run"), text=True)
         seconds = time.perf_counter() - began
-        if status:
-            raise RuntimeError(f"fedpareto {command} failed")
         lines = (out / "metrics.jsonl").read_text().splitlines() if out.exists() else []
-    return seconds, usage.ru_maxrss * 1024 / 1e6, list(map(json.loads, lines))
+    kibibytes = int(re.findall(r"VmHWM:\s*(\d+)", output)[-1])
+    return seconds, kibibytes * 1024 / 1e6, list(map(json.loads, lines))

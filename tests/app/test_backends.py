@@ -35,7 +35,7 @@ def rule(gram, losses, state):
 CASES = {
     "fsmgda": {"data": {"clients": 2}},
     "ditto": {"data": {"clients": 2}, "strategy": {"name": "ditto"}},
-    "everything": {
+    "fsmgda-with-everything": {
         "data": {"clients": 2, "factory": "own:data"},
         "model": {"factory": "own:build"},
         "objectives": {"fit": "own:fit", "small": "own:small"},
@@ -64,7 +64,7 @@ def test_grpc_gives_the_memory_back_ends_model(case, cli):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["flower", "ray"])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", ["ditto", "fsmgda-with-everything"])
 def test_flowers_runtimes_give_the_memory_back_ends_model(case, backend):
     if backend == "ray":
         pytest.importorskip("ray")
@@ -82,7 +82,8 @@ def test_a_plain_flower_app_runs_on_an_existing_federation(tmp_path):
         trap 'kill $started' EXIT
         port=9094
         for name in north south; do
-            flower-supernode --insecure --superlink 127.0.0.1:8000 --port $((port += 1)) \\
+            port=$((port + 1))
+            flower-supernode --insecure --superlink 127.0.0.1:8000 --port $port \\
                 --node-config "name='$name' state='{tmp_path}/$name'" >$name.log 2>&1 &
             started="$started $!"
         done
