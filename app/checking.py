@@ -7,7 +7,7 @@ from .core.errors import UserError, listing
 from .core.settings import Experiment
 from .core.settings.export import warnings_for
 from .core.settings.sections import MULTI_GRADIENT
-from .data.sources import SOURCES, Access
+from .data.sources import Access, Source
 from .data.sources.table import OwnTables
 from .data.tables.site import SiteTable, label_columns
 from .inspection import inspect, with_clients
@@ -24,12 +24,13 @@ def check(experiment: Experiment) -> None:
     for text in warnings_for(experiment):
         complain("warning", text)
     experiment = with_clients(experiment)
-    if experiment.data.is_table:
-        source = SOURCES[experiment.data.source](experiment, Access.granted_by(experiment))
-        assert isinstance(source, OwnTables)
-        names = (experiment.client_names or [])[:MOST_OBJECTIVES]
-        _show_tables(experiment, {name: source.site(name) for name in names})
-    charter = inspect(experiment)
+
+    def show_tables(source: Source) -> None:
+        if isinstance(source, OwnTables):
+            names = (experiment.client_names or [])[:MOST_OBJECTIVES]
+            _show_tables(experiment, {name: source.site(name) for name in names})
+
+    charter = inspect(experiment, show_tables)
     for spec in charter.task.objectives if experiment.data.is_table else ():
         if spec.classes:
             say(f"The classes of {spec.name} are {listing(spec.classes, 20)}.")

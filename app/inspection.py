@@ -1,11 +1,12 @@
 """Looking at an experiment's data without training."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from .backends.memory import MemoryGrid
 from .core.settings import Experiment
-from .core.settings.export import changed
-from .data.sources import SOURCES, Access
+from .core.settings.export import changed, for_clients
+from .data.sources import SOURCES, Access, Source
 from .strategies.federation import Charter, Federation
 
 
@@ -17,6 +18,12 @@ def with_clients(experiment: Experiment) -> Experiment:
     return changed(experiment, data={"clients": source.clients()})
 
 
-def inspect(experiment: Experiment) -> Charter:
-    """Open the run in this process, as a real one would, and write nothing."""
-    return Federation(experiment, MemoryGrid(experiment, Path()), run="inspection").charter
+def inspect(experiment: Experiment, preview: Callable[[Source], None] | None = None) -> Charter:
+    """Open the run in this process, as a real one would, and write nothing.
+
+    `preview` first sees the source that the clients will use, so that no file is read twice.
+    """
+    grid, run = MemoryGrid(experiment, Path()), "inspection"
+    if preview:
+        preview(grid.host.site(run, for_clients(experiment)).source)
+    return Federation(experiment, grid, run).charter

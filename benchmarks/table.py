@@ -1,6 +1,7 @@
 """Loading a table of a million rows and 50 columns, as `fedpareto check` does."""
 
 import io
+import re
 import tempfile
 from pathlib import Path
 
@@ -18,7 +19,8 @@ def main():
     names = [f"x{at}" for at in range(COLUMNS - 1)]
     block = np.c_[rng.normal(50, 20, (BLOCK, COLUMNS - 1)), rng.integers(2, size=BLOCK)]
     np.savetxt(text, block, ["%.4f"] * (COLUMNS - 1) + ["%d"], ",")
-    header, body = ",".join([*names, "y"]) + "\n", text.getvalue()
+    header = ",".join([*names, "y"]) + "\n"
+    body = re.sub(r"[^,\n]*00,", ",", text.getvalue())  # one number in a hundred is missing
     forms = {"commas": str.maketrans("", ""), "decimal commas": str.maketrans(",.", ";,")}
     print(f"\n{'1,000,000 rows, 50 columns':28}{'file, MB':>10}{'seconds':>10}{'peak MB':>10}")
     for label, marks in forms.items():

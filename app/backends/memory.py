@@ -34,13 +34,13 @@ class MemoryGrid(NamedGrid):
 
     def __init__(self, experiment: Experiment, folder: Path) -> None:
         super().__init__()
-        host, originals = Host(Permissions.granted_by(experiment)), list[Path]()
+        self.host, originals = Host(Permissions.granted_by(experiment)), list[Path]()
         self._states = {
             name: BufferedState(folder / folder_name(name), name, originals)
             for name in experiment.client_names or ()
         }
         self._responders = {
-            node: Responder(name, host, state)
+            node: Responder(name, self.host, state)
             for node, (name, state) in enumerate(self._states.items(), FIRST_NODE)
         }
         self._stashing: list[BufferedState] = []

@@ -1,6 +1,7 @@
 """A table's columns, as numbers or as categories."""
 
 import itertools
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -13,7 +14,7 @@ from ..rows import Index
 from .numbers import MISSING, NumberReader
 from .sheets import Sheet
 
-CHUNK_ROWS = 2048
+CHUNK_ROWS = 256  # more rows would fall out of the cache before their columns are read
 ABSENT, UNKNOWN = -1, -2
 
 
@@ -86,26 +87,21 @@ def read_columns(
     positions = {name: sheet.require(name) for name in (*numeric, *categorical)}
     reader = NumberReader(sheet, decimal)
     vocabularies = {name: _Vocabulary() for name in categorical}
-    numbers: dict[str, list[NDArray[np.float64]]] = {name: [] for name in numeric}
-    codes: dict[str, list[Index]] = {name: [] for name in categorical}
-    all_lines = []
+    numbers = {name: array("d") for name in numeric}
+    codes = {name: array("q") for name in categorical}
+    all_lines = array("q")
     while chunk := list(itertools.islice(sheet.rows, CHUNK_ROWS)):
         lines, rows = zip(*chunk, strict=True)
-        all_lines.append(np.array(lines))
+        all_lines.extend(lines)
         cells = list(zip(*rows, strict=True))
-        for name, parts in numbers.items():
-            parts.append(reader.read(name, lines, cells[positions[name]]))
+        for name, values in numbers.items():
+            values.frombytes(reader.read(name, lines, cells[positions[name]]).tobytes())
         for name, known in vocabularies.items():
-            codes[name].append(
-                np.fromiter(map(known.__getitem__, cells[positions[name]]), np.int64)
-            )
+            codes[name].extend(map(known.__getitem__, cells[positions[name]]))
     reader.settle()
     return Table(
         sheet.origin,
-        np.concatenate(all_lines),
-        {name: np.concatenate(numbers.pop(name)) for name in list(numbers)},
-        {
-            name: Words(np.concatenate(codes[name]), own.spellings)
-            for name, own in vocabularies.items()
-        },
+        np.asarray(all_lines),
+        {name: np.asarray(values) for name, values in numbers.items()},
+        {name: Words(np.asarray(codes[name]), own.spellings) for name, own in vocabularies.items()},
     )

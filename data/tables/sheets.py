@@ -1,6 +1,7 @@
 """From a CSV, TSV or workbook file to its header and its rows of text."""
 
 import csv
+import io
 import itertools
 import re
 import zipfile
@@ -22,7 +23,6 @@ WORKBOOKS = (".xlsx", ".xlsm", ".ods")
 Row = tuple[int, list[str]]
 """A line's number in the file, and its cells."""
 
-_LINE = re.compile(r"[^\r\n]+(?:\r\n?|\n)?|\r\n?|\n")
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?")
 
 
@@ -96,12 +96,13 @@ def _delimited(path: Path) -> list[Sheet]:
     text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup
     if text is None or "\0" in text:
         raise DataError(f"{path} is no text table. Save it as CSV in UTF-8, or as .xlsx.")
-    return [Sheet(str(path), [], _records(text, mark), mark) for mark in DELIMITERS]
+    content = text.encode()  # a StringIO would take four bytes for each character
+    return [Sheet(str(path), [], _records(content, mark), mark) for mark in DELIMITERS]
 
 
-def _records(text: str, delimiter: str) -> Iterator[Row]:
+def _records(content: bytes, delimiter: str) -> Iterator[Row]:
     """Yield each record; one whose quotes are broken comes with its line number negated."""
-    lines = map(re.Match.group, _LINE.finditer(text))
+    lines = io.TextIOWrapper(io.BytesIO(content), encoding="utf-8", newline="")
     reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
     while True:
         line = reader.line_num + 1
@@ -135,7 +136,7 @@ def _body(origin: str, header: list[str], rows: Iterator[Row]) -> Iterator[Row]:
     for line, cells in rows:
         if line < 0:
             raise DataError(f'{origin}, line {-line}: a quotation mark (") is not closed properly.')
-        if not "".join(cells).strip():
+        if not any(map(str.strip, cells)):
             continue
         first = first or (line, cells)
         last = (line, cells)
