@@ -17,6 +17,7 @@ from .strategies.federation.costs import upload_bytes
 from .terminal import complain, say, show_table
 
 MOST_CLIENTS, MOST_OBJECTIVES = 20, 8
+SITES_ABREAST, MOST_SITES = 8, 200
 
 
 def check(experiment: Experiment) -> None:
@@ -26,9 +27,14 @@ def check(experiment: Experiment) -> None:
     experiment = with_clients(experiment)
 
     def show_tables(source: Source) -> None:
-        if isinstance(source, OwnTables):
-            names = (experiment.client_names or [])[:MOST_OBJECTIVES]
-            _show_tables(experiment, {name: source.site(name) for name in names})
+        if not isinstance(source, OwnTables):
+            return
+        names = experiment.client_names or []
+        for at in range(0, min(len(names), MOST_SITES), SITES_ABREAST):
+            abreast = names[at : at + SITES_ABREAST]
+            _show_tables(experiment, {name: source.site(name) for name in abreast})
+        if len(names) > MOST_SITES:
+            say(f"These are the first {MOST_SITES} of {len(names):,} sites; all are checked.")
 
     charter = inspect(experiment, show_tables)
     for spec in charter.task.objectives if experiment.data.is_table else ():

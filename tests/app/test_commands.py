@@ -85,3 +85,9 @@ def test_check_shows_rows_gaps_and_labels_and_a_site_can_check_alone(cli):
     assert shown | {"labels for days 60 no column", "[red]a 42 42 42"} <= set(lines)
     Path("site-0.csv").unlink()
     assert "enough labels for: sick, grade." in cli("check", file, "--data", "site-1.csv")
+
+
+def test_check_shows_every_site_of_a_large_consortium(cli):
+    file = as_file(clinic({f"site{n}": patients(40 + n) for n in range(10)}))
+    lines = [" ".join(line.split()) for line in cli("check", file).splitlines()]
+    assert {"rows 40 41 42 43 44 45 46 47", "site8 site9", "rows 48 49"} <= set(lines)
