@@ -4,6 +4,7 @@ import itertools
 import json
 import logging
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,6 +31,7 @@ class _Column:
     sites: int = 0
     filled: int = 0
     most_at_a_site: int = 0
+    unique_at_each_site: bool = True
     values: set[str] = field(default_factory=set)
 
     @property
@@ -39,11 +41,13 @@ class _Column:
 
     @property
     def is_identifier(self) -> bool:
-        words = identity(self.name).replace("_", " ").replace("-", " ").split()
+        words = re.sub(r"[_-]|(?<=[a-z])(?=[A-Z])", " ", self.name).casefold().split()
         if {"id", "mrn"} & set(words) or words == ["patient"]:
             return True
         if self.is_numeric:
-            unique = len(self.values) == self.filled > 5 * FEW_CATEGORIES
+            # Sites may each number their patients from 1.
+            unique = self.unique_at_each_site and self.most_at_a_site > 3 * FEW_CATEGORIES
+            unique |= len(self.values) == self.filled > 5 * FEW_CATEGORIES
             return unique and all(map(str.isdigit, self.values))
         return len(self.values) > max(FEW_CATEGORIES, self.filled**0.5)
 
@@ -131,6 +135,7 @@ def _survey(files: Sequence[Path]) -> dict[str, _Column]:
                 column.sites += 1
                 column.filled += len(values)
                 column.most_at_a_site = max(column.most_at_a_site, len(set(values)))
+                column.unique_at_each_site &= len(set(values)) == len(values)
                 column.values.update(values)
     return columns
 

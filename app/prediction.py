@@ -1,9 +1,11 @@
 """Predictions in the user's own labels and units."""
 
+import csv
+import io
 import itertools
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -53,8 +55,8 @@ class Predictor:
 
     def annotate(self, file: Path, out: Path) -> None:
         """Write the file's rows in order, each followed by its predictions."""
-        _require_free(out, file)
         columns, sheet = self.predict(file), self._open(file)
+        _require_free(out, file, list(columns))
         taken = {identity(cell) for cell in sheet.header}
         if clash := [name for name in columns if identity(name) in taken]:
             raise UserError(f"{file} already has a column {clash[0]}; use the original table.")
@@ -102,34 +104,51 @@ class Predictor:
             )
         x = x.to(self.task.layout.parameters.dtype) if x.is_floating_point() else x
         outputs = [self.model(batch) for batch in x.split(BATCH_ROWS)]
-        if isinstance(outputs[0], Tensor) and not any(
-            s.kind in ROW_LOSSES for s in self.task.objectives
-        ):
-            return {"predicted": torch.cat(outputs).numpy()}
         columns: Columns = {}
         for spec in self.task.objectives:
-            if spec.kind in ROW_LOSSES or (
-                isinstance(outputs[0], dict) and spec.name in outputs[0]
-            ):
+            if spec.kind in ROW_LOSSES:
                 whole = torch.cat([prediction_of(output, spec.name) for output in outputs])
                 columns |= _columns(spec, whole.double())
+        parts = list(map(_parts, outputs))
+        # Beside built-in objectives, only the user's other objectives get a column.
+        wanted = {f"predicted_{name}" for name in self.task.specs} if columns else parts[0]
+        for name, first in parts[0].items():
+            if (
+                name in wanted
+                and name not in columns
+                and first.shape[:1] == x[:BATCH_ROWS].shape[:1]
+            ):
+                whole = torch.cat([own[name] for own in parts])
+                columns[name] = (whole.squeeze(1) if whole.dim() == 2 else whole).numpy()
+        if not columns:
+            raise UserError("This model returns no tensor with a row per input; call its `.model`.")
         return columns
 
 
-def _require_free(out: Path, file: Path) -> None:
+def _require_free(out: Path, file: Path, added: list[str]) -> None:
     """Only earlier predictions are replaced, so that a slip cannot cost a site its table."""
     if out.suffix.lower() in (*WORKBOOKS, ".xls"):
         raise UserError(f"Predictions are written as CSV; name the file {out.with_suffix('.csv')}.")
     if not out.is_file():
         return
-    if file.exists() and out.samefile(file):
+    if out.samefile(file):
         raise UserError(f"--out is the input file {file}; choose another name.")
-    with out.open("rb") as earlier:
-        header = earlier.readline(2**20)
-    if header and b"predicted_" not in header:
+    with out.open(encoding="utf-8-sig", errors="replace", newline="") as earlier:
+        header = next(csv.reader(io.StringIO(earlier.read(csv.field_size_limit()), "")), [])
+    if out.stat().st_size and header[-len(added) :] != added:
         raise UserError(
-            f"{out} exists and holds no predictions, so it stays. Choose another --out."
+            f"{out} exists and does not end with this run's predictions, so it stays. Choose "
+            "another --out."
         )
+
+
+def _parts(output: Any) -> dict[str, Tensor]:
+    """Name the tensors that a model of the user's returned: by key, by place, or not at all."""
+    if isinstance(output, tuple | list):
+        output = dict(enumerate(output))
+    if isinstance(output, Mapping):
+        return {f"predicted_{key}": own for key, own in output.items() if isinstance(own, Tensor)}
+    return {"predicted": output} if isinstance(output, Tensor) else {}
 
 
 def _columns(spec: ObjectiveSpec, output: Tensor) -> Iterator[tuple[str, NDArray[Any]]]:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import grpc
 from flwr.app import Context, RecordDict
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from fedpareto.core import flower, wire
 from fedpareto.core.credentials import Credentials, announce_expiry
@@ -26,6 +27,7 @@ _OPTIONS = [
     *wire.KEEP_ALIVE,
     ("grpc.initial_reconnect_backoff_ms", 200),
     ("grpc.max_reconnect_backoff_ms", 5_000),
+    ("grpc.use_local_subchannel_pool", 1),
 ]
 _REFUSALS = (
     grpc.StatusCode.PERMISSION_DENIED,
@@ -36,15 +38,8 @@ _REFUSALS = (
 
 def take_part(address: str, responder: Responder, credentials: Credentials | None) -> None:
     """Answer the server until the run is over. Raises UserError if either side refuses."""
-    if credentials is None:
-        channel = grpc.insecure_channel(address, _OPTIONS)
-    else:
-        tls = grpc.ssl_channel_credentials(
-            credentials.authority, credentials.key, credentials.certificate
-        )
-        channel = grpc.secure_channel(address, tls, _OPTIONS)
     failures = 0
-    with channel:
+    with _channel(address, credentials) as channel:
         while not responder.finished:
             if credentials and not failures:
                 announce_expiry(credentials.parsed)
@@ -57,9 +52,18 @@ def take_part(address: str, responder: Responder, credentials: Credentials | Non
             if not responder.finished:
                 if failures == 1:
                     log.info("Waiting for the server at %s.", address)
-                if failures % DIAGNOSE_EVERY == 3:
+                if failures % DIAGNOSE_EVERY == 3 and not _is_reachable(address, credentials):
                     _diagnose(address, credentials)
                 time.sleep(REDIAL_SECONDS)
+
+
+def _channel(address: str, credentials: Credentials | None) -> grpc.Channel:
+    if credentials is None:
+        return grpc.insecure_channel(address, _OPTIONS)
+    tls = grpc.ssl_channel_credentials(
+        credentials.authority, credentials.key, credentials.certificate
+    )
+    return grpc.secure_channel(address, tls, _OPTIONS)
 
 
 def _session(channel: grpc.Channel, responder: Responder) -> tuple[bool, str | None]:
@@ -93,6 +97,19 @@ def _session(channel: grpc.Channel, responder: Responder) -> tuple[bool, str | N
     finally:
         outbox.put(None)
         stream.cancel()
+
+
+def _is_reachable(address: str, credentials: Credentials | None) -> bool:
+    """Dial afresh, since a channel that is backing off fails calls to a server that is up again.
+
+    Such a server would report the bare handshake of `_diagnose` as a refusal.
+    """
+    with _channel(address, credentials) as channel:
+        try:
+            health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=5)
+        except grpc.RpcError:
+            return False
+    return True
 
 
 def _diagnose(address: str, credentials: Credentials | None) -> None:

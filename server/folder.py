@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from fedpareto.core.errors import UserError
+from fedpareto.core.errors import UserError, listing
 from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.experiment import read_settings
 from fedpareto.core.settings.export import filled_in, flatten, to_toml
@@ -84,13 +84,17 @@ class RunFolder:
         free = set(_MAY_CHANGE)
         if paths_may_change and before.get("data.files", {}).keys() <= experiment.data.files.keys():
             free |= _PATHS
-        for key in sorted((before.keys() | now.keys()) - free):
-            if before.get(key) != now.get(key):
-                raise UserError(
-                    f"Cannot resume {path} with {key} = {now.get(key)!r}, since it ran with "
-                    f"{before.get(key)!r}. To go on from its model with other settings, start a "
-                    "new run with start_from."
-                )
+        differences = [
+            f"{key} is {now.get(key, 'unset')} and was {before.get(key, 'unset')}"
+            for key in sorted((before.keys() | now.keys()) - free)
+            if before.get(key) != now.get(key)
+        ]
+        if differences:
+            raise UserError(
+                f"Cannot resume {path} with other settings: {listing(differences)}. Repeat any "
+                "--set that it started with. To go on from its model with other settings, start "
+                "a new run with start_from."
+            )
         if (done := len(self.history())) > experiment.rounds:
             raise UserError(f"{path} has already run {done} rounds; set rounds to at least that.")
         return False

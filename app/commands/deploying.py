@@ -119,7 +119,7 @@ def client(
     try:
         with folder.claim():
             if (state / MODEL).exists():
-                say(f"{state} holds a finished run's model. This rejoins it, to add rounds.")
+                say(f"{state} holds a finished run, and can only rejoin that one to add rounds.")
             take_part(server, Responder(name, host, folder), own)
     except Stopped:
         say("Stopped. The same command rejoins the run.")

@@ -76,7 +76,7 @@ def front(experiment: Experiment, out: Path, count: int, reference: Sequence[str
     ]
     say(
         f"To go on from a point: {shlex.join(map(str, command))} "
-        "--set strategy.preference.NAME=SHARE"
+        "--set strategy.preference.NAME=WEIGHT, for each weight to change. Only their ratios count."
     )
 
 

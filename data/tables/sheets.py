@@ -51,7 +51,7 @@ class Sheet:
 def open_sheet(path: Path, wanted: Sequence[str]) -> Sheet:
     """Open a table at its header: the first row that holds the wanted names.
 
-    With no names to go by, it is the first of the fullest rows.
+    With no names to go by, it is the first of the rows with the most words.
     """
     try:
         readings = _worksheets(path) if path.suffix.lower() in WORKBOOKS else _delimited(path)
@@ -61,7 +61,10 @@ def open_sheet(path: Path, wanted: Sequence[str]) -> Sheet:
 
     def fit(row: Row) -> int:
         cells = {identity(cell) for cell in row[1]} - {""}
-        return len(cells & names) if names else len(cells)
+        if names:
+            return len(cells & names)
+        unnamed_index = len(row[1]) > 2 and not row[1][0] and all(row[1][1:])  # pandas and R
+        return sum(any(map(str.isalpha, cell)) for cell in cells) + unnamed_index
 
     tops = [list(itertools.islice(reading.rows, HEADER_WITHIN)) for reading in readings]
     headers = [max(top, key=fit, default=(0, [])) for top in tops]

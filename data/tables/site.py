@@ -87,6 +87,8 @@ class SiteTable:
         if self._data.group is not None and identity(column) == identity(self._data.group):
             return True
         distinct = len(np.unique(self.table.words[column].codes))
+        if column in label_columns(self._experiment).values():
+            return distinct > MOST_CATEGORIES
         return distinct > min(MOST_CATEGORIES, max(FEW_CATEGORIES, math.sqrt(len(self.table))))
 
     def encode(self, schema: Schema) -> ClientData:

@@ -90,3 +90,24 @@ def test_a_step_that_fails_on_one_clients_rows_names_the_client():
     )
     with pytest.raises(UserError, match=r"A step of tiny, on a batch of 1,.*more than 1 value"):
         train(experiment)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "names"),
+    [
+        (lambda y: (y, 2 * y, y.sum()), ["predicted_0", "predicted_1"]),
+        (lambda y: {0: y, "twice": 2 * y}, ["predicted_0", "predicted_twice"]),
+    ],
+)
+def test_predict_returns_each_part_of_an_own_models_output(wrap, names):
+    class Wrapped(nn.Linear):
+        def forward(self, x):
+            return wrap(super().forward(x))
+
+    objectives = {"small": lambda out, batch: out[0].square().mean()}
+    run = train(
+        Experiment(rounds=1, model=Wrapped(2, 1), data={"a": Noisy()}, objectives=objectives)
+    )
+    found = run.predict(torch.ones(3, 2))
+    once = (run.model.weight.sum() + run.model.bias).item()
+    assert list(found) == names and found[names[1]] == pytest.approx([2 * once] * 3)

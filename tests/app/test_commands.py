@@ -91,3 +91,14 @@ def test_check_shows_every_site_of_a_large_consortium(cli):
     file = as_file(clinic({f"site{n}": patients(40 + n) for n in range(10)}))
     lines = [" ".join(line.split()) for line in cli("check", file).splitlines()]
     assert {"rows 40 41 42 43 44 45 46 47", "site8 site9", "rows 48 49"} <= set(lines)
+
+
+def test_init_leaves_out_ids_that_restart_at_each_site_and_keeps_a_label_of_many_classes(cli):
+    header, *rows = patients(300)
+    table = [
+        ["PatientID", "number", "code", *header],
+        *([f"{n % 7}", f"{n}", f"{n % 25}x", *row] for n, row in enumerate(rows)),
+    ]
+    cli("init", "table", write_rows("a.csv", table), write_rows("b.csv", table), "--label=code")
+    assert Experiment("experiment.toml").data.features == header
+    assert "4x and 5 more" in cli("check", "experiment.toml", "--set=data.test_fraction=0.0")

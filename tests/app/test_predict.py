@@ -47,7 +47,9 @@ def test_predict_writes_the_clean_files_result_and_replaces_only_predictions():
     commas = write_rows("commas.csv", [[c.replace(".", ",") for c in row] for row in rows], ";")
     assert predict(write_rows("clean.csv", rows), "out.csv") == predict(commas, "out.csv")
     table = Path("site-0.csv").read_bytes()
-    for out, words in (("site-0.csv", "holds no predictions"), ("out.xlsx", "written as CSV")):
+    write_rows("scores.csv", [["age", "predicted_mortality"], ["50", "0.1"]])
+    refusals = {"site-0.csv": "it stays", "scores.csv": "it stays", "out.xlsx": "written as CSV"}
+    for out, words in refusals.items():
         with pytest.raises(UserError, match=words):
             predict(commas, out)
     assert Path("site-0.csv").read_bytes() == table and not Path("out.xlsx").exists()

@@ -34,8 +34,8 @@ def test_compare_tabulates_a_grid_and_goes_on_where_it_stopped(processes, cli):
         expected = np.mean([figure(summary, "left", model="personal", of=name) for summary in runs])
         assert float(row[name]) == pytest.approx(expected)
     assert f"{float(row['mean']):.3f} (" in output and Path("c/report.html").exists()
-    assert "since it ran with" in cli(*command, "--set=start_from=c", status=2)
-    assert "since it ran with" in cli(*command, "--set=local.lr=0.5", status=2)
+    assert "with other settings" in cli(*command, "--set=start_from=c", status=2)
+    assert "with other settings" in cli(*command, "--set=local.lr=0.5", status=2)
 
 
 def test_a_diverged_run_is_counted_and_the_others_go_on(cli):

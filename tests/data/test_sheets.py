@@ -132,3 +132,16 @@ def test_whatever_csv_writes_is_read_back(rows, delimiter, mark, ending):
     writer.writerows([["note", "age", "dose", "ward"], *cells])
     ages, doses, _ = read(text.getvalue(), decimal=mark)
     assert list(zip(ages, doses, strict=True)) == [row[:2] for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("content", "header"),
+    [
+        (",ward,sick\nP1,north,yes\n", ["", "ward", "sick"]),
+        ("bmi;crp;sick\n26,5;11,6;yes\n", ["bmi", "crp", "sick"]),
+        ("Title\nage,dose,sick,\n63,2.5,yes,call back\n", ["age", "dose", "sick", ""]),
+    ],
+)
+def test_with_no_names_to_go_by_a_row_of_data_is_not_taken_for_the_header(content, header):
+    Path("t.csv").write_text(content, encoding="utf-8")
+    assert open_sheet(Path("t.csv"), []).header == header

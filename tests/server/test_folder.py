@@ -59,7 +59,7 @@ def test_an_existing_folder_is_never_overwritten():
     before = Path("run/metrics.jsonl").read_bytes()
     for experiment, resume, words in (
         (SMALL, False, "never overwritten"),
-        (changed(SMALL, seed=1), True, "seed = 1, since it ran with 0"),
+        (changed(SMALL, seed=1), True, "seed is 1 and was 0"),
         (changed(SMALL, rounds=2), True, "already run 6 rounds"),
     ):
         with pytest.raises(UserError, match=words):

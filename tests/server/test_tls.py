@@ -45,6 +45,24 @@ def test_another_authority_or_no_certificate_is_refused_on_both_sides(processes,
     server.says("refused in the TLS handshake")
 
 
+def test_a_waiting_client_finds_the_server_up_without_a_bare_handshake(processes):
+    deployment = Deployment(processes, names=["a"], tls=True)
+    # The client's own channel never leaves its pause between two dials.
+    impatient = """
+from fedpareto.client import connection
+connection.DIAGNOSE_EVERY = 4
+connection._OPTIONS[:] = {**dict(connection._OPTIONS), "grpc.initial_reconnect_backoff_ms": 600_000,
+    "grpc.max_reconnect_backoff_ms": 600_000}.items()
+reachable, diagnose = connection._is_reachable, connection._diagnose
+connection._diagnose = lambda *both: print("probe", flush=True) or diagnose(*both)
+connection._is_reachable = lambda *both: reachable(*both) and not print("reached", flush=True)
+"""
+    client = deployment.client("a", prelude=impatient)
+    client.says("probe")
+    deployment.server().says("Listening")
+    client.says("reached")
+
+
 def test_the_health_service_answers_only_those_with_a_certificate_of_ours(processes):
     deployment = Deployment(processes, names=["a"], tls=True)
     provision(Path("other"), ["127.0.0.1"], ["a"])
