@@ -63,7 +63,9 @@ def front(experiment: Experiment, out: Path, count: int, reference: Sequence[str
     found = _measure(runs, names, corner)
     write_json(out / FRONT, found)
     show_table(*table_of(found))
-    say(f"Hypervolume {number(found['hypervolume'])}. The report is {write_report(out)}")
+    if found["hypervolume"] is not None:
+        say(f"Hypervolume {number(found['hypervolume'])}.")
+    say(f"The report is {write_report(out)}")
     middle = out / Path(found["points"][len(found["points"]) // 2]["run"]).name
     command = [
         "fedpareto",
