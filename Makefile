@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Each of the two workers gets a core; more threads would only wait on each other.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 SOURCES := $(sort $(shell find app client core data server strategies -type f -not -path '*/__pycache__/*'))
 # A strict editable install links each file, so it is redone whenever the list of files changes.
@@ -23,10 +25,10 @@ demo: install
 	$(BIN)/fedpareto demo
 
 test: install
-	$(BIN)/pytest -n 2 -m 'not slow'
+	$(PYTEST) -m 'not slow'
 
 test-slow: install .venv/extras
-	$(BIN)/pytest -n 2 -m slow
+	$(PYTEST) -m slow --durations=10
 
 lint: install .venv/extras
 	$(BIN)/ruff check .

@@ -105,6 +105,7 @@ def hospitals(data_file):
     return changed(base, data={"source": "table", "files": files})
 
 
+@pytest.mark.slow
 def test_the_hospitals_predict_disease_over_five_seeds(hospitals):
     summaries = [
         train(changed(hospitals, seed=seed, evaluate_every=100)).summary for seed in range(5)

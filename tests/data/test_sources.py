@@ -77,6 +77,7 @@ def test_a_broken_leaf_file_is_explained(x, y, words):
         opened(source="leaf", path="leaf")
 
 
+@pytest.mark.slow
 def test_celeba_loads_from_the_official_layout_and_trains_resnet18():
     rng, files = np.random.default_rng(0), [f"{n:06}.jpg" for n in range(1, 13)]
     for folder in ("Img/img_align_celeba", "Anno", "Eval"):

@@ -40,6 +40,7 @@ def _the_readers_files():
     )
 
 
+@pytest.mark.slow
 def test_the_readmes_commands(processes):
     run_commands(ROOT / "README.md", processes)
     assert summary_of("runs/real")["status"] == "finished"

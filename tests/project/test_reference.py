@@ -1,4 +1,4 @@
-"""The examples, at full length, against the accuracy that they should reach."""
+"""The examples against the accuracy that they should reach."""
 
 import numpy as np
 import pytest
@@ -52,6 +52,7 @@ REPLACEMENT = {"kind": "replacement", "fraction": 0.2}
 )
 def test_ditto_under_attack(data_file, changes, personal_least, global_most):
     data_file("fashion-mnist")
-    summary = example("fashion-ditto", **changes)
+    # A fifth of the clients and of the rounds, so that each client trains as often.
+    summary = example("fashion-ditto", rounds=600, data={"clients": 100}, **changes)
     assert figure(summary, "label", model="personal") >= personal_least
     assert figure(summary, "label") < global_most

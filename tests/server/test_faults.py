@@ -165,6 +165,7 @@ def test_a_state_folder_that_cannot_be_written_is_said_at_the_start(processes):
 
 
 @pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="memory is read from /proc")
+@pytest.mark.slow
 def test_memory_after_200_rounds_is_within_a_tenth_of_round_20s(processes):
     def resident(process):
         return int(Path(f"/proc/{process.handle.pid}/statm").read_text().split()[1])
