@@ -6,13 +6,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from .core.errors import UserError
+from .core.storage import draft_of
 
 _NUMBER = re.compile(r"[+-]?[\d.,]+([eE][+-]?\d+)?")
 
 
 def write_csv(path: Path, rows: Iterable[Iterable[object]]) -> None:
     """Write the rows, or leave the file as it was. Text that would be a formula gets a `'`."""
-    draft = path.with_name(f".{path.name}.part")
+    draft = draft_of(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("w", newline="", encoding="utf-8") as file:

@@ -15,9 +15,20 @@ from .errors import UserError
 FORMAT = 1
 
 
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.part")
+
+
+def is_vacant(folder: Path, *leftovers: Path) -> bool:
+    """Say whether a folder is absent, or holds at most what an interrupted start leaves."""
+    return not folder.exists() or (
+        folder.is_dir() and all(path in leftovers for path in folder.rglob("*"))
+    )
+
+
 def write_atomic(path: Path, content: bytes, *, mode: int = 0o666, sync: bool = True) -> None:
     """Replace a file in one step. With `sync`, the new content also survives a power cut."""
-    draft = path.with_name(f".{path.name}.part")
+    draft = draft_of(path)
     draft.unlink(missing_ok=True)
     with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
         file.write(content)

@@ -14,7 +14,7 @@ from fedpareto.core.errors import UserError, listing
 from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.experiment import read_settings
 from fedpareto.core.settings.export import filled_in, flatten, to_toml
-from fedpareto.core.storage import read_json, write_atomic, write_json
+from fedpareto.core.storage import draft_of, is_vacant, read_json, write_atomic, write_json
 
 EXPERIMENT, METRICS, SUMMARY = "experiment.toml", "metrics.jsonl", "summary.json"
 MODEL, TASK, SCORES = "model.safetensors", "task.json", "scores.json"
@@ -31,6 +31,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoint = path / CHECKPOINT
+        self._lock, self._identity = self.checkpoint / "lock", self.checkpoint / "run.json"
 
     @classmethod
     @contextmanager
@@ -43,22 +44,23 @@ class RunFolder:
         is_new = folder.require_usable(experiment, resume=resume)
         try:
             folder.checkpoint.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(folder.checkpoint / "lock", timeout=0).acquire()
+            lock = FileLock(folder._lock, timeout=0).acquire()
         except Timeout:
             raise UserError(f"Another process is running in {path}.") from None
         except OSError as error:
             raise UserError(f"Cannot write the run folder {path}: {error.strerror}.") from error
         try:
             with lock:
-                write_atomic(path / EXPERIMENT, to_toml(experiment).encode())
                 if is_new:
-                    write_json(folder.checkpoint / "run.json", {"run": uuid.uuid4().hex})
+                    write_json(folder._identity, {"run": uuid.uuid4().hex})
+                # Last, so that a folder counts as vacant until it can be resumed.
+                write_atomic(path / EXPERIMENT, to_toml(experiment).encode())
                 yield folder
         except UserError:
             if is_new and not (path / TASK).exists():
-                for part in (folder.checkpoint, path / CLIENTS):
-                    shutil.rmtree(part, ignore_errors=True)
                 (path / EXPERIMENT).unlink()
+                for part in (path / CLIENTS, folder.checkpoint):
+                    shutil.rmtree(part, ignore_errors=True)
                 if not existed:
                     path.rmdir()
             raise
@@ -72,9 +74,10 @@ class RunFolder:
             raise UserError(
                 f"There is no run folder {path} to resume. Leave out --resume to start."
             )
-        if not path.exists() or (path.is_dir() and not any(path.iterdir())):
+        drafts = map(draft_of, (self._identity, path / EXPERIMENT))
+        if is_vacant(path, self.checkpoint, self._lock, self._identity, *drafts):
             return True
-        is_run = (self.checkpoint / "run.json").is_file()
+        is_run = self._identity.is_file()
         if not (resume and is_run):
             also = ", or add --resume to go on with its run" if is_run else ""
             raise UserError(
@@ -101,7 +104,7 @@ class RunFolder:
 
     @property
     def run(self) -> str:
-        return str(read_json(self.checkpoint / "run.json")["run"])
+        return str(read_json(self._identity)["run"])
 
     def settings(self) -> dict[str, Any]:
         """Return the settings that the run last had, by dotted key."""

@@ -14,7 +14,7 @@ import torch
 from ..core.errors import Diverged, FedparetoError, UserError
 from ..core.settings import Experiment
 from ..core.settings.export import given
-from ..core.storage import read_json
+from ..core.storage import draft_of, is_vacant, read_json
 from ..running import run
 from ..server.folder import SUMMARY, RunFolder
 from ..stopping import Stopped, stop_after, stop_on_signals
@@ -25,7 +25,7 @@ MAX_RUNS = 10_000
 
 def claim_study(out: Path, manifest: str) -> None:
     """Raise unless the folder is new, or holds a study of the same kind to go on with."""
-    if out.exists() and not (out / manifest).is_file() and (out.is_file() or any(out.iterdir())):
+    if not ((out / manifest).is_file() or is_vacant(out, draft_of(out / manifest))):
         raise UserError(f"{out} already exists, and is never overwritten. Choose another --out.")
 
 

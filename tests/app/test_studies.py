@@ -8,6 +8,7 @@ import pytest
 
 from fedpareto import Experiment
 from fedpareto.studies.sweep import preferences
+from tests.deployment import dying_before_rename
 from tests.problems import as_file, figure, summary_of, train
 from tests.processes import wait_until
 
@@ -36,6 +37,13 @@ def test_compare_tabulates_a_grid_and_goes_on_where_it_stopped(processes, cli):
     assert f"{float(row['mean']):.3f} (" in output and Path("c/report.html").exists()
     assert "with other settings" in cli(*command, "--set=start_from=c", status=2)
     assert "with other settings" in cli(*command, "--set=local.lr=0.5", status=2)
+
+
+def test_a_study_killed_while_it_made_its_folder_can_start_again(processes):
+    prelude = dying_before_rename("comparison.json", 1)
+    command = ["compare", as_file(Experiment()), "--out=c", "--vary=rounds=1,2"]
+    for _ in range(2):  # a refusal would end the second before it writes
+        processes.start(*command, prelude=prelude).finish(-signal.SIGKILL)
 
 
 def test_a_diverged_run_is_counted_and_the_others_go_on(cli):

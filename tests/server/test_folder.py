@@ -54,6 +54,22 @@ def test_a_simulation_killed_between_its_clients_and_its_own_checkpoint_resumes(
     assert_same_models(train(SMALL, "run", resume=True), train(SMALL))
 
 
+@pytest.mark.parametrize("file", ["run.json", "experiment.toml"])
+def test_a_run_killed_while_it_made_its_folder_resumes(processes, file):
+    prelude = dying_before_rename(file, 1)
+    processes.start("run", as_file(SMALL), "--out", "run", prelude=prelude).finish(-signal.SIGKILL)
+    assert_same_models(train(SMALL, "run", resume=True), train(SMALL))
+
+
+@pytest.mark.parametrize("file", ["experiment.toml", "checkpoint/best.pt"])
+def test_a_users_own_file_is_not_taken_for_the_start_of_a_run(file):
+    Path("run/checkpoint").mkdir(parents=True)
+    Path("run", file).write_text("mine")
+    with pytest.raises(UserError, match="never overwritten"):
+        train(SMALL, "run", resume=True)
+    assert Path("run", file).read_text() == "mine"
+
+
 def test_an_existing_folder_is_never_overwritten():
     train(SMALL, "run")
     before = Path("run/metrics.jsonl").read_bytes()
