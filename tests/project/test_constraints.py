@@ -13,4 +13,5 @@ def test_every_pinned_version_installs_on_the_oldest_python_that_we_support():
         for package in metadata.distributions()
         if f"{package.name}=={package.version}" in pins
     }
+    assert "flwr" in needs
     assert {name: need for name, need in needs.items() if oldest not in SpecifierSet(need)} == {}
