@@ -1,0 +1,59 @@
+"""Whatever a release offered is still offered. Anything new must be optional."""
+
+import json
+
+import pytest
+
+from tests.compatibility import interface
+from tests.compatibility.cases import FIXTURES
+from tests.compatibility.release import RELEASES
+
+
+@pytest.fixture(params=RELEASES)
+def folder(request):
+    return FIXTURES / request.param
+
+
+def released(folder, part):
+    return json.loads((folder / "interface.json").read_text())[part]
+
+
+def breaks(before, now):
+    """List the ways in which a call that worked before could fail, or mean something else."""
+    for name, old in before.items():
+        if name not in now:
+            yield f"{name} is gone"
+            continue
+        new = now[name]
+        yield from (f"{name} has lost or changed {own}" for own in old if own not in new)
+        yield from (f"{name} needs {own}" for own in new if own[2] == "required" and own not in old)
+        first, second = ([p for p in own if p[1].startswith("positional")] for own in (old, new))
+        if second[: len(first)] != first:
+            yield f"{name} takes {second} in place of {first}"
+
+
+def test_every_public_name_takes_the_parameters_that_it_took(folder):
+    assert list(breaks(released(folder, "names"), interface.names())) == []
+
+
+def test_a_run_and_a_solution_have_the_attributes_that_they_had(folder):
+    now = interface.attributes(folder / "fsmgda")
+    assert list(breaks(released(folder, "attributes"), now)) == []
+
+
+def test_every_command_takes_the_flags_that_it_took(folder):
+    assert list(breaks(released(folder, "commands"), interface.commands())) == []
+
+
+def test_every_key_has_the_default_that_it_had(folder):
+    before = released(folder, "keys")
+    assert interface.keys(among=before) == before
+
+
+def test_only_a_new_optional_parameter_at_the_end_counts_as_no_break():
+    a, b = ["a", "positional_or_keyword", "required"], ["b", "positional_or_keyword", "1"]
+    extra = ["c", "positional_or_keyword", "None"]
+    assert not any(breaks({"f": [a, b]}, {"f": [a, b, extra], "g": []}))
+    assert any(breaks({"f": [a, b]}, {}))
+    for now in ([a], [a, extra, b], [a, [*b[:2], "2"]], [a, b, ["c", "keyword_only", "required"]]):
+        assert any(breaks({"f": [a, b]}, {"f": now}))
