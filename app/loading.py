@@ -19,8 +19,8 @@ from .core.settings import Experiment
 from .core.settings.export import changed
 from .core.storage import read_json, read_tensors
 from .core.task import Task
-from .prediction import Predictor
 from .server.folder import CLIENTS, EXPERIMENT, MODEL, SUMMARY, TASK, RunFolder
+from .tables.prediction import Predictor
 
 
 def load(
@@ -79,7 +79,7 @@ class Run:
             raise UserError(
                 f"{self.path} has no client {client!r}.{suggest(client, self._clients)}"
             )
-        if not self.experiment.pulls:
+        if not self.experiment.ditto_lambdas:
             raise UserError("This run trained no personal models; add [personal] to get them.")
         folder = self.path if self._owner else self.path / CLIENTS / folder_name(client)
         state = StateFolder(folder, client)
@@ -104,7 +104,7 @@ class Run:
         return self._predictor(client or self._default_client()).predict(rows)
 
     def _default_client(self) -> str | None:
-        return self._owner if self.experiment.pulls else None
+        return self._owner if self.experiment.ditto_lambdas else None
 
     def _predictor(self, client: str | None) -> Predictor:
         model = self.model if client is None else self.personal_model(client)

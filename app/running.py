@@ -8,15 +8,15 @@ from functools import partial
 from pathlib import Path
 
 from .backends.flower import run_on_flower
+from .backends.inspection import with_clients
 from .backends.memory import run_in_memory
 from .backends.processes import run_over_grpc
 from .core.errors import UserError, suggest
 from .core.settings import Experiment
-from .inspection import with_clients
 from .loading import Run
 from .report import reporting
+from .report.terminal import progress, speaking
 from .server.loop import Observer
-from .terminal import progress, speaking
 
 BACKENDS: dict[str, Callable[[Experiment, Path, bool, Observer], None]] = {
     "memory": run_in_memory,

@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional
 from torch.nn.utils import parameters_to_vector
 
-from fedpareto.client.training.bench import choose_device
+from fedpareto.client.training.runtime import choose_device
 from fedpareto.core.models import build_model
 from fedpareto.data.sources import SOURCES, Access
 from fedpareto.strategies import min_norm
@@ -90,6 +90,6 @@ class PlainLoop:
             else:
                 functional.cross_entropy(output, label).backward()
             for parameter, w in zip(self.parameters, anchor or (), strict=False):
-                parameter.grad.add_(parameter.detach() - w, alpha=self.experiment.pulls[0])
+                parameter.grad.add_(parameter.detach() - w, alpha=self.experiment.ditto_lambdas[0])
             self.optimiser.step()
         return parameters_to_vector(self.parameters).detach()

@@ -15,7 +15,7 @@ from fedpareto.core.names import folder_name
 from fedpareto.core.settings import Experiment
 from fedpareto.data.sources import Access
 
-from .responder import Responder
+from .handler import MessageHandler
 from .site import Host, Permissions
 from .state import StateFolder
 
@@ -43,8 +43,8 @@ def client_app(experiment: Experiment | None = None, state: _Folder = None) -> C
 def _reply(
     experiment: Experiment | None, state: _Folder, message: Message, context: Context
 ) -> Message:
-    hosts, responders = _kept_for(context.run_id)
-    if context.node_id not in responders:
+    hosts, handlers = _kept_for(context.run_id)
+    if context.node_id not in handlers:
         config = context.node_config
         store = _state_folder(experiment, state, config)
         data, allow = (str(config.get(option, "")) for option in ("data", "allow"))
@@ -57,16 +57,16 @@ def _reply(
             allow_attack=own.allow_attack or attack,
         )
         host = hosts.setdefault((data, allow, attack), Host(permissions))
-        responders[context.node_id] = Responder(store.name, host, store)
-    responder = responders[context.node_id]
-    answer = responder.reply(message)
-    if responder.refusal:
-        log.error("%s cannot join: %s", responder.name, responder.refusal)
+        handlers[context.node_id] = MessageHandler(store.name, host, store)
+    handler = handlers[context.node_id]
+    answer = handler.reply(message)
+    if handler.refusal:
+        log.error("%s cannot join: %s", handler.name, handler.refusal)
     return answer
 
 
 @functools.lru_cache(maxsize=1)
-def _kept_for(flower_run: int) -> tuple[dict[object, Host], dict[int, Responder]]:
+def _kept_for(flower_run: int) -> tuple[dict[object, Host], dict[int, MessageHandler]]:
     """What this process keeps between a run's messages, so that data is loaded once."""
     return {}, {}
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from fedpareto.core.messages import Join
+from fedpareto.core.protocol.messages import Join
 from fedpareto.core.storage import json_bytes, tensor_bytes, write_atomic
 
 from .state import MODEL, RECORD, Personal, StateFolder

@@ -11,20 +11,20 @@ import grpc
 from flwr.app import Context, RecordDict
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from fedpareto.core import flower, wire
 from fedpareto.core.credentials import Credentials, announce_expiry
 from fedpareto.core.errors import UserError, printable
-from fedpareto.core.messages import PROTOCOL
+from fedpareto.core.protocol import flower, framing
+from fedpareto.core.protocol.messages import PROTOCOL
 
 from .app import app_around
-from .responder import Responder
+from .handler import MessageHandler
 
 log = logging.getLogger(__name__)
 
 REDIAL_SECONDS = 0.5
 DIAGNOSE_EVERY = 20
 _OPTIONS = [
-    *wire.KEEP_ALIVE,
+    *framing.KEEP_ALIVE,
     ("grpc.initial_reconnect_backoff_ms", 200),
     ("grpc.max_reconnect_backoff_ms", 5_000),
     ("grpc.use_local_subchannel_pool", 1),
@@ -36,20 +36,20 @@ _REFUSALS = (
 )
 
 
-def take_part(address: str, responder: Responder, credentials: Credentials | None) -> None:
+def take_part(address: str, handler: MessageHandler, credentials: Credentials | None) -> None:
     """Answer the server until the run is over. Raises UserError if either side refuses."""
     failures = 0
     with _channel(address, credentials) as channel:
-        while not responder.finished:
+        while not handler.finished:
             if credentials and not failures:
                 announce_expiry(credentials.parsed)
-            answered, refusal = _session(channel, responder)
-            if responder.refusal:
-                raise responder.refusal
+            answered, refusal = _session(channel, handler)
+            if handler.refusal:
+                raise handler.refusal
             if refusal:
-                raise UserError(f"The server at {address} refused {responder.name}: {refusal}")
+                raise UserError(f"The server at {address} refused {handler.name}: {refusal}")
             failures = 1 if answered else failures + 1
-            if not responder.finished:
+            if not handler.finished:
                 if failures == 1:
                     log.info("Waiting for the server at %s.", address)
                 if failures % DIAGNOSE_EVERY == 3 and not _is_reachable(address, credentials):
@@ -66,27 +66,29 @@ def _channel(address: str, credentials: Credentials | None) -> grpc.Channel:
     return grpc.secure_channel(address, tls, _OPTIONS)
 
 
-def _session(channel: grpc.Channel, responder: Responder) -> tuple[bool, str | None]:
+def _session(channel: grpc.Channel, handler: MessageHandler) -> tuple[bool, str | None]:
     """Serve one stream. Return whether any request came, and the server's refusal if any."""
-    app = app_around(lambda message, _: responder.reply(message))
+    app = app_around(lambda message, _: handler.reply(message))
     context = Context(0, 0, {}, RecordDict(), {})
     outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
 
     def outgoing() -> Iterator[bytes]:
         while (payload := outbox.get()) is not None:
-            yield from wire.frames(payload)
+            yield from framing.frames(payload)
 
-    metadata = [(wire.NAME_KEY, responder.name.encode()), (wire.PROTOCOL_KEY, str(PROTOCOL))]
-    stream = channel.stream_stream(f"/{wire.SERVICE}/{wire.METHOD}")(outgoing(), metadata=metadata)
+    metadata = [(framing.NAME_KEY, handler.name.encode()), (framing.PROTOCOL_KEY, str(PROTOCOL))]
+    stream = channel.stream_stream(f"/{framing.SERVICE}/{framing.METHOD}")(
+        outgoing(), metadata=metadata
+    )
     answered = False
     try:
         while True:
-            request = flower.from_bytes(b"".join(wire.chunks(stream, wire.MAX_MESSAGE_BYTES)))
+            request = flower.from_bytes(b"".join(framing.chunks(stream, framing.MAX_MESSAGE_BYTES)))
             if not answered:
-                log.info("%s is connected.", responder.name)
+                log.info("%s is connected.", handler.name)
             answered = True
             outbox.put(flower.to_bytes(app(request, context)))
-            if responder.finished or responder.refusal:
+            if handler.finished or handler.refusal:
                 outbox.put(None)  # the server ends the stream once it has read the last reply
     except grpc.RpcError:
         return answered, printable(stream.details() or "") if stream.code() in _REFUSALS else None

@@ -14,7 +14,7 @@ from fedpareto.core.seeds import torch_seeded
 from fedpareto.core.task import ObjectiveSpec
 from fedpareto.data.rows import Rows
 
-from .training.bench import Bench
+from .training.runtime import ModelRuntime
 
 LOGIT_RANGE = 4.0
 """Scores are binned by asinh(logit) within this range, which covers logits up to 27."""
@@ -22,7 +22,7 @@ LOGIT_RANGE = 4.0
 
 @torch.no_grad()
 def score(
-    bench: Bench,
+    runtime: ModelRuntime,
     parameters: Tensor,
     buffers: Tensor,
     rows: Rows,
@@ -31,17 +31,17 @@ def score(
     losses_only: bool = False,
 ) -> dict[str, Score]:
     """Score each objective on the rows that have its label; one with no such rows is left out."""
-    module = bench.load(parameters, buffers, training=False).module
+    module = runtime.load(parameters, buffers, training=False).module
     pieces: dict[str, list[Score]] = {}
-    count = -(-len(rows) // bench.piece_rows)
+    count = -(-len(rows) // runtime.piece_rows)
     with torch_seeded("score"):
         for index in np.array_split(rows.index, count) if count else []:
-            store, at = bench.resident(rows.store, torch.from_numpy(index))
-            batch = bench.to_device(store.take(at))
-            output = module(*bench.arguments(batch, objectives))
+            store, at = runtime.resident(rows.store, torch.from_numpy(index))
+            batch = runtime.to_device(store.take(at))
+            output = module(*runtime.arguments(batch, objectives))
             for name in objectives:
                 found: Score | None
-                if own := bench.custom.get(name):
+                if own := runtime.custom.get(name):
                     measures = {"loss": own.loss, **({} if losses_only else own.metrics)}
                     with blamed_on(f"Scoring {name}", DataError):
                         means = {key: float(f(output, batch)) for key, f in measures.items()}
@@ -49,7 +49,7 @@ def score(
                     found = Score(rows=len(index), means=defined)
                 else:
                     prediction, label = prediction_of(output, name).cpu(), batch[1][name].cpu()
-                    found = _built_in(bench.task.specs[name], prediction, label, losses_only)
+                    found = _built_in(runtime.task.specs[name], prediction, label, losses_only)
                 if found:
                     pieces.setdefault(name, []).append(found)
     return {name: pool(parts) if parts[1:] else parts[0] for name, parts in pieces.items()}

@@ -11,14 +11,14 @@ from fedpareto.core.errors import DataError, UserError
 from fedpareto.core.imports import LIVE_OBJECT, resolve
 from fedpareto.core.layout import Layout, ModelState
 from fedpareto.core.losses import SYNTHETIC, as_objective
-from fedpareto.core.messages import Train
 from fedpareto.core.models import build_model
+from fedpareto.core.protocol.messages import Train
 from fedpareto.core.settings import Experiment
 from fedpareto.core.sketch import Sketcher
 from fedpareto.core.task import Task
 from fedpareto.data.sources import SOURCES, Access, Source
 
-from .training.bench import Bench
+from .training.runtime import ModelRuntime
 from .training.trainer import Trainer
 
 
@@ -85,13 +85,13 @@ class Site:
             for name in self.experiment.objectives:
                 if (key := f"objectives.{name}") in self._code:
                     custom[name] = as_objective(key, self._code[key])
-            self._trainer = Trainer(Bench(self.experiment, task, model, custom))
+            self._trainer = Trainer(ModelRuntime(self.experiment, task, model, custom))
         return self._trainer
 
     def sketcher(self, request: Train) -> Sketcher:
         if self._sketcher is None or self._sketcher[0] != request.round:
             assert self._trainer is not None
-            private = self._trainer.bench.layout.parameters.mask(request.private)
+            private = self._trainer.runtime.layout.parameters.mask(request.private)
             drawn = Sketcher.draw(self.experiment.seed, request.round, request.sketch, private)
             self._sketcher = request.round, drawn
         return self._sketcher[1]

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from fedpareto.core.errors import UserError
-from fedpareto.core.messages import Join
+from fedpareto.core.protocol.messages import Join
 from fedpareto.core.storage import (
     read_json,
     read_tensors,

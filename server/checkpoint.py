@@ -3,8 +3,8 @@
 from fedpareto.core.layout import ModelState
 from fedpareto.core.storage import read_json, read_tensors, tensor_bytes, write_atomic, write_json
 from fedpareto.core.task import Task
-from fedpareto.strategies.federation import Charter, Seat
-from fedpareto.strategies.progress import Progress
+from fedpareto.strategies.runtime.setup import ClientInfo, RunSetup
+from fedpareto.strategies.state import ServerState
 
 from .folder import TASK, RunFolder
 
@@ -14,31 +14,33 @@ INITIAL, STATE = "initial.safetensors", "state.safetensors"
 class Checkpoints:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self._saved_seats: dict[str, Seat] | None = None
+        self._saved_clients: dict[str, ClientInfo] | None = None
 
-    def load(self) -> tuple[Charter, Progress, list[str]] | None:
+    def load(self) -> tuple[RunSetup, ServerState, list[str]] | None:
         """Return the run as last saved, with its warnings; None if it never opened."""
         place = self._folder.checkpoint
         if not (place / STATE).exists():
             return None
         stored = read_json(self._folder.path / TASK)
-        seats = {name: Seat.model_validate(seat) for name, seat in stored["clients"].items()}
+        clients = {
+            name: ClientInfo.model_validate(client) for name, client in stored["clients"].items()
+        }
         initial = ModelState(**read_tensors(place / INITIAL)[0])
-        charter = Charter(Task.model_validate(stored["task"]), initial, seats, stored["reach"])
-        self._saved_seats = dict(seats)
+        setup = RunSetup(Task.model_validate(stored["task"]), initial, clients, stored["reach"])
+        self._saved_clients = dict(clients)
         tensors, notes = read_tensors(place / STATE)
-        return charter, Progress(**notes["progress"] | tensors), notes["warnings"]
+        return setup, ServerState(**notes["progress"] | tensors), notes["warnings"]
 
-    def save(self, charter: Charter, progress: Progress, warnings: list[str]) -> None:
+    def save(self, setup: RunSetup, progress: ServerState, warnings: list[str]) -> None:
         place = self._folder.checkpoint
-        if self._saved_seats is None:
-            write_atomic(place / INITIAL, tensor_bytes(vars(charter.initial), {}))
-        if self._saved_seats != charter.seats:
-            self._saved_seats = dict(charter.seats)
-            clients = {name: seat.model_dump() for name, seat in charter.seats.items()}
-            task = charter.task.model_dump(mode="json")
+        if self._saved_clients is None:
+            write_atomic(place / INITIAL, tensor_bytes(vars(setup.initial), {}))
+        if self._saved_clients != setup.clients:
+            self._saved_clients = dict(setup.clients)
+            clients = {name: client.model_dump() for name, client in setup.clients.items()}
+            task = setup.task.model_dump(mode="json")
             write_json(
-                self._folder.path / TASK, {"task": task, "clients": clients, "reach": charter.reach}
+                self._folder.path / TASK, {"task": task, "clients": clients, "reach": setup.reach}
             )
         fields = dict(vars(progress))
         tensors = {name: fields.pop(name) for name in ("parameters", "buffers")}

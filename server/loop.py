@@ -15,14 +15,14 @@ from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.export import warnings_for
 from fedpareto.core.storage import tensor_bytes, write_atomic, write_json
 from fedpareto.strategies.catalogue import strategy_for
-from fedpareto.strategies.federation import Federation
-from fedpareto.strategies.progress import Progress
+from fedpareto.strategies.runtime.federation import Federation
+from fedpareto.strategies.state import ServerState
 
 from .checkpoint import Checkpoints
+from .diagnostics import RunDiagnostics, Warnings, review
 from .folder import METRICS, MODEL, SCORES, SUMMARY, RunFolder, as_line
 from .summary import summarise
 from .tensorboard import require_tensorboard, tensorboard
-from .watch import Warnings, Watch, review
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class _Loop:
         self._flush = flush
         self._strategy = strategy_for(experiment)
         self._checkpoints = Checkpoints(folder)
-        charter, progress, earlier = self._checkpoints.load() or (None, None, [])
+        setup, progress, earlier = self._checkpoints.load() or (None, None, [])
         warnings.texts[:] = dict.fromkeys(earlier + warnings.texts)
         if progress and progress.round == experiment.rounds:
             log.info(
@@ -76,10 +76,10 @@ class _Loop:
                 "are handed the final model.",
                 *(progress.round, experiment.timeout),
             )
-        self._strategy.federation = Federation(experiment, grid, folder.run, charter=charter)
-        self._charter = self._strategy.federation.charter
-        initial = self._charter.initial
-        self._progress = progress or Progress(0, initial.parameters, initial.buffers)
+        self._strategy.federation = Federation(experiment, grid, folder.run, setup=setup)
+        self._setup = self._strategy.federation.setup
+        initial = self._setup.initial
+        self._progress = progress or ServerState(0, initial.parameters, initial.buffers)
         self._proven = self._progress
         """The latest model whose losses were seen to be sound."""
 
@@ -104,7 +104,10 @@ class _Loop:
         converged = bool(history) and self._has_converged(history[-1])
         with ExitStack() as stack:
             metrics = stack.enter_context((folder.path / METRICS).open("a", encoding="utf-8"))
-            readers: list[Observer] = [Watch(experiment, self._charter), *filter(None, [observer])]
+            readers: list[Observer] = [
+                RunDiagnostics(experiment, self._setup),
+                *filter(None, [observer]),
+            ]
             if experiment.tensorboard:
                 readers.append(
                     stack.enter_context(tensorboard(folder.path, self._progress.round + 1))
@@ -129,7 +132,7 @@ class _Loop:
                     saved = time.perf_counter()
         self._save()
 
-    def _play_round(self) -> tuple[Progress, dict[str, Any]]:
+    def _play_round(self) -> tuple[ServerState, dict[str, Any]]:
         strategy, round = self._strategy, self._progress.round + 1
         attempt = 1
         while True:
@@ -144,7 +147,7 @@ class _Loop:
                 log.warning("Round %d is played again: %s", round, error)
                 attempt += 1
 
-    def _evaluate(self, progress: Progress) -> dict[str, Any]:
+    def _evaluate(self, progress: ServerState) -> dict[str, Any]:
         results = self._strategy.assess(progress, self._strategy.examine(progress))
         for name, why in self._strategy.federation.missed.items():
             if progress.accepted.get(name) == progress.round:
@@ -165,19 +168,19 @@ class _Loop:
     def _save(self) -> None:
         if self._flush:
             self._flush(self._progress.accepted)
-        self._checkpoints.save(self._charter, self._progress, self._warnings.texts)
+        self._checkpoints.save(self._setup, self._progress, self._warnings.texts)
 
     def _write_outcome(self, status: str) -> None:
         if status != "finished":
             self._save()
         kept = self._proven if status == "diverged" else self._progress
-        state = ModelState(kept.parameters, kept.buffers, self._charter.initial.frozen)
-        model = self._charter.task.layout.state_dict(state)
+        state = ModelState(kept.parameters, kept.buffers, self._setup.initial.frozen)
+        model = self._setup.task.layout.state_dict(state)
         write_atomic(self._folder.path / MODEL, tensor_bytes(model, {"round": kept.round}))
         history = self._folder.rewind(self._progress.round)
         summary = summarise(self._experiment, history)
         if status == "finished":
-            review(self._experiment, self._charter, self._progress, history, summary)
+            review(self._experiment, self._setup, self._progress, history, summary)
         write_json(
             self._folder.path / SUMMARY,
             {"status": status, **summary, "warnings": self._warnings.texts},

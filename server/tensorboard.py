@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedpareto.core.errors import UserError
-from fedpareto.strategies.adapter import numbers_in
+from fedpareto.strategies.runtime.adapter import numbers_in
 
 
 def require_tensorboard() -> Any:

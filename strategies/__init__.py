@@ -2,6 +2,6 @@
 
 from .ditto import Ditto, best_lambda
 from .fmgda import FMGDA, FSMGDA
-from .minnorm import min_norm
+from .maths.minnorm import min_norm
 
 __all__ = ["FMGDA", "FSMGDA", "Ditto", "best_lambda", "min_norm"]

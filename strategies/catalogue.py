@@ -2,10 +2,10 @@
 
 from fedpareto.core.settings import Experiment
 
-from .adapter import RoundStrategy
 from .ditto import Ditto, FedAvg, Local
 from .fair import FedMGDAPlus, QFedAvg, Term
 from .fmgda import FMGDA, FSMGDA, MGDA, SMGDA
+from .runtime.adapter import RoundStrategy
 
 _KINDS = (FMGDA, FSMGDA, MGDA, SMGDA, Ditto, FedAvg, Local, Term, QFedAvg, FedMGDAPlus)
 

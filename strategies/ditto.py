@@ -6,10 +6,10 @@ The server's side is FedAvg. The personal step is in `client/training/descent.py
 import statistics
 from typing import Any, ClassVar
 
-from .adapter import RoundStrategy
 from .aggregators import Averager
-from .progress import Progress, Step
-from .schedules import rates
+from .maths.schedules import rates
+from .runtime.adapter import RoundStrategy
+from .state import ServerState, Step
 from .tally import Tally
 
 
@@ -18,7 +18,7 @@ class FedAvg(RoundStrategy):
 
     name: ClassVar[str] = "fedavg"
 
-    def step(self, progress: Progress, replies: Tally) -> Step:
+    def step(self, progress: ServerState, replies: Tally) -> Step:
         experiment = self.experiment
         averager = Averager(
             ["the model"], experiment.strategy.aggregator, experiment.assumed_corrupt
@@ -46,7 +46,7 @@ class Local(RoundStrategy):
 
     name = "local"
 
-    def step(self, progress: Progress, replies: Tally) -> Step:
+    def step(self, progress: ServerState, replies: Tally) -> Step:
         for _ in replies:
             pass
         return Step(progress.parameters)

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .adapter import RoundStrategy
-from .minnorm import median_scales
-from .progress import Progress, Step
-from .schedules import Rates, rates
-from .simplex import minimise_quadratic
+from .maths.minnorm import median_scales
+from .maths.schedules import Rates, rates
+from .maths.simplex import minimise_quadratic
+from .runtime.adapter import RoundStrategy
+from .state import ServerState, Step
 from .tally import Tally
 
 
@@ -24,7 +24,7 @@ class _Reweighted(RoundStrategy):
     def _weigh(self, loss: float, difference: Tensor, step: Rates) -> tuple[float, float]:
         """Return log a_k and b_k."""
 
-    def step(self, progress: Progress, replies: Tally) -> Step:
+    def step(self, progress: ServerState, replies: Tally) -> Step:
         step = rates(self.experiment, progress.round + 1)
         total = torch.zeros_like(progress.parameters, dtype=torch.float64)
         divisor, highest = 0.0, -math.inf
@@ -69,7 +69,7 @@ class FedMGDAPlus(RoundStrategy):
 
     name = "fedmgda+"
 
-    def step(self, progress: Progress, replies: Tally) -> Step:
+    def step(self, progress: ServerState, replies: Tally) -> Step:
         differences = torch.cat([reply.updates for _, reply in replies]).double()
         scales = torch.from_numpy(median_scales((differences @ differences.T).numpy()))
         scaled = (differences * scales[:, None])[scales > 0]

@@ -6,13 +6,13 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor
 
-from .adapter import RoundStrategy
 from .aggregators import Averager
-from .gathering import Gathered, Sketched, Whole
+from .gathering import Jacobian, Sketched, Whole
 from .linesearch import backtrack
-from .progress import Progress, Step
-from .schedules import rates
-from .stationarity import measure, true_stationarity
+from .maths.schedules import rates
+from .maths.stationarity import measure, true_stationarity
+from .runtime.adapter import RoundStrategy
+from .state import ServerState, Step
 from .tally import Tally
 from .weighing import Weigher, Weighing
 
@@ -23,12 +23,12 @@ class FMGDA(RoundStrategy):
     name: ClassVar[str] = "fmgda"
     _full_batch: ClassVar[bool] = True
 
-    def step(self, progress: Progress, replies: Tally) -> Step:
+    def step(self, progress: ServerState, replies: Tally) -> Step:
         experiment, federation, round = self.experiment, self.federation, progress.round + 1
-        objectives, (local_lr, server_lr) = federation.charter.objectives, rates(experiment, round)
+        objectives, (local_lr, server_lr) = federation.setup.objectives, rates(experiment, round)
 
         # Δ_s: the average over the clients that hold objective s.
-        updates: Gathered
+        updates: Jacobian
         if experiment.strategy.sketch:
             updates = Sketched(round, federation, replies, self._private())
         else:
@@ -66,7 +66,7 @@ class FMGDA(RoundStrategy):
             "private": self._private() if settings.sketch else [],
         }
 
-    def extras(self, progress: Progress) -> dict[str, float]:
+    def extras(self, progress: ServerState) -> dict[str, float]:
         if not self.experiment.strategy.true_stationarity:
             return {}
         return true_stationarity(self.experiment, self.federation, progress)
@@ -77,10 +77,15 @@ class FMGDA(RoundStrategy):
 
     def _private(self) -> list[bool]:
         own_heads = self.experiment.strategy.heads == "own"
-        return [own_heads and flag for flag in self.federation.charter.private()]
+        return [own_heads and flag for flag in self.federation.setup.private()]
 
     def _step_size(
-        self, progress: Progress, replies: Tally, updates: Gathered, weighing: Weighing, d: Tensor
+        self,
+        progress: ServerState,
+        replies: Tally,
+        updates: Jacobian,
+        weighing: Weighing,
+        d: Tensor,
     ) -> float:
         return rates(self.experiment, progress.round + 1).server
 
@@ -104,7 +109,12 @@ class MGDA(FMGDA):
     name = "mgda"
 
     def _step_size(
-        self, progress: Progress, replies: Tally, updates: Gathered, weighing: Weighing, d: Tensor
+        self,
+        progress: ServerState,
+        replies: Tally,
+        updates: Jacobian,
+        weighing: Weighing,
+        d: Tensor,
     ) -> float:
         falls = updates.gram @ weighing.coefficients + updates.own_squares
         slopes = dict(zip(updates.objectives, falls.tolist(), strict=True))

@@ -5,16 +5,16 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from fedpareto.core.messages import Combination, Combine, Update
+from fedpareto.core.protocol.messages import Combination, Combine, Update
 from fedpareto.core.sketch import shared_buckets
 
 from .aggregators import Averager
-from .federation import Federation
-from .minnorm import Floats
+from .maths.minnorm import Floats
+from .runtime.federation import Federation
 from .tally import Tally
 
 
-class Gathered(ABC):
+class Jacobian(ABC):
     """`gram` covers the shared parameters; `own_squares` is each ‖Δ_s‖² on the private ones."""
 
     objectives: list[str]
@@ -33,15 +33,15 @@ class Gathered(ABC):
         self.own_squares = private.square().sum(1).numpy()
 
 
-class Whole(Gathered):
+class Whole(Jacobian):
     def __init__(
         self, averager: Averager, federation: Federation, tally: Tally, private: list[bool]
     ) -> None:
-        charter = federation.charter
+        setup = federation.setup
         for name, reply in tally:
             _add(averager, tally, name, reply)
         self.objectives, self._updates = averager.result()
-        self._mask = charter.task.layout.parameters.mask(private) if any(private) else None
+        self._mask = setup.task.layout.parameters.mask(private) if any(private) else None
         if self._mask is None:
             self._measure(self._updates, self._updates[:, :0])
         else:
@@ -54,7 +54,7 @@ class Whole(Gathered):
         return torch.where(self._mask, own * self._updates.sum(0), direction)
 
 
-class Sketched(Gathered):
+class Sketched(Jacobian):
     """The clients keep their updates, and each returns its own part of the combination."""
 
     def __init__(
@@ -90,9 +90,7 @@ class Sketched(Gathered):
                 own=[own * part for part in parts.values()],
                 private=self._private,
             )
-        direction = torch.zeros(
-            len(self._federation.charter.initial.parameters), dtype=torch.float64
-        )
+        direction = torch.zeros(len(self._federation.setup.initial.parameters), dtype=torch.float64)
         for _, combination in self._federation.ask(requests, Combination):
             direction += combination.update
         self._tally.require_quorum()
@@ -103,7 +101,7 @@ class Sketched(Gathered):
         return None
 
     def _average(self) -> None:
-        averager = Averager(self._federation.charter.objectives, "mean")
+        averager = Averager(self._federation.setup.objectives, "mean")
         for name, reply in self._replies.items():
             _add(averager, self._tally, name, reply)
         self.objectives, sketches = averager.result()

@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from fedpareto.core.messages import Losses, Probe
+from fedpareto.core.protocol.messages import Losses, Probe
 
-from .federation import Federation
-from .minnorm import Floats
-from .progress import Progress
+from .maths.minnorm import Floats
+from .runtime.federation import Federation
+from .state import ServerState
 from .tally import Tally
 
 ARMIJO = 0.1
@@ -19,7 +19,7 @@ MOST_HALVINGS = 24
 
 def backtrack(
     federation: Federation,
-    progress: Progress,
+    progress: ServerState,
     tally: Tally,
     direction: Tensor,
     slopes: dict[str, float],
@@ -49,12 +49,12 @@ def backtrack(
         tally.require_quorum()
         if not all(total.values()):
             break  # an objective's last holder is gone, so no step is known to be safe
-        charter = federation.charter
+        setup = federation.setup
         shrinkage = progress.parameters.double().square() - moved.double().square()
-        by_tensor = [float(view.sum()) for view in charter.task.layout.parameters.views(shrinkage)]
+        by_tensor = [float(view.sum()) for view in setup.task.layout.parameters.views(shrinkage)]
         falls = [
             fall[name] / total[name]
-            + weight_decay / 2 * sum(by_tensor[at] for at in charter.reach[name])
+            + weight_decay / 2 * sum(by_tensor[at] for at in setup.reach[name])
             for name in slopes
         ]
         if all(map(math.isfinite, falls)) and np.all(conditions @ falls >= size * due):

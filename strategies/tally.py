@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from torch import Tensor
 
 from fedpareto.core.errors import Diverged, NoQuorum, listing, printable
-from fedpareto.core.messages import Update
+from fedpareto.core.protocol.messages import Update
 from fedpareto.core.settings import Experiment
 
 from .aggregators import Averager
-from .federation import Federation
-from .federation.checks import NOT_FINITE
+from .runtime.checks import NOT_FINITE
+from .runtime.federation import Federation
 
 log = logging.getLogger(__name__)
 
@@ -68,8 +68,8 @@ class Tally:
         """How much a client counts in a mean."""
         if not self._by_rows:
             return 1.0
-        seat = self._federation.charter.seats[name]
-        return seat.rows if objective is None else seat.labelled[objective]
+        client = self._federation.setup.clients[name]
+        return client.rows if objective is None else client.labelled[objective]
 
     def buffers(self, before: Tensor) -> Tensor:
         return self._buffers.result()[1][0].to(before.dtype) if len(before) else before
@@ -82,7 +82,7 @@ class Tally:
                 weight, total = self.weight(name, objective), sums.setdefault(objective, [0.0, 0.0])
                 total[0] += weight * loss
                 total[1] += weight
-        objectives = self._federation.charter.objectives
+        objectives = self._federation.setup.objectives
         return {name: sums[name][0] / sums[name][1] for name in objectives if name in sums}
 
     def trusted_losses(self, objectives: Sequence[str]) -> dict[str, float]:

@@ -12,10 +12,10 @@ from fedpareto.core.errors import UserError, blamed_on
 from fedpareto.core.imports import resolve
 from fedpareto.core.settings import Experiment
 
-from .gathering import Gathered
-from .minnorm import Floats, median_scales
-from .rules import RULES, Aim, State
-from .schedules import rates
+from .gathering import Jacobian
+from .maths.minnorm import Floats, median_scales
+from .maths.schedules import rates
+from .rules import RULES, RuleContext, State
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Weigher:
         self,
         round: int,
         objectives: Sequence[str],
-        updates: Gathered,
+        updates: Jacobian,
         losses: Mapping[str, float],
         state: State,
     ) -> Weighing:
@@ -56,7 +56,7 @@ class Weigher:
             name: f for (name, f), part in zip(losses.items(), taking_part, strict=True) if part
         }
         step, elapsed = rates(experiment, round).server * steps, (round - 1) / experiment.rounds
-        aim = Aim(experiment.strategy, objectives, step, elapsed, self._utility)
+        aim = RuleContext(experiment.strategy, objectives, step, elapsed, self._utility)
         rule = partial(self._built_in, aim) if self._built_in else self._call_own
         weights = np.zeros(len(gram))
         weights[taking_part], state = rule(scaled, seen, state)

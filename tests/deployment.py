@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from fedpareto import Experiment
-from fedpareto.server.provision import provision
+from fedpareto.server.credentials.provision import provision
 from tests.problems import as_file, history_of
 from tests.processes import free_port, wait_until
 
@@ -52,7 +52,7 @@ import fedpareto.report
 fedpareto.report.write_report = lambda folder: None
 """
 ANNOUNCING = """
-from fedpareto.server.session import Session
+from fedpareto.server.grpc.session import Session
 converse = Session.converse
 def announce(self, *rest):
     print("dialled:", self.name, flush=True)
@@ -67,14 +67,14 @@ def in_round(round, action):
     """A client's prelude: act on `reply` once its training in that round is done and saved."""
     return f"""
 import os, signal, time, torch
-from fedpareto.client.member import Member
-finish = Member.finish
+from fedpareto.client.client import Client
+finish = Client.finish
 def broken(self, plan, outcomes):
     reply = finish(self, plan, outcomes)
     if plan.request.round == {round}:
         {action}
     return reply
-Member.finish = broken
+Client.finish = broken
 """
 
 

@@ -11,24 +11,24 @@ from pathlib import Path
 
 import tomli_w
 
-from ..client.training.bench import choose_device
+from ..client.training.runtime import choose_device
 from ..core.errors import FedparetoError, UserError
 from ..core.settings import Experiment
 from ..core.settings.export import to_toml
 from ..core.storage import read_json
-from ..inspection import inspect
 from ..server.folder import CLIENTS, SUMMARY, RunFolder
 from ..server.loop import Observer
 from .children import Children, require_processes
+from .inspection import inspect
 
 log = logging.getLogger(__name__)
 
 HOST = "127.0.0.1"
 START_SECONDS = 120
 _COMPONENTS = """
-from fedpareto import Experiment
-from fedpareto.client import client_app
-from fedpareto.server import server_app
+from .. import Experiment
+from ..client import client_app
+from ..server import server_app
 
 experiment = Experiment({file!r})
 client = client_app(experiment, {clients!r})

@@ -6,13 +6,13 @@ from pathlib import Path
 from flwr.app import Message
 
 from ..client.buffered_state import BufferedState
-from ..client.member import Member, Plan
-from ..client.responder import Responder
+from ..client.client import Client, Plan
+from ..client.handler import MessageHandler
 from ..client.site import Host, Permissions
-from ..core import records
-from ..core.flower import NamedGrid
-from ..core.messages import Train
 from ..core.names import folder_name
+from ..core.protocol import encoding
+from ..core.protocol.flower import NamedGrid
+from ..core.protocol.messages import Train
 from ..core.settings import Experiment
 from ..server.folder import CLIENTS, RunFolder
 from ..server.loop import Observer, serve
@@ -39,17 +39,17 @@ class MemoryGrid(NamedGrid):
             name: BufferedState(folder / folder_name(name), name, originals)
             for name in experiment.client_names or ()
         }
-        self._responders = {
-            node: Responder(name, self.host, state)
+        self._handlers = {
+            node: MessageHandler(name, self.host, state)
             for node, (name, state) in enumerate(self._states.items(), FIRST_NODE)
         }
         self._stashing: list[BufferedState] = []
 
     def get_node_ids(self) -> Iterable[int]:
-        return self._responders.keys()
+        return self._handlers.keys()
 
     def name_of(self, node_id: int) -> str:
-        return self._responders[node_id].name
+        return self._handlers[node_id].name
 
     def flush(self, accepted: Mapping[str, int]) -> None:
         for name, round in accepted.items():
@@ -58,21 +58,21 @@ class MemoryGrid(NamedGrid):
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterator[Message]:
-        wave: list[tuple[Message, Member, Plan]] = []
+        wave: list[tuple[Message, Client, Plan]] = []
         size, new_round = 0, True
         for message in messages:
-            responder = self._responders[message.metadata.dst_node_id]
-            request = records.decode_request(message.content)
+            handler = self._handlers[message.metadata.dst_node_id]
+            request = encoding.decode_request(message.content)
             if not isinstance(request, Train):
-                yield Message(records.encode(responder.answer(request)), reply_to=message)
+                yield Message(encoding.encode(handler.answer(request)), reply_to=message)
                 continue
             while new_round and self._stashing:
                 self._stashing.pop().drop_stash()
             new_round = False
             if request.sketch:
-                self._stashing.append(self._states[responder.name])
-            member = responder.member(request)
-            wave.append((message, member, plan := member.plan(request)))
+                self._stashing.append(self._states[handler.name])
+            client = handler.client(request)
+            wave.append((message, client, plan := client.plan(request)))
             size += len(plan.lanes) * request.parameters.nbytes
             if size >= WAVE_BYTES:
                 yield from _train(wave)
@@ -80,11 +80,11 @@ class MemoryGrid(NamedGrid):
         yield from _train(wave)
 
 
-def _train(wave: list[tuple[Message, Member, Plan]]) -> Iterator[Message]:
+def _train(wave: list[tuple[Message, Client, Plan]]) -> Iterator[Message]:
     if not wave:
         return
     trainer = wave[0][1].trainer
     outcomes = iter(trainer.run([lane for _, _, plan in wave for lane in plan.lanes]))
-    for message, member, plan in wave:
-        reply = member.finish(plan, [next(outcomes) for _ in plan.lanes])
-        yield Message(records.encode(reply), reply_to=message)
+    for message, client, plan in wave:
+        reply = client.finish(plan, [next(outcomes) for _ in plan.lanes])
+        yield Message(encoding.encode(reply), reply_to=message)

@@ -10,10 +10,10 @@ from ..core.errors import FedparetoError, UserError
 from ..core.names import folder_name
 from ..core.settings import Experiment
 from ..data.sources import SOURCES, Access
+from ..server.credentials.provision import provision
 from ..server.folder import CLIENTS, RunFolder
-from ..server.grpc_grid import GrpcGrid
+from ..server.grpc.grid import GrpcGrid
 from ..server.loop import Observer, serve
-from ..server.provision import provision
 from .children import Children, require_processes
 
 HOST = "127.0.0.1"

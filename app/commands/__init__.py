@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
+from ..backends.stopping import Stopped, stop_on_signals
 from ..core.errors import FedparetoError
-from ..stopping import Stopped, stop_on_signals
-from ..terminal import complain, say, speaking
+from ..report.terminal import complain, say, speaking
 from . import deploying, preparing, studying, training
 
 app = typer.Typer(

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..backends.stopping import Stopped, stop_after
 from ..core.errors import UserError
 from ..core.names import valid_name
-from ..stopping import Stopped, stop_after
-from ..terminal import complain, progress, say
+from ..report.terminal import complain, progress, say
 from .options import ExperimentFile, Out, Resume, Set
 from .training import concluding
 
@@ -40,7 +40,7 @@ def provision(
     days: Annotated[int, typer.Option(min=1, max=3650, help="How long certificates last.")] = 365,
 ) -> None:
     """Write credentials for mutual TLS."""
-    from ..server import provision as folders
+    from ..server.credentials import provision as folders
 
     changed = folders.provision(
         out, host or [], client or [], remove=remove or [], renew=renew, days=days
@@ -70,7 +70,7 @@ def server(
     own = _credentials(credentials, insecure, "server")
     from ..report import reporting
     from ..server.folder import RunFolder
-    from ..server.grpc_grid import GrpcGrid
+    from ..server.grpc.grid import GrpcGrid
     from ..server.loop import serve
 
     with (
@@ -109,7 +109,7 @@ def client(
         raise UserError(f"--data: {data} does not exist.")
     name = _client_name(own, name)
     from ..client.connection import take_part
-    from ..client.responder import Responder
+    from ..client.handler import MessageHandler
     from ..client.site import Host, Permissions
     from ..client.state import MODEL, StateFolder
     from ..data.sources import Access
@@ -120,7 +120,7 @@ def client(
         with folder.claim():
             if (state / MODEL).exists():
                 say(f"{state} holds a finished run, and can only rejoin that one to add rounds.")
-            take_part(server, Responder(name, host, folder), own)
+            take_part(server, MessageHandler(name, host, folder), own)
     except Stopped:
         say("Stopped. The same command rejoins the run.")
         raise

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ..core.errors import UserError, suggest
-from ..terminal import say
+from ..report.terminal import say
 from .options import ExperimentFile, Set
 
 TEMPLATES = {
@@ -36,7 +36,7 @@ def init(
         raise UserError("To draft from files: fedpareto init table FILE... [--label COLUMN].")
     text = TEMPLATES[template].read_text(encoding="utf-8")
     if template == "table":
-        from ..drafting import draft, example
+        from ..tables.drafting import draft, example
 
         text = draft(text, files, label or [], out.parent) if files else example(text)
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -58,7 +58,7 @@ def check(
     from ..core.settings.experiment import load_experiment
 
     settings = load_experiment(experiment, set_ or [])
-    from .. import checking
+    from ..tables import checking
 
     if data is None:
         checking.check(settings)

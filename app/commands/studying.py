@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ..terminal import say
+from ..report.terminal import say
 from .options import ExperimentFile, Set
 
 StudyOut = Annotated[

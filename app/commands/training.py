@@ -9,8 +9,8 @@ from typing import Annotated
 
 import typer
 
-from ..stopping import Stopped
-from ..terminal import say, show_summary
+from ..backends.stopping import Stopped
+from ..report.terminal import say, show_summary
 from .options import ExperimentFile, Out, Resume, Set
 from .preparing import TEMPLATES
 

@@ -1,22 +1,22 @@
-"""report.html: one self-contained page for a run, a comparison or a front."""
+"""Results for people: report.html, and the terminal, which must start without torch."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from ..core.errors import UserError
-from ..core.storage import write_atomic
-from ..server.folder import SUMMARY, TASK
 
 __all__ = ["reporting", "write_report"]
 
 
 def write_report(folder: Path) -> Path:
-    from ..tabulation import COMPARISON
+    from ..core.storage import write_atomic
+    from ..server.folder import TASK
     from .comparison import comparison_page
     from .front import FRONT, front_page
     from .page import render
     from .run import run_page
+    from .tabulation import COMPARISON
 
     for manifest, build in ((TASK, run_page), (COMPARISON, comparison_page), (FRONT, front_page)):
         if (folder / manifest).is_file():
@@ -28,6 +28,7 @@ def write_report(folder: Path) -> Path:
 @contextmanager
 def reporting(folder: Path) -> Iterator[None]:
     """Write a run's report after the block, however it ends, if the block left an outcome."""
+    from ..server.folder import SUMMARY
 
     def stamp() -> int | None:
         return (folder / SUMMARY).stat().st_mtime_ns if (folder / SUMMARY).is_file() else None

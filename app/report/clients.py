@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from matplotlib import ticker
 
-from ..outcome import MODELS, Result, number
 from .drawing import MOST_NAMES, heat_map, name_ticks, over_rounds, short
+from .outcome import MODELS, Result, number
 from .page import COLOURS, Chart, Grid, canvas
 
 FEW = 12
@@ -65,16 +65,18 @@ def spread(scores: Mapping[str, Any], top: Sequence[Result]) -> Iterator[Chart]:
     yield Chart("Each client", f"The {model} model's mean over a client's objectives.", figure)
 
 
-def holdings(seats: Mapping[str, Any], objectives: list[str]) -> Chart:
-    rows = [[seat["labelled"].get(name, np.nan) for seat in seats.values()] for name in objectives]
-    figure, axes = heat_map(np.array(rows), objectives, "training rows", (0, len(seats) - 1))
-    name_ticks(axes.xaxis, list(seats), FEW)
+def holdings(clients: Mapping[str, Any], objectives: list[str]) -> Chart:
+    rows = [
+        [client["labelled"].get(name, np.nan) for client in clients.values()] for name in objectives
+    ]
+    figure, axes = heat_map(np.array(rows), objectives, "training rows", (0, len(clients) - 1))
+    name_ticks(axes.xaxis, list(clients), FEW)
     for at in range(1, len(objectives)):
         axes.axhline(at - 0.5, color="white")
-    for at in range(1, len(seats) * (len(seats) <= MOST_NAMES)):
+    for at in range(1, len(clients) * (len(clients) <= MOST_NAMES)):
         axes.axvline(at - 0.5, color="white")
-    axes.tick_params("x", labelrotation=40 if len(seats) > 4 else 0, labelrotation_mode="xtick")
-    caption = f"The matrix A, for {len(seats):,} clients. A blank means not held."
+    axes.tick_params("x", labelrotation=40 if len(clients) > 4 else 0, labelrotation_mode="xtick")
+    caption = f"The matrix A, for {len(clients):,} clients. A blank means not held."
     return Chart("Who holds which objective", caption, figure)
 
 
@@ -105,7 +107,7 @@ def absences(history: Sequence[Mapping[str, Any]]) -> Iterator[Chart]:
 
 
 def table(
-    seats: Mapping[str, Any],
+    clients: Mapping[str, Any],
     scores: Mapping[str, Any],
     top: Sequence[Result],
     history: Sequence[Mapping[str, Any]],
@@ -114,11 +116,11 @@ def table(
     missed = Counter(name for line in history for name in line.get("missed", ()))
     rows = [
         [
-            name + " (corrupt)" * seat["corrupt"],
-            *(f"{count:,}" for count in (seat["rows"], len(seat["labelled"]), missed[name])),
+            name + " (corrupt)" * client["corrupt"],
+            *(f"{count:,}" for count in (client["rows"], len(client["labelled"]), missed[name])),
             *(number(values.get(name)) for values in means.values()),
         ]
-        for name, seat in seats.items()
+        for name, client in clients.items()
     ]
     header = [
         "client",

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ..outcome import MODELS, Result, headlines, number
 from ..server.folder import RunFolder
-from ..tabulation import Cell, read_cells, table_of
 from .drawing import Series, legend, over_rounds, thinned
+from .outcome import MODELS, Result, headlines, number
 from .page import COLOURS, Chart, Grid, Page, canvas
 from .run import History, evaluated, series_by_name, shareable_settings
+from .tabulation import Cell, read_cells, table_of
 
 DASHES, MARKERS = ("-", "--", ":", "-."), "os^DvP"
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from ..core.storage import read_json
-from ..outcome import number
 from ..server.folder import SUMMARY
 from .drawing import legend, name_ticks, short
+from .outcome import number
 from .page import COLOURS, Chart, Grid, Page, canvas
 from .run import shareable_settings
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from ..core.settings import Experiment
 from ..core.storage import read_json
-from ..outcome import MODELS, Result, byte_size, headlines, number, results, sentence
 from ..server.checkpoint import saved_warnings
 from ..server.folder import EXPERIMENT, SCORES, SUMMARY, TASK, RunFolder
 from ..server.summary import summarise
 from . import clients
 from .drawing import MOST_POINTS, Series, curves, heat_map, over_rounds
+from .outcome import MODELS, Result, byte_size, headlines, number, results, sentence
 from .page import COLOURS, Chart, Grid, Page
 
 History = Sequence[Mapping[str, Any]]

@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
+from ..backends.stopping import Stopped, stop_after, stop_on_signals
 from ..core.errors import Diverged, FedparetoError, UserError
 from ..core.settings import Experiment
 from ..core.settings.export import given
 from ..core.storage import draft_of, is_vacant, read_json
+from ..report.terminal import complain, say
 from ..running import run
 from ..server.folder import SUMMARY, RunFolder
-from ..stopping import Stopped, stop_after, stop_on_signals
-from ..terminal import complain, say
 
 MAX_RUNS = 10_000
 

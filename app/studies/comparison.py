@@ -7,16 +7,16 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from ..backends.inspection import with_clients
 from ..core.errors import UserError
 from ..core.settings.experiment import load_experiment
 from ..core.settings.export import changed
 from ..core.settings.overrides import split_assignment, split_values
 from ..core.storage import write_json
-from ..inspection import with_clients
 from ..report import write_report
-from ..spreadsheets import write_csv
-from ..tabulation import COMPARISON, FIGURES, Cell, read_cells, table_of
-from ..terminal import say, show_table
+from ..report.tabulation import COMPARISON, FIGURES, Cell, read_cells, table_of
+from ..report.terminal import say, show_table
+from ..tables.spreadsheets import write_csv
 from .batch import MAX_RUNS, claim_study, run_all, unfinished
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .. import pareto
+from ..backends.inspection import inspect, with_clients
 from ..core.errors import UserError, listing
 from ..core.seeds import generator
 from ..core.settings import Experiment
@@ -16,14 +17,13 @@ from ..core.settings.export import changed
 from ..core.settings.overrides import parse_value, split_assignment
 from ..core.settings.sections import MULTI_GRADIENT
 from ..core.storage import read_json, write_json
-from ..inspection import inspect, with_clients
-from ..outcome import number
 from ..report import write_report
 from ..report.front import FRONT, table_of
+from ..report.outcome import number
+from ..report.terminal import say, show_table
 from ..server.folder import EXPERIMENT, SUMMARY
 from ..server.summary import final_losses
-from ..strategies.minnorm import Floats
-from ..terminal import say, show_table
+from ..strategies.maths.minnorm import Floats
 from .batch import claim_study, run_all, unfinished
 
 SWEEPABLE = ("chebyshev", "wc-mgda", "linear", "global-criterion")

@@ -10,9 +10,9 @@ from torch.utils._pytree import tree_map_only
 from fedpareto.core.errors import UserError
 from fedpareto.core.losses import ROW_LOSSES, prediction_of
 
-from .bench import Bench
+from .batches import BatchLoader, Piece
 from .descent import Gradients
-from .feed import Feed, Piece
+from .runtime import ModelRuntime
 
 
 class Differentiator:
@@ -23,16 +23,16 @@ class Differentiator:
 
     def __init__(
         self,
-        bench: Bench,
-        feed: Feed,
+        runtime: ModelRuntime,
+        loader: BatchLoader,
         objectives: Sequence[str],
         parameters: Sequence[Tensor],
         forward: Callable[..., Any],
         *,
         stacked: bool,
     ) -> None:
-        self._bench = bench
-        self._feed = feed
+        self._runtime = runtime
+        self._loader = loader
         self._objectives = objectives
         self._parameters = parameters
         self._forward = forward
@@ -42,8 +42,8 @@ class Differentiator:
 
     def __call__(self, step: int) -> Gradients:
         total: Gradients = [None] * len(self._parameters)
-        for piece in self._feed.pieces(step):
-            output = self._forward(piece, *self._bench.arguments(piece.batch, self._objectives))
+        for piece in self._loader.pieces(step):
+            output = self._forward(piece, *self._runtime.arguments(piece.batch, self._objectives))
             losses = [self._loss(name, output, piece) for name in self._objectives]
             if step == 0:
                 self.first_losses.append(torch.stack(losses, -1).detach())
@@ -55,8 +55,8 @@ class Differentiator:
 
     def _loss(self, name: str, output: Any, piece: Piece) -> Tensor:
         """Return each lane's part of its mean loss that falls on this piece."""
-        if name in self._bench.custom:
-            loss = self._bench.custom[name].loss
+        if name in self._runtime.custom:
+            loss = self._runtime.custom[name].loss
             if self._stacked:
                 batch = tree_map_only(Tensor, lambda t: t.unflatten(0, piece.shape), piece.batch)
                 value: Tensor = torch.vmap(loss)(output, batch)
@@ -67,7 +67,7 @@ class Differentiator:
             return value.reshape(piece.shape[0]) * (piece.shape[1] * piece.share)
         prediction = prediction_of(output, name).reshape(*piece.shape, -1)
         label = piece.batch[1][name].view(piece.shape).to(prediction.dtype)
-        row_loss = ROW_LOSSES[self._bench.task.specs[name].kind]
+        row_loss = ROW_LOSSES[self._runtime.task.specs[name].kind]
         if name in piece.weights:
             return (row_loss(prediction, label.nan_to_num()) * piece.weights[name]).sum(-1)
         return row_loss(prediction, label).sum(-1) * piece.share

@@ -24,7 +24,7 @@ class Recipe(NamedTuple):
 class Lane:
     """`batches` has a row of positions in `rows` for each step, or one row for all steps.
 
-    With an `anchor`, each step also pulls the parameters toward it, by `pull`.
+    With an `anchor`, each step also ditto_lambdas the parameters toward it, by `pull`.
     """
 
     recipe: Recipe

@@ -6,62 +6,62 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .bench import Bench
+from .batches import BatchLoader, Piece
 from .descent import descend
-from .feed import Feed, Piece
 from .gradients import Differentiator
 from .lanes import Lane
+from .runtime import ModelRuntime
 from .stacking import stacked_forward
 
 Block = tuple[Tensor, Tensor, Tensor]
 """The vectors, buffers and first losses of some lanes, one row each, still on the device."""
 
 
-def run_alone(bench: Bench, lane: Lane) -> Block:
-    recipe, segment = lane.recipe, bench.layout.parameters
-    replica = bench.load(lane.parameters, lane.buffers, training=True)
+def run_alone(runtime: ModelRuntime, lane: Lane) -> Block:
+    recipe, segment = lane.recipe, runtime.layout.parameters
+    replica = runtime.load(lane.parameters, lane.buffers, training=True)
     gradients = Differentiator(
-        bench,
-        Feed(bench, [lane]),
+        runtime,
+        BatchLoader(runtime, [lane]),
         recipe.objectives,
         replica.parameters,
         lambda _, *arguments: replica.module(*arguments),
         stacked=False,
     )
-    vector = torch.zeros(segment.size, dtype=segment.dtype, device=bench.device)
+    vector = torch.zeros(segment.size, dtype=segment.dtype, device=runtime.device)
     views, anchors = segment.views(vector), None
     if lane.anchor is not None:
         pull = vector.new_full((), lane.pull)
-        anchors = [(w, pull) for w in segment.views(bench.to_device(lane.anchor))]
+        anchors = [(w, pull) for w in segment.views(runtime.to_device(lane.anchor))]
     totals = views if recipe.sum_gradients else None
-    decay = bench.experiment.local.weight_decay
+    decay = runtime.experiment.local.weight_decay
     descend(replica.parameters, gradients, recipe, decay, totals, anchors)
     if totals is None:
         torch._foreach_copy_(views, [tensor.detach() for tensor in replica.parameters])
-    buffers = bench.layout.buffers.pack(replica.buffers())
+    buffers = runtime.layout.buffers.pack(replica.buffers())
     return vector[None], buffers[None], torch.stack(gradients.first_losses).sum(0)
 
 
-def run_stacked(bench: Bench, lanes: Sequence[Lane]) -> Block:
+def run_stacked(runtime: ModelRuntime, lanes: Sequence[Lane]) -> Block:
     """The lanes share a recipe, their buffers and any anchor, and the model changes no buffer."""
-    first, segment = lanes[0], bench.layout.parameters
-    module = bench.load(None, first.buffers, training=True).module
+    first, segment = lanes[0], runtime.layout.parameters
+    module = runtime.load(None, first.buffers, training=True).module
     starts = [lane.parameters for lane in lanes]
     if all(start is first.parameters for start in starts):
-        stack = bench.to_device(first.parameters).repeat(len(lanes), 1)
+        stack = runtime.to_device(first.parameters).repeat(len(lanes), 1)
     else:
-        stack = bench.to_device(torch.stack(starts))
+        stack = runtime.to_device(torch.stack(starts))
     parameters = [view.detach().requires_grad_() for view in segment.views(stack)]
     named = {slot.name: tensor for slot, tensor in zip(segment.slots, parameters, strict=True)}
 
-    model = stacked_forward(module, named, tied=bool(bench.layout.aliases))
+    model = stacked_forward(module, named, tied=bool(runtime.layout.aliases))
 
     def forward(piece: Piece, x: Tensor, *rest: Any) -> Any:
         return model(x.unflatten(0, piece.shape), *rest)
 
     recipe = first.recipe
     gradients = Differentiator(
-        bench, Feed(bench, lanes), recipe.objectives, parameters, forward, stacked=True
+        runtime, BatchLoader(runtime, lanes), recipe.objectives, parameters, forward, stacked=True
     )
     vectors, totals, anchors = stack, None, None
     if recipe.sum_gradients:
@@ -69,9 +69,11 @@ def run_stacked(bench: Bench, lanes: Sequence[Lane]) -> Block:
         totals = segment.views(vectors)
     anchor = next((lane.anchor for lane in lanes if lane.anchor is not None), None)
     if anchor is not None:
-        pulls = bench.to_device(torch.tensor([lane.pull for lane in lanes], dtype=stack.dtype))
-        views = segment.views(bench.to_device(anchor))
-        anchors = [(w, pulls.view(-1, *[1] * w.dim())) for w in views]
-    descend(parameters, gradients, recipe, bench.experiment.local.weight_decay, totals, anchors)
+        ditto_lambdas = runtime.to_device(
+            torch.tensor([lane.pull for lane in lanes], dtype=stack.dtype)
+        )
+        views = segment.views(runtime.to_device(anchor))
+        anchors = [(w, ditto_lambdas.view(-1, *[1] * w.dim())) for w in views]
+    descend(parameters, gradients, recipe, runtime.experiment.local.weight_decay, totals, anchors)
     buffers = first.buffers.expand(len(lanes), -1)
     return vectors, buffers, torch.stack(gradients.first_losses).sum(0)

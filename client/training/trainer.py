@@ -12,23 +12,23 @@ from fedpareto.core.layout import ModelState
 from fedpareto.core.seeds import torch_seeded
 from fedpareto.data.rows import Rows
 
-from .bench import Bench
 from .lanes import Lane, Outcome
+from .probe import Traits, probe_model
 from .runners import Block, run_alone, run_stacked
-from .trial import Traits, try_out
+from .runtime import ModelRuntime
 
 STACK_BYTES = {"cpu": 8 * 2**20, "cuda": 512 * 2**20}
 """How much of parameters and inputs one stack holds. On a CPU, more only falls out of the cache."""
 
 
 class Trainer:
-    def __init__(self, bench: Bench) -> None:
-        self.bench = bench
+    def __init__(self, runtime: ModelRuntime) -> None:
+        self.runtime = runtime
         self._traits: dict[str, Traits] = {}
 
     def traits(self, objective: str, state: ModelState, rows: Rows) -> Traits:
         if objective not in self._traits:
-            self._traits[objective] = try_out(self.bench, objective, state, rows)
+            self._traits[objective] = probe_model(self.runtime, objective, state, rows)
         return self._traits[objective]
 
     def run(self, lanes: Sequence[Lane]) -> list[Outcome]:
@@ -36,7 +36,7 @@ class Trainer:
         jobs = self._jobs(lanes)
         cores = torch.get_num_threads()
         # Lanes that draw random numbers take turns, since torch has one generator for all threads.
-        side_by_side = self.bench.device.type == "cpu" and not any(map(self._is_random, lanes))
+        side_by_side = self.runtime.device.type == "cpu" and not any(map(self._is_random, lanes))
         work = [[lanes[at] for at in job] for job in jobs]
         if side_by_side and len(jobs) >= cores > 1:
             blocks = list(_workers(cores).map(self._run_job, work))
@@ -52,12 +52,12 @@ class Trainer:
     def _run_job(self, lanes: Sequence[Lane]) -> Block:
         with torch.enable_grad():
             if len(lanes) > 1:
-                return run_stacked(self.bench, lanes)
+                return run_stacked(self.runtime, lanes)
             [lane] = lanes
             step = f"A step of {lane.client}, on a batch of {lane.batches.shape[1]},"
             seeded = torch_seeded(*lane.seed) if self._is_random(lane) else nullcontext()
             with blamed_on(step, DataError), seeded:
-                return run_alone(self.bench, lane)
+                return run_alone(self.runtime, lane)
 
     def _is_random(self, lane: Lane) -> bool:
         random = any(self._traits[name].random for name in lane.recipe.objectives)
@@ -65,17 +65,17 @@ class Trainer:
 
     def _jobs(self, lanes: Sequence[Lane]) -> list[list[int]]:
         """Group the lanes' positions into stacks; a lane that cannot be stacked goes alone."""
-        bench = self.bench
-        on_cpu = bench.device.type == "cpu"
-        if not bench.experiment.local.stack or (on_cpu and bench.convolutional):
+        runtime = self.runtime
+        on_cpu = runtime.device.type == "cpu"
+        if not runtime.experiment.local.stack or (on_cpu and runtime.convolutional):
             return [[at] for at in range(len(lanes))]
         groups: dict[object, list[int]] = {}
         for at, lane in enumerate(lanes):
             groups.setdefault(self._kinship(lane) or at, []).append(at)
         jobs = []
         for group in groups.values():
-            rows = min(max(lanes[at].batches.shape[1] for at in group), bench.piece_rows)
-            lane_bytes = 4 * (bench.layout.parameters.size + rows * bench.input_size)
+            rows = min(max(lanes[at].batches.shape[1] for at in group), runtime.piece_rows)
+            lane_bytes = 4 * (runtime.layout.parameters.size + rows * runtime.input_size)
             most = max(STACK_BYTES["cpu" if on_cpu else "cuda"] // lane_bytes, 1)
             count = -(-len(group) // most)
             jobs += [
@@ -91,7 +91,7 @@ class Trainer:
             return None
         width = lane.batches.shape[1]
         if paddable:
-            small = width <= self.bench.experiment.local.batch_size
+            small = width <= self.runtime.experiment.local.batch_size
             width = 0 if small else width.bit_length()
         return lane.recipe, width
 

@@ -114,7 +114,7 @@ class Experiment(sections.Section):
         return self.attack.fraction if self.attack and self.attack.fraction else 0.2
 
     @property
-    def pulls(self) -> tuple[float, ...]:
+    def ditto_lambdas(self) -> tuple[float, ...]:
         """The values of Ditto's lambda to choose among; none without personal models."""
         if self.strategy.name == "local":
             return (0.0,)

@@ -39,7 +39,7 @@ def filled_in(experiment: Experiment) -> dict[str, Any]:
     if not experiment.data.files and experiment.client_count:
         settings["data"].setdefault("clients", experiment.client_count)
     if experiment.strategy.name == "ditto":
-        settings.setdefault("personal", {"lambda": experiment.pulls[0]})
+        settings.setdefault("personal", {"lambda": experiment.ditto_lambdas[0]})
     for key in unused_keys(experiment):
         _remove(settings, key)
     for key, value in flatten(settings).items():

@@ -46,7 +46,9 @@ def unused_keys(experiment: Experiment) -> dict[str, str]:
     only_if(name in MULTI_GRADIENT, options, cause)
     only_if(name in MULTI_GRADIENT, "stop_below", cause)
     only_if(name not in ("mgda", "smgda"), "local: steps", cause)
-    only_if(name not in ("mgda", "fmgda") or experiment.pulls != (), "local: batch_size", cause)
+    only_if(
+        name not in ("mgda", "fmgda") or experiment.ditto_lambdas != (), "local: batch_size", cause
+    )
     only_if(name not in ("mgda", "local"), "strategy: lr", cause)
     only_if(name != "mgda", "strategy: schedule", cause)
     only_if(name not in ("local", "fedmgda+"), "strategy: average", cause)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fedpareto.core.errors import UserError, listing
-from fedpareto.core.messages import Description
+from fedpareto.core.protocol.messages import Description
 from fedpareto.core.seeds import generator
 from fedpareto.core.settings import Experiment
 from fedpareto.core.task import Schema

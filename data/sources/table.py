@@ -6,7 +6,7 @@ import numpy as np
 
 from fedpareto.core.errors import DataError, suggest
 from fedpareto.core.labels import identity, rank
-from fedpareto.core.messages import Description
+from fedpareto.core.protocol.messages import Description
 from fedpareto.core.settings import Experiment
 from fedpareto.core.task import Schema
 

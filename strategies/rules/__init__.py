@@ -1,9 +1,9 @@
 """The table of weighting rules. A rule maps (Gram matrix, losses, state) to (weights, state)."""
 
 from . import chebyshev, constrained, scalarising
-from .aim import Aim, BuiltInRule, State
+from .base import BuiltInRule, RuleContext, State
 
-__all__ = ["RULES", "Aim", "State"]
+__all__ = ["RULES", "RuleContext", "State"]
 
 RULES: dict[str, BuiltInRule] = {
     "min-norm": scalarising.min_norm,

@@ -4,9 +4,9 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import logsumexp, softmax
 
-from ..minnorm import Floats, factor
-from ..simplex import minimise_quadratic
-from .aim import Aim, Losses, State, shares
+from ..maths.minnorm import Floats, factor
+from ..maths.simplex import minimise_quadratic
+from .base import Losses, RuleContext, State, shares
 
 TEMPERATURE = 0.02
 """The softmax's temperature, as a share of the largest r_s (f_s − z_s)."""
@@ -14,7 +14,7 @@ WC_MGDA_U = 0.3
 LEAST_SCALE = 0.01
 
 
-def chebyshev(aim: Aim, gram: Floats, losses: Losses, state: State) -> tuple[Floats, State]:
+def chebyshev(aim: RuleContext, gram: Floats, losses: Losses, state: State) -> tuple[Floats, State]:
     """min max r_s (f_s − z_s), smoothed by a softmax.
 
     The softmax is taken of the losses that the step is predicted to leave. That has the same
@@ -42,7 +42,7 @@ def chebyshev(aim: Aim, gram: Floats, losses: Losses, state: State) -> tuple[Flo
     return _weights(r, softmax(logits - move @ effects)), state
 
 
-def wc_mgda(aim: Aim, gram: Floats, losses: Losses, state: State) -> tuple[Floats, State]:
+def wc_mgda(aim: RuleContext, gram: Floats, losses: Losses, state: State) -> tuple[Floats, State]:
     """α maximises αᵀ(r ⊙ (f − z)) − u ‖Σ α_s r_s g_s‖² (after Momma, Dong and Liu, ICML 2022).
 
     u grows with the step where it must, so that the balance is not overshot.
@@ -54,7 +54,7 @@ def wc_mgda(aim: Aim, gram: Floats, losses: Losses, state: State) -> tuple[Float
     return _weights(r, minimise_quadratic(max(2 * WC_MGDA_U, reach) * curvature, -values)), state
 
 
-def _scaled_problem(aim: Aim, gram: Floats, losses: Losses) -> tuple[Floats, Floats, float]:
+def _scaled_problem(aim: RuleContext, gram: Floats, losses: Losses) -> tuple[Floats, Floats, float]:
     """Return r ⊙ (f − z), its Gram matrix, and the longest step that `_weights` can give r ⊙ α."""
     r = aim.preference(losses)
     wanted = r > 0

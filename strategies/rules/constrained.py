@@ -5,15 +5,15 @@ from collections.abc import Mapping
 import numpy as np
 from scipy.optimize import nnls
 
-from ..minnorm import Floats
-from .aim import Aim, Losses, State, shares
+from ..maths.minnorm import Floats
+from .base import Losses, RuleContext, State, shares
 
 PENALTY = 10.0
 LARGEST_MULTIPLIER = 1e3
 
 
 def epsilon_constraint(
-    aim: Aim, gram: Floats, losses: Losses, state: State
+    aim: RuleContext, gram: Floats, losses: Losses, state: State
 ) -> tuple[Floats, State]:
     """min f_j with f_s ≤ ε_s. Several objectives without a limit are mixed by the preference."""
     limits = aim.settings.limits
@@ -21,7 +21,9 @@ def epsilon_constraint(
     return _augmented_lagrangian(aim.step, gram, losses, target, limits, state)
 
 
-def lexicographic(aim: Aim, gram: Floats, losses: Losses, state: State) -> tuple[Floats, State]:
+def lexicographic(
+    aim: RuleContext, gram: Floats, losses: Losses, state: State
+) -> tuple[Floats, State]:
     """One stage per objective; what a stage reaches, plus a tolerance, limits the later ones."""
     order = list(dict.fromkeys([*aim.settings.order, *aim.objectives]))
     limits = dict(state.get("limits", {}))

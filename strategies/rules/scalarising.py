@@ -5,27 +5,29 @@ import torch
 
 from fedpareto.core.errors import blamed_on
 
-from ..minnorm import Floats, min_norm_weights
-from .aim import Aim, Losses, State, shares
+from ..maths.minnorm import Floats, min_norm_weights
+from .base import Losses, RuleContext, State, shares
 
 
-def min_norm(aim: Aim, gram: Floats, losses: Losses, state: State) -> tuple[Floats, State]:
+def min_norm(aim: RuleContext, gram: Floats, losses: Losses, state: State) -> tuple[Floats, State]:
     return min_norm_weights(gram, aim.settings.min_weight), state
 
 
-def linear(aim: Aim, gram: Floats, losses: Losses, state: State) -> tuple[Floats, State]:
+def linear(aim: RuleContext, gram: Floats, losses: Losses, state: State) -> tuple[Floats, State]:
     """min Σ r_s f_s."""
     return aim.preference(losses), state
 
 
-def global_criterion(aim: Aim, gram: Floats, losses: Losses, state: State) -> tuple[Floats, State]:
+def global_criterion(
+    aim: RuleContext, gram: Floats, losses: Losses, state: State
+) -> tuple[Floats, State]:
     """min Σ r_s (f_s − z_s)^p. A loss that is below its ideal counts as at it."""
     gaps = aim.gaps(losses).clip(0)
     slopes = (gaps / (gaps.max() or 1.0)) ** (aim.settings.p - 1) * (gaps > 0)
     return shares(aim.preference(losses) * slopes), state
 
 
-def utility(aim: Aim, gram: Floats, losses: Losses, state: State) -> tuple[Floats, State]:
+def utility(aim: RuleContext, gram: Floats, losses: Losses, state: State) -> tuple[Floats, State]:
     """Follow the user's function of f: up if it is a utility, down if it is a cost.
 
     Which of the two it is shows in its first slope, since lower losses are better. An objective

@@ -52,7 +52,7 @@ def assert_same_as_memory(case, launch):
     launch(as_file(experiment))
     theirs, ours = fedpareto.load("run"), train(experiment)
     torch.testing.assert_close(flat(theirs.model), flat(ours.model), rtol=0, atol=1e-5)
-    for name in experiment.client_names if experiment.pulls else ():
+    for name in experiment.client_names if experiment.ditto_lambdas else ():
         own, expected = (flat(run.personal_model(name)) for run in (theirs, ours))
         torch.testing.assert_close(own, expected, rtol=0, atol=1e-5)
 

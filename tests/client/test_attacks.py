@@ -4,7 +4,7 @@ import torch
 
 from fedpareto import Experiment
 from fedpareto.client.attacks import tamper
-from fedpareto.client.member import Member
+from fedpareto.client.client import Client
 from fedpareto.core.settings.export import changed
 from fedpareto.core.task import ObjectiveSpec, Schema
 from fedpareto.data.corruption import corrupt_labels
@@ -78,13 +78,13 @@ def test_robust_fsmgda_stays_near_the_clean_run_where_the_mean_fails():
 
 
 def test_a_client_that_sends_zeros_cannot_freeze_a_normalised_run(monkeypatch):
-    finish = Member.finish
+    finish = Client.finish
 
     def lazy(self, plan, outcomes):
         reply = finish(self, plan, outcomes)
         return reply.model_copy(update={"updates": reply.updates * (self.name != "q")})
 
-    monkeypatch.setattr(Member, "finish", lazy)
+    monkeypatch.setattr(Client, "finish", lazy)
     clients = {"p": ("a", [[2]]), "q": ("b", [[-2]])}
     for normalize, end in ((False, 0), (True, 2)):
         run = train(bowls(clients, rounds=30, stop_below=1e-20, strategy={"normalize": normalize}))

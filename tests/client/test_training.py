@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 
 from fedpareto import Experiment
 from fedpareto.backends import memory
-from fedpareto.client.training import bench, trainer
+from fedpareto.client.training import runtime, trainer
 from fedpareto.client.training.lanes import draw_batches
 from fedpareto.core.settings.export import changed
 from tests.problems import clinic, flat, patients, train
@@ -30,7 +30,7 @@ def stacks(monkeypatch):
 
 
 def models(run):
-    names = run.experiment.client_names if run.experiment.pulls else []
+    names = run.experiment.client_names if run.experiment.ditto_lambdas else []
     return torch.cat([flat(run.model), *(flat(run.personal_model(name)) for name in names)])
 
 
@@ -147,7 +147,7 @@ def test_waves_chunks_pieces_and_threads_change_nothing(model, monkeypatch):
     whole = flat(train(experiment).model)
     monkeypatch.setattr(memory, "WAVE_BYTES", 300_000)
     monkeypatch.setattr(trainer, "STACK_BYTES", {"cpu": 1})
-    monkeypatch.setattr(bench, "PIECE_NUMBERS", 1)
+    monkeypatch.setattr(runtime, "PIECE_NUMBERS", 1)
     torch.set_num_threads(2)
     try:
         torch.testing.assert_close(flat(train(experiment).model), whole, rtol=0, atol=1e-6)
@@ -162,8 +162,10 @@ def test_local_steps_never_read_from_the_device(model, monkeypatch):
 
     def on_meta(self, lanes):
         with monkeypatch.context() as patch:
-            patch.setattr(bench, "choose_device", lambda _: torch.device("meta"))
-            own = bench.Bench(self.bench.experiment, self.bench.task, self.bench._model, {})
+            patch.setattr(runtime, "choose_device", lambda _: torch.device("meta"))
+            own = runtime.ModelRuntime(
+                self.runtime.experiment, self.runtime.task, self.runtime._model, {}
+            )
         stack = [lane for lane in lanes if lane.anchor is not None]
         for block in (trainer.run_stacked(own, stack), trainer.run_alone(own, lanes[0])):
             shapes.append((block[0].device.type, len(block[0])))

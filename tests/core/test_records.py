@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 
 from fedpareto import Experiment
 from fedpareto.backends.memory import MemoryGrid
-from fedpareto.core import flower, messages, records, wire
-from fedpareto.server.session import Call
+from fedpareto.core.protocol import encoding, flower, framing, messages
+from fedpareto.server.grpc.session import Call
 from fedpareto.strategies import Ditto
-from fedpareto.strategies.evaluation import collect
-from fedpareto.strategies.federation import Federation
-from fedpareto.strategies.progress import Progress
+from fedpareto.strategies.runtime.evaluation import collect
+from fedpareto.strategies.runtime.federation import Federation
+from fedpareto.strategies.state import ServerState
 
 
 @pytest.fixture(scope="module", params=["train", "evaluate"])
@@ -26,8 +26,8 @@ def genuine(request, tmp_path_factory):
     strategy = Ditto(Experiment(data={"clients": 1}, model={"hidden": [1]}))
     grid = MemoryGrid(strategy.experiment, tmp_path_factory.mktemp("clients"))
     strategy.federation = Federation(strategy.experiment, grid, "run")
-    initial = strategy.federation.charter.initial
-    progress, trains = Progress(0, initial.parameters, initial.buffers), request.param == "train"
+    initial = strategy.federation.setup.initial
+    progress, trains = ServerState(0, initial.parameters, initial.buffers), request.param == "train"
     exchange = strategy.invite(progress) if trains else strategy.examine(progress)
     [message] = exchange.messages()
     [reply] = grid.send_and_receive([message])
@@ -49,7 +49,7 @@ def receive(genuine, payload):
         if kind is messages.Update:
             assert reply.updates.shape == (1, 171) and reply.updates.isfinite().all()
         else:
-            json.dumps(collect(exchange.charter.task, [("a", reply)]).summary, allow_nan=False)
+            json.dumps(collect(exchange.setup.task, [("a", reply)]).summary, allow_nan=False)
     return replies
 
 
@@ -103,32 +103,32 @@ def test_a_reply_with_any_one_field_replaced_is_dropped_or_sound(genuine, data):
     ],
 )
 def test_a_vector_must_be_what_it_declares(array):
-    content = records.encode(messages.Combination(update=torch.zeros(2)))
+    content = encoding.encode(messages.Combination(update=torch.zeros(2)))
     content["vectors"]["update"] = array
-    with pytest.raises(records.BadMessage, match="vector"):
-        records.decode(content, messages.Combination)
+    with pytest.raises(encoding.BadMessage, match="vector"):
+        encoding.decode(content, messages.Combination)
 
 
 def test_another_protocol_is_named():
-    content = records.encode(messages.Finished())
+    content = encoding.encode(messages.Finished())
     content["header"]["protocol"] = 2
-    with pytest.raises(records.BadMessage, match="protocol 2"):
-        records.decode(content, messages.Finished)
+    with pytest.raises(encoding.BadMessage, match="protocol 2"):
+        encoding.decode(content, messages.Finished)
 
 
 @given(st.lists(st.binary(max_size=40), max_size=3))
 def test_frames_carry_messages_whole(payloads):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(wire, "CHUNK_BYTES", 7)
-        stream = iter([frame for payload in payloads for frame in wire.frames(payload)])
-    assert [b"".join(wire.chunks(stream, 40)) for _ in payloads] == payloads
+        patch.setattr(framing, "CHUNK_BYTES", 7)
+        stream = iter([frame for payload in payloads for frame in framing.frames(payload)])
+    assert [b"".join(framing.chunks(stream, 40)) for _ in payloads] == payloads
 
 
 @given(st.lists(st.binary(max_size=9) | st.integers(0, 30).map(lambda n: n.to_bytes(8))))
 def test_stray_frames_never_yield_more_than_the_limit(frames):
     taken = 0
     with contextlib.suppress(ValueError, EOFError):
-        for chunk in wire.chunks(iter(frames), 20):
+        for chunk in framing.chunks(iter(frames), 20):
             taken += len(chunk)
     assert taken <= 20
 

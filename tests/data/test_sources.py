@@ -7,9 +7,9 @@ import torch
 from PIL import Image
 
 from fedpareto import Experiment
+from fedpareto.backends.inspection import inspect, with_clients
 from fedpareto.core.errors import UserError
 from fedpareto.data.sources import SOURCES, Access
-from fedpareto.inspection import inspect, with_clients
 from tests.problems import EXAMPLES, figure, train
 
 
@@ -27,22 +27,22 @@ def test_the_forty_questions_have_one_yes_for_each_corner():
 
 def test_mnist_by_writer_splits_inside_each_writer(data_file):
     data_file("mnist")
-    seats = opened(source="mnist", partition="natural", test_fraction=0.0).seats
-    assert len(seats) == 539 and sum(seat.rows for seat in seats.values()) == 60_000
+    clients = opened(source="mnist", partition="natural", test_fraction=0.0).clients
+    assert len(clients) == 539 and sum(client.rows for client in clients.values()) == 60_000
 
 
 def test_river_flow_trains_on_the_first_complete_rows(data_file):
     data_file("river-flow")
-    charter = opened(source="river-flow")
-    assert " ".join(charter.objectives) == "CHSI2 NASI2 EADM7 SCLM7 CLKM7 VALI2 NAPM7 DLDI4"
-    assert sum(seat.rows for seat in charter.seats.values()) == int(0.7 * (9125 - 120))
+    setup = opened(source="river-flow")
+    assert " ".join(setup.objectives) == "CHSI2 NASI2 EADM7 SCLM7 CLKM7 VALI2 NAPM7 DLDI4"
+    assert sum(client.rows for client in setup.clients.values()) == int(0.7 * (9125 - 120))
 
 
 def test_the_hospitals_hold_the_labels_that_they_really_have(data_file):
     data_file("heart-disease")
-    seats = opened(source="heart-disease", test_fraction=0.0).seats
-    assert seats["cleveland"].labelled == {"disease": 303, "thal": 301, "ca": 299}
-    assert list(seats["va"].labelled) == ["disease", "thal"]
+    clients = opened(source="heart-disease", test_fraction=0.0).clients
+    assert clients["cleveland"].labelled == {"disease": 303, "thal": 301, "ca": 299}
+    assert list(clients["va"].labelled) == ["disease", "thal"]
 
 
 def test_ditto_trains_on_vehicle_through_the_leaf_source(data_file):
@@ -61,10 +61,10 @@ def test_leaf_reads_femnists_folders_of_images():
     leaf_file("femnist/train/a.json", {"f1": ([[0.5] * 784] * 3, [0, 10, 2])})
     leaf_file("femnist/train/b.json", {"f2": ([[0.1] * 784] * 2, [2, 61])})
     leaf_file("femnist/test/a.json", {"f1": ([[0.5] * 784], [0])})
-    charter = opened(source="leaf", path="femnist")
-    assert charter.task.input_shape == (1, 28, 28)
-    assert charter.task.specs["label"].classes == ["0", "2", "10", "61"]
-    assert [seat.rows for seat in charter.seats.values()] == [3, 2]
+    setup = opened(source="leaf", path="femnist")
+    assert setup.task.input_shape == (1, 28, 28)
+    assert setup.task.specs["label"].classes == ["0", "2", "10", "61"]
+    assert [client.rows for client in setup.clients.values()] == [3, 2]
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from fedpareto.backends.inspection import inspect
 from fedpareto.core.errors import UserError
 from fedpareto.data.sources import SOURCES, Access
-from fedpareto.inspection import inspect
 from tests.problems import clinic, flat, patients, train, write_rows
 
 ALL_TRAINING = {"test_fraction": 0.0}
@@ -47,10 +47,10 @@ def test_a_row_without_a_label_is_left_out_of_that_objective(blank, label, strat
 def test_the_matrix_a_follows_from_the_labels_that_each_site_has():
     few = edited(patients(), "days", lambda n, own: own if n < 4 else "")
     files = {"full": patients(), "lacks": without(patients(), "grade"), "few": few}
-    seats = inspect(clinic(files, ALL_TRAINING)).seats
-    assert seats["full"].labelled == {"sick": 60, "grade": 60, "days": 60}
-    assert list(seats["lacks"].labelled) == ["sick", "days"]
-    assert list(seats["few"].labelled) == ["sick", "grade"]
+    clients = inspect(clinic(files, ALL_TRAINING)).clients
+    assert clients["full"].labelled == {"sick": 60, "grade": 60, "days": 60}
+    assert list(clients["lacks"].labelled) == ["sick", "days"]
+    assert list(clients["few"].labelled) == ["sick", "grade"]
 
 
 def test_an_objective_that_nobody_holds_is_an_error():

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from fedpareto import Experiment
-from fedpareto.server.provision import provision
+from fedpareto.server.credentials.provision import provision
 from tests.deployment import reach_round
 from tests.problems import as_file, history_of, summary_of
 from tests.processes import require_namespaces, wait_until

@@ -8,7 +8,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from fedpareto.core.credentials import Credentials
 from fedpareto.core.errors import UserError
-from fedpareto.server.provision import provision
+from fedpareto.server.credentials.provision import provision
 from tests.deployment import ANNOUNCING, HOLD, Deployment, in_round, reach_round
 from tests.problems import history_of
 

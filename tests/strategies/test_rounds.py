@@ -15,7 +15,7 @@ from fedpareto.core.errors import Diverged, UserError
 from fedpareto.core.layout import Layout
 from fedpareto.core.settings.export import changed
 from fedpareto.strategies import FMGDA, FSMGDA, Ditto
-from fedpareto.strategies.schedules import rates
+from fedpareto.strategies.maths.schedules import rates
 from tests.problems import bowls, figure, flat, position, saved_model, summary_of, train
 
 THREE = {"p": ("a", [[2, 0]]), "q": ("a", [[4, 0]]), "r": ("b", [[0, 4]])}

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from fedpareto.core.settings.sections import RULES as NAMES
 from fedpareto.core.settings.sections import Strategy
-from fedpareto.strategies.rules import RULES, Aim
+from fedpareto.strategies.rules import RULES, RuleContext
 
 SETTINGS = Strategy(
     preference={"a": 0.5, "b": 0.3, "c": 0.2, "d": 0.05},
@@ -18,7 +18,9 @@ SETTINGS = Strategy(
 
 
 def weigh(rule, gram, losses, strategy=SETTINGS, step=0.1, elapsed=0.3):
-    aim = Aim(strategy, sorted(losses), step, elapsed, lambda f: -f["a"] * f["b"] - sum(f.values()))
+    aim = RuleContext(
+        strategy, sorted(losses), step, elapsed, lambda f: -f["a"] * f["b"] - sum(f.values())
+    )
     weights, state = RULES[rule](aim, np.array(gram, float), losses, {})
     json.dumps(state, allow_nan=False)
     return weights

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedpareto.strategies.sampling import sample
+from fedpareto.strategies.maths.sampling import sample
 
 
 @given(

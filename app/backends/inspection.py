@@ -1,0 +1,30 @@
+"""Looking at an experiment's data without training."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from ..core.settings import Experiment
+from ..core.settings.export import changed, for_clients
+from ..data.sources import SOURCES, Access, Source
+from ..strategies.runtime.federation import Federation
+from ..strategies.runtime.setup import RunSetup
+from .memory import MemoryGrid
+
+
+def with_clients(experiment: Experiment) -> Experiment:
+    """Name the clients that only the data knows, such as the values of `split_by`."""
+    if experiment.client_names is not None:
+        return experiment
+    source = SOURCES[experiment.data.source](experiment, Access.granted_by(experiment))
+    return changed(experiment, data={"clients": source.clients()})
+
+
+def inspect(experiment: Experiment, preview: Callable[[Source], None] | None = None) -> RunSetup:
+    """Open the run in this process, as a real one would, and write nothing.
+
+    `preview` first sees the source that the clients will use, so that no file is read twice.
+    """
+    grid, run = MemoryGrid(experiment, Path()), "inspection"
+    if preview:
+        preview(grid.host.site(run, for_clients(experiment)).source)
+    return Federation(experiment, grid, run).setup

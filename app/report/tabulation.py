@@ -1,0 +1,99 @@
+"""A comparison's runs, averaged over seeds."""
+
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ..core.settings.overrides import parse_value
+from ..core.storage import read_json
+from ..server.folder import SUMMARY
+from .outcome import MODELS, Result, headlines, number, results
+
+COMPARISON = "comparison.json"
+FIGURES = ("mean", "std", "worst", "pooled", "seed_std")
+MOST_OBJECTIVES = 4
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One setting of the grid, with the runs that have finished."""
+
+    settings: dict[str, str]
+    summaries: dict[Path, dict[str, Any]]
+    diverged: int
+
+    @property
+    def label(self) -> str:
+        parts = (_words(key, parse_value(text)) for key, text in self.settings.items())
+        return ", ".join(parts) or "the experiment"
+
+    def results(
+        self, pick: Callable[[Mapping[str, Any]], Iterable[Result]] = results
+    ) -> list[Result]:
+        """Average each figure over the seeds. `seed_std` is how much the mean varies among them."""
+        alike: dict[tuple[str, ...], list[Result]] = {}
+        for summary in self.summaries.values():
+            for own in pick(summary):
+                alike.setdefault((own.model, own.objective, own.split, own.metric), []).append(own)
+        averaged = []
+        for group in alike.values():
+            means = [own.figures["mean"] for own in group if own.figures["mean"] is not None]
+            spread = statistics.stdev(means) if means[1:] else None
+            averaged.append(replace(group[0], figures=_mean_figures(group) | {"seed_std": spread}))
+        return averaged
+
+    def headlines(self) -> list[Result]:
+        """The telling results; many objectives with one metric are folded into their mean."""
+        own, folded = self.results(headlines), []
+        for model in MODELS:
+            group = [result for result in own if result.model == model]
+            if len(group) > MOST_OBJECTIVES and len({result.metric for result in group}) == 1:
+                name = f"mean of {len(group)}"
+                group = [replace(group[0], objective=name, figures=_mean_figures(group))]
+            folded += group
+        return folded
+
+
+def read_cells(folder: Path) -> list[Cell]:
+    cells = []
+    for cell in read_json(folder / COMPARISON)["cells"]:
+        paths = [folder / run for run in cell["runs"]]
+        ended = {path: read_json(path / SUMMARY) for path in paths if (path / SUMMARY).exists()}
+        finished = {path: own for path, own in ended.items() if own["status"] == "finished"}
+        diverged = sum(own["status"] == "diverged" for own in ended.values())
+        cells.append(Cell(cell["settings"], finished, diverged))
+    return cells
+
+
+def table_of(cells: Sequence[Cell]) -> tuple[list[str], list[list[str]]]:
+    """Return the header and the rows that the screen and the report show."""
+    rows = []
+    for cell in cells:
+        values = [_words("", parse_value(text)) for text in cell.settings.values()]
+        seeds = f"{len(cell.summaries)}" + (f" ({cell.diverged} diverged)" if cell.diverged else "")
+        for own in cell.headlines():
+            mean, std, worst = (number(own.figures[figure]) for figure in ("mean", "std", "worst"))
+            what = [own.model, own.objective, f"{own.split} {own.metric}"]
+            rows.append([*values, *what, f"{mean} ({std})", worst, seeds])
+        if not cell.summaries:
+            rows.append([*values, *"-----", seeds])
+    titles = ["model", "objective", "metric", "mean (std)", "worst client", "seeds"]
+    return [*cells[0].settings, *titles], rows
+
+
+def _words(key: str, value: object) -> str:
+    """A word speaks for itself; any other value needs its key."""
+    if isinstance(value, dict):
+        return " ".join(_words(name, item) for name, item in value.items())
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    return text if isinstance(value, str) else f"{key.rpartition('.')[2]} {text}".lstrip()
+
+
+def _mean_figures(group: Sequence[Result]) -> dict[str, float | None]:
+    figures: dict[str, float | None] = {}
+    for figure in group[0].figures:
+        values = [own.figures[figure] for own in group if own.figures[figure] is not None]
+        figures[figure] = statistics.fmean(values) if values else None
+    return figures

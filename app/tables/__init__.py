@@ -1,0 +1,1 @@
+"""Tables for people: drafting an experiment from them, checking them, and predicting on them."""

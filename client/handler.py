@@ -1,0 +1,89 @@
+"""Answering the server's requests for one client."""
+
+import logging
+
+from flwr.app import Message
+
+from fedpareto.core.errors import DataError, FedparetoError, UserError
+from fedpareto.core.protocol import encoding, messages
+from fedpareto.core.protocol.flower import error_reply
+from fedpareto.core.protocol.messages import Reply, Request
+
+from .client import Client
+from .site import Host
+from .state import StateFolder
+
+log = logging.getLogger(__name__)
+
+
+class MessageHandler:
+    def __init__(self, name: str, host: Host, state: StateFolder) -> None:
+        self.name = name
+        self.state = state
+        self.finished = False
+        self.refusal: FedparetoError | None = None
+        """Why this client cannot take part in the run, once that is known."""
+        self._host = host
+        self._client: Client | None = None
+
+    def reply(self, message: Message) -> Message:
+        """Answer a Flower message. A failure's details stay here if they might quote the data."""
+        request = None
+        try:
+            request = encoding.decode_request(message.content)
+            return Message(encoding.encode(self.answer(request)), reply_to=message)
+        except encoding.BadMessage as error:
+            self.refusal = UserError(f"The server's request cannot be used: {error}.")
+            return error_reply(message, str(self.refusal))
+        except Exception as error:
+            if isinstance(request, messages.Describe | messages.Join):
+                self.refusal = (
+                    error if isinstance(error, FedparetoError) else UserError(repr(error))
+                )
+            if error is not self.refusal:
+                log.error(
+                    "%s: %s", self.name, error, exc_info=not isinstance(error, FedparetoError)
+                )
+            if isinstance(error, FedparetoError) and not isinstance(error, DataError):
+                return error_reply(message, str(error))
+            return error_reply(
+                message, f"{type(error).__name__}; that client's log has the details"
+            )
+
+    def answer(self, request: Request) -> Reply:
+        match request:
+            case messages.Describe():
+                self.state.check_run(request.run)
+                return self._host.site(request.run, request.settings).source.describe(self.name)
+            case messages.Join():
+                self.state.check_run(request.run)
+                site = self._host.site(request.run, request.settings)
+                if self._client is None or self._client.run != request.run:
+                    self._client = Client(self.name, site, request, self.state)
+                self.state.remember(request, site.folder)
+                return self._client.joined()
+            case messages.Train():
+                client = self.client(request)
+                self.state.bind()
+                plan = client.plan(request)
+                return client.finish(plan, client.trainer.run(plan.lanes))
+            case messages.Combine():
+                return self.client(request).combine(request)
+            case messages.Probe():
+                return self.client(request).probe(request)
+            case messages.Evaluate():
+                return self.client(request).evaluate(request)
+            case _:
+                assert isinstance(request, messages.Finish)
+                reply = self.client(request).close(request)
+                self.finished = True
+                return reply
+
+    def client(self, request: Request) -> Client:
+        """Return the joined client; in a new process, join again from the state folder."""
+        if self._client is None and (join := self.state.recall()):
+            site = self._host.site(join.run, join.settings)
+            self._client = Client(self.name, site, join, self.state)
+        if self._client is None or self._client.run != request.run:
+            raise UserError(f"{self.name} has not joined this run.")
+        return self._client

@@ -1,0 +1,80 @@
+"""The batches of one lane, or of a stack of lanes, on the training device."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from fedpareto.data.rows import Store
+
+from .lanes import Lane
+from .runtime import ModelRuntime
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Some of a step's rows, lane after lane.
+
+    A row's loss counts `share` times or, where labels are missing or lanes are padded, by its
+    entry in `weights`, so that each lane's total is a mean over its own labelled rows.
+    """
+
+    batch: Any
+    shape: tuple[int, ...]
+    share: float
+    weights: dict[str, Tensor]
+
+
+class BatchLoader:
+    def __init__(self, runtime: ModelRuntime, lanes: Sequence[Lane]) -> None:
+        self._runtime = runtime
+        recipe = lanes[0].recipe
+        steps = max(len(lane.batches) for lane in lanes)
+        self._width = width = max(lane.batches.shape[1] for lane in lanes)
+        self._pieces = -(-width // runtime.piece_rows) if recipe.full_batch else 1
+
+        index = np.empty((steps, len(lanes), width), np.int64)
+        padded = any(lane.batches.shape[1] < width for lane in lanes)
+        uneven = [
+            name
+            for name in recipe.objectives
+            if padded or any(name in lane.rows.gaps for lane in lanes)
+        ]
+        counted = {name: np.zeros(index.shape, np.float32) for name in uneven}
+        for at, lane in enumerate(lanes):
+            size = lane.batches.shape[1]
+            index[:, at, :size] = lane.rows.index[lane.batches]
+            if size < width:
+                index[:, at, size:] = lane.rows.index[0]
+            for name, flags in counted.items():
+                known = lane.rows.gaps.get(name)
+                flags[:, at, :size] = 1 if known is None else known[lane.batches]
+        self._weights = {
+            name: runtime.to_device(torch.from_numpy(flags / flags.sum(2, keepdims=True).clip(1)))
+            for name, flags in counted.items()
+        }
+        # Neighbours that share a store are gathered from it in one call.
+        self._runs: list[tuple[Store, Tensor]] = []
+        start = 0
+        for store, run in itertools.groupby(lane.rows.store for lane in lanes):
+            stop = start + len(list(run))
+            self._runs.append(runtime.resident(store, torch.from_numpy(index[:, start:stop])))
+            start = stop
+        self._shape = index.shape[:2]
+
+    def pieces(self, step: int) -> Iterator[Piece]:
+        step %= self._shape[0]
+        edges = [self._width * at // self._pieces for at in range(self._pieces + 1)]
+        for start, stop in itertools.pairwise(edges):
+            parts = [
+                store.take(index[step, :, start:stop].flatten()) for store, index in self._runs
+            ]
+            batch = tree_map(lambda *leaves: torch.cat(leaves), *parts) if parts[1:] else parts[0]
+            weights = {name: own[step, :, start:stop] for name, own in self._weights.items()}
+            shape = (self._shape[1], stop - start)
+            yield Piece(self._runtime.to_device(batch), shape, 1 / self._width, weights)

@@ -1,0 +1,1 @@
+"""Issuing the certificates of a federation."""

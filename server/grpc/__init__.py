@@ -1,0 +1,1 @@
+"""The gRPC transport: a Flower Grid whose clients dial in."""

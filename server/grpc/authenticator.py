@@ -1,0 +1,105 @@
+"""Who may connect to the gRPC server, and under which name."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+from cryptography import x509
+
+from fedpareto.core.credentials import Credentials, announce_expiry, name_in
+from fedpareto.core.errors import UserError, printable
+from fedpareto.core.names import valid_name
+from fedpareto.core.protocol import framing
+from fedpareto.core.protocol.messages import PROTOCOL
+
+log = logging.getLogger(__name__)
+
+HANDSHAKE_SECONDS = 3
+DAY_SECONDS = 86400
+
+
+class Refused(Exception):
+    """A connection that is turned away, with the reason for both sides."""
+
+
+class Authenticator(grpc.ServerInterceptor):  # type: ignore[misc]
+    """Checks credentials, and reports failed TLS handshakes.
+
+    gRPC has no hook for those, so a handshake that no call follows counts as failed.
+    """
+
+    def __init__(self, credentials: Credentials | None) -> None:
+        self._credentials = credentials
+        self._revoked = credentials.revoked() if credentials else set()
+        self._handshakes: deque[float] = deque(maxlen=10_000)
+        self._next_notice = self._next_complaint = 0.0
+        self._certificates: dict[str, x509.Certificate] = {}
+
+    def listen(self, server: grpc.Server, address: str) -> int:
+        if (own := self._credentials) is None:
+            return int(server.add_insecure_port(address))
+        identity = grpc.ssl_server_certificate_configuration(
+            [(own.key, own.certificate)], own.authority
+        )
+        tls = grpc.dynamic_ssl_server_credentials(
+            identity,
+            lambda: self._handshakes.append(time.monotonic()),
+            require_client_authentication=True,
+        )
+        return int(server.add_secure_port(address, tls))
+
+    def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
+        if self._handshakes:
+            self._handshakes.pop()
+        return continuation(details)
+
+    def identify(self, context: grpc.ServicerContext) -> tuple[str, str | None]:
+        """Return the caller's name, and its certificate's serial number if it has one."""
+        metadata = dict(context.invocation_metadata())
+        try:
+            name = valid_name(metadata.get(framing.NAME_KEY, b"").decode())
+        except ValueError as error:
+            raise Refused(f"{error}.") from error
+        if (protocol := metadata.get(framing.PROTOCOL_KEY, "none")) != str(PROTOCOL):
+            raise Refused(
+                f"{name} speaks protocol {printable(protocol, 20)} and the server speaks "
+                f"{PROTOCOL}. Install the same fedpareto release on both."
+            )
+        if self._credentials is None:
+            return name, None
+        certificate = x509.load_pem_x509_certificate(context.auth_context()["x509_pem_cert"][0])
+        if (certified := name_in(certificate)) != name:
+            raise Refused(f"the certificate of {certified} cannot speak under the name {name}.")
+        if self.is_revoked(serial := str(certificate.serial_number)):
+            raise Refused(f"{name} has been removed from this federation.")
+        announce_expiry(certificate)
+        self._certificates[name] = certificate
+        return name, serial
+
+    def is_revoked(self, serial: str | None) -> bool:
+        return serial in self._revoked
+
+    def patrol(self) -> None:
+        """Do the periodic duties: reread the removals, and report refusals and coming expiries."""
+        if self._credentials is None:
+            return
+        now = time.monotonic()
+        try:
+            self._revoked = self._credentials.revoked()
+        except UserError as error:
+            log.warning("%s", error)
+        if self._handshakes and now - self._handshakes[0] > HANDSHAKE_SECONDS:
+            self._handshakes.clear()
+            if now >= self._next_complaint:
+                self._next_complaint = now + 60
+                log.warning(
+                    "A connection was refused in the TLS handshake: its certificate is missing, "
+                    "expired or from another authority, or it does not trust this server's."
+                )
+        if now >= self._next_notice:
+            self._next_notice = now + DAY_SECONDS
+            for certificate in (self._credentials.parsed, *list(self._certificates.values())):
+                announce_expiry(certificate)

@@ -1,0 +1,133 @@
+"""A Flower Grid over gRPC. Clients dial in, and each keeps one stream open."""
+
+import itertools
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+from flwr.app import Message
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+from fedpareto.core.credentials import Credentials
+from fedpareto.core.errors import UserError
+from fedpareto.core.protocol import framing
+from fedpareto.core.protocol.flower import NamedGrid
+
+from .authenticator import Authenticator, Refused
+from .session import Call, Session
+
+log = logging.getLogger(__name__)
+
+MAX_CONNECTIONS = 2000
+SPARE_BYTES = 16 * 2**20
+"""What a reply may take beside its vectors."""
+
+
+class GrpcGrid(NamedGrid):
+    """Listens while it is entered."""
+
+    def __init__(self, address: str, credentials: Credentials | None) -> None:
+        super().__init__()
+        self._authenticator = Authenticator(credentials)
+        self._sessions: dict[int, Session] = {}
+        self._node_ids = itertools.count(2)
+        self._reply_limit = SPARE_BYTES
+        self._stopping = threading.Event()
+        self._server = grpc.server(
+            ThreadPoolExecutor(MAX_CONNECTIONS, "fedpareto-stream"),
+            interceptors=[self._authenticator],
+            options=[*framing.KEEP_ALIVE, ("grpc.so_reuseport", 0)],
+            maximum_concurrent_rpcs=MAX_CONNECTIONS,
+        )
+        methods = {framing.METHOD: grpc.stream_stream_rpc_method_handler(self._serve)}
+        self._server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(framing.SERVICE, methods)]
+        )
+        status = health.HealthServicer()
+        status.set(framing.SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(status, self._server)
+        try:
+            self.port = self._authenticator.listen(self._server, address)
+        except RuntimeError as error:
+            raise UserError(
+                f"Cannot listen on {address}: the port is in use, or the address is not this "
+                "machine's."
+            ) from error
+
+    def __enter__(self) -> "GrpcGrid":
+        self._server.start()
+        threading.Thread(target=self._patrol, daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stopping.set()
+        for session in list(self._sessions.values()):
+            session.close()
+        self._server.stop(grace=1).wait()
+
+    def get_node_ids(self) -> list[int]:
+        return [node for node, session in list(self._sessions.items()) if session.ready]
+
+    def name_of(self, node_id: int) -> str | None:
+        session = self._sessions.get(node_id)
+        return session.name if session else None
+
+    def dismiss(self, node_id: int, reason: str) -> None:
+        if session := self._sessions.get(node_id):
+            session.close(reason)
+
+    def expect(self, message_bytes: int) -> None:
+        self._reply_limit = message_bytes + SPARE_BYTES
+        if self._reply_limit > framing.MAX_MESSAGE_BYTES:
+            raise UserError(
+                f"This run's messages would take {self._reply_limit:,} bytes, over the limit of "
+                f"{framing.MAX_MESSAGE_BYTES:,}. Use strategy.sketch, or a smaller model."
+            )
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterator[Message]:
+        calls = deque(map(Call, messages))
+        for call in calls:
+            if session := self._sessions.get(call.request.metadata.dst_node_id):
+                session.submit(call)
+            else:
+                call.done.set()
+        return self._collect(calls, None if timeout is None else time.monotonic() + timeout)
+
+    def _collect(self, calls: deque[Call], deadline: float | None) -> Iterator[Message]:
+        while calls:
+            call = calls.popleft()
+            if call.done.wait(None if deadline is None else max(deadline - time.monotonic(), 0)):
+                yield call.reply()
+
+    def _serve(self, incoming: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+        try:
+            session = Session(*self._authenticator.identify(context))
+        except Refused as refusal:
+            log.warning("A client was refused: %s", refusal)
+            context.abort(grpc.StatusCode.PERMISSION_DENIED, str(refusal))
+        for other in list(self._sessions.values()):
+            if other.name == session.name:
+                other.close("another process has connected under this name.")
+        node = next(self._node_ids)
+        self._sessions[node] = session
+
+        def hang_up() -> None:
+            session.hang_up()
+            self._sessions.pop(node, None)
+
+        if not context.add_callback(hang_up):
+            hang_up()
+        yield from session.converse(incoming, context, lambda: self._reply_limit)
+
+    def _patrol(self) -> None:
+        while not self._stopping.wait(1):
+            self._authenticator.patrol()
+            for session in list(self._sessions.values()):
+                if self._authenticator.is_revoked(session.serial):
+                    session.close(f"{session.name} has been removed from this federation.")

@@ -1,0 +1,1 @@
+"""Pure functions: no Flower, no clients, and no torch until a tensor is passed in."""

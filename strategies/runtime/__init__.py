@@ -1,0 +1,1 @@
+"""What carries an algorithm's rounds to real clients: joining, exchanges and checks."""
