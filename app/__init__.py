@@ -1,8 +1,9 @@
 """Federated learning with several objectives at once, on Flower and PyTorch."""
 
-import importlib
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from .core.imports import on_first_use
 
 if TYPE_CHECKING:
     from .core.objective import Objective
@@ -18,19 +19,15 @@ os.environ.update(
 )
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
-_HOMES = {
-    "Experiment": ".core.settings",
-    "Objective": ".core.objective",
-    "load": ".loading",
-    "run": ".running",
-}
-
-
-def __getattr__(name: str) -> Any:
-    """Import on first use, so that the command line answers without loading torch."""
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name], __name__), name)
+__getattr__ = on_first_use(
+    __name__,
+    {
+        "Experiment": ".core.settings",
+        "Objective": ".core.objective",
+        "load": ".loading",
+        "run": ".running",
+    },
+)
 
 
 def __dir__() -> list[str]:

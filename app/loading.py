@@ -15,6 +15,7 @@ from .core.imports import LIVE_OBJECT, resolve
 from .core.layout import ModelState
 from .core.models import build_model
 from .core.names import folder_name
+from .core.protocol.job import ClientJob, as_experiment
 from .core.settings import Experiment
 from .core.settings.export import changed
 from .core.storage import read_json, read_tensors
@@ -38,7 +39,7 @@ def load(
         raise UserError(f"{folder} is no run folder or state folder.")
     if (folder / RECORD).is_file():
         record = read_json(folder / RECORD)
-        experiment = Experiment(**record["settings"] | {"base_dir": record["code_folder"]})
+        experiment = as_experiment(record["settings"] | {"base_dir": record["code_folder"]})
     else:
         experiment = Experiment(folder / EXPERIMENT)
     return Run(folder, experiment if model is None else changed(experiment, model=model))
@@ -50,6 +51,7 @@ class Run:
     def __init__(self, path: Path, experiment: Experiment, keeps_alive: object = None) -> None:
         self.path = path.absolute()
         self.experiment = experiment
+        self._job = ClientJob.of(experiment)
         self._scratch = keeps_alive
         record = read_json(path / (RECORD if (path / RECORD).is_file() else TASK))
         self._task = Task.model_validate(record["task"])
@@ -69,8 +71,8 @@ class Run:
     @cached_property
     def model(self) -> nn.Module:
         """The global model, on the CPU and in evaluation mode."""
-        if self.experiment.strategy.name == "local":
-            raise UserError("Strategy local trains no global model; name a client.")
+        if not self._job.global_model:
+            raise UserError("This run's strategy trains no global model; name a client.")
         return self._build(self._global_state())
 
     def personal_model(self, client: str) -> nn.Module:
@@ -79,7 +81,7 @@ class Run:
             raise UserError(
                 f"{self.path} has no client {client!r}.{suggest(client, self._clients)}"
             )
-        if not self.experiment.ditto_lambdas:
+        if not self._job.personal:
             raise UserError("This run trained no personal models; add [personal] to get them.")
         folder = self.path if self._owner else self.path / CLIENTS / folder_name(client)
         state = StateFolder(folder, client)
@@ -104,7 +106,7 @@ class Run:
         return self._predictor(client or self._default_client()).predict(rows)
 
     def _default_client(self) -> str | None:
-        return self._owner if self.experiment.ditto_lambdas else None
+        return self._owner if self._job.personal else None
 
     def _predictor(self, client: str | None) -> Predictor:
         model = self.model if client is None else self.personal_model(client)

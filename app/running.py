@@ -2,23 +2,25 @@
 
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from .backends.flower import run_on_flower
 from .backends.inspection import with_clients
 from .backends.memory import run_in_memory
 from .backends.processes import run_over_grpc
+from .core.callback import Callback
 from .core.errors import UserError, suggest
 from .core.settings import Experiment
 from .loading import Run
 from .report import reporting
 from .report.terminal import progress, speaking
-from .server.loop import Observer
+from .server.callbacks import Display, OnRound
 
-BACKENDS: dict[str, Callable[[Experiment, Path, bool, Observer], None]] = {
+BACKENDS: dict[str, Callable[[Experiment, Path, bool, Sequence[Callback]], None]] = {
     "memory": run_in_memory,
     "grpc": run_over_grpc,
     "flower": partial(run_on_flower, ray=False),
@@ -33,6 +35,7 @@ def run(
     backend: str = "memory",
     resume: bool = False,
     quiet: bool = False,
+    on_round: Callable[[dict[str, Any]], object] | None = None,
 ) -> Run:
     """Train, and return the run with its `summary`, `history` and `model`.
 
@@ -42,6 +45,7 @@ def run(
         backend: "memory", "grpc", "flower" or "ray".
         resume: Go on with the run that is in `out`.
         quiet: Show neither progress nor warnings; the summary still lists the warnings.
+        on_round: Gets each round's line of metrics. Returning True ends the run there.
     """
     if backend not in BACKENDS:
         raise UserError(f"There is no back end {backend!r}.{suggest(backend, BACKENDS)}")
@@ -52,7 +56,8 @@ def run(
     with (
         speaking(quiet),
         reporting(path) if scratch is None else nullcontext(),
-        progress(experiment.rounds, quiet) as observer,
+        progress(experiment.rounds, quiet) as show,
     ):
-        BACKENDS[backend](with_clients(experiment), path, resume, observer)
+        callbacks = [Display(show), *([OnRound(on_round)] if on_round else [])]
+        BACKENDS[backend](with_clients(experiment), path, resume, callbacks)
     return Run(path, experiment, scratch)

@@ -14,13 +14,15 @@ from torch.nn.utils import parameters_to_vector
 
 from fedpareto.client.training.runtime import choose_device
 from fedpareto.core.models import build_model
-from fedpareto.data.sources import SOURCES, Access
+from fedpareto.core.protocol.job import ClientJob
+from fedpareto.data.sources import Access, open_source
 from fedpareto.strategies import min_norm
 
 
 class PlainLoop:
     def __init__(self, experiment):
-        source = SOURCES[experiment.data.source](experiment, Access())
+        source = open_source(job := ClientJob.of(experiment), Access())
+        self.lambdas = job.ditto_lambdas
         schema = source.describe(experiment.client_names[0]).known
         self.device = choose_device(experiment.device)
         self.experiment, self.local, self.specs = experiment, experiment.local, schema.specs
@@ -55,7 +57,7 @@ class PlainLoop:
                 row += self.x - self.train(self.x, batches, objective)
         updates = sums / (len(self.clients) * self.local.lr)
         weights = torch.from_numpy(min_norm(updates.cpu()).weights).to(updates)
-        self.x = self.x - self.experiment.server_lr * weights @ updates
+        self.x = self.x - self.experiment.strategy.lr * weights @ updates
 
     def ditto(self):
         sizes = np.array([len(x) for x, _ in self.clients])
@@ -90,6 +92,6 @@ class PlainLoop:
             else:
                 functional.cross_entropy(output, label).backward()
             for parameter, w in zip(self.parameters, anchor or (), strict=False):
-                parameter.grad.add_(parameter.detach() - w, alpha=self.experiment.ditto_lambdas[0])
+                parameter.grad.add_(parameter.detach() - w, alpha=self.lambdas[0])
             self.optimiser.step()
         return parameters_to_vector(self.parameters).detach()

@@ -49,12 +49,12 @@ def _reply(
         store = _state_folder(experiment, state, config)
         data, allow = (str(config.get(option, "")) for option in ("data", "allow"))
         attack = config.get("allow-attack") is True
-        own = Permissions.granted_by(experiment) if experiment else Permissions()
+        granted = Permissions.granted_by(experiment) if experiment else Permissions()
         permissions = replace(
-            own,
-            access=Access(Path(data)) if data else own.access,
+            granted,
+            access=Access(Path(data)) if data else granted.access,
             allow=allow.replace(",", " ").split(),
-            allow_attack=own.allow_attack or attack,
+            allow_attack=granted.allow_attack or attack,
         )
         host = hosts.setdefault((data, allow, attack), Host(permissions))
         handlers[context.node_id] = MessageHandler(store.name, host, store)

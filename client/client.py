@@ -14,7 +14,6 @@ from fedpareto.core.scores import Score
 from fedpareto.core.seeds import generator
 from fedpareto.data.rows import Index, Rows
 
-from .attacks import tamper
 from .scoring import losses_of, score
 from .site import Site
 from .splits import hold
@@ -37,35 +36,37 @@ class Plan:
 
 
 class Client:
+    """One client in one run. Its answers are not yet fit to leave; `outgoing.py` sees to that."""
+
     def __init__(self, name: str, site: Site, join: Join, state: StateFolder) -> None:
         self.name = name
         self.run = join.run
-        self._site = site
-        self._state = state
-        self._corrupt = join.corrupt
+        self.site = site
+        self.state = state
+        self.attack = site.attack if join.corrupt else None
         self._initial = ModelState(join.parameters, join.buffers, join.frozen)
         self.trainer = site.trainer(join.task, self._initial)
-        self._splits = hold(name, site, join)
+        self.splits = hold(name, site, join, bool(self.attack and self.attack.corrupts_labels))
         self._reach = {
             objective: self.trainer.traits(objective, self._initial, rows).reach
-            for objective, rows in self._splits.by_objective.items()
+            for objective, rows in self.splits.by_objective.items()
         }
 
     def joined(self) -> messages.Joined:
-        own = self._splits
+        splits = self.splits
         return messages.Joined(
             name=self.name,
-            rows=len(own.train),
-            labelled={name: len(rows) for name, rows in own.by_objective.items()},
+            rows=len(splits.train),
+            labelled={name: len(rows) for name, rows in splits.by_objective.items()},
             reach=self._reach,
-            warnings=own.warnings[:100],
+            warnings=splits.warnings[:100],
         )
 
     def plan(self, request: Train) -> Plan:
-        own, settings = self._splits, self._site.experiment
-        seed = (settings.seed, request.round, self.name)
+        splits, job = self.splits, self.site.job
+        seed = (job.seed, request.round, self.name)
         rng = generator(*seed)
-        size = None if request.full_batch else settings.local.batch_size
+        size = None if request.full_batch else job.local.batch_size
         drawn: dict[Rows, Index] = {}
 
         def lane(objectives: tuple[str, ...], rows: Rows, sum_gradients: bool) -> Lane:
@@ -77,26 +78,26 @@ class Client:
 
         shared, personal, warnings = [], [], []
         if request.returns == "gradients":
-            shared = [lane((name,), rows, True) for name, rows in own.by_objective.items()]
+            shared = [lane((name,), rows, True) for name, rows in splits.by_objective.items()]
         elif request.returns == "difference":
-            shared = [lane(own.objectives, own.train, False)]
+            shared = [lane(splits.objectives, splits.train, False)]
         if request.personal:
             v = self._personal(request)
             if v is None:
                 warnings = ["its personal model is not in its state folder, and starts afresh."]
                 v = Personal(self._initial.parameters, self._initial.buffers)
-            for pull in own.ditto_lambdas:
-                personal.append(copy := lane(own.objectives, own.train, False))
+            for pull in splits.lambdas:
+                personal.append(copy := lane(splits.objectives, splits.train, False))
                 copy.parameters, copy.buffers = v.parameters, v.buffers
                 copy.anchor, copy.pull = request.parameters, pull
         return Plan(request, shared, personal, warnings)
 
     def finish(self, plan: Plan, outcomes: Sequence[Outcome]) -> Update:
-        request, settings = plan.request, self._site.experiment
+        request = plan.request
         shared, personal = outcomes[: len(plan.shared)], outcomes[len(plan.shared) :]
         chosen = self._keep_best(request, personal) if personal else None
         first = [loss for outcome in shared or personal[:1] for loss in outcome.losses]
-        losses = dict(zip(self._splits.objectives, first, strict=True))
+        losses = dict(zip(self.splits.objectives, first, strict=True))
         if request.exact_losses:
             losses = self.probe(request).losses
         updates, buffers = torch.zeros(0), request.buffers
@@ -107,12 +108,6 @@ class Client:
                 updates = torch.stack([outcome.vector for outcome in shared])
             if len(buffers):
                 buffers = torch.stack([outcome.buffers for outcome in shared]).mean(0)
-            if self._corrupt and settings.attack:
-                rng = generator(settings.seed, "attack", request.round, self.name)
-                updates = tamper(settings.attack.kind, updates, request.participants, rng)
-        if request.sketch:
-            self._state.stash(request.round, updates)
-            updates = self._site.sketcher(request)(updates)
         return Update(
             losses=losses,
             updates=updates,
@@ -122,61 +117,59 @@ class Client:
         )
 
     def combine(self, request: messages.Combine) -> messages.Combination:
-        updates = self._state.stashed(request.round)
+        updates = self.state.stashed(request.round)
         if updates is None:
             raise UserError(f"The updates of round {request.round} are no longer at hand.")
-        shared, own = torch.tensor([request.shared, request.own], dtype=updates.dtype) @ updates
-        private = self.trainer.runtime.layout.parameters.mask(request.private)
-        return messages.Combination(update=torch.where(private, own, shared))
+        shared, heads = torch.tensor([request.shared, request.own], dtype=updates.dtype) @ updates
+        task_specific = self.trainer.runtime.layout.parameters.mask(request.task_specific)
+        return messages.Combination(update=torch.where(task_specific, heads, shared))
 
     def probe(self, request: AboutModel) -> messages.Losses:
-        scores = self._score(request, self._splits.train, losses_only=True)
+        scores = self._score(request, self.splits.train, losses_only=True)
         return messages.Losses(losses=losses_of(scores))
 
     def evaluate(self, request: messages.Evaluate) -> messages.Evaluation:
-        settings, own = self._site.experiment, self._splits
         models: dict[messages.Which, AboutModel | Personal] = {}
-        if settings.strategy.name != "local":
+        if self.site.job.global_model:
             models["global"] = request
-        if settings.ditto_lambdas and (personal := self._personal(request)):
+        if self.site.job.personal and (personal := self._personal(request)):
             models["personal"] = personal
-        splits: dict[messages.Split, Rows] = {"train": own.train, "test": own.test}
+        sides: dict[messages.Split, Rows] = {"train": self.splits.train, "test": self.splits.test}
         scores: messages.Scores = {which: {} for which in models}
         for which, model in models.items():
-            for split, rows in splits.items():
+            for split, rows in sides.items():
                 for name, found in self._score(model, rows).items():
-                    if found.rows >= settings.data.min_count:
-                        scores[which].setdefault(name, {})[split] = found
+                    scores[which].setdefault(name, {})[split] = found
         return messages.Evaluation(scores=scores)
 
     def close(self, request: messages.Finish) -> messages.Finished:
         final = ModelState(request.parameters, request.buffers, self._initial.frozen)
-        self._state.close(self.trainer.runtime.layout.state_dict(final), request.accepted)
+        self.state.close(self.trainer.runtime.layout.state_dict(final), request.accepted)
         return messages.Finished()
 
     def _personal(self, request: AboutModel) -> Personal | None:
         if not request.accepted:
             return Personal(self._initial.parameters, self._initial.buffers)
-        return self._state.personal(request.accepted)
+        return self.state.personal(request.accepted)
 
     def _keep_best(self, request: Train, outcomes: Sequence[Outcome]) -> float:
         """Keep the candidate with the least loss on the held-back rows, and return its lambda."""
         models = [Personal(outcome.vector, outcome.buffers) for outcome in outcomes]
 
         def held_back_loss(at: int) -> float:
-            scores = self._score(models[at], self._splits.held_back, losses_only=True)
+            scores = self._score(models[at], self.splits.held_back, losses_only=True)
             total = sum(losses_of(scores).values())
             return math.inf if math.isnan(total) else total
 
         best = min(range(len(models)), key=held_back_loss) if models[1:] else 0
         kept = Personal(models[best].parameters.clone(), models[best].buffers.clone())
-        self._state.keep_personal(request.round, kept, request.accepted)
-        return self._splits.ditto_lambdas[best]
+        self.state.keep_personal(request.round, kept, request.accepted)
+        return self.splits.lambdas[best]
 
     def _score(
         self, model: AboutModel | Personal, rows: Rows, *, losses_only: bool = False
     ) -> dict[str, Score]:
-        runtime, objectives = self.trainer.runtime, self._splits.objectives
+        runtime, objectives = self.trainer.runtime, self.splits.objectives
         if not objectives:
             return {}
         return score(

@@ -11,7 +11,7 @@ import grpc
 from flwr.app import Context, RecordDict
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from fedpareto.core.credentials import Credentials, announce_expiry
+from fedpareto.core.credentials import Credentials, expiry_warnings
 from fedpareto.core.errors import UserError, printable
 from fedpareto.core.protocol import flower, framing
 from fedpareto.core.protocol.messages import PROTOCOL
@@ -42,7 +42,8 @@ def take_part(address: str, handler: MessageHandler, credentials: Credentials | 
     with _channel(address, credentials) as channel:
         while not handler.finished:
             if credentials and not failures:
-                announce_expiry(credentials.parsed)
+                for text in expiry_warnings(credentials.parsed):
+                    log.warning("%s", text)
             answered, refusal = _session(channel, handler)
             if handler.refusal:
                 raise handler.refusal

@@ -4,11 +4,12 @@ import logging
 
 from flwr.app import Message
 
-from fedpareto.core.errors import DataError, FedparetoError, UserError
+from fedpareto.core.errors import FedparetoError, UserError
 from fedpareto.core.protocol import encoding, messages
-from fedpareto.core.protocol.flower import error_reply
+from fedpareto.core.protocol.flower import REFUSAL, error_reply
 from fedpareto.core.protocol.messages import Reply, Request
 
+from . import outgoing
 from .client import Client
 from .site import Host
 from .state import StateFolder
@@ -17,6 +18,8 @@ log = logging.getLogger(__name__)
 
 
 class MessageHandler:
+    """One client's side of the protocol: it takes each request to the part that answers it."""
+
     def __init__(self, name: str, host: Host, state: StateFolder) -> None:
         self.name = name
         self.state = state
@@ -27,30 +30,31 @@ class MessageHandler:
         self._client: Client | None = None
 
     def reply(self, message: Message) -> Message:
-        """Answer a Flower message. A failure's details stay here if they might quote the data."""
+        """Answer a Flower message, with an error if need be."""
         request = None
         try:
             request = encoding.decode_request(message.content)
             return Message(encoding.encode(self.answer(request)), reply_to=message)
         except encoding.BadMessage as error:
             self.refusal = UserError(f"The server's request cannot be used: {error}.")
-            return error_reply(message, str(self.refusal))
+            return error_reply(message, str(self.refusal), REFUSAL)
         except Exception as error:
+            known = isinstance(error, FedparetoError)
             if isinstance(request, messages.Describe | messages.Join):
                 self.refusal = (
                     error if isinstance(error, FedparetoError) else UserError(repr(error))
                 )
             if error is not self.refusal:
-                log.error(
-                    "%s: %s", self.name, error, exc_info=not isinstance(error, FedparetoError)
-                )
-            if isinstance(error, FedparetoError) and not isinstance(error, DataError):
-                return error_reply(message, str(error))
-            return error_reply(
-                message, f"{type(error).__name__}; that client's log has the details"
-            )
+                log.error("%s: %s", self.name, error, exc_info=not known)
+            return error_reply(message, outgoing.explain(error), REFUSAL)
 
     def answer(self, request: Request) -> Reply:
+        return self.release(self._work_out(request), request)
+
+    def release(self, reply: Reply, request: Request) -> Reply:
+        return outgoing.release(reply, request, self._client)
+
+    def _work_out(self, request: Request) -> Reply:
         match request:
             case messages.Describe():
                 self.state.check_run(request.run)

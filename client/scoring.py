@@ -41,8 +41,11 @@ def score(
             output = module(*runtime.arguments(batch, objectives))
             for name in objectives:
                 found: Score | None
-                if own := runtime.custom.get(name):
-                    measures = {"loss": own.loss, **({} if losses_only else own.metrics)}
+                if objective := runtime.custom.get(name):
+                    measures = {
+                        "loss": objective.loss,
+                        **({} if losses_only else objective.metrics),
+                    }
                     with blamed_on(f"Scoring {name}", DataError):
                         means = {key: float(f(output, batch)) for key, f in measures.items()}
                     defined = {k: v for k, v in means.items() if k == "loss" or math.isfinite(v)}
@@ -56,7 +59,7 @@ def score(
 
 
 def losses_of(scores: Mapping[str, Score]) -> dict[str, float]:
-    return {name: own.means["loss"] for name, own in scores.items()}
+    return {name: found.means["loss"] for name, found in scores.items()}
 
 
 def _built_in(

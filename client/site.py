@@ -12,12 +12,15 @@ from fedpareto.core.imports import LIVE_OBJECT, resolve
 from fedpareto.core.layout import Layout, ModelState
 from fedpareto.core.losses import SYNTHETIC, as_objective
 from fedpareto.core.models import build_model
+from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.messages import Train
 from fedpareto.core.settings import Experiment
+from fedpareto.core.settings.parts import part_of
 from fedpareto.core.sketch import Sketcher
 from fedpareto.core.task import Task
-from fedpareto.data.sources import SOURCES, Access, Source
+from fedpareto.data.sources import Access, Source, open_source
 
+from .attacks import Attack, OwnAttack
 from .training.runtime import ModelRuntime
 from .training.trainer import Trainer
 
@@ -33,10 +36,16 @@ class Permissions:
     allow_attack: bool = False
 
     @classmethod
-    def granted_by(cls, own: Experiment) -> "Permissions":
+    def granted_by(cls, experiment: Experiment) -> "Permissions":
         """Allow what the operator's own experiment names."""
-        attack = own.attack is not None
-        return cls(Access.granted_by(own), (), own.client_code, Path(own.base_dir), attack)
+        attack = experiment.attack is not None
+        return cls(
+            Access.granted_by(experiment),
+            (),
+            experiment.client_code,
+            Path(experiment.base_dir),
+            attack,
+        )
 
     def code(self, key: str, reference: str) -> Any:
         if key not in self.own_code and reference not in (*self.allow, LIVE_OBJECT):
@@ -54,27 +63,35 @@ class Site:
     def __init__(self, run: str, settings: Mapping[str, Any], permissions: Permissions) -> None:
         self.run = run
         self.folder = permissions.folder
-        self.experiment = experiment = Experiment(**settings)
-        if experiment.attack and experiment.attack.fraction and not permissions.allow_attack:
+        self.job = job = ClientJob.decode(settings)
+        if job.attack and job.attack.fraction and not permissions.allow_attack:
             raise UserError(
                 "The server's experiment has an [attack], in which clients corrupt their own "
                 "labels and updates. To take part, add --allow-attack."
             )
-        self._code = {
-            key: permissions.code(key, ref) for key, ref in experiment.client_code.items()
-        }
+        self._code = {key: permissions.code(key, ref) for key, ref in job.client_code.items()}
         self._access = replace(permissions.access, factory=self._code.get("data.factory"))
         self._trainer: Trainer | None = None
         self._sketcher: tuple[int, Sketcher] | None = None
 
     @cached_property
     def source(self) -> Source:
-        return SOURCES[self.experiment.data.source](self.experiment, self._access)
+        return open_source(self.job, self._access)
+
+    @cached_property
+    def attack(self) -> Attack | None:
+        """What this run's corrupt clients do."""
+        if self.job.attack is None:
+            return None
+        attack: Attack = part_of(self.job, "attack", self.job.attack.kind, self.job.attack)
+        if isinstance(attack, OwnAttack):
+            attack._function = self._code["attack.kind"]
+        return attack
 
     def trainer(self, task: Task, initial: ModelState) -> Trainer:
         if self._trainer is None:
             with _kept_here():
-                model = build_model(self.experiment, task, self._code.get("model.factory"))
+                model = build_model(self.job, task, self._code.get("model.factory"))
             if Layout.of(model).model_dump() != task.layout.model_dump():
                 raise UserError(
                     "This client builds a model with other parameters than the server's. Give "
@@ -82,17 +99,17 @@ class Site:
                 )
             model.load_state_dict(task.layout.state_dict(initial))
             custom = {s.name: SYNTHETIC[s.kind] for s in task.objectives if s.kind in SYNTHETIC}
-            for name in self.experiment.objectives:
+            for name in self.job.objectives:
                 if (key := f"objectives.{name}") in self._code:
                     custom[name] = as_objective(key, self._code[key])
-            self._trainer = Trainer(ModelRuntime(self.experiment, task, model, custom))
+            self._trainer = Trainer(ModelRuntime(self.job, task, model, custom))
         return self._trainer
 
     def sketcher(self, request: Train) -> Sketcher:
         if self._sketcher is None or self._sketcher[0] != request.round:
             assert self._trainer is not None
-            private = self._trainer.runtime.layout.parameters.mask(request.private)
-            drawn = Sketcher.draw(self.experiment.seed, request.round, request.sketch, private)
+            task_specific = self._trainer.runtime.layout.parameters.mask(request.task_specific)
+            drawn = Sketcher.draw(self.job.seed, request.round, request.sketch, task_specific)
             self._sketcher = request.round, drawn
         return self._sketcher[1]
 

@@ -17,20 +17,20 @@ LEAST_HELD_BACK = 4
 
 @dataclass(frozen=True)
 class ClientSplits:
-    """`held_back` rows choose among several `ditto_lambdas`, and no model trains on them."""
+    """A client's rows by their use. `held_back` rows choose among `lambdas`, and never train."""
 
     objectives: tuple[str, ...]
     by_objective: dict[str, Rows]
     train: Rows
     held_back: Rows
     test: Rows
-    ditto_lambdas: tuple[float, ...]
+    lambdas: tuple[float, ...]
     warnings: list[str]
 
 
-def hold(name: str, site: Site, join: Join) -> ClientSplits:
+def hold(name: str, site: Site, join: Join, corrupt_data: bool) -> ClientSplits:
     """A client holds each assigned objective for which it has enough labels."""
-    experiment, source, task = site.experiment, site.source, join.task
+    job, source, task = site.job, site.source, join.task
     known = source.describe(name).known if task.features is None else None
     if known and (
         known.input_shape != task.input_shape
@@ -40,19 +40,17 @@ def hold(name: str, site: Site, join: Join) -> ClientSplits:
             f"The data of {name} does not fit the run's task: its rows have shape "
             f"{known.input_shape} against {task.input_shape}, or its classes differ."
         )
-    data = source.load_corrupt(name, task) if join.corrupt else source.load(name, task)
-    least = experiment.data.min_count
-    held = tuple(own for own in join.assigned if len(data.train.labelled([own])) >= least)
+    data = source.load_corrupt(name, task) if corrupt_data else source.load(name, task)
+    least = job.data.min_count
+    held = tuple(s for s in join.assigned if len(data.train.labelled([s])) >= least)
     train = data.train.labelled(held) if held else data.train.subset(data.train.index[:0])
-    held_back, ditto_lambdas = train.subset(train.index[:0]), experiment.ditto_lambdas
-    if len(ditto_lambdas) > 1:
-        rng = generator(experiment.seed, "held back", name)
+    held_back, lambdas = train.subset(train.index[:0]), job.ditto_lambdas
+    if len(lambdas) > 1:
+        rng = generator(job.seed, "held back", name)
         kept, aside = map(train.subset, split(len(train), HELD_BACK_SHARE, rng))
         if len(aside) >= LEAST_HELD_BACK and all(len(kept.labelled([o])) >= least for o in held):
             train, held_back = kept, aside
         else:
-            ditto_lambdas = (min(ditto_lambdas, key=lambda pull: abs(pull - DEFAULT_LAMBDA)),)
+            lambdas = (min(lambdas, key=lambda pull: abs(pull - DEFAULT_LAMBDA)),)
     by_objective = {objective: train.labelled([objective]) for objective in held}
-    return ClientSplits(
-        held, by_objective, train, held_back, data.test, ditto_lambdas, data.warnings
-    )
+    return ClientSplits(held, by_objective, train, held_back, data.test, lambdas, data.warnings)

@@ -35,6 +35,8 @@ class Personal:
 
 
 class StateFolder:
+    """What one client keeps on disk for one run."""
+
     def __init__(self, path: Path, name: str) -> None:
         self.path = path
         self.name = name

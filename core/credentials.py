@@ -1,6 +1,5 @@
 """One party's folder of credentials, as `fedpareto provision` writes it."""
 
-import logging
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -11,8 +10,6 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from .errors import UserError
 from .storage import read_json
-
-log = logging.getLogger(__name__)
 
 AUTHORITY, CERTIFICATE, KEY, MANIFEST = "ca.pem", "cert.pem", "key.pem", "credentials.json"
 NOTICE = timedelta(days=60)
@@ -37,9 +34,9 @@ class Credentials:
         if (found := read_json(folder / MANIFEST).get("role")) != role:
             raise UserError(f"{folder} holds the {found}'s credentials, and a {role}'s are needed.")
         try:
-            own = cls(folder, *((folder / f).read_bytes() for f in (AUTHORITY, CERTIFICATE, KEY)))
-            own.parsed.verify_directly_issued_by(x509.load_pem_x509_certificate(own.authority))
-            if load_pem_private_key(own.key, None).public_key() != own.parsed.public_key():
+            keys = cls(folder, *((folder / f).read_bytes() for f in (AUTHORITY, CERTIFICATE, KEY)))
+            keys.parsed.verify_directly_issued_by(x509.load_pem_x509_certificate(keys.authority))
+            if load_pem_private_key(keys.key, None).public_key() != keys.parsed.public_key():
                 raise ValueError("the key is not the certificate's")
         except (OSError, ValueError, InvalidSignature) as error:
             raise UserError(
@@ -47,9 +44,9 @@ class Credentials:
                 f"({str(error) or 'the certificate is from another authority'}). "
                 "Copy the whole folder again."
             ) from error
-        if own.parsed.not_valid_after_utc < datetime.now(UTC):
+        if keys.parsed.not_valid_after_utc < datetime.now(UTC):
             raise UserError(f"The certificate in {folder} has expired. {RENEW}")
-        return own
+        return keys
 
     @property
     def parsed(self) -> x509.Certificate:
@@ -64,9 +61,7 @@ def name_in(certificate: x509.Certificate) -> str:
     return str(certificate.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)[0].value)
 
 
-def announce_expiry(certificate: x509.Certificate) -> None:
+def expiry_warnings(certificate: x509.Certificate) -> list[str]:
     end = certificate.not_valid_after_utc
-    if end - datetime.now(UTC) < NOTICE:
-        log.warning(
-            "The certificate of %s expires on %s. %s", name_in(certificate), end.date(), RENEW
-        )
+    text = f"The certificate of {name_in(certificate)} expires on {end.date()}. {RENEW}"
+    return [text] * (end - datetime.now(UTC) < NOTICE)

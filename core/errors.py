@@ -48,8 +48,8 @@ def blamed_on(culprit: str, kind: type[UserError] = UserError) -> Iterator[None]
         raise
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
-        own = [frame for frame in frames if not _LIBRARY.search(frame.filename)]
-        place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+        users = [frame for frame in frames if not _LIBRARY.search(frame.filename)]
+        place = f" ({users[-1].filename}, line {users[-1].lineno})" if users else ""
         raise kind(f"{culprit} failed{place}: {type(error).__name__}: {error}") from error
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from collections.abc import Callable, Mapping
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,17 @@ def resolve(key: str, reference: object, folder: Path) -> Any:
     importlib.invalidate_caches()
     with blamed_on(f"{key}: importing {reference} from {folder}"):
         return reduce(getattr, name.split("."), importlib.import_module(module))
+
+
+def on_first_use(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
+    """Return a package's `__getattr__`, so that importing the package does not load torch."""
+
+    def find(name: str) -> Any:
+        if name not in homes:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(homes[name], package), name)
+
+    return find
 
 
 def _forget_namesake(module: str, folder: Path) -> None:

@@ -20,19 +20,21 @@ class Sketcher:
     signs: Tensor
 
     @classmethod
-    def draw(cls, seed: int, round: int, size: int, private: Tensor) -> "Sketcher":
-        """Draw a round's buckets. `private` flags what stays out of the Gram matrix."""
+    def draw(cls, seed: int, round: int, size: int, task_specific: Tensor) -> "Sketcher":
+        """Draw a round's buckets. `task_specific` flags what stays out of the Gram matrix."""
         rng = generator(seed, "sketch", round)
-        shared = shared_buckets(size, bool(private.any()))
-        draws = torch.from_numpy(rng.integers(2**40, size=len(private)))
-        buckets = torch.where(private, shared + draws % max(size - shared, 1), draws % shared)
-        return cls(size, buckets, torch.from_numpy(rng.integers(2, size=len(private)) * 2.0 - 1))
+        shared = shared_buckets(size, bool(task_specific.any()))
+        draws = torch.from_numpy(rng.integers(2**40, size=len(task_specific)))
+        buckets = torch.where(task_specific, shared + draws % max(size - shared, 1), draws % shared)
+        return cls(
+            size, buckets, torch.from_numpy(rng.integers(2, size=len(task_specific)) * 2.0 - 1)
+        )
 
     def __call__(self, updates: Tensor) -> Tensor:
         sketches = [torch.bincount(self.buckets, row * self.signs, self.size) for row in updates]
         return torch.stack(sketches).to(updates.dtype)
 
 
-def shared_buckets(size: int, any_private: bool) -> int:
+def shared_buckets(size: int, any_task_specific: bool) -> int:
     """How many leading buckets hold shared parameters; the rest measure the objectives' own."""
-    return size - size // 16 if any_private else size
+    return size - size // 16 if any_task_specific else size

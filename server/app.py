@@ -1,11 +1,13 @@
 """The ServerApp, for Flower's own runtimes."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
+from fedpareto.core.callback import Callback
 from fedpareto.core.settings import Experiment
 
 from .folder import RunFolder
@@ -19,6 +21,15 @@ def server_app(
 
     The keys `out` and `resume` of Flower's run config take the place of the arguments.
     """
+    return app_with_callbacks(experiment, out, resume, ())
+
+
+def app_with_callbacks(
+    experiment: Experiment,
+    out: str | os.PathLike[str] | None,
+    resume: bool,
+    callbacks: Sequence[Callback],
+) -> ServerApp:
     app = ServerApp()
 
     @app.main()
@@ -26,6 +37,6 @@ def server_app(
         path = Path(str(context.run_config.get("out", out or f"runs/{context.run_id}")))
         again = context.run_config.get("resume", resume) is True
         with RunFolder.claim(path.expanduser(), experiment, resume=again) as folder:
-            serve(experiment, grid, folder)
+            serve(experiment, grid, folder, callbacks)
 
     return app

@@ -3,8 +3,7 @@
 from fedpareto.core.layout import ModelState
 from fedpareto.core.storage import read_json, read_tensors, tensor_bytes, write_atomic, write_json
 from fedpareto.core.task import Task
-from fedpareto.strategies.runtime.setup import ClientInfo, RunSetup
-from fedpareto.strategies.state import ServerState
+from fedpareto.strategies.state import ClientInfo, RunSetup, ServerState
 
 from .folder import TASK, RunFolder
 
@@ -12,6 +11,8 @@ INITIAL, STATE = "initial.safetensors", "state.safetensors"
 
 
 class Checkpoints:
+    """The stored state of one run folder."""
+
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._saved_clients: dict[str, ClientInfo] | None = None
@@ -31,7 +32,7 @@ class Checkpoints:
         tensors, notes = read_tensors(place / STATE)
         return setup, ServerState(**notes["progress"] | tensors), notes["warnings"]
 
-    def save(self, setup: RunSetup, progress: ServerState, warnings: list[str]) -> None:
+    def save(self, setup: RunSetup, state: ServerState, warnings: list[str]) -> None:
         place = self._folder.checkpoint
         if self._saved_clients is None:
             write_atomic(place / INITIAL, tensor_bytes(vars(setup.initial), {}))
@@ -42,7 +43,7 @@ class Checkpoints:
             write_json(
                 self._folder.path / TASK, {"task": task, "clients": clients, "reach": setup.reach}
             )
-        fields = dict(vars(progress))
+        fields = dict(vars(state))
         tensors = {name: fields.pop(name) for name in ("parameters", "buffers")}
         write_atomic(
             place / STATE, tensor_bytes(tensors, {"progress": fields, "warnings": warnings})

@@ -12,7 +12,6 @@ from filelock import FileLock, Timeout
 
 from fedpareto.core.errors import UserError, listing
 from fedpareto.core.settings import Experiment
-from fedpareto.core.settings.experiment import read_settings
 from fedpareto.core.settings.export import filled_in, flatten, to_toml
 from fedpareto.core.storage import draft_of, is_vacant, read_json, write_atomic, write_json
 
@@ -28,10 +27,14 @@ _PATHS = {"start_from", "data.path", "data.files"}
 
 
 class RunFolder:
+    """The folder that holds one run's settings, results and checkpoint."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoint = path / CHECKPOINT
         self._lock, self._identity = self.checkpoint / "lock", self.checkpoint / "run.json"
+        self.planned_rounds: int | None = None
+        """The rounds that a resumed run was last set to play."""
 
     @classmethod
     @contextmanager
@@ -53,6 +56,8 @@ class RunFolder:
             with lock:
                 if is_new:
                     write_json(folder._identity, {"run": uuid.uuid4().hex})
+                else:
+                    folder.planned_rounds = folder.settings()["rounds"]
                 # Last, so that a folder counts as vacant until it can be resumed.
                 write_atomic(path / EXPERIMENT, to_toml(experiment).encode())
                 yield folder
@@ -107,8 +112,8 @@ class RunFolder:
         return str(read_json(self._identity)["run"])
 
     def settings(self) -> dict[str, Any]:
-        """Return the settings that the run last had, by dotted key."""
-        return flatten(read_settings(self.path / EXPERIMENT))
+        """Return the settings that the run last had, by dotted key, as this release reads them."""
+        return flatten(filled_in(Experiment(self.path / EXPERIMENT)))
 
     def history(self) -> list[dict[str, Any]]:
         """Read the lines of metrics. One that is still being written is left out."""

@@ -1,32 +1,30 @@
-"""The round loop: what Flower's `start` does, with checkpoints, bounded waits and an early stop."""
+"""The round loop: what Flower's `start` does, with checkpoints, bounded waits and callbacks."""
 
 import logging
-import math
 import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from flwr.serverapp import Grid
 
+from fedpareto.core.callback import Callback, Verdict
 from fedpareto.core.errors import Diverged, NoQuorum
-from fedpareto.core.layout import ModelState
 from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.export import warnings_for
 from fedpareto.core.storage import tensor_bytes, write_atomic, write_json
-from fedpareto.strategies.catalogue import strategy_for
-from fedpareto.strategies.runtime.federation import Federation
+from fedpareto.strategies.runtime.federation import Federation, warnings_of
+from fedpareto.strategies.runtime.rounds import Rounds
 from fedpareto.strategies.state import ServerState
 
+from .callbacks import TensorBoard
 from .checkpoint import Checkpoints
-from .diagnostics import RunDiagnostics, Warnings, review
+from .diagnostics import RunDiagnostics
 from .folder import METRICS, MODEL, SCORES, SUMMARY, RunFolder, as_line
 from .summary import summarise
-from .tensorboard import require_tensorboard, tensorboard
 
 log = logging.getLogger(__name__)
 
-Observer = Callable[[Mapping[str, Any]], None]
 Flush = Callable[[Mapping[str, int]], None]
 
 ATTEMPTS = 3
@@ -37,7 +35,7 @@ def serve(
     experiment: Experiment,
     grid: Grid,
     folder: RunFolder,
-    observer: Observer | None = None,
+    callbacks: Sequence[Callback] = (),
     flush: Flush | None = None,
 ) -> None:
     """Run the experiment, or the rest of it, and leave its outcome in the folder.
@@ -45,143 +43,129 @@ def serve(
     Clients in other processes need a checkpoint after every round. Clients in this one give a
     `flush` that saves them too, and checkpoints can then be rarer.
     """
-    with Warnings() as warnings:
-        for text in warnings_for(experiment):
-            log.warning("%s", text)
-        if experiment.tensorboard:
-            require_tensorboard()
-        _Loop(experiment, grid, folder, warnings, flush).run(observer)
+    warnings, checkpoints = warnings_of(grid), Checkpoints(folder)
+    setup, state, earlier = checkpoints.load() or (None, None, [])
+    warnings.keep(earlier)
+    warnings.add(*warnings_for(experiment))
+    if experiment.tensorboard:
+        callbacks = [*callbacks, TensorBoard(folder.path)]
+    if state and state.round == experiment.rounds:
+        log.info(
+            "All %d rounds are played; raise rounds for more. Clients that come within %g s "
+            "are handed the final model.",
+            *(state.round, experiment.timeout),
+        )
+    rounds = Rounds(Federation(experiment, grid, folder.run, warnings, setup=setup))
+    setup, planned = rounds.federation.setup, folder.planned_rounds or experiment.rounds
+    if state and planned != experiment.rounds and (setting := rounds.algorithm.paced_by()):
+        warnings.add(
+            f"With {setting}, each round depends on how many there are. Going from {planned} to "
+            f"{experiment.rounds} makes a jump at round {state.round + 1}, so this run differs "
+            f"from one that had {experiment.rounds} rounds from its start."
+        )
+    callbacks = [RunDiagnostics(setup), *rounds.algorithm.callbacks(setup), *callbacks]
+    _Loop(rounds, state or setup.first_state(), folder, checkpoints, callbacks, flush).run()
 
 
+@dataclass
 class _Loop:
-    def __init__(
-        self,
-        experiment: Experiment,
-        grid: Grid,
-        folder: RunFolder,
-        warnings: Warnings,
-        flush: Flush | None,
-    ) -> None:
-        self._experiment = experiment
-        self._folder = folder
-        self._warnings = warnings
-        self._flush = flush
-        self._strategy = strategy_for(experiment)
-        self._checkpoints = Checkpoints(folder)
-        setup, progress, earlier = self._checkpoints.load() or (None, None, [])
-        warnings.texts[:] = dict.fromkeys(earlier + warnings.texts)
-        if progress and progress.round == experiment.rounds:
-            log.info(
-                "All %d rounds are played; raise rounds for more. Clients that come within %g s "
-                "are handed the final model.",
-                *(progress.round, experiment.timeout),
-            )
-        self._strategy.federation = Federation(experiment, grid, folder.run, setup=setup)
-        self._setup = self._strategy.federation.setup
-        initial = self._setup.initial
-        self._progress = progress or ServerState(0, initial.parameters, initial.buffers)
-        self._proven = self._progress
+    rounds: Rounds
+    state: ServerState
+    folder: RunFolder
+    checkpoints: Checkpoints
+    callbacks: Sequence[Callback]
+    flush: Flush | None
+
+    def __post_init__(self) -> None:
+        self.warnings = self.rounds.federation.warnings
+        self.setup = self.rounds.federation.setup
+        self.proven = self.state
         """The latest model whose losses were seen to be sound."""
 
-    def run(self, observer: Observer | None) -> None:
+    def run(self) -> None:
         status = "stopped"
         try:
-            self._play_rounds(observer)
-            self._strategy.close(self._progress)
+            self._play_rounds()
+            self.rounds.finish(self.state)
             status = "finished"
         except Diverged as error:
-            status, kept = "diverged", self._proven.round
+            status, kept = "diverged", self.proven.round
             error.args = (f"{error} A run folder keeps the model of round {kept}.",)
-            self._warnings.texts.append(str(error))
+            self.warnings.keep([str(error)])
             raise
         finally:
             self._write_outcome(status)
 
-    def _play_rounds(self, observer: Observer | None) -> None:
-        experiment, folder = self._experiment, self._folder
+    def _play_rounds(self) -> None:
         self._save()
-        history = folder.rewind(self._progress.round)
-        converged = bool(history) and self._has_converged(history[-1])
-        with ExitStack() as stack:
-            metrics = stack.enter_context((folder.path / METRICS).open("a", encoding="utf-8"))
-            readers: list[Observer] = [
-                RunDiagnostics(experiment, self._setup),
-                *filter(None, [observer]),
-            ]
-            if experiment.tensorboard:
-                readers.append(
-                    stack.enter_context(tensorboard(folder.path, self._progress.round + 1))
-                )
+        history = self.folder.rewind(self.state.round)
+        stop = self._heed(callback.on_start(history) for callback in self.callbacks)
+        with (self.folder.path / METRICS).open("a", encoding="utf-8") as metrics:
             saved = clock = time.perf_counter()
-            while self._progress.round < experiment.rounds and not converged:
-                progress, figures = self._play_round()
-                self._proven = self._progress
-                if self._has_converged(figures) or self._strategy.evaluates(progress.round):
-                    figures |= self._evaluate(progress)
-                converged = self._has_converged(figures)
+            while self.state.round < self.rounds.experiment.rounds and not stop:
+                state, figures = self._train()
+                self.proven = self.state
+                if evaluated := self.rounds.evaluates(state.round):
+                    figures |= self._evaluate(state)
                 seconds, clock = time.perf_counter() - clock, time.perf_counter()
-                line = {"round": progress.round, "seconds": seconds}
+                line = {"round": state.round, "seconds": seconds}
                 line |= {key: value for key, value in figures.items() if value not in ({}, [])}
+                stop = self._heed(callback.on_round(line) for callback in self.callbacks)
+                if stop and not evaluated:
+                    line |= self._evaluate(state)
                 metrics.write(as_line(line))
                 metrics.flush()
-                self._progress = progress
-                for reader in readers:
-                    reader(line)
-                if self._flush is None or clock - saved > LAZY_CHECKPOINT_SECONDS:
+                self.state = state
+                for callback in self.callbacks:
+                    callback.on_written(line)
+                if self.flush is None or clock - saved > LAZY_CHECKPOINT_SECONDS:
                     self._save()
                     saved = time.perf_counter()
         self._save()
 
-    def _play_round(self) -> tuple[ServerState, dict[str, Any]]:
-        strategy, round = self._strategy, self._progress.round + 1
-        attempt = 1
+    def _train(self) -> tuple[ServerState, dict[str, Any]]:
+        round, attempt = self.state.round + 1, 1
         while True:
             try:
-                return strategy.conclude(self._progress, strategy.invite(self._progress))
+                cohort = self.rounds.configure_train(self.state)
+                return self.rounds.aggregate_train(self.state, cohort)
             except NoQuorum as error:
                 if attempt == ATTEMPTS:
                     raise NoQuorum(
                         f"Round {round} failed {ATTEMPTS} times: {error} Bring them back or lower "
                         "min_clients, and go on with --resume."
                     ) from None
-                log.warning("Round %d is played again: %s", round, error)
+                self.warnings.add(f"Round {round} is played again: {error}")
                 attempt += 1
 
-    def _evaluate(self, progress: ServerState) -> dict[str, Any]:
-        results = self._strategy.assess(progress, self._strategy.examine(progress))
-        for name, why in self._strategy.federation.missed.items():
-            if progress.accepted.get(name) == progress.round:
-                log.warning(
-                    "%s is not in the evaluation of round %d: %s.", name, progress.round, why
-                )
-        write_json(
-            self._folder.path / SCORES, {"round": progress.round, "clients": results.by_client}
-        )
+    def _evaluate(self, state: ServerState) -> dict[str, Any]:
+        results = self.rounds.aggregate_evaluate(state, self.rounds.configure_evaluate(state))
+        write_json(self.folder.path / SCORES, {"round": state.round, "clients": results.by_client})
         return results.summary
 
-    def _has_converged(self, figures: Mapping[str, Any]) -> bool:
-        """A round that lacks an objective proves nothing."""
-        limit, exact = self._experiment.stop_below, self._experiment.strategy.true_stationarity
-        measure = figures.get("true_stationarity" if exact else "stationarity", math.inf)
-        return limit is not None and not figures.get("idle") and measure < limit
+    def _heed(self, verdicts: Iterable[Verdict]) -> bool:
+        """Record the callbacks' warnings, and return whether one of them stops the run."""
+        stop = False
+        for verdict in verdicts:
+            self.warnings.add(*verdict.warnings)
+            stop |= verdict.stop
+        return stop
 
     def _save(self) -> None:
-        if self._flush:
-            self._flush(self._progress.accepted)
-        self._checkpoints.save(self._setup, self._progress, self._warnings.texts)
+        if self.flush:
+            self.flush(self.state.accepted)
+        self.checkpoints.save(self.setup, self.state, self.warnings.texts)
 
     def _write_outcome(self, status: str) -> None:
         if status != "finished":
             self._save()
-        kept = self._proven if status == "diverged" else self._progress
-        state = ModelState(kept.parameters, kept.buffers, self._setup.initial.frozen)
-        model = self._setup.task.layout.state_dict(state)
-        write_atomic(self._folder.path / MODEL, tensor_bytes(model, {"round": kept.round}))
-        history = self._folder.rewind(self._progress.round)
-        summary = summarise(self._experiment, history)
+        kept, path = self.proven if status == "diverged" else self.state, self.folder.path
+        write_atomic(path / MODEL, tensor_bytes(self.setup.state_dict(kept), {"round": kept.round}))
+        history = self.folder.rewind(self.state.round)
+        summary = summarise(self.rounds.experiment, history)
+        verdicts = [callback.on_end(history, summary) for callback in self.callbacks]
+        for verdict in verdicts:
+            summary |= verdict.summary
         if status == "finished":
-            review(self._experiment, self._setup, self._progress, history, summary)
-        write_json(
-            self._folder.path / SUMMARY,
-            {"status": status, **summary, "warnings": self._warnings.texts},
-        )
+            self._heed(verdicts)
+        write_json(path / SUMMARY, {"status": status, **summary, "warnings": self.warnings.texts})

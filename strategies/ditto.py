@@ -1,58 +1,67 @@
 """Ditto (Li, Hu, Beirami and Smith, ICML 2021), and its two halves.
 
-The server's side is FedAvg. The personal step is in `client/training/descent.py`.
+From the global model w, a client makes two updates, both in `client/training/descent.py`:
+
+    global:    K steps on a copy of w. It returns the difference, which `FedAvg.round` averages.
+    personal:  K steps v ← v − η_L (∇F(v) + lambda (v − w)) on its own model v, which stays.
 """
 
-import statistics
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from dataclasses import replace
 
-from .aggregators import Averager
-from .maths.schedules import rates
-from .runtime.adapter import RoundStrategy
-from .state import ServerState, Step
-from .tally import Tally
+from fedpareto.core.protocol.work import LocalWork
+from fedpareto.core.settings.parts import Part
+from fedpareto.core.settings.sections import Personal
+
+from .aggregators.mean import RunningMean
+from .base import Algorithm, Metrics
+from .cohort import MODEL, Cohort
+from .state import RunSetup, ServerState
 
 
-class FedAvg(RoundStrategy):
-    """w ← w + η · the average of the clients' differences."""
+class FedAvg(Algorithm):
+    """Federated averaging (McMahan et al., 2017)."""
 
-    name: ClassVar[str] = "fedavg"
+    def round(self, state: ServerState, cohort: Cohort) -> tuple[ServerState, Metrics]:
+        # δ is the average of the clients' differences.
+        work = self.local_work(state.round, cohort.setup)
+        [difference] = cohort.aggregate(work, self.accumulator([MODEL], state.round)).means
 
-    def step(self, progress: ServerState, replies: Tally) -> Step:
-        experiment = self.experiment
-        averager = Averager(
-            ["the model"], experiment.strategy.aggregator, experiment.assumed_corrupt
-        )
-        for name, reply in replies:
-            loss = statistics.fmean(reply.losses.values())
-            averager.add(["the model"], reply.updates, [replies.weight(name)], [loss])
-        _, [difference] = averager.result()
-        eta = rates(experiment, progress.round + 1).server
-        return Step(difference.mul_(eta).add_(progress.parameters))
-
-    def wishes(self) -> dict[str, Any]:
-        exact = self.experiment.strategy.aggregator == "k-loss"
-        return {"returns": "difference", "exact_losses": exact}
+        # w ← w + η δ
+        eta = self.rates(state.round).server
+        return replace(state, parameters=difference.mul_(eta).add_(state.parameters)), {}
 
 
 class Ditto(FedAvg):
     """FedAvg, while each client also trains a personal model, pulled toward the global one."""
 
-    name = "ditto"
+    @property
+    def personal(self) -> Personal:
+        return self.experiment.personal or Personal.model_validate({})
 
 
-class Local(RoundStrategy):
+class Local(Algorithm):
     """Every client trains alone, and sends only its losses."""
 
-    name = "local"
+    ignores = "stop_below strategy.lr strategy.aggregator personal.lambda personal.candidates"
+    trains_global_model = False
 
-    def step(self, progress: ServerState, replies: Tally) -> Step:
-        for _ in replies:
-            pass
-        return Step(progress.parameters)
+    @property
+    def personal(self) -> Personal:
+        return Personal.model_validate({"lambda": 0.0})
 
-    def wishes(self) -> dict[str, Any]:
-        return {"returns": "nothing"}
+    def local_work(self, round: int, setup: RunSetup) -> LocalWork:
+        return self._work(round, "nothing")
+
+    def round(self, state: ServerState, cohort: Cohort) -> tuple[ServerState, Metrics]:
+        cohort.aggregate(self.local_work(state.round, cohort.setup), self.accumulator([]))
+        return state, {}
+
+    def accumulator(self, keys: Sequence[str], round: int = 1) -> RunningMean:
+        return RunningMean(keys)
+
+    def members(self) -> dict[str, Part]:
+        return {}
 
 
 def best_lambda(

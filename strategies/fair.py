@@ -1,83 +1,110 @@
 """Baselines that make one global model fairer by favouring the clients that it serves worst."""
 
 import math
-import statistics
 from abc import abstractmethod
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Annotated
 
 import numpy as np
-import torch
-from torch import Tensor
+from pydantic import Field
 
+from fedpareto.core.protocol.work import LocalWork
+from fedpareto.core.settings.parts import Part
+from fedpareto.core.settings.sections import NotNegative
+from fedpareto.core.tensors import Tensor
+
+from .aggregators.base import Accumulator, Average, KeepsReplies, Replies
+from .ditto import FedAvg
 from .maths.minnorm import median_scales
-from .maths.schedules import Rates, rates
 from .maths.simplex import minimise_quadratic
-from .runtime.adapter import RoundStrategy
-from .state import ServerState, Step
-from .tally import Tally
+from .state import RunSetup
 
 
-class _Reweighted(RoundStrategy):
-    """w ← w + η Σ a_k δ_k / Σ a_k b_k, with a_k given as a logarithm so that it cannot overflow."""
+class _OwnAverage(FedAvg):
+    """FedAvg with its own way to average the differences."""
+
+    ignores = "stop_below strategy.aggregator"
+
+    def members(self) -> dict[str, Part]:
+        return {}
+
+
+class _Reweighted(_OwnAverage):
+    """δ = Σ a_k δ_k / Σ a_k b_k, with a_k given as a logarithm so that it cannot overflow."""
+
+    average: Average = "clients"
 
     @abstractmethod
-    def _weigh(self, loss: float, difference: Tensor, step: Rates) -> tuple[float, float]:
+    def weigh(self, round: int, loss: float, difference: Tensor) -> tuple[float, float]:
         """Return log a_k and b_k."""
 
-    def step(self, progress: ServerState, replies: Tally) -> Step:
-        step = rates(self.experiment, progress.round + 1)
-        total = torch.zeros_like(progress.parameters, dtype=torch.float64)
-        divisor, highest = 0.0, -math.inf
-        for name, reply in replies:
-            loss = statistics.fmean(reply.losses.values())
-            exponent, part = self._weigh(loss, reply.updates[0], step)
-            shrink, highest = math.exp(min(highest - exponent, 0)), max(highest, exponent)
-            weight = replies.weight(name) * math.exp(exponent - highest)
-            total.mul_(shrink).add_(reply.updates[0], alpha=weight)
-            divisor = divisor * shrink + weight * part
-        return Step(progress.parameters + step.server * total / divisor)
+    def local_work(self, round: int, setup: RunSetup) -> LocalWork:
+        return self._work(round, "difference", exact_losses=True)
 
-    def wishes(self) -> dict[str, Any]:
-        return {"returns": "difference", "exact_losses": True}
+    def accumulator(self, keys: Sequence[str], round: int = 1) -> Accumulator:
+        return _ReweightedSum(keys, self.average == "rows", partial(self.weigh, round))
+
+
+class _ReweightedSum(Accumulator):
+    def __init__(
+        self, keys: Sequence[str], by_rows: bool, weigh: Callable[..., tuple[float, float]]
+    ) -> None:
+        super().__init__(keys, by_rows)
+        self._weigh = weigh
+        self._total: Tensor | float = 0.0
+        self._divisor, self._highest = 0.0, -math.inf
+
+    def add(
+        self, keys: list[str], updates: Tensor, weights: list[float], losses: list[float]
+    ) -> None:
+        exponent, part = self._weigh(losses[0], updates)
+        shrink = math.exp(min(self._highest - exponent, 0))
+        self._highest = max(self._highest, exponent)
+        weight = weights[0] * math.exp(exponent - self._highest)
+        self._total = weight * updates.double() + self._total * shrink
+        self._divisor = self._divisor * shrink + weight * part
+
+    def result(self, keys: list[str]) -> Tensor:
+        assert not isinstance(self._total, float)
+        return self._total / self._divisor
 
 
 class Term(_Reweighted):
     """Tilted risk: weights exp(t · loss) (Li, Beirami, Sanjabi and Smith, ICLR 2021)."""
 
-    name = "term"
+    tilt: float = 1.0
 
-    def _weigh(self, loss: float, difference: Tensor, step: Rates) -> tuple[float, float]:
-        return self.experiment.strategy.tilt * loss, 1.0
+    def weigh(self, round: int, loss: float, difference: Tensor) -> tuple[float, float]:
+        return self.tilt * loss, 1.0
 
 
 class QFedAvg(_Reweighted):
     """q-FedAvg (Li, Sanjabi, Beirami and Smith, ICLR 2020), with L = 1 / η_L."""
 
-    name = "qffl"
+    q: NotNegative = 1.0
 
-    def _weigh(self, loss: float, difference: Tensor, step: Rates) -> tuple[float, float]:
-        q, loss = self.experiment.strategy.q, max(loss, 1e-10)
-        squares = float(difference.double().square().sum())
-        return q * math.log(loss), 1 + q * squares / (step.local * loss)
+    def weigh(self, round: int, loss: float, difference: Tensor) -> tuple[float, float]:
+        loss, squares = max(loss, 1e-10), float(difference.double().square().sum())
+        return self.q * math.log(loss), 1 + self.q * squares / (self.rates(round).local * loss)
 
 
-class FedMGDAPlus(RoundStrategy):
+class FedMGDAPlus(_OwnAverage):
     """FedMGDA+ (Hu, Shaloudegi, Zhang and Yu, 2020): each client, not each task, is an objective.
 
     Differences are brought to their median length, and weighted within ε of uniform.
     """
 
-    name = "fedmgda+"
+    epsilon: Annotated[float, Field(ge=0, le=1)] = 0.1
 
-    def step(self, progress: ServerState, replies: Tally) -> Step:
-        differences = torch.cat([reply.updates for _, reply in replies]).double()
-        scales = torch.from_numpy(median_scales((differences @ differences.T).numpy()))
+    def accumulator(self, keys: Sequence[str], round: int = 1) -> Accumulator:
+        return KeepsReplies(keys, False, self._min_norm)
+
+    def _min_norm(self, replies: Replies) -> Tensor:
+        differences = replies.updates.double()
+        scales = differences.new_tensor(median_scales((differences @ differences.T).numpy()))
         scaled = (differences * scales[:, None])[scales > 0]
-        uniform, epsilon = 1 / len(scaled), self.experiment.strategy.epsilon
-        bounds = max(uniform - epsilon, 0), min(uniform + epsilon, 1)
+        uniform = 1 / len(scaled)
+        bounds = max(uniform - self.epsilon, 0), min(uniform + self.epsilon, 1)
         weights = minimise_quadratic((scaled @ scaled.T).numpy(), np.zeros(len(scaled)), *bounds)
-        eta = rates(self.experiment, progress.round + 1).server
-        return Step(progress.parameters + eta * torch.from_numpy(weights) @ scaled)
-
-    def wishes(self) -> dict[str, Any]:
-        return {"returns": "difference"}
+        return scaled.new_tensor(weights) @ scaled

@@ -1,43 +1,72 @@
-"""Where a run stands between two rounds."""
+"""What the server knows of a run: what its opening fixed, and where it stands."""
+
+from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+from fedpareto.core.record import Record
 
-from .rules import State
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from fedpareto.core.layout import ModelState
+    from fedpareto.core.task import Task
+
+
+class ClientInfo(Record):
+    """A client's training rows, and how many have a label for each objective that it holds."""
+
+    rows: int
+    labelled: dict[str, int]
+    corrupt: bool
+
+
+@dataclass
+class RunSetup:
+    """What the opening of a run fixes.
+
+    `clients` is the matrix A, and grows when a client joins late. `reach` lists, for each
+    objective, the parameter tensors in its autograd graph.
+    """
+
+    task: Task
+    initial: ModelState
+    clients: dict[str, ClientInfo] = field(default_factory=dict)
+    reach: dict[str, list[int]] = field(default_factory=dict)
+
+    @property
+    def objectives(self) -> list[str]:
+        return list(self.task.specs)
+
+    def first_state(self) -> ServerState:
+        return ServerState(0, self.initial.parameters, self.initial.buffers)
+
+    def state_dict(self, state: ServerState) -> dict[str, Tensor]:
+        model = replace(self.initial, parameters=state.parameters, buffers=state.buffers)
+        return self.task.layout.state_dict(model)
+
+    def task_specific(self) -> list[bool]:
+        """Flag the parameter tensors that only one objective reaches."""
+        counts = [0] * len(self.task.layout.parameters.slots)
+        for reached in self.reach.values():
+            for at in reached:
+                counts[at] += 1
+        return [count == 1 for count in counts]
 
 
 @dataclass(frozen=True)
 class ServerState:
-    """`accepted` gives each client's last round that counted.
+    """Where a run stands after a round. This is what a checkpoint holds.
 
-    `first_loss` is the typical loss of round 1, by which divergence is judged.
+    `accepted` gives each client's last round that counted. `first_loss` is the typical loss of
+    round 1, by which divergence is judged.
     """
 
     round: int
     parameters: Tensor
     buffers: Tensor
     accepted: Mapping[str, int] = field(default_factory=dict)
-    rule_state: State = field(default_factory=dict)
+    rule_state: dict[str, Any] = field(default_factory=dict)
     first_loss: float | None = None
-
-    def about_model(self, run: str, client: str) -> dict[str, Any]:
-        """Return the fields that every request with the global model has."""
-        return {
-            "run": run,
-            "round": self.round,
-            "accepted": self.accepted.get(client, 0),
-            "parameters": self.parameters,
-            "buffers": self.buffers,
-        }
-
-
-@dataclass(frozen=True)
-class Step:
-    """What an algorithm makes of a round's replies."""
-
-    parameters: Tensor
-    rule_state: State = field(default_factory=dict)
-    log: Mapping[str, Any] = field(default_factory=dict)

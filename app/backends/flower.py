@@ -6,38 +6,41 @@ import os
 import socket
 import tempfile
 import time
+from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 
 import tomli_w
 
 from ..client.training.runtime import choose_device
+from ..core.callback import Callback
 from ..core.errors import FedparetoError, UserError
 from ..core.settings import Experiment
 from ..core.settings.export import to_toml
 from ..core.storage import read_json
 from ..server.folder import CLIENTS, SUMMARY, RunFolder
-from ..server.loop import Observer
 from .children import Children, require_processes
 from .inspection import inspect
+from .relay import answer
 
 log = logging.getLogger(__name__)
 
 HOST = "127.0.0.1"
 START_SECONDS = 120
 _COMPONENTS = """
-from .. import Experiment
-from ..client import client_app
-from ..server import server_app
+from fedpareto import Experiment
+from fedpareto.backends.relay import Relay
+from fedpareto.client import client_app
+from fedpareto.server.app import app_with_callbacks
 
 experiment = Experiment({file!r})
 client = client_app(experiment, {clients!r})
-server = server_app(experiment, {out!r}, resume={resume})
+server = app_with_callbacks(experiment, {out!r}, {resume}, [Relay({home!r})])
 """
 
 
 def run_on_flower(
-    experiment: Experiment, out: Path, resume: bool, observer: Observer, *, ray: bool
+    experiment: Experiment, out: Path, resume: bool, callbacks: Sequence[Callback], *, ray: bool
 ) -> None:
     count = experiment.client_count or 0
     require_processes(experiment, 0 if ray else count, server_too=True)
@@ -69,7 +72,8 @@ def run_on_flower(
                 children,
                 ["flwr", "run", home / "bundle", "own", "--stream", *options],
                 folder,
-                observer,
+                home,
+                callbacks,
             )
 
 
@@ -80,7 +84,7 @@ def _write_bundle(home: Path, experiment: Experiment, out: Path, resume: bool) -
     (bundle / "pyproject.toml").write_bytes(
         resources.files(__package__).joinpath("bundle.toml").read_bytes()
     )
-    places = {"file": str(file), "clients": str(out / CLIENTS), "out": str(out)}
+    places = {"file": str(file), "clients": str(out / CLIENTS), "out": str(out), "home": str(home)}
     (bundle / "components.py").write_text(_COMPONENTS.format(**places, resume=resume), "utf-8")
 
 
@@ -109,16 +113,21 @@ def _await_port(children: Children, command: list[object], port: int) -> None:
 
 
 def _follow(
-    children: Children, command: list[object], folder: RunFolder, observer: Observer
+    children: Children,
+    command: list[object],
+    folder: RunFolder,
+    home: Path,
+    callbacks: Sequence[Callback],
 ) -> None:
     """Start the run, and pass on the lines of metrics that the ServerApp writes."""
     began, shown = time.time(), len(folder.history())
     child, over = children.start(command), False
     while not over:
-        time.sleep(0.2)
-        over = any(own.poll() is not None for own in children.started)
-        for line in folder.history()[shown:]:
-            observer(line)
+        time.sleep(0.02)
+        over = any(process.poll() is not None for process in children.started)
+        for line in folder.history()[shown:] if answer(home, callbacks) or over else ():
+            for callback in callbacks:
+                callback.on_written(line)
             shown += 1
     file = folder.path / SUMMARY
     summary = read_json(file) if file.exists() and file.stat().st_mtime >= began else {}

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from ..core.protocol.job import ClientJob
 from ..core.settings import Experiment
-from ..core.settings.export import changed, for_clients
-from ..data.sources import SOURCES, Access, Source
+from ..core.settings.export import changed
+from ..data.sources import Access, Source, open_source
 from ..strategies.runtime.federation import Federation
-from ..strategies.runtime.setup import RunSetup
+from ..strategies.runtime.rounds import Rounds
+from ..strategies.state import RunSetup
 from .memory import MemoryGrid
 
 
@@ -15,7 +17,7 @@ def with_clients(experiment: Experiment) -> Experiment:
     """Name the clients that only the data knows, such as the values of `split_by`."""
     if experiment.client_names is not None:
         return experiment
-    source = SOURCES[experiment.data.source](experiment, Access.granted_by(experiment))
+    source = open_source(ClientJob.of(experiment), Access.granted_by(experiment))
     return changed(experiment, data={"clients": source.clients()})
 
 
@@ -26,5 +28,5 @@ def inspect(experiment: Experiment, preview: Callable[[Source], None] | None = N
     """
     grid, run = MemoryGrid(experiment, Path()), "inspection"
     if preview:
-        preview(grid.host.site(run, for_clients(experiment)).source)
-    return Federation(experiment, grid, run).setup
+        preview(grid.host.site(run, ClientJob.of(experiment).encode()).source)
+    return Rounds(Federation(experiment, grid, run)).federation.setup

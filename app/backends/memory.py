@@ -1,36 +1,40 @@
 """A Grid whose clients live in this process, and train their lanes together."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from flwr.app import Message
 
 from ..client.buffered_state import BufferedState
-from ..client.client import Client, Plan
+from ..client.client import Plan
 from ..client.handler import MessageHandler
 from ..client.site import Host, Permissions
+from ..core.callback import Callback
 from ..core.names import folder_name
 from ..core.protocol import encoding
 from ..core.protocol.flower import NamedGrid
 from ..core.protocol.messages import Train
 from ..core.settings import Experiment
 from ..server.folder import CLIENTS, RunFolder
-from ..server.loop import Observer, serve
+from ..server.loop import serve
 
 WAVE_BYTES = 48 * 2**20
 """Clients are trained in waves whose lanes hold about this much, so that memory stays flat."""
 
+Wave = list[tuple[Message, MessageHandler, Plan]]
 FIRST_NODE = 2  # Flower keeps 1 for the server
 
 
-def run_in_memory(experiment: Experiment, out: Path, resume: bool, observer: Observer) -> None:
+def run_in_memory(
+    experiment: Experiment, out: Path, resume: bool, callbacks: Sequence[Callback]
+) -> None:
     with RunFolder.claim(out, experiment, resume=resume) as folder:
         grid = MemoryGrid(experiment, out / CLIENTS)
-        serve(experiment, grid, folder, observer, grid.flush)
+        serve(experiment, grid, folder, callbacks, grid.flush)
 
 
 class MemoryGrid(NamedGrid):
-    """A client's failure is raised here and now, since the clients are the caller's own."""
+    """A Grid whose clients are the caller's own, so their failures are raised here and now."""
 
     def __init__(self, experiment: Experiment, folder: Path) -> None:
         super().__init__()
@@ -58,7 +62,7 @@ class MemoryGrid(NamedGrid):
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterator[Message]:
-        wave: list[tuple[Message, Client, Plan]] = []
+        wave: Wave = []
         size, new_round = 0, True
         for message in messages:
             handler = self._handlers[message.metadata.dst_node_id]
@@ -71,8 +75,7 @@ class MemoryGrid(NamedGrid):
             new_round = False
             if request.sketch:
                 self._stashing.append(self._states[handler.name])
-            client = handler.client(request)
-            wave.append((message, client, plan := client.plan(request)))
+            wave.append((message, handler, plan := handler.client(request).plan(request)))
             size += len(plan.lanes) * request.parameters.nbytes
             if size >= WAVE_BYTES:
                 yield from _train(wave)
@@ -80,11 +83,11 @@ class MemoryGrid(NamedGrid):
         yield from _train(wave)
 
 
-def _train(wave: list[tuple[Message, Client, Plan]]) -> Iterator[Message]:
+def _train(wave: Wave) -> Iterator[Message]:
     if not wave:
         return
-    trainer = wave[0][1].trainer
+    trainer = wave[0][1].client(wave[0][2].request).trainer
     outcomes = iter(trainer.run([lane for _, _, plan in wave for lane in plan.lanes]))
-    for message, client, plan in wave:
-        reply = client.finish(plan, [next(outcomes) for _ in plan.lanes])
-        yield Message(encoding.encode(reply), reply_to=message)
+    for message, handler, plan in wave:
+        reply = handler.client(plan.request).finish(plan, [next(outcomes) for _ in plan.lanes])
+        yield Message(encoding.encode(handler.release(reply, plan.request)), reply_to=message)

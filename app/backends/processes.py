@@ -3,28 +3,33 @@
 import os
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
+from ..core.callback import Callback
 from ..core.credentials import Credentials
 from ..core.errors import FedparetoError, UserError
 from ..core.names import folder_name
+from ..core.protocol.job import ClientJob
 from ..core.settings import Experiment
-from ..data.sources import SOURCES, Access
+from ..data.sources import Access, open_source
 from ..server.credentials.provision import provision
 from ..server.folder import CLIENTS, RunFolder
 from ..server.grpc.grid import GrpcGrid
-from ..server.loop import Observer, serve
+from ..server.loop import serve
 from .children import Children, require_processes
 
 HOST = "127.0.0.1"
 _DOWNLOADED = ("mnist", "multi-mnist", "fashion-mnist", "river-flow")
 
 
-def run_over_grpc(experiment: Experiment, out: Path, resume: bool, observer: Observer) -> None:
+def run_over_grpc(
+    experiment: Experiment, out: Path, resume: bool, callbacks: Sequence[Callback]
+) -> None:
     names, access = experiment.client_names or [], Access.granted_by(experiment)
     require_processes(experiment, len(names), server_too=False)
     if experiment.data.source in _DOWNLOADED:  # download once, not once for each client
-        SOURCES[experiment.data.source](experiment, access)
+        open_source(ClientJob.of(experiment), access)
     threads = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // len(names), 1))}
     with (
         RunFolder.claim(out, experiment, resume=resume) as folder,
@@ -45,7 +50,7 @@ def run_over_grpc(experiment: Experiment, out: Path, resume: bool, observer: Obs
                     *([f"--data={path}"] if (path := access.files.get(name, access.path)) else []),
                 ]
                 children.start(command, cwd=experiment.base_dir)
-            serve(experiment, grid, folder, observer)
+            serve(experiment, grid, folder, callbacks)
 
 
 class _WatchfulGrid(GrpcGrid):

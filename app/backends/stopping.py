@@ -19,8 +19,8 @@ def stop_on_signals(*numbers: int) -> None:
     """The first signal stops cleanly, and a second one at once."""
 
     def stop(number: int, _: object) -> None:
-        for own in numbers:
-            signal.signal(own, signal.SIG_DFL)
+        for caught in numbers:
+            signal.signal(caught, signal.SIG_DFL)
         raise Stopped(number)
 
     for number in numbers:

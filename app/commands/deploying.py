@@ -67,8 +67,9 @@ def server(
 
     settings = load_experiment(experiment, set_ or [])
     _require_address("--listen", listen)
-    own = _credentials(credentials, insecure, "server")
+    keys = _credentials(credentials, insecure, "server")
     from ..report import reporting
+    from ..server.callbacks import Display
     from ..server.folder import RunFolder
     from ..server.grpc.grid import GrpcGrid
     from ..server.loop import serve
@@ -77,11 +78,11 @@ def server(
         concluding(out),
         reporting(out),
         RunFolder.claim(out, settings, resume=resume) as folder,
-        GrpcGrid(listen, own) as grid,
-        progress(settings.rounds) as observer,
+        GrpcGrid(listen, keys) as grid,
+        progress(settings.rounds) as show,
     ):
         say(f"Listening on {listen.rpartition(':')[0]}:{grid.port}.")
-        serve(settings, grid, folder, observer)
+        serve(settings, grid, folder, [Display(show)])
 
 
 def client(
@@ -104,10 +105,10 @@ def client(
     if with_parent:  # a one-machine run holds the other end of standard input
         stop_after(lambda: os.read(0, 1))
     _require_address("--server", server)
-    own = _credentials(credentials, insecure, "client")
+    keys = _credentials(credentials, insecure, "client")
     if data is not None and not data.exists():
         raise UserError(f"--data: {data} does not exist.")
-    name = _client_name(own, name)
+    name = _client_name(keys, name)
     from ..client.connection import take_part
     from ..client.handler import MessageHandler
     from ..client.site import Host, Permissions
@@ -120,7 +121,7 @@ def client(
         with folder.claim():
             if (state / MODEL).exists():
                 say(f"{state} holds a finished run, and can only rejoin that one to add rounds.")
-            take_part(server, MessageHandler(name, host, folder), own)
+            take_part(server, MessageHandler(name, host, folder), keys)
     except Stopped:
         say("Stopped. The same command rejoins the run.")
         raise

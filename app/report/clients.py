@@ -21,11 +21,11 @@ def by_client(
     """Return the commonest headline metric, and each model's mean of it at each client."""
     if not top:
         return "", {}
-    [((split, metric), _)] = Counter((own.split, own.metric) for own in top).most_common(1)
+    [((split, metric), _)] = Counter((result.split, result.metric) for result in top).most_common(1)
     means: dict[str, dict[str, float]] = {}
     for model in MODELS:
-        for name, own in scores.items():
-            found = [by.get(split, {}).get(metric) for by in own.get(model, {}).values()]
+        for name, by_model in scores.items():
+            found = [by.get(split, {}).get(metric) for by in by_model.get(model, {}).values()]
             if values := [value for value in found if value is not None]:
                 means.setdefault(model, {})[name] = float(np.mean(values))
     return f"{split} {metric}", means

@@ -26,20 +26,24 @@ class _Entry:
     results: list[Result]
 
     def figure(self, name: str) -> float:
-        return float(np.mean([own.figures[name] for own in self.results]))
+        return float(np.mean([result.figures[name] for result in self.results]))
 
 
 def comparison_page(folder: Path) -> Page:
     cells = read_cells(folder)
     header, rows = table_of(cells)
     note = "The mean and standard deviation over honest clients, each averaged over the seeds."
-    summaries = {path: own for cell in cells for path, own in cell.summaries.items()}
-    warnings = list(dict.fromkeys(text for own in summaries.values() for text in own["warnings"]))
+    summaries = {path: summary for cell in cells for path, summary in cell.summaries.items()}
+    warnings = list(
+        dict.fromkeys(text for summary in summaries.values() for text in summary["warnings"])
+    )
     if diverged := sum(cell.diverged for cell in cells):
         warnings.insert(0, f"{diverged} runs diverged, and are left out of the figures.")
     page = Page(f"comparison {folder.resolve().name}", "No run has finished.", warnings[:20])
     page.tables = [Grid("Results", header, rows, len(header) - 3, note)]
-    tops = Counter((own.split, own.metric) for cell in cells for own in cell.results(headlines))
+    tops = Counter(
+        (result.split, result.metric) for cell in cells for result in cell.results(headlines)
+    )
     if not tops:
         return page
     [((split, metric), _)] = tops.most_common(1)
@@ -47,7 +51,9 @@ def comparison_page(folder: Path) -> Page:
         [RunFolder(path).history() for path in cell.summaries] for cell in cells
     ]
     entries = list(_entries(cells, histories, split, metric))
-    lowest = all(own.figures["worst"] >= own.figures["mean"] for e in entries for own in e.results)
+    lowest = all(
+        result.figures["worst"] >= result.figures["mean"] for e in entries for result in e.results
+    )
     best = (min if lowest and metric != "accuracy" else max)(
         entries, key=lambda e: e.figure("mean")
     )
@@ -59,13 +65,14 @@ def comparison_page(folder: Path) -> Page:
         f"from {fairest.label}."
     )
     losses = {
-        cell.label: [_mean(list(series_by_name(history, "losses").values())) for history in own]
-        for cell, own in zip(cells, histories, strict=True)
-        if own
+        cell.label: [_mean(list(series_by_name(history, "losses").values())) for history in seeds]
+        for cell, seeds in zip(cells, histories, strict=True)
+        if seeds
     }
     scores = {
         entry.label: [
-            _mean([evaluated(h, own, "mean") for own in entry.results]) for h in entry.histories
+            _mean([evaluated(h, result, "mean") for result in entry.results])
+            for h in entry.histories
         ]
         for entry in entries
     }
@@ -81,11 +88,11 @@ def comparison_page(folder: Path) -> Page:
 def _entries(
     cells: Sequence[Cell], histories: Sequence[list[History]], split: str, metric: str
 ) -> Iterator[_Entry]:
-    for cell, own in zip(cells, histories, strict=True):
+    for cell, seeds in zip(cells, histories, strict=True):
         alike = [r for r in cell.results(headlines) if (r.split, r.metric) == (split, metric)]
         for model in MODELS:
             if chosen := [result for result in alike if result.model == model]:
-                yield _Entry(cell.label + " (personal)" * (model == "personal"), own, chosen)
+                yield _Entry(cell.label + " (personal)" * (model == "personal"), seeds, chosen)
 
 
 def _mean(several: Sequence[Series], how: Callable[[list[float]], float] = np.mean) -> Series:

@@ -47,11 +47,14 @@ def curves(named: Mapping[str, Series], label: str, *, log: bool = False) -> Fig
             f"lowest: {order[0]}": named[order[0]],
         }
     lines = [
-        axes.plot(*thinned(own), marker="." if len(own) < 30 else "")[0] for own in named.values()
+        axes.plot(*thinned(series), marker="." if len(series) < 30 else "")[0]
+        for series in named.values()
     ]
     if any(named):
         legend(figure, lines, list(named))
-    over_rounds(axes, label, [value for own in named.values() for value in own.values()] * log)
+    over_rounds(
+        axes, label, [value for series in named.values() for value in series.values()] * log
+    )
     return figure
 
 

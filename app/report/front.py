@@ -68,9 +68,11 @@ def _plane(front: Mapping[str, Any]) -> Chart:
         ("not dominated", False, COLOURS[0]),
         ("dominated", True, "#aaaaaa"),
     ):
-        own = [tuple(p["losses"].values()) for p in front["points"] if p["dominated"] == dominated]
-        if own:
-            x, y = zip(*sorted(own), strict=True)
+        places = [
+            tuple(p["losses"].values()) for p in front["points"] if p["dominated"] == dominated
+        ]
+        if places:
+            x, y = zip(*sorted(places), strict=True)
             [marks[label]] = axes.plot(
                 x, y, "o" if dominated else "o-", color=colour, linewidth=0.8
             )

@@ -47,16 +47,16 @@ def sentence(summary: Mapping[str, Any]) -> str:
         opening += ", at a Pareto-stationary point"
     clauses = []
     for model in MODELS:
-        own = [result for result in headlines(summary) if result.model == model]
-        if own:
+        chosen = [result for result in headlines(summary) if result.model == model]
+        if chosen:
             subject = "the global model has" if model == "global" else "personal models have"
-            clauses.append(f"{subject} {_describe(own)}")
+            clauses.append(f"{subject} {_describe(chosen)}")
     return opening + (f": {'; '.join(clauses)}." if clauses else ".")
 
 
-def _describe(own: list[Result]) -> str:
+def _describe(chosen: list[Result]) -> str:
     by_metric: dict[str, list[Result]] = {}
-    for result in own:
+    for result in chosen:
         by_metric.setdefault(f"{result.split} {result.metric}", []).append(result)
     phrases = []
     for label, alike in by_metric.items():

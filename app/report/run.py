@@ -79,8 +79,13 @@ def evaluated(history: History, result: Result, figure: str) -> Series:
 
 def _grid(title: str, shown: Sequence[Result], caption: str, *, folded: bool) -> Grid:
     rows = [
-        [own.model, own.objective, f"{own.split} {own.metric}", *map(number, own.figures.values())]
-        for own in shown
+        [
+            result.model,
+            result.objective,
+            f"{result.split} {result.metric}",
+            *map(number, result.figures.values()),
+        ]
+        for result in shown
     ]
     header = ["model", "objective", "metric", "pooled", "client mean", "std", "worst client"]
     return Grid(title, header, rows, 3, caption, folded)
@@ -93,8 +98,8 @@ def _losses(history: History) -> Iterator[Chart]:
 
 
 def _metrics(history: History, top: Sequence[Result]) -> Iterator[Chart]:
-    for split, metric in dict.fromkeys((own.split, own.metric) for own in top):
-        alike = [own for own in top if (own.split, own.metric) == (split, metric)]
+    for split, metric in dict.fromkeys((result.split, result.metric) for result in top):
+        alike = [result for result in top if (result.split, result.metric) == (split, metric)]
         # Both models share a chart while each curve can still have its own colour.
         groups = (
             [alike]
@@ -102,12 +107,12 @@ def _metrics(history: History, top: Sequence[Result]) -> Iterator[Chart]:
             else [[r for r in alike if r.model == m] for m in MODELS]
         )
         for group in filter(None, groups):
-            models = " and ".join(dict.fromkeys(own.model for own in group))
+            models = " and ".join(dict.fromkeys(result.model for result in group))
             named = {
-                own.objective + f" ({own.model})" * (models not in MODELS): evaluated(
-                    history, own, "pooled"
+                result.objective + f" ({result.model})" * (models not in MODELS): evaluated(
+                    history, result, "pooled"
                 )
-                for own in group
+                for result in group
             }
             caption = f"Of the {models} model{'s' * (models != 'global')}, pooled over clients."
             yield Chart(f"{split.capitalize()} {metric}", caption, curves(named, metric))
@@ -119,7 +124,7 @@ def _weights(history: History, objectives: list[str]) -> Iterator[Chart]:
         return
     if len(named) <= len(COLOURS):
         figure = curves(named, "weight")
-        figure.axes[0].set_ylim(bottom=min(0, *(min(own.values()) for own in named.values())))
+        figure.axes[0].set_ylim(bottom=min(0, *(min(series.values()) for series in named.values())))
     else:
         table = np.array(
             [[line["weights"].get(name, 0) for line in history] for name in objectives]

@@ -35,20 +35,24 @@ class Cell:
         """Average each figure over the seeds. `seed_std` is how much the mean varies among them."""
         alike: dict[tuple[str, ...], list[Result]] = {}
         for summary in self.summaries.values():
-            for own in pick(summary):
-                alike.setdefault((own.model, own.objective, own.split, own.metric), []).append(own)
+            for result in pick(summary):
+                alike.setdefault(
+                    (result.model, result.objective, result.split, result.metric), []
+                ).append(result)
         averaged = []
         for group in alike.values():
-            means = [own.figures["mean"] for own in group if own.figures["mean"] is not None]
+            means = [
+                result.figures["mean"] for result in group if result.figures["mean"] is not None
+            ]
             spread = statistics.stdev(means) if means[1:] else None
             averaged.append(replace(group[0], figures=_mean_figures(group) | {"seed_std": spread}))
         return averaged
 
     def headlines(self) -> list[Result]:
         """The telling results; many objectives with one metric are folded into their mean."""
-        own, folded = self.results(headlines), []
+        telling, folded = self.results(headlines), []
         for model in MODELS:
-            group = [result for result in own if result.model == model]
+            group = [result for result in telling if result.model == model]
             if len(group) > MOST_OBJECTIVES and len({result.metric for result in group}) == 1:
                 name = f"mean of {len(group)}"
                 group = [replace(group[0], objective=name, figures=_mean_figures(group))]
@@ -61,8 +65,10 @@ def read_cells(folder: Path) -> list[Cell]:
     for cell in read_json(folder / COMPARISON)["cells"]:
         paths = [folder / run for run in cell["runs"]]
         ended = {path: read_json(path / SUMMARY) for path in paths if (path / SUMMARY).exists()}
-        finished = {path: own for path, own in ended.items() if own["status"] == "finished"}
-        diverged = sum(own["status"] == "diverged" for own in ended.values())
+        finished = {
+            path: summary for path, summary in ended.items() if summary["status"] == "finished"
+        }
+        diverged = sum(summary["status"] == "diverged" for summary in ended.values())
         cells.append(Cell(cell["settings"], finished, diverged))
     return cells
 
@@ -73,9 +79,11 @@ def table_of(cells: Sequence[Cell]) -> tuple[list[str], list[list[str]]]:
     for cell in cells:
         values = [_words("", parse_value(text)) for text in cell.settings.values()]
         seeds = f"{len(cell.summaries)}" + (f" ({cell.diverged} diverged)" if cell.diverged else "")
-        for own in cell.headlines():
-            mean, std, worst = (number(own.figures[figure]) for figure in ("mean", "std", "worst"))
-            what = [own.model, own.objective, f"{own.split} {own.metric}"]
+        for result in cell.headlines():
+            mean, std, worst = (
+                number(result.figures[figure]) for figure in ("mean", "std", "worst")
+            )
+            what = [result.model, result.objective, f"{result.split} {result.metric}"]
             rows.append([*values, *what, f"{mean} ({std})", worst, seeds])
         if not cell.summaries:
             rows.append([*values, *"-----", seeds])
@@ -94,6 +102,6 @@ def _words(key: str, value: object) -> str:
 def _mean_figures(group: Sequence[Result]) -> dict[str, float | None]:
     figures: dict[str, float | None] = {}
     for figure in group[0].figures:
-        values = [own.figures[figure] for own in group if own.figures[figure] is not None]
+        values = [result.figures[figure] for result in group if result.figures[figure] is not None]
         figures[figure] = statistics.fmean(values) if values else None
     return figures

@@ -57,11 +57,13 @@ def show_summary(summary: Mapping[str, Any]) -> None:
         ["model", "objective", "metric", "pooled", "client mean", "std", "worst", "weight"],
         (
             [
-                *(own.model, own.objective, f"{own.split} {own.metric}"),
-                *(number(own.figures[figure]) for figure in figures),
-                number(summary["weights"].get(own.objective) if own.model == "global" else None),
+                *(result.model, result.objective, f"{result.split} {result.metric}"),
+                *(number(result.figures[figure]) for figure in figures),
+                number(
+                    summary["weights"].get(result.objective) if result.model == "global" else None
+                ),
             ]
-            for own in headlines(summary)
+            for result in headlines(summary)
         ),
         text_columns=3,
     )

@@ -51,7 +51,9 @@ def run_all(runs: Mapping[Path, Experiment], out: Path) -> None:
     others = set(multiprocessing.active_children())
     told: set[str] = set()
     try:
-        jobs = {pool.submit(_work, given(own), path): path for path, own in runs.items()}
+        jobs = {
+            pool.submit(_work, given(experiment), path): path for path, experiment in runs.items()
+        }
         for done, job in enumerate(as_completed(jobs), 1):
             summary = job.result()
             say(f"run {done}/{len(jobs)} {summary['status']}: {jobs[job].relative_to(out)}")

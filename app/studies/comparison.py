@@ -71,15 +71,15 @@ def _csv_rows(keys: list[str], cells: Sequence[Cell]) -> list[list[object]]:
     ]
     for cell in cells:
         counts = [len(cell.summaries), cell.diverged]
-        for own in cell.results():
-            figures = [own.figures[figure] for figure in FIGURES]
+        for result in cell.results():
+            figures = [result.figures[figure] for figure in FIGURES]
             rows.append(
                 [
                     *cell.settings.values(),
-                    own.model,
-                    own.objective,
-                    own.split,
-                    own.metric,
+                    result.model,
+                    result.objective,
+                    result.split,
+                    result.metric,
                     *figures,
                     *counts,
                 ]

@@ -10,38 +10,31 @@ import numpy as np
 
 from .. import pareto
 from ..backends.inspection import inspect, with_clients
+from ..core.callback import training_losses
 from ..core.errors import UserError, listing
 from ..core.seeds import generator
-from ..core.settings import Experiment
+from ..core.settings import Experiment, registry
 from ..core.settings.export import changed
 from ..core.settings.overrides import parse_value, split_assignment
-from ..core.settings.sections import MULTI_GRADIENT
 from ..core.storage import read_json, write_json
 from ..report import write_report
 from ..report.front import FRONT, table_of
 from ..report.outcome import number
 from ..report.terminal import say, show_table
 from ..server.folder import EXPERIMENT, SUMMARY
-from ..server.summary import final_losses
+from ..strategies.base import algorithm_of
 from ..strategies.maths.minnorm import Floats
+from ..strategies.multigradient import MultiGradient
+from ..strategies.rules.minnorm import MinNormRule
 from .batch import claim_study, run_all, unfinished
 
-SWEEPABLE = ("chebyshev", "wc-mgda", "linear", "global-criterion")
 MARGIN = 0.1
 """The share of a preference that is spread evenly, so that no objective is given up wholly."""
 MOST_FOR_HYPERVOLUME = 10
 
 
 def front(experiment: Experiment, out: Path, count: int, reference: Sequence[str]) -> None:
-    rule = experiment.strategy.rule
-    if rule == "min-norm":
-        say("Rule min-norm takes no preference, so the sweep uses chebyshev.")
-        rule = "chebyshev"
-    if experiment.strategy.name not in MULTI_GRADIENT or rule not in SWEEPABLE:
-        raise UserError(
-            f"front needs a strategy.name among {listing(MULTI_GRADIENT)}, and a strategy.rule "
-            f"among {listing(SWEEPABLE)}."
-        )
+    rule = _rule_to_sweep(experiment)
     claim_study(out, FRONT)
     experiment = with_clients(experiment)
     names = inspect(experiment).objectives
@@ -82,6 +75,20 @@ def front(experiment: Experiment, out: Path, count: int, reference: Sequence[str
     )
 
 
+def _rule_to_sweep(experiment: Experiment) -> str:
+    if isinstance(algorithm := algorithm_of(experiment), MultiGradient):
+        if isinstance(algorithm.weighting, MinNormRule):
+            say("Rule min-norm takes no preference, so the sweep uses chebyshev.")
+            return "chebyshev"
+        if algorithm.weighting.sweepable:
+            return str(algorithm.rule)
+    rules = (name for name, code in registry.RULES.items() if registry.load(code).sweepable)
+    raise UserError(
+        f"front needs a strategy that weighs objectives, such as fsmgda, with a strategy.rule "
+        f"among {listing(rules)}."
+    )
+
+
 def preferences(objectives: int, count: int) -> Floats:
     """Spread preferences over the simplex: evenly for two, and else each far from the earlier."""
     if objectives == 2:
@@ -119,9 +126,9 @@ def _measure(
     points: list[dict[str, Any]] = []
     for path, experiment in runs.items():
         summary = read_json(path / SUMMARY)
-        losses = final_losses(experiment, summary)
+        losses = training_losses(summary, algorithm_of(experiment).averaging.by_rows)
         if summary["status"] == "finished" and list(losses) == names:
-            preference = experiment.strategy.preference
+            preference = dict(experiment.strategy)["preference"]
             points.append({"preference": preference, "losses": losses, "run": str(path.absolute())})
     if not points:
         raise UserError("Every point of the front diverged. Lower local.lr or strategy.lr.")

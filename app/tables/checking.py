@@ -5,16 +5,18 @@ from pathlib import Path
 
 from ..backends.inspection import inspect, with_clients
 from ..core.errors import UserError, listing
+from ..core.protocol.job import ClientJob
 from ..core.settings import Experiment
 from ..core.settings.export import warnings_for
-from ..core.settings.sections import MULTI_GRADIENT
 from ..data.sources import Access, Source
 from ..data.sources.table import OwnTables
 from ..data.tables.site import SiteTable, label_columns
 from ..report.outcome import byte_size
 from ..report.terminal import complain, say, show_table
+from ..strategies.aggregators.base import KeepsReplies
+from ..strategies.base import algorithm_of
 from ..strategies.runtime.costs import upload_bytes
-from ..strategies.runtime.setup import RunSetup
+from ..strategies.state import RunSetup
 
 MOST_CLIENTS, MOST_OBJECTIVES = 20, 8
 SITES_ABREAST, MOST_SITES = 8, 200
@@ -49,7 +51,7 @@ def check_site(experiment: Experiment, file: Path, name: str) -> None:
     """Check one site's file alone, and show exactly what it would tell the server."""
     if experiment.data.source != "table":
         raise UserError('--data checks a site\'s own table, so it needs data.source = "table".')
-    site = OwnTables(experiment, Access(file)).site(name)
+    site = OwnTables(ClientJob.of(experiment), Access(file)).site(name)
     _show_tables(experiment, {name: site})
     for text in site.table.doubts:
         complain("warning", text)
@@ -62,16 +64,16 @@ def check_site(experiment: Experiment, file: Path, name: str) -> None:
                 column,
                 f"{m.count} values, mean {m.mean:.6g}, spread {(m.squares / m.count) ** 0.5:.6g}",
             ]
-            if (m := own.moments)
-            else [column, listing(own.categories, 30) or "nothing"]
-            for column, own in summaries.items()
+            if (m := summary.moments)
+            else [column, listing(summary.categories, 30) or "nothing"]
+            for column, summary in summaries.items()
         ),
         text_columns=2,
     )
     held = [
         objective
         for objective, column in label_columns(experiment).items()
-        if (own := summaries.get(column)) and (own.moments or own.categories)
+        if (summary := summaries.get(column)) and (summary.moments or summary.categories)
     ]
     say(f"{file} can be used. It has enough labels for: {listing(held, 50) or 'no objective'}.")
 
@@ -116,30 +118,31 @@ def _show_holdings(setup: RunSetup) -> None:
 
 
 def _show_costs(experiment: Experiment, setup: RunSetup) -> None:
-    strategy, model = experiment.strategy, setup.initial
+    algorithm, model = algorithm_of(experiment), setup.initial
+    work = algorithm.local_work(1, setup)
     held = [len(client.labelled) for client in setup.clients.values() if client.labelled]
-    uploads = [upload_bytes(experiment, setup, count) for count in held]
+    uploads = [upload_bytes(algorithm, setup, count) for count in held]
     share = min((experiment.clients_per_round or len(held)) / len(held), 1)
     say(f"The model has {len(model.parameters):,} trainable parameters.")
     say(
         f"Upload per round: {byte_size(sum(uploads) * share)}, "
         f"and up to {byte_size(max(uploads))} from one client."
     )
-    per_objective = strategy.name in MULTI_GRADIENT
+    per_objective = work.returns == "gradients"
     sums = 8 * len(model.parameters) * (len(setup.objectives) if per_objective else 1)
     replies = model.parameters.nbytes * (sum(held) if per_objective else len(held)) * share
     whole = f"{byte_size(replies)} more, for a round's replies"
-    if strategy.aggregator == "mean" and strategy.name != "fedmgda+":
+    if not isinstance(algorithm.accumulator([]), KeepsReplies):
         say(
             f"Server memory: {byte_size(sums)} of running sums. "
             f"A robust aggregator would need {whole}."
         )
     else:
         say(f"Server memory: {byte_size(sums)} of averages, and {whole}.")
-    if strategy.sketch and per_objective:
+    if work.sketch:
         say(f"Between a round's two exchanges the clients keep {byte_size(replies)} of updates.")
     each = 2 * (model.parameters.nbytes + model.buffers.nbytes)
     say(
-        f"Personal models {'need' if experiment.ditto_lambdas else 'would need'} {byte_size(each)} at "
+        f"Personal models {'need' if work.personal else 'would need'} {byte_size(each)} at "
         f"each client, and {byte_size(each * len(held))} on the memory back end."
     )

@@ -76,24 +76,30 @@ def draft(template: str, files: Sequence[Path], labels: Sequence[str], folder: P
             hint = " Repeat --label for each column." if "," in label else suggest(label, names)
             raise UserError(f"No file has a column {label!r}.{hint}")
     usable = {
-        key: own for key, own in columns.items() if len(own.values) > 1 and not own.is_identifier
+        key: column
+        for key, column in columns.items()
+        if len(column.values) > 1 and not column.is_identifier
     }
-    partial = [key for key, own in usable.items() if own.sites < len(files)]
+    partial = [key for key, column in usable.items() if column.sites < len(files)]
     chosen = list(map(identity, labels)) or [*list(usable)[-1:], *partial]
     objectives = {columns[key].name: columns[key].kind for key in chosen}
-    features = [own for key, own in usable.items() if key not in chosen and key not in partial]
+    features = [
+        column for key, column in usable.items() if key not in chosen and key not in partial
+    ]
     if not features:
         raise UserError("Beside the labels, these files have no column in common to learn from.")
     left_out = [
-        own.name for own in columns.values() if own not in features and own.name not in objectives
+        column.name
+        for column in columns.values()
+        if column not in features and column.name not in objectives
     ]
     log.info("Objectives: %s.", listing((f"{n} ({kind})" for n, kind in objectives.items()), 50))
     if left_out:
         log.info("%s: %s.", _LEFT_OUT, listing(left_out, 50))
     return _fill(
         template,
-        features=[own.name for own in features],
-        categorical=[own.name for own in features if not own.is_numeric],
+        features=[column.name for column in features],
+        categorical=[column.name for column in features if not column.is_numeric],
         files=clients,
         objectives=objectives,
         left_out=left_out,

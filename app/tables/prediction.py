@@ -61,14 +61,18 @@ class Predictor:
         if clash := [name for name in columns if identity(name) in taken]:
             raise UserError(f"{file} already has a column {clash[0]}; use the original table.")
         width, added = len(sheet.header), zip(*columns.values(), strict=True)
-        numeric = {sheet.find(own.name) for own in self._features if own.categories is None}
+        numeric = {
+            sheet.find(feature.name) for feature in self._features if feature.categories is None
+        }
 
         def with_points(cells: list[str]) -> list[str]:
-            return [own.replace(",", ".") if at in numeric else own for at, own in enumerate(cells)]
+            return [
+                cell.replace(",", ".") if at in numeric else cell for at, cell in enumerate(cells)
+            ]
 
         rows = (
-            [*with_points(cells + [""] * width)[:width], *own]
-            for (_, cells), own in zip(sheet.rows, added, strict=True)
+            [*with_points(cells + [""] * width)[:width], *answers]
+            for (_, cells), answers in zip(sheet.rows, added, strict=True)
         )
         write_csv(out, itertools.chain([[*sheet.header, *columns]], rows))
 
@@ -85,8 +89,8 @@ class Predictor:
         return open_sheet(file, [feature.name for feature in self._features])
 
     def _encode(self, sheet: Sheet) -> Tensor:
-        numeric = [own.name for own in self._features if own.categories is None]
-        words = [own.name for own in self._features if own.categories is not None]
+        numeric = [feature.name for feature in self._features if feature.categories is None]
+        words = [feature.name for feature in self._features if feature.categories is not None]
         table = read_columns(sheet, numeric, words, self.decimal)
         x, unknown = encode_features(table, self._features)
         for column, rows in unknown.items():
@@ -118,7 +122,7 @@ class Predictor:
                 and name not in columns
                 and first.shape[:1] == x[:BATCH_ROWS].shape[:1]
             ):
-                whole = torch.cat([own[name] for own in parts])
+                whole = torch.cat([part[name] for part in parts])
                 columns[name] = (whole.squeeze(1) if whole.dim() == 2 else whole).numpy()
         if not columns:
             raise UserError("This model returns no tensor with a row per input; call its `.model`.")
@@ -147,7 +151,9 @@ def _parts(output: Any) -> dict[str, Tensor]:
     if isinstance(output, tuple | list):
         output = dict(enumerate(output))
     if isinstance(output, Mapping):
-        return {f"predicted_{key}": own for key, own in output.items() if isinstance(own, Tensor)}
+        return {
+            f"predicted_{key}": part for key, part in output.items() if isinstance(part, Tensor)
+        }
     return {"predicted": output} if isinstance(output, Tensor) else {}
 
 

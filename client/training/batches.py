@@ -31,6 +31,8 @@ class Piece:
 
 
 class BatchLoader:
+    """Gathers each step's rows for some lanes, padding the shorter batches."""
+
     def __init__(self, runtime: ModelRuntime, lanes: Sequence[Lane]) -> None:
         self._runtime = runtime
         recipe = lanes[0].recipe
@@ -75,6 +77,8 @@ class BatchLoader:
                 store.take(index[step, :, start:stop].flatten()) for store, index in self._runs
             ]
             batch = tree_map(lambda *leaves: torch.cat(leaves), *parts) if parts[1:] else parts[0]
-            weights = {name: own[step, :, start:stop] for name, own in self._weights.items()}
+            weights = {
+                name: counted[step, :, start:stop] for name, counted in self._weights.items()
+            }
             shape = (self._shape[1], stop - start)
             yield Piece(self._runtime.to_device(batch), shape, 1 / self._width, weights)

@@ -34,7 +34,7 @@ def run_alone(runtime: ModelRuntime, lane: Lane) -> Block:
         pull = vector.new_full((), lane.pull)
         anchors = [(w, pull) for w in segment.views(runtime.to_device(lane.anchor))]
     totals = views if recipe.sum_gradients else None
-    decay = runtime.experiment.local.weight_decay
+    decay = runtime.job.local.weight_decay
     descend(replica.parameters, gradients, recipe, decay, totals, anchors)
     if totals is None:
         torch._foreach_copy_(views, [tensor.detach() for tensor in replica.parameters])
@@ -69,11 +69,9 @@ def run_stacked(runtime: ModelRuntime, lanes: Sequence[Lane]) -> Block:
         totals = segment.views(vectors)
     anchor = next((lane.anchor for lane in lanes if lane.anchor is not None), None)
     if anchor is not None:
-        ditto_lambdas = runtime.to_device(
-            torch.tensor([lane.pull for lane in lanes], dtype=stack.dtype)
-        )
+        pulls = runtime.to_device(torch.tensor([lane.pull for lane in lanes], dtype=stack.dtype))
         views = segment.views(runtime.to_device(anchor))
-        anchors = [(w, ditto_lambdas.view(-1, *[1] * w.dim())) for w in views]
-    descend(parameters, gradients, recipe, runtime.experiment.local.weight_decay, totals, anchors)
+        anchors = [(w, pulls.view(-1, *[1] * w.dim())) for w in views]
+    descend(parameters, gradients, recipe, runtime.job.local.weight_decay, totals, anchors)
     buffers = first.buffers.expand(len(lanes), -1)
     return vectors, buffers, torch.stack(gradients.first_losses).sum(0)

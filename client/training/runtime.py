@@ -15,7 +15,7 @@ from fedpareto.core.errors import UserError
 from fedpareto.core.losses import ROW_LOSSES
 from fedpareto.core.models import MultiHead
 from fedpareto.core.objective import Objective
-from fedpareto.core.settings import Experiment
+from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.task import Task
 from fedpareto.data.rows import Labelled, Store, inputs_of
 
@@ -36,14 +36,16 @@ class Replica:
 
 
 class ModelRuntime:
+    """A run's model and losses on a device, with a copy of the model for each thread."""
+
     def __init__(
-        self, experiment: Experiment, task: Task, model: nn.Module, custom: Mapping[str, Objective]
+        self, job: ClientJob, task: Task, model: nn.Module, custom: Mapping[str, Objective]
     ) -> None:
-        self.experiment = experiment
+        self.job = job
         self.task = task
         self.layout = task.layout
         self.custom = custom
-        self.device = choose_device(experiment.device)
+        self.device = choose_device(job.device)
         self.input_size = max(math.prod(task.input_shape), 1)
         self.piece_rows = max(128, PIECE_NUMBERS // self.input_size)
         self.convolutional = any(isinstance(m, nn.modules.conv._ConvNd) for m in model.modules())
@@ -80,9 +82,9 @@ class ModelRuntime:
             if parameters is not None:
                 views = self.layout.parameters.views(self.to_device(parameters))
                 torch._foreach_copy_(replica.parameters, views)
-            if own := list(replica.buffers().values()):
+            if targets := list(replica.buffers().values()):
                 torch._foreach_copy_(
-                    own, list(self.layout.buffers.unpack(self.to_device(buffers)).values())
+                    targets, list(self.layout.buffers.unpack(self.to_device(buffers)).values())
                 )
         if replica.module.training != training:
             replica.module.train(training)

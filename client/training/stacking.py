@@ -19,8 +19,8 @@ def stacked_forward(
         return partial(_dense, list(parameters.values()), module.objectives)
 
     def forward(x: Tensor, *rest: Any) -> Any:
-        def one_lane(own: dict[str, Tensor], rows: Tensor) -> Any:
-            return functional_call(module, own, (rows, *rest), tie_weights=tied)
+        def one_lane(weights: dict[str, Tensor], rows: Tensor) -> Any:
+            return functional_call(module, weights, (rows, *rest), tie_weights=tied)
 
         return torch.vmap(one_lane)(parameters, x)
 

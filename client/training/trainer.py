@@ -22,6 +22,8 @@ STACK_BYTES = {"cpu": 8 * 2**20, "cuda": 512 * 2**20}
 
 
 class Trainer:
+    """Trains lanes: in stacks where the model allows it, and else one on each core."""
+
     def __init__(self, runtime: ModelRuntime) -> None:
         self.runtime = runtime
         self._traits: dict[str, Traits] = {}
@@ -67,7 +69,7 @@ class Trainer:
         """Group the lanes' positions into stacks; a lane that cannot be stacked goes alone."""
         runtime = self.runtime
         on_cpu = runtime.device.type == "cpu"
-        if not runtime.experiment.local.stack or (on_cpu and runtime.convolutional):
+        if not runtime.job.local.stack or (on_cpu and runtime.convolutional):
             return [[at] for at in range(len(lanes))]
         groups: dict[object, list[int]] = {}
         for at, lane in enumerate(lanes):
@@ -91,13 +93,13 @@ class Trainer:
             return None
         width = lane.batches.shape[1]
         if paddable:
-            small = width <= self.runtime.experiment.local.batch_size
+            small = width <= self.runtime.job.local.batch_size
             width = 0 if small else width.bit_length()
         return lane.recipe, width
 
     def _abilities(self, objectives: Sequence[str]) -> tuple[bool, bool]:
         traits = [self._traits[name] for name in objectives]
-        return all(own.stackable for own in traits), all(own.paddable for own in traits)
+        return all(trait.stackable for trait in traits), all(trait.paddable for trait in traits)
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from torch import nn
 
 from ..errors import UserError, blamed_on
 from ..seeds import torch_seeded
-from ..settings import Experiment
+from ..settings.sections import Shared
 from ..task import Schema
 from . import trunks
 from .heads import MultiHead
@@ -19,7 +19,7 @@ _IMAGE_TRUNKS = {"lenet": trunks.lenet, "cnn": trunks.cnn, "resnet18": resnet18}
 
 
 def build_model(
-    experiment: Experiment, schema: Schema, factory: Callable[..., object] | None
+    experiment: Shared, schema: Schema, factory: Callable[..., object] | None
 ) -> nn.Module:
     """Build the run's initial model, from `factory` if the experiment names one."""
     outputs = {spec.name: spec.outputs for spec in schema.objectives if spec.outputs}
@@ -33,7 +33,7 @@ def build_model(
     return model
 
 
-def _built_in(experiment: Experiment, shape: tuple[int, ...], outputs: dict[str, int]) -> nn.Module:
+def _built_in(experiment: Shared, shape: tuple[int, ...], outputs: dict[str, int]) -> nn.Module:
     name = experiment.model.name
     if name == "point":
         return Point(shape[0], off_centre=experiment.data.source == "fonseca-fleming")

@@ -11,6 +11,11 @@ from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
+from ..warning_log import WarningLog
+
+REFUSAL = 1000
+"""The code of a client's own error. The first release's clients give 0."""
+
 
 def to_bytes(message: Message) -> bytes:
     return bytes(serde.message_to_proto(message).SerializeToString())
@@ -24,8 +29,8 @@ def from_bytes(payload: bytes) -> Message:
         raise ValueError(f"it is no Flower message ({type(error).__name__})") from error
 
 
-def error_reply(request: Message, reason: str) -> Message:
-    return Message(Error(code=0, reason=reason), reply_to=request)
+def error_reply(request: Message, reason: str, code: int = 0) -> Message:
+    return Message(Error(code=code, reason=reason), reply_to=request)
 
 
 class NamedGrid(Grid):
@@ -36,6 +41,7 @@ class NamedGrid(Grid):
             _ = TaskIdentity.run_id
         except RuntimeError:
             TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1
+        self.warnings = WarningLog()
         self._run = Run.create_empty(TaskIdentity.run_id)
         self._message_ids = map(str, itertools.count(1))
         self._pushed: dict[str, Message] = {}

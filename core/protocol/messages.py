@@ -8,6 +8,7 @@ from torch import Tensor
 from ..record import Record
 from ..scores import Score
 from ..task import ColumnSummary, Schema, Size, Task
+from .work import LocalWork, TaskSpecific
 
 PROTOCOL = 1
 
@@ -75,21 +76,10 @@ class AboutModel(Request):
     buffers: Vector
 
 
-class Train(AboutModel):
-    """Take local steps, and return each objective's summed gradients, or the model's change.
+class Train(AboutModel, LocalWork):
+    """Do this work from this model, as one of so many `participants`."""
 
-    `private` flags the parameter tensors that only one objective reaches; sketches need it.
-    """
-
-    returns: Literal["gradients", "difference", "nothing"]
-    steps: int
-    lr: float
-    full_batch: bool = False
-    exact_losses: bool = False
-    personal: bool = False
     participants: int = 1
-    sketch: int = 0
-    private: list[bool] = Field(default_factory=list)
 
 
 class Update(Reply):
@@ -103,12 +93,15 @@ class Update(Reply):
 
 
 class Combine(Request):
-    """Return one combination of the updates that were sketched in this round."""
+    """Return one combination of the updates that were sketched in this round.
+
+    The coefficients are `shared` on most parameters, and `own` on the task-specific ones.
+    """
 
     round: int
     shared: list[float]
     own: list[float]
-    private: list[bool]
+    task_specific: TaskSpecific
 
 
 class Combination(Reply):

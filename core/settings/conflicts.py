@@ -1,54 +1,38 @@
 """Settings that are each valid, and cannot hold together."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from ..errors import suggest
-from .sections import MULTI_GRADIENT
-
-if TYPE_CHECKING:
-    from .experiment import Experiment
-
-MIN_SKETCH = 16
+from .parts import strategy_of
+from .sections import BY_OBJECTIVE, Settings
 
 
-def conflicts(experiment: Experiment) -> Iterator[str]:
-    """Yield a sentence for each conflict that shows without any data."""
+def conflicts(experiment: Settings, objectives: Sequence[str] | None = None) -> Iterator[str]:
+    """Yield a sentence for each conflict. Some show only once the data's objectives are known."""
     yield from _clients(experiment)
     yield from _objectives(experiment)
     if experiment.data.is_table:
         yield from _table(experiment)
-    if experiment.strategy.name in MULTI_GRADIENT:
-        yield from _steering(experiment)
+    if objectives:
+        yield from _strangers(experiment, objectives)
+    for part in strategy_of(experiment).with_members():
+        yield from part.conflicts(objectives)
 
 
-def conflicts_with(experiment: Experiment, objectives: Sequence[str]) -> Iterator[str]:
-    """Yield a sentence for each setting that does not fit the objectives of the data."""
-    strategy, assignment = experiment.strategy, experiment.data.assignment
+def _strangers(experiment: Settings, objectives: Sequence[str]) -> Iterator[str]:
     named = {
-        f"strategy.{key}": list(getattr(strategy, key))
-        for key in ("preference", "ideal", "limits", "order")
+        f"strategy.{key}": getattr(experiment.strategy, key)
+        for key, field in type(experiment.strategy).model_fields.items()
+        if BY_OBJECTIVE in field.metadata
     }
-    if isinstance(assignment, dict):
+    if isinstance(assignment := experiment.data.assignment, dict):
         named |= {f"data.assignment.{client}": held for client, held in assignment.items()}
     for key, names in named.items():
-        for name in names:
-            if name not in objectives:
-                yield f"{key} names {name!r}, which is no objective.{suggest(name, objectives)}"
-    if strategy.preference and (absent := set(objectives) - set(strategy.preference)):
-        yield f"strategy.preference has no number for {min(absent)!r}; give each objective one."
-    if strategy.min_weight * len(objectives) > 1:
-        yield (
-            f"strategy.min_weight can be at most 1/{len(objectives)}, since the weights of the "
-            f"{len(objectives)} objectives sum to 1."
-        )
-    if strategy.rule == "epsilon-constraint" and set(objectives) <= set(strategy.limits):
-        yield "strategy.limits must leave out at least one objective: the one to minimise."
+        for name in (name for name in names if name not in objectives):
+            yield f"{key} names {name!r}, which is no objective.{suggest(name, objectives)}"
 
 
-def _clients(experiment: Experiment) -> Iterator[str]:
+def _clients(experiment: Settings) -> Iterator[str]:
     names, count = experiment.client_names, experiment.client_count
     if experiment.data.clients == [] or (names and len(set(names)) < len(names)):
         yield "data.clients must list each client once."
@@ -57,7 +41,9 @@ def _clients(experiment: Experiment) -> Iterator[str]:
     asked = experiment.clients_per_round or count
     if asked and (experiment.min_clients or 0) > asked:
         yield f"min_clients is {experiment.min_clients}, but a round asks only {asked} clients."
-    named = {f"objectives.{key}.clients": own.clients for key, own in experiment.objectives.items()}
+    named = {
+        f"objectives.{key}.clients": table.clients for key, table in experiment.objectives.items()
+    }
     if isinstance(assignment := experiment.data.assignment, dict):
         named["data.assignment"] = list(assignment)
     known = set(names or ())
@@ -67,7 +53,7 @@ def _clients(experiment: Experiment) -> Iterator[str]:
                 yield f"{key} names {client!r}, which is no client.{suggest(client, names)}"
 
 
-def _objectives(experiment: Experiment) -> Iterator[str]:
+def _objectives(experiment: Settings) -> Iterator[str]:
     data = experiment.data
     if data.source in ("table", "python") and not experiment.objectives:
         yield f"Source {data.source} needs [objectives], with at least one objective."
@@ -84,7 +70,7 @@ def _objectives(experiment: Experiment) -> Iterator[str]:
         yield f"Model {experiment.model.name} does not fit source {data.source}."
 
 
-def _table(experiment: Experiment) -> Iterator[str]:
+def _table(experiment: Settings) -> Iterator[str]:
     data = experiment.data
     features = [feature.strip().casefold() for feature in data.features]
     if not features or len(set(features)) < len(features):
@@ -99,21 +85,3 @@ def _table(experiment: Experiment) -> Iterator[str]:
         yield "Give either [data.files], or data.path with data.split_by, and not both."
     if data.path and not data.split_by:
         yield "data.path needs data.split_by, the column that says which client a row belongs to."
-
-
-def _steering(experiment: Experiment) -> Iterator[str]:
-    strategy = experiment.strategy
-    if strategy.sketch and strategy.aggregator != "mean":
-        yield (
-            f"strategy.aggregator {strategy.aggregator} needs whole updates, so it cannot be "
-            "used with strategy.sketch; set sketch = 0."
-        )
-    if 0 < strategy.sketch < MIN_SKETCH:
-        yield f"strategy.sketch must be 0, or at least {MIN_SKETCH}."
-    if strategy.preference and not any(strategy.preference.values()):
-        yield "strategy.preference needs at least one number above 0."
-    if len(set(strategy.order)) < len(strategy.order):
-        yield "strategy.order must list each objective once."
-    for rule, key in (("epsilon-constraint", "limits"), ("utility", "utility")):
-        if strategy.rule == rule and not getattr(strategy, key):
-            yield f"Rule {rule} needs strategy.{key}."

@@ -4,12 +4,13 @@ import difflib
 import re
 import typing
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from ..errors import suggest
-from .sections import RULES
+from .sections import OpenSection
 
 Path = tuple[str, ...]
 
@@ -19,8 +20,12 @@ def keys_of(schema: type[BaseModel], prefix: Path = ()) -> Iterator[Path]:
     for name, field in schema.model_fields.items():
         path = (*prefix, field.alias or name)
         yield path
+        inner: Any
         for inner in (field.annotation, *typing.get_args(field.annotation)):
+            while typing.get_origin(inner) is typing.Annotated:
+                inner = inner.__origin__
             if isinstance(inner, type) and issubclass(inner, BaseModel):
+                inner = inner.widened() if issubclass(inner, OpenSection) else inner
                 named = typing.get_origin(field.annotation) is dict
                 yield from keys_of(inner, (*path, "*") if named else path)
 
@@ -69,8 +74,6 @@ def _wrong(key: Path, details: Sequence[ErrorDetails]) -> str:
     wish = re.sub(r"^should", "it should", " or ".join(wishes)).replace(" or should be", " or")
     wish = re.sub(r"valid dictionary( or instance of \w+)?", "table", wish)
     choices = re.findall(r"'([^']+)'", wish)
-    if key == ("strategy", "rule"):
-        choices, wish = list(RULES), f"{wish}, or one of {', '.join(RULES)}"
     near = difflib.get_close_matches(value.lower(), choices, 1) if isinstance(value, str) else []
     mend = f" Did you mean {near[0]!r}?" if near else ""
     return f"{'.'.join(key)} cannot be {value!r:.80}: {wish}.{mend}"

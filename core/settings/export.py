@@ -1,4 +1,4 @@
-"""An experiment as plain tables again: for clients, for the run folder, or to be changed."""
+"""An experiment as plain tables again: for the run folder, or to be changed."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,43 +8,35 @@ import tomli_w
 from ..imports import LIVE_OBJECT
 from . import sections
 from .experiment import Experiment
+from .parts import strategy_of
 from .relevance import unused_keys
 from .shorthand import merge
 
 
 def given(experiment: sections.Section) -> dict[str, Any]:
     """Return the settings that were spelt out, as the constructor takes them."""
-    return _as_tables(experiment, only_given=True)
+    return as_tables(experiment, only_given=True)
 
 
 def changed(experiment: Experiment, **changes: Any) -> Experiment:
     return Experiment(**merge(given(experiment), changes))
 
 
-def for_clients(experiment: Experiment) -> dict[str, Any]:
-    """Return what clients are told: the settings that were spelt out, without any path."""
-    settings: dict[str, Any] = _portable(given(experiment))
-    if experiment.data.files:
-        settings["data"].setdefault("clients", list(experiment.data.files))
-    for key in ("base_dir", "start_from", "data.files", "data.path"):
-        _remove(settings, key)
-    return settings
-
-
 def filled_in(experiment: Experiment) -> dict[str, Any]:
     """Return every setting that takes effect, defaults included."""
-    settings: dict[str, Any] = _portable(_as_tables(experiment, only_given=False))
-    derived = {"lr": experiment.server_lr, "assumed_corrupt": experiment.assumed_corrupt}
-    settings["strategy"] = {"name": experiment.strategy.name, **derived, **settings["strategy"]}
+    settings: dict[str, Any] = portable(as_tables(experiment, only_given=False))
+    strategy = strategy_of(experiment)
+    for part in strategy.with_members():
+        settings["strategy"] |= part.derived()
     if not experiment.data.files and experiment.client_count:
         settings["data"].setdefault("clients", experiment.client_count)
-    if experiment.strategy.name == "ditto":
-        settings.setdefault("personal", {"lambda": experiment.ditto_lambdas[0]})
+    if strategy.personal and "personal.lambda" not in strategy.ignores.split():
+        settings["personal"] = as_tables(strategy.personal, only_given=False)
     for key in unused_keys(experiment):
-        _remove(settings, key)
+        remove(settings, key)
     for key, value in flatten(settings).items():
         if value == {}:
-            _remove(settings, key)
+            remove(settings, key)
     return settings
 
 
@@ -71,10 +63,10 @@ def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def _as_tables(section: sections.Section, only_given: bool) -> dict[str, Any]:
+def as_tables(section: sections.Section, only_given: bool) -> dict[str, Any]:
     def convert(value: Any) -> Any:
         if isinstance(value, sections.Section):
-            return _as_tables(value, only_given)
+            return as_tables(value, only_given)
         if isinstance(value, dict):
             return {key: convert(item) for key, item in value.items()}
         return value
@@ -87,12 +79,12 @@ def _as_tables(section: sections.Section, only_given: bool) -> dict[str, Any]:
     }
 
 
-def _portable(value: Any) -> Any:
+def portable(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _portable(item) for key, item in value.items()}
+        return {key: portable(item) for key, item in value.items()}
     return value if isinstance(value, str | int | float | list) else LIVE_OBJECT
 
 
-def _remove(settings: dict[str, Any], key: str) -> None:
+def remove(settings: dict[str, Any], key: str) -> None:
     table, _, name = key.rpartition(".")
     (settings.get(table, {}) if table else settings).pop(name, None)

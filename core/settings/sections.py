@@ -1,13 +1,18 @@
 """The tables of an experiment file. docs/experiment-file.md says what each key means."""
 
+import functools
 import re
-from typing import Annotated, Any, Literal
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
 
+import pydantic
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from ..imports import LIVE_OBJECT
 from ..names import valid_name
 from ..objective import Objective
+from . import registry
 
 
 def _reference(value: Any) -> Any:
@@ -19,8 +24,18 @@ def _reference(value: Any) -> Any:
     raise ValueError('it should be an import path, "module:name"')
 
 
-def _rule(value: Any) -> Any:
-    return value if isinstance(value, str) and value in RULES else _reference(value)
+def one_of(names: Collection[str], *, or_code: bool = False) -> BeforeValidator:
+    """Accept a name from a table and, with `or_code`, the user's own function."""
+
+    def check(value: Any) -> Any:
+        if isinstance(value, str) and value in names:
+            return value
+        if or_code and (callable(value) or ":" in str(value) or value == LIVE_OBJECT):
+            return _reference(value)
+        also = ', or an import path, "module:name"' * or_code
+        raise ValueError(f"it should be one of {', '.join(map(repr, names))}{also}")
+
+    return BeforeValidator(check)
 
 
 def _device(value: str) -> str:
@@ -36,44 +51,42 @@ Positive = Annotated[float, Field(gt=0)]
 NotNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 
-Sampling = Literal["uniform", "size"]
-Device = Annotated[str, AfterValidator(_device)]
+BY_OBJECTIVE = "by objective"
+"""Marks a key whose entries must name objectives."""
 
 MAX_CLIENTS = 100_000
+DEFAULT_CLIENTS, MNIST_WRITERS = 10, 539
 DEFAULT_LAMBDA = 1.0
-RULES = (
-    "min-norm",
-    "linear",
-    "chebyshev",
-    "wc-mgda",
-    "epsilon-constraint",
-    "lexicographic",
-    "global-criterion",
-    "utility",
-)
-MULTI_GRADIENT = ("fmgda", "fsmgda", "mgda", "smgda")
 
 
 class Section(BaseModel):
+    """One table of the file: frozen, and strict about its keys and their types."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
 
+class OpenSection(Section):
+    """A table that also takes the keys which the registry's parts of some `kinds` declare."""
+
+    kinds: ClassVar[tuple[str, ...]]
+
+    @classmethod
+    @functools.cache
+    def widened(cls) -> Any:
+        fields: Any = {key: (f.annotation, f) for key, f in registry.fields_of(*cls.kinds).items()}
+        return pydantic.create_model(cls.__name__, __base__=cls, **fields)
+
+    @classmethod
+    def parse(cls, table: Any = None) -> Any:
+        return cls.widened().model_validate({} if table is None else table)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The widened class is made at run time, so pickle cannot find it by name."""
+        return type(self).__mro__[1].parse, (self.model_dump(exclude_unset=True),)  # type: ignore[attr-defined]
+
+
 class Data(Section):
-    source: Literal[
-        "multi-digits",
-        "digit-grid",
-        "mnist",
-        "multi-mnist",
-        "fashion-mnist",
-        "river-flow",
-        "heart-disease",
-        "celeba",
-        "leaf",
-        "table",
-        "python",
-        "fonseca-fleming",
-        "point-estimation",
-    ] = "multi-digits"
+    source: Annotated[str, one_of(registry.SOURCES)] = "multi-digits"
     clients: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] | list[Name] | None = None
     assignment: (
         Literal["all", "identity"] | Annotated[float, Field(gt=0, le=1)] | dict[Name, list[str]]
@@ -136,36 +149,9 @@ class Local(Section):
     stack: bool = True
 
 
-class Strategy(Section):
-    name: Literal[
-        "fsmgda", "fmgda", "mgda", "smgda", "ditto", "fedavg", "local", "term", "qffl", "fedmgda+"
-    ] = "fsmgda"
-    lr: Positive | None = None
-    schedule: Literal["constant", "inverse-sqrt", "cosine", "corollary"] = "constant"
-    average: Literal["clients", "rows"] = "clients"
-    aggregator: Literal[
-        "mean", "median", "trimmed-mean", "clip", "krum", "multi-krum", "k-norm", "k-loss"
-    ] = "mean"
-    assumed_corrupt: Share | None = None
-
-    rule: Annotated[Any, BeforeValidator(_rule)] = "min-norm"
-    min_weight: Share = 0.0
-    normalize: bool = False
-    heads: Literal["weighted", "own"] = "weighted"
-    sketch: Annotated[int, Field(ge=0)] = 0
-    true_stationarity: bool = False
-
-    preference: dict[str, NotNegative] = {}
-    ideal: dict[str, float] = {}
-    limits: dict[str, float] = {}
-    order: list[str] = []
-    tolerance: NotNegative = 0.01
-    p: Annotated[float, Field(ge=1)] = 2.0
-    utility: Code = None
-
-    tilt: float = 1.0
-    q: NotNegative = 1.0
-    epsilon: Annotated[float, Field(ge=0, le=1)] = 0.1
+class Strategy(OpenSection):
+    kinds = ("strategy", "rule", "aggregator")
+    name: Annotated[str, one_of(registry.STRATEGIES)] = "fsmgda"
 
 
 class Personal(Section):
@@ -173,6 +159,71 @@ class Personal(Section):
     candidates: Annotated[list[NotNegative], Field(min_length=1)] = [0.0, 0.1, 1.0, 2.0]
 
 
-class Attack(Section):
-    kind: Literal["labels", "noise", "replacement"] = "labels"
+class Attack(OpenSection):
+    kinds = ("attack",)
+    kind: Annotated[Any, one_of(registry.ATTACKS, or_code=True)] = "labels"
     fraction: Share = 0.5
+
+
+class Shared(Section):
+    """The settings that the server and its clients both have."""
+
+    rounds: Count = 100
+    seed: Annotated[int, Field(ge=0)] = 0
+    evaluate_every: Count = 10
+    device: Annotated[str, AfterValidator(_device)] = "auto"
+
+    data: Data = Data()
+    objectives: dict[str, ObjectiveSettings] = Field(default_factory=dict)
+    model: Model = Model()
+    local: Local = Local()
+    personal: Personal | None = None
+    attack: Annotated[pydantic.SerializeAsAny[Attack], BeforeValidator(Attack.parse)] | None = None
+
+    @property
+    def client_names(self) -> list[str] | None:
+        """The expected clients, or None where only the data or the clients can say."""
+        data = self.data
+        if isinstance(data.clients, list):
+            return data.clients
+        if data.source == "table":
+            return list(data.files) or None
+        if data.clients is None and data.source == "leaf":
+            return None
+        by_writer = data.source == "mnist" and data.partition == "natural"
+        count = data.clients or (MNIST_WRITERS if by_writer else DEFAULT_CLIENTS)
+        return [f"client-{index}" for index in range(count)]
+
+    @property
+    def client_count(self) -> int | None:
+        if names := self.client_names:
+            return len(names)
+        return self.data.clients if isinstance(self.data.clients, int) else None
+
+    @property
+    def client_code(self) -> dict[str, Any]:
+        """The user's code that clients run, by the key that names it."""
+        code = {"model.factory": self.model.factory, "data.factory": self.data.factory}
+        code |= {f"objectives.{name}": table.factory for name, table in self.objectives.items()}
+        if self.attack and self.attack.kind not in list(registry.ATTACKS):
+            code["attack.kind"] = self.attack.kind
+        return {key: reference for key, reference in code.items() if reference is not None}
+
+
+class Settings(Shared):
+    """Every key of the file. Those that are added here stay on the server."""
+
+    clients_per_round: Count | None = None
+    sampling: Literal["uniform", "size"] = "uniform"
+    timeout: Annotated[float, Field(gt=0, le=30 * 86400)] = 600.0
+    min_clients: Count | None = None
+    start_from: str | None = None
+    stop_below: Positive | None = None
+    tensorboard: bool = False
+    base_dir: str = "."
+    strategy: Annotated[pydantic.SerializeAsAny[Strategy], BeforeValidator(Strategy.parse)] = Field(
+        default_factory=Strategy.parse
+    )
+
+    def locate(self, path: str) -> Path:
+        return Path(self.base_dir) / Path(path).expanduser()

@@ -1,32 +1,13 @@
-"""The table of data sources."""
+"""The data sources. Their table is in `core/settings/registry.py`."""
 
-from collections.abc import Callable
+from fedpareto.core.protocol.job import ClientJob
+from fedpareto.core.settings import registry
 
-from fedpareto.core.settings import Experiment
-
-from . import celeba, digits, mnist, river_flow
 from .base import Access, Source
-from .datasets import OwnDatasets
-from .heart_disease import HeartDisease
-from .leaf import Leaf
-from .pooled import pooled
-from .synthetic import FonsecaFleming, PointEstimation
-from .table import OwnTables
 
-__all__ = ["SOURCES", "Access", "Source"]
+__all__ = ["Access", "Source", "open_source"]
 
-SOURCES: dict[str, Callable[[Experiment, Access], Source]] = {
-    "multi-digits": pooled(digits.multi_digits),
-    "digit-grid": pooled(digits.digit_grid),
-    "mnist": pooled(mnist.mnist),
-    "multi-mnist": pooled(mnist.multi_mnist),
-    "fashion-mnist": pooled(mnist.fashion_mnist),
-    "river-flow": pooled(river_flow.river_flow),
-    "celeba": pooled(celeba.celeba),
-    "heart-disease": HeartDisease,
-    "leaf": Leaf,
-    "table": OwnTables,
-    "python": OwnDatasets,
-    "fonseca-fleming": FonsecaFleming,
-    "point-estimation": PointEstimation,
-}
+
+def open_source(job: ClientJob, access: Access) -> Source:
+    source: Source = registry.load(registry.SOURCES[job.data.source].code)(job, access)
+    return source

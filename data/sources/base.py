@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from fedpareto.core.errors import UserError, listing
+from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.messages import Description
 from fedpareto.core.seeds import generator
-from fedpareto.core.settings import Experiment
+from fedpareto.core.settings.sections import Settings
 from fedpareto.core.task import Schema
 
 from ..corruption import corrupt_labels
@@ -26,9 +27,9 @@ class Access:
     factory: Callable[[str], Any] | None = None
 
     @classmethod
-    def granted_by(cls, own: Experiment) -> "Access":
-        files = {name: own.locate(path) for name, path in own.data.files.items()}
-        return cls(own.locate(own.data.path) if own.data.path else None, files)
+    def granted_by(cls, experiment: Settings) -> "Access":
+        files = {name: experiment.locate(path) for name, path in experiment.data.files.items()}
+        return cls(experiment.locate(path) if (path := experiment.data.path) else None, files)
 
     def file_of(self, name: str = "") -> Path:
         if path := self.files.get(name, self.path):
@@ -42,8 +43,8 @@ class Access:
 class Source(ABC):
     """Serves any client of one run. A process has one, so simulated clients share its memory."""
 
-    def __init__(self, experiment: Experiment, access: Access) -> None:
-        self.experiment = experiment
+    def __init__(self, job: ClientJob, access: Access) -> None:
+        self.job = job
         self.access = access
 
     @abstractmethod
@@ -55,9 +56,9 @@ class Source(ABC):
         """Return a client's rows in the agreed form."""
 
     def load_corrupt(self, name: str, schema: Schema) -> ClientData:
-        """Return the rows of a client that the experiment makes an attacker."""
+        """Return the rows of an attacker that corrupts its own data."""
         data = self.load(name, schema)
-        rng = generator(self.experiment.seed, "corrupt", name)
+        rng = generator(self.job.seed, "corrupt", name)
         return replace(data, train=corrupt_labels(data.train, schema, rng))
 
     def clients(self) -> int | list[str]:
@@ -74,7 +75,7 @@ class Source(ABC):
 
     @cached_property
     def _places(self) -> dict[str, int]:
-        return {name: place for place, name in enumerate(self.experiment.client_names or ())}
+        return {name: place for place, name in enumerate(self.job.client_names or ())}
 
 
 class FixedSchema(Source):

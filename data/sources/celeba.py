@@ -14,13 +14,14 @@ from fedpareto.core.task import ObjectiveSpec
 
 from ..rows import Index, labelled_store
 from .base import Access
-from .pooled import Pool
+from .pooled import Pool, pooled
 
 SIDE = 64
 TRAIN, TEST = "0", "2"
 SKEWED_BY = 3  # skewed partitions go by the combinations of this many most balanced attributes
 
 
+@pooled
 def celeba(access: Access) -> Pool:
     """Images are read batch by batch. The official validation rows are left out."""
     root = access.file_of()
@@ -30,7 +31,7 @@ def celeba(access: Access) -> Pool:
     try:
         names = attributes[1]
         marks = {file: [int(mark) > 0 for mark in rest] for file, *rest in attributes[2:]}
-        train, test = ([file for file, part in splits if part == own] for own in (TRAIN, TEST))
+        train, test = ([file for file, part in splits if part == side] for side in (TRAIN, TEST))
         files = train + test
         y = np.array([marks[file] for file in files])
         labels = dict(zip(names, y.T, strict=True))

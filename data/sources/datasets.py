@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from fedpareto.core.errors import DataError, blamed_on
+from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.seeds import torch_seeded
-from fedpareto.core.settings import Experiment
 from fedpareto.core.task import Schema
 
 from ..rows import ClientData, FromDataset, Rows, inputs_of, whole
@@ -17,14 +17,14 @@ from .base import Access, FixedSchema
 class OwnDatasets(FixedSchema):
     """`factory(name)` gives a client's training set, or a pair of it and its test set."""
 
-    def __init__(self, experiment: Experiment, access: Access) -> None:
-        super().__init__(experiment, access)
+    def __init__(self, job: ClientJob, access: Access) -> None:
+        super().__init__(job, access)
         self._made: dict[str, ClientData] = {}
 
     def schema(self, name: str) -> Schema:
         store = self._data(name).train.store
         try:
-            with torch_seeded(self.experiment.seed, "describe"):
+            with torch_seeded(self.job.seed, "describe"):
                 shape = inputs_of(store.take(torch.tensor([0]))).shape[1:]
         except (LookupError, AttributeError, TypeError) as error:
             raise DataError(
@@ -40,7 +40,7 @@ class OwnDatasets(FixedSchema):
         if name not in self._made:
             assert self.access.factory is not None
             with (
-                torch_seeded(self.experiment.seed, "data", name),
+                torch_seeded(self.job.seed, "data", name),
                 blamed_on(f"data.factory({name!r})", DataError),
             ):
                 made = self.access.factory(name)

@@ -11,13 +11,14 @@ from fedpareto.core.task import ObjectiveSpec
 from ..rows import Index, labelled_store
 from .base import Access
 from .images import overlay, standardised, ten_class_pool
-from .pooled import Pool
+from .pooled import Pool, pooled
 
 TRAIN_DIGITS = 1400
 TRAIN_ROWS, TEST_ROWS = 10_000, 2_000
 CORNERS = ("nw", "ne", "sw", "se")
 
 
+@pooled
 def multi_digits(_: Access) -> Pool:
     """Two overlapping digits on a 10x13 canvas."""
     (left, right), labels = _draw(2)
@@ -25,6 +26,7 @@ def multi_digits(_: Access) -> Pool:
     return ten_class_pool(x, {"left": labels[0], "right": labels[1]}, TRAIN_ROWS)
 
 
+@pooled
 def digit_grid(_: Access) -> Pool:
     """Four digits in a square, with 40 questions such as `nw-7`: is the top left digit a 7?"""
     (nw, ne, sw, se), digits = _draw(len(CORNERS))

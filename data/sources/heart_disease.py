@@ -29,4 +29,4 @@ class HeartDisease(OwnTables):
         content = fetch("heart-disease", f"{URL}processed.{name}.data", _CHECKSUMS[name])
         rows = [line.split(",") for line in content.decode().split()]
         graded = ([*cells, "no" if grade == "0" else "yes"] for *cells, grade in rows)
-        return read_table(Sheet(name, HEADER.split(), enumerate(graded, 1)), self.experiment)
+        return read_table(Sheet(name, HEADER.split(), enumerate(graded, 1)), self.job)

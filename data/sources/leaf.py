@@ -10,8 +10,8 @@ from pydantic import BaseModel, FiniteFloat, ValidationError
 
 from fedpareto.core.errors import DataError, UserError
 from fedpareto.core.labels import rank, tidy
+from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.seeds import generator
-from fedpareto.core.settings import Experiment
 from fedpareto.core.task import ObjectiveSpec, Schema
 
 from ..partitions import split
@@ -34,8 +34,8 @@ class _File(BaseModel):
 class Leaf(FixedSchema):
     """Reads one file, a folder of files, or a folder with `train` and `test` inside."""
 
-    def __init__(self, experiment: Experiment, access: Access) -> None:
-        super().__init__(experiment, access)
+    def __init__(self, job: ClientJob, access: Access) -> None:
+        super().__init__(job, access)
         path = access.file_of()
         self._train = _read(path / "train" if (path / "train").is_dir() else path)
         self._test = _read(path / "test") if (path / "test").is_dir() else None
@@ -64,8 +64,8 @@ class Leaf(FixedSchema):
         rows = self._rows(self._train[user])
         if self._test and user in self._test:
             return ClientData(rows, self._rows(self._test[user]))
-        fraction = 0 if self._test else self.experiment.data.test_fraction
-        train, test = split(len(rows), fraction, generator(self.experiment.seed, "split", user))
+        fraction = 0 if self._test else self.job.data.test_fraction
+        train, test = split(len(rows), fraction, generator(self.job.seed, "split", user))
         return ClientData(rows.subset(train), rows.subset(test))
 
     def _rows(self, samples: Samples) -> Rows:

@@ -13,7 +13,7 @@ from ..downloads import fetch
 from ..rows import Index
 from .base import Access
 from .images import overlay, standardised, ten_class_pool
-from .pooled import Pool
+from .pooled import Pool, pooled
 
 TRAIN_ROWS = 60_000
 URLS = {
@@ -39,18 +39,21 @@ _CHECKSUMS = {
 }
 
 
+@pooled
 def mnist(_: Access) -> Pool:
     images, labels = _read("mnist")
     pool = ten_class_pool(standardised(images, TRAIN_ROWS), {"label": labels}, TRAIN_ROWS)
     return replace(pool, owners=_writers)
 
 
+@pooled
 def fashion_mnist(_: Access) -> Pool:
     images, labels = _read("fashion-mnist")
     x = standardised(images, TRAIN_ROWS, by_pixel=True)
     return ten_class_pool(x, {"label": labels}, TRAIN_ROWS)
 
 
+@pooled
 def multi_mnist(_: Access) -> Pool:
     """Each digit with a partner from its own split, on a 36x36 canvas shrunk to 28x28."""
     images, labels = _read("mnist")

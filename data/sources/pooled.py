@@ -7,8 +7,8 @@ from functools import cached_property, partial
 import numpy as np
 
 from fedpareto.core.errors import UserError
+from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.seeds import generator
-from fedpareto.core.settings import Experiment
 from fedpareto.core.task import ObjectiveSpec, Schema
 
 from ..partitions import partition, split
@@ -34,13 +34,14 @@ class Pool:
 Loader = Callable[[Access], Pool]
 
 
-def pooled(loader: Loader) -> Callable[[Experiment, Access], Source]:
+def pooled(loader: Loader) -> Callable[[ClientJob, Access], Source]:
+    """Turn a function that loads a whole data set into a source."""
     return partial(_Pooled, loader)
 
 
 class _Pooled(FixedSchema):
-    def __init__(self, loader: Loader, experiment: Experiment, access: Access) -> None:
-        super().__init__(experiment, access)
+    def __init__(self, loader: Loader, job: ClientJob, access: Access) -> None:
+        super().__init__(job, access)
         self._pool = loader(access)
         store = self._pool.store
         sample = store.decode(store.x[:1]) if store.decode else store.x
@@ -51,13 +52,13 @@ class _Pooled(FixedSchema):
         return self._schema
 
     def load(self, name: str, schema: Schema) -> ClientData:
-        train, test = (Rows(self._pool.store, own[self.place_of(name)]) for own in self._dealt)
+        train, test = (Rows(self._pool.store, side[self.place_of(name)]) for side in self._dealt)
         return ClientData(train, test)
 
     @cached_property
     def _dealt(self) -> tuple[list[Index], list[Index]]:
-        pool, data, clients = self._pool, self.experiment.data, len(self._places)
-        rng = generator(self.experiment.seed, "partition")
+        pool, data, clients = self._pool, self.job.data, len(self._places)
+        rng = generator(self.job.seed, "partition")
         if data.partition == "natural":
             return self._by_owner(clients, rng)
         train_classes, test_classes = np.split(pool.classes, [pool.train_rows])
@@ -66,7 +67,7 @@ class _Pooled(FixedSchema):
 
     def _by_owner(self, clients: int, rng: np.random.Generator) -> tuple[list[Index], list[Index]]:
         """Split inside each owner, since the official test rows belong to other people."""
-        data = self.experiment.data
+        data = self.job.data
         if self._pool.owners is None:
             raise UserError(f'Source {data.source} has no natural partition; use "iid".')
         owners = self._pool.owners()

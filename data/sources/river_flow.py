@@ -9,7 +9,7 @@ from fedpareto.core.task import ObjectiveSpec
 from ..downloads import fetch
 from ..rows import labelled_store
 from .base import Access
-from .pooled import Pool
+from .pooled import Pool, pooled
 
 URL = (
     "https://raw.githubusercontent.com/Zhendong-Wang/Probabilistic-Conformal-Prediction/"
@@ -18,6 +18,7 @@ URL = (
 GAUGES = 8
 
 
+@pooled
 def river_flow(_: Access) -> Pool:
     """Complete rows only. The last 30% are for testing, since a random split of a series leaks."""
     from scipy.io import arff

@@ -37,7 +37,7 @@ class PointEstimation(FixedSchema):
     """
 
     def schema(self, name: str) -> Schema:
-        size = self.experiment.data.dimensions
+        size = self.job.data.dimensions
         spec = ObjectiveSpec(
             name="mean",
             kind="point-estimation",
@@ -47,13 +47,13 @@ class PointEstimation(FixedSchema):
         return Schema(input_shape=(size,), objectives=[spec])
 
     def load(self, name: str, schema: Schema) -> ClientData:
-        return self._draw(name, self.experiment.data.tau)
+        return self._draw(name, self.job.data.tau)
 
     def load_corrupt(self, name: str, schema: Schema) -> ClientData:
-        return self._draw(name, self.experiment.data.tau_corrupt)
+        return self._draw(name, self.job.data.tau_corrupt)
 
     def _draw(self, name: str, tau: float) -> ClientData:
-        data, rng = self.experiment.data, generator(self.experiment.seed, "point", name)
+        data, rng = self.job.data, generator(self.job.seed, "point", name)
         truth = rng.normal(0, tau, (1, data.dimensions))
         samples = rng.normal(truth, data.sigma, (data.samples, data.dimensions))
         return ClientData(whole(_points(samples), data.samples), whole(_points(truth), 1))

@@ -6,8 +6,8 @@ import numpy as np
 
 from fedpareto.core.errors import DataError, suggest
 from fedpareto.core.labels import identity, rank
+from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.messages import Description
-from fedpareto.core.settings import Experiment
 from fedpareto.core.task import Schema
 
 from ..rows import ClientData
@@ -18,8 +18,8 @@ from .base import Access, Source
 
 
 class OwnTables(Source):
-    def __init__(self, experiment: Experiment, access: Access) -> None:
-        super().__init__(experiment, access)
+    def __init__(self, job: ClientJob, access: Access) -> None:
+        super().__init__(job, access)
         self._sites: dict[str, SiteTable] = {}
 
     def describe(self, name: str) -> Description:
@@ -31,18 +31,18 @@ class OwnTables(Source):
         return data
 
     def clients(self) -> int | list[str]:
-        column = self.experiment.data.split_by
+        column = self.job.data.split_by
         return (
             sorted(self._pooled.words[column].spellings, key=rank) if column else super().clients()
         )
 
     def site(self, name: str) -> SiteTable:
         if name not in self._sites:
-            self._sites[name] = SiteTable(self.experiment, name, self._table(name))
+            self._sites[name] = SiteTable(self.job, name, self._table(name))
         return self._sites[name]
 
     def _table(self, name: str) -> Table:
-        column = self.experiment.data.split_by
+        column = self.job.data.split_by
         if column is None:
             return self._read(name)
         owners = self._pooled.words[column]
@@ -59,5 +59,5 @@ class OwnTables(Source):
         return self._read("")
 
     def _read(self, name: str) -> Table:
-        sheet = open_sheet(self.access.file_of(name), self.experiment.data.features)
-        return read_table(sheet, self.experiment)
+        sheet = open_sheet(self.access.file_of(name), self.job.data.features)
+        return read_table(sheet, self.job)

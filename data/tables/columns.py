@@ -59,7 +59,7 @@ class Table:
             self.origin,
             self.lines[rows],
             {name: values[rows] for name, values in self.numbers.items()},
-            {name: replace(own, codes=own.codes[rows]) for name, own in self.words.items()},
+            {name: replace(words, codes=words.codes[rows]) for name, words in self.words.items()},
             self.doubts,
         )
 
@@ -103,5 +103,8 @@ def read_columns(
         sheet.origin,
         np.asarray(all_lines),
         {name: np.asarray(values) for name, values in numbers.items()},
-        {name: Words(np.asarray(codes[name]), own.spellings) for name, own in vocabularies.items()},
+        {
+            name: Words(np.asarray(codes[name]), known.spellings)
+            for name, known in vocabularies.items()
+        },
     )

@@ -9,8 +9,9 @@ import numpy as np
 
 from fedpareto.core.errors import DataError
 from fedpareto.core.labels import identity, rank
+from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.seeds import derive, generator
-from fedpareto.core.settings import Experiment
+from fedpareto.core.settings.sections import Shared
 from fedpareto.core.task import ColumnSummary, Moments, Schema
 
 from ..partitions import split
@@ -22,20 +23,20 @@ from .sheets import Sheet
 FEW_CATEGORIES, MOST_CATEGORIES = 20, 1000
 
 
-def label_columns(experiment: Experiment) -> dict[str, str]:
+def label_columns(job: Shared) -> dict[str, str]:
     """Map each objective that has labels to their column."""
-    return {name: own.column or name for name, own in experiment.objectives.items() if own.kind}
+    return {name: table.column or name for name, table in job.objectives.items() if table.kind}
 
 
-def read_table(sheet: Sheet, experiment: Experiment) -> Table:
+def read_table(sheet: Sheet, job: ClientJob) -> Table:
     """Read the columns that the experiment uses. Only label columns may be absent."""
-    data = experiment.data
+    data = job.data
     categorical = set(map(identity, data.categorical))
     numeric = [name for name in data.features if identity(name) not in categorical]
     words = [name for name in data.features if identity(name) in categorical]
-    for name, column in label_columns(experiment).items():
+    for name, column in label_columns(job).items():
         if sheet.find(column) is not None:
-            (numeric if experiment.objectives[name].kind == "regression" else words).append(column)
+            (numeric if job.objectives[name].kind == "regression" else words).append(column)
     keys = [column for column in (data.group, data.split_by) if column]
     table = read_columns(sheet, numeric, words + keys, data.decimal)
     for column in keys:
@@ -43,41 +44,39 @@ def read_table(sheet: Sheet, experiment: Experiment) -> Table:
             raise DataError(
                 f"{table.origin}, line {blank[0]}, column {column!r}: it needs a value."
             )
-    return replace(table, doubts=tuple(_near_misses(sheet, table, experiment)))
+    return replace(table, doubts=tuple(_near_misses(sheet, table, job)))
 
 
-def _near_misses(sheet: Sheet, table: Table, experiment: Experiment) -> Iterator[str]:
+def _near_misses(sheet: Sheet, table: Table, job: ClientJob) -> Iterator[str]:
     """A misspelt header would otherwise pass for a label that the site does not record."""
     used = set(map(identity, (*table.numbers, *table.words)))
     spare = {identity(cell): cell for cell in sheet.header if identity(cell) not in used}
-    for column in label_columns(experiment).values():
+    for column in label_columns(job).values():
         near = difflib.get_close_matches(identity(column), spare, n=1, cutoff=0.8)
         if near and column not in table:
             yield f"it has no column {column!r}; if {spare[near[0]]!r} is that label, rename it."
 
 
 class SiteTable:
-    def __init__(self, experiment: Experiment, name: str, table: Table) -> None:
+    def __init__(self, job: ClientJob, name: str, table: Table) -> None:
         self.table = table
-        self._experiment = experiment
-        self._data = data = experiment.data
+        self._job = job
+        self._data = data = job.data
         if data.group is None:
             self._people = np.arange(len(table))
-            rng = generator(experiment.seed, "split", name)
+            rng = generator(job.seed, "split", name)
             self.train, self.test = split(len(table), data.test_fraction, rng)
             return
         # The side depends on the group's value alone, so a patient seen at two sites has one side.
         groups = table.words[data.group]
         self._people = groups.codes
-        draws = [
-            derive(experiment.seed, "split", identity(own)) / 2**63 for own in groups.spellings
-        ]
+        draws = [derive(job.seed, "split", identity(group)) / 2**63 for group in groups.spellings]
         is_test = (np.array(draws) < data.test_fraction)[groups.codes]
         self.train, self.test = np.flatnonzero(~is_test), np.flatnonzero(is_test)
 
     def summaries(self) -> dict[str, ColumnSummary]:
         """Summarise the training rows, except what covers fewer than `min_count` people."""
-        columns = [*self._data.features, *label_columns(self._experiment).values()]
+        columns = [*self._data.features, *label_columns(self._job).values()]
         return {column: self._summary(column) for column in columns if column in self.table}
 
     def is_identifier(self, column: str) -> bool:
@@ -87,7 +86,7 @@ class SiteTable:
         if self._data.group is not None and identity(column) == identity(self._data.group):
             return True
         distinct = len(np.unique(self.table.words[column].codes))
-        if column in label_columns(self._experiment).values():
+        if column in label_columns(self._job).values():
             return distinct > MOST_CATEGORIES
         return distinct > min(MOST_CATEGORIES, max(FEW_CATEGORIES, math.sqrt(len(self.table))))
 
@@ -102,7 +101,7 @@ class SiteTable:
             for column in unknown
         ]
         labels = {}
-        for name, column in label_columns(self._experiment).items():
+        for name, column in label_columns(self._job).items():
             labels[name] = values = encode_labels(self.table, column, schema.specs[name])
             if (np.isnan(values) & self.table.known(column)).any():
                 warnings.append(f"{name} has classes too rare to share; their rows are left out.")

@@ -96,9 +96,9 @@ def _read_authority(home: Path) -> Identity:
         raise UserError(f"The authority in {home} cannot be read: {error}") from error
 
 
-def _write(folder: Path, own: Identity, authority: Identity, manifest: dict[str, Any]) -> None:
+def _write(folder: Path, identity: Identity, authority: Identity, manifest: dict[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-    write_atomic(folder / KEY, own.key_pem(), mode=0o600)
-    write_atomic(folder / CERTIFICATE, own.certificate_pem())
+    write_atomic(folder / KEY, identity.key_pem(), mode=0o600)
+    write_atomic(folder / CERTIFICATE, identity.certificate_pem())
     write_atomic(folder / AUTHORITY, authority.certificate_pem())
     write_json(folder / MANIFEST, manifest)

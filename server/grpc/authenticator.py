@@ -1,6 +1,5 @@
 """Who may connect to the gRPC server, and under which name."""
 
-import logging
 import time
 from collections import deque
 from collections.abc import Callable
@@ -9,13 +8,12 @@ from typing import Any
 import grpc
 from cryptography import x509
 
-from fedpareto.core.credentials import Credentials, announce_expiry, name_in
+from fedpareto.core.credentials import Credentials, expiry_warnings, name_in
 from fedpareto.core.errors import UserError, printable
 from fedpareto.core.names import valid_name
 from fedpareto.core.protocol import framing
 from fedpareto.core.protocol.messages import PROTOCOL
-
-log = logging.getLogger(__name__)
+from fedpareto.core.warning_log import WarningLog
 
 HANDSHAKE_SECONDS = 3
 DAY_SECONDS = 86400
@@ -31,7 +29,8 @@ class Authenticator(grpc.ServerInterceptor):  # type: ignore[misc]
     gRPC has no hook for those, so a handshake that no call follows counts as failed.
     """
 
-    def __init__(self, credentials: Credentials | None) -> None:
+    def __init__(self, credentials: Credentials | None, warnings: WarningLog) -> None:
+        self._warn = warnings.add
         self._credentials = credentials
         self._revoked = credentials.revoked() if credentials else set()
         self._handshakes: deque[float] = deque(maxlen=10_000)
@@ -39,10 +38,10 @@ class Authenticator(grpc.ServerInterceptor):  # type: ignore[misc]
         self._certificates: dict[str, x509.Certificate] = {}
 
     def listen(self, server: grpc.Server, address: str) -> int:
-        if (own := self._credentials) is None:
+        if (keys := self._credentials) is None:
             return int(server.add_insecure_port(address))
         identity = grpc.ssl_server_certificate_configuration(
-            [(own.key, own.certificate)], own.authority
+            [(keys.key, keys.certificate)], keys.authority
         )
         tls = grpc.dynamic_ssl_server_credentials(
             identity,
@@ -75,7 +74,7 @@ class Authenticator(grpc.ServerInterceptor):  # type: ignore[misc]
             raise Refused(f"the certificate of {certified} cannot speak under the name {name}.")
         if self.is_revoked(serial := str(certificate.serial_number)):
             raise Refused(f"{name} has been removed from this federation.")
-        announce_expiry(certificate)
+        self._warn(*expiry_warnings(certificate))
         self._certificates[name] = certificate
         return name, serial
 
@@ -90,16 +89,16 @@ class Authenticator(grpc.ServerInterceptor):  # type: ignore[misc]
         try:
             self._revoked = self._credentials.revoked()
         except UserError as error:
-            log.warning("%s", error)
+            self._warn(str(error))
         if self._handshakes and now - self._handshakes[0] > HANDSHAKE_SECONDS:
             self._handshakes.clear()
             if now >= self._next_complaint:
                 self._next_complaint = now + 60
-                log.warning(
+                self._warn(
                     "A connection was refused in the TLS handshake: its certificate is missing, "
                     "expired or from another authority, or it does not trust this server's."
                 )
         if now >= self._next_notice:
             self._next_notice = now + DAY_SECONDS
             for certificate in (self._credentials.parsed, *list(self._certificates.values())):
-                announce_expiry(certificate)
+                self._warn(*expiry_warnings(certificate))

@@ -1,7 +1,6 @@
 """A Flower Grid over gRPC. Clients dial in, and each keeps one stream open."""
 
 import itertools
-import logging
 import threading
 import time
 from collections import deque
@@ -20,19 +19,17 @@ from fedpareto.core.protocol.flower import NamedGrid
 from .authenticator import Authenticator, Refused
 from .session import Call, Session
 
-log = logging.getLogger(__name__)
-
 MAX_CONNECTIONS = 2000
 SPARE_BYTES = 16 * 2**20
 """What a reply may take beside its vectors."""
 
 
 class GrpcGrid(NamedGrid):
-    """Listens while it is entered."""
+    """A Grid whose nodes are the clients' open streams. It listens while it is entered."""
 
     def __init__(self, address: str, credentials: Credentials | None) -> None:
         super().__init__()
-        self._authenticator = Authenticator(credentials)
+        self._authenticator = Authenticator(credentials, self.warnings)
         self._sessions: dict[int, Session] = {}
         self._node_ids = itertools.count(2)
         self._reply_limit = SPARE_BYTES
@@ -109,7 +106,7 @@ class GrpcGrid(NamedGrid):
         try:
             session = Session(*self._authenticator.identify(context))
         except Refused as refusal:
-            log.warning("A client was refused: %s", refusal)
+            self.warnings.add(f"A client was refused: {refusal}")
             context.abort(grpc.StatusCode.PERMISSION_DENIED, str(refusal))
         for other in list(self._sessions.values()):
             if other.name == session.name:

@@ -40,6 +40,8 @@ class Call:
 
 
 class Session:
+    """One client's stream: a queue of calls, which it answers in turn."""
+
     def __init__(self, name: str, serial: str | None) -> None:
         self.name = name
         self.serial = serial

@@ -1,5 +1,1 @@
 """Averaging the clients' updates, plainly or robustly."""
-
-from .averager import Averager
-
-__all__ = ["Averager"]

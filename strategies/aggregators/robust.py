@@ -1,80 +1,120 @@
-"""Robust averages of n updates, one per row, of which `corrupt` are assumed corrupt."""
+"""Robust averages of n updates, one per row, of which f are assumed corrupt."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
-import torch
-from torch import Tensor
+from fedpareto.core.settings.sections import Share
+from fedpareto.core.tensors import Tensor
 
-
-def median(updates: Tensor, corrupt: int, losses: Tensor) -> Tensor:
-    """By coordinate (Yin et al., ICML 2018)."""
-    return trimmed_mean(updates, (len(updates) - 1) // 2, losses)
+from .base import Accumulator, Aggregator, KeepsReplies, Replies
 
 
-def trimmed_mean(updates: Tensor, corrupt: int, losses: Tensor) -> Tensor:
-    """By coordinate, without the `corrupt` highest and lowest (Yin et al., ICML 2018)."""
-    ordered = updates.sort(0).values
-    return ordered[corrupt : len(updates) - corrupt].mean(0, dtype=torch.float64)
-
-
-def clip(updates: Tensor, corrupt: int, losses: Tensor) -> Tensor:
-    """The mean, after cutting every update to the median norm."""
-    norms = _norms(updates)
-    factors = torch.where(norms > 0, norms.quantile(0.5) / norms, 1).clamp(max=1)
-    return factors @ updates.double() / len(updates)
-
-
-def krum(updates: Tensor, corrupt: int, losses: Tensor) -> Tensor:
-    """The update that is closest to its n − f − 2 nearest (Blanchard et al., NeurIPS 2017)."""
-    return updates[_krum_order(updates, corrupt)[0]].double()
-
-
-def multi_krum(updates: Tensor, corrupt: int, losses: Tensor) -> Tensor:
-    """The mean of the n − f updates that Krum ranks best."""
-    return _mean_without_last(updates, _krum_order(updates, corrupt), corrupt)
-
-
-def k_norm(updates: Tensor, corrupt: int, losses: Tensor) -> Tensor:
-    """The mean without the f longest updates."""
-    return _mean_without_last(updates, _norms(updates).argsort(stable=True), corrupt)
-
-
-def k_loss(updates: Tensor, corrupt: int, losses: Tensor) -> Tensor:
-    """The one update whose client has the (f + 1)-th largest loss."""
-    return updates[losses.argsort(descending=True, stable=True)[corrupt]].double()
-
-
-@dataclass(frozen=True)
-class Robust:
+class Robust(Aggregator):
     """An aggregator that needs 2f + `margin` replies to withstand f corrupt ones."""
 
-    combine: Callable[[Tensor, int, Tensor], Tensor]
-    margin: int = 1
+    margin: ClassVar[int] = 1
+    assumed_corrupt: Share | None = None
+
+    @abstractmethod
+    def combine(self, updates: Tensor, f: int, losses: Tensor) -> Tensor: ...
+
+    @property
+    def share(self) -> float:
+        if self.assumed_corrupt is not None:
+            return self.assumed_corrupt
+        return (self.experiment.attack and self.experiment.attack.fraction) or 0.2
+
+    def derived(self) -> dict[str, Any]:
+        return {"assumed_corrupt": self.share}
+
+    def accumulator(self, keys: Sequence[str]) -> Accumulator:
+        return KeepsReplies(keys, False, self._withstand, robust=True)
+
+    def _withstand(self, replies: Replies) -> Tensor:
+        count = len(replies.updates)
+        assumed = max(int(self.share * count + 1e-9), int(self.share > 0))
+        bearable = max((count - self.margin) // 2, 0)
+        if assumed > bearable:
+            replies.warnings.append(
+                f"{self.label.capitalize()} needs {2 * assumed + self.margin} replies to withstand "
+                f"{assumed} corrupt, and {replies.key} got only {count}: it has no such guarantee."
+            )
+        return self.combine(replies.updates, min(assumed, bearable), replies.losses)
 
 
-ROBUST = {
-    "median": Robust(median),
-    "trimmed-mean": Robust(trimmed_mean),
-    "clip": Robust(clip),
-    "krum": Robust(krum, margin=3),
-    "multi-krum": Robust(multi_krum, margin=3),
-    "k-norm": Robust(k_norm),
-    "k-loss": Robust(k_loss),
-}
+class Median(Robust):
+    """By coordinate (Yin et al., ICML 2018)."""
+
+    def combine(self, updates: Tensor, f: int, losses: Tensor) -> Tensor:
+        return median(updates)
+
+
+class TrimmedMean(Robust):
+    """By coordinate, without the f highest and the f lowest (Yin et al., ICML 2018)."""
+
+    def combine(self, updates: Tensor, f: int, losses: Tensor) -> Tensor:
+        return _trimmed_mean(updates, f)
+
+
+class Clip(Robust):
+    """The mean, after cutting every update to the median norm."""
+
+    def combine(self, updates: Tensor, f: int, losses: Tensor) -> Tensor:
+        norms = _norms(updates)
+        factors = (norms.quantile(0.5) / norms).where(norms > 0, 1).clamp(max=1)
+        return factors @ updates.double() / len(updates)
+
+
+class Krum(Robust):
+    """The update that is closest to its n − f − 2 nearest (Blanchard et al., NeurIPS 2017)."""
+
+    margin = 3
+
+    def combine(self, updates: Tensor, f: int, losses: Tensor) -> Tensor:
+        return updates[_krum_order(updates, f)[0]]
+
+
+class MultiKrum(Krum):
+    """The mean of the n − f updates that Krum ranks best."""
+
+    def combine(self, updates: Tensor, f: int, losses: Tensor) -> Tensor:
+        return updates[_krum_order(updates, f)[: len(updates) - f]].double().mean(0)
+
+
+class KNorm(Robust):
+    """The mean without the f longest updates."""
+
+    def combine(self, updates: Tensor, f: int, losses: Tensor) -> Tensor:
+        return updates[_norms(updates).argsort(stable=True)[: len(updates) - f]].double().mean(0)
+
+
+class KLoss(Robust):
+    """The one update whose client has the (f + 1)-th largest loss."""
+
+    reads_losses = True
+
+    def combine(self, updates: Tensor, f: int, losses: Tensor) -> Tensor:
+        return updates[losses.argsort(descending=True, stable=True)[f]]
+
+
+def median(updates: Tensor) -> Tensor:
+    return _trimmed_mean(updates, (len(updates) - 1) // 2)
+
+
+def _trimmed_mean(updates: Tensor, f: int) -> Tensor:
+    return updates.sort(0).values[f : len(updates) - f].double().mean(0)
 
 
 def _norms(updates: Tensor) -> Tensor:
-    norms: Tensor = torch.linalg.vector_norm(updates, dim=1, dtype=torch.float64)
+    norms: Tensor = updates.double().norm(dim=1)
     return norms
 
 
-def _krum_order(updates: Tensor, corrupt: int) -> Tensor:
+def _krum_order(updates: Tensor, f: int) -> Tensor:
+    import torch
+
     rows = updates.double()
     distances = torch.cdist(rows, rows, compute_mode="donot_use_mm_for_euclid_dist").square()
-    neighbours = max(len(rows) - corrupt - 2, 1)
+    neighbours = max(len(rows) - f - 2, 1)
     return distances.sort(1).values[:, 1 : neighbours + 1].sum(1).argsort(stable=True)
-
-
-def _mean_without_last(updates: Tensor, order: Tensor, dropped: int) -> Tensor:
-    return updates[order[: len(order) - dropped]].mean(0, dtype=torch.float64)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike, NDArray
-from scipy.optimize import nnls
 
 Floats = NDArray[np.float64]
 
@@ -56,7 +56,10 @@ def min_norm_weights(gram: Floats, min_weight: float = 0.0) -> Floats:
     else:
         scales = norms.min() / norms
         system = np.vstack([factor(gram / np.outer(norms, norms)), scales])
-        weights = scales * nnls(system, np.eye(len(system))[-1], maxiter=100 * len(system))[0]
+        weights = (
+            scales
+            * scipy.optimize.nnls(system, np.eye(len(system))[-1], maxiter=100 * len(system))[0]
+        )
     normalised: Floats = weights / weights.sum()
     return normalised
 

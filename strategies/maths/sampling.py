@@ -52,7 +52,7 @@ def _cover(
         return found
     greedy: list[str] = []
     while wanted and len(greedy) < most:
-        held = max(first_holder, key=lambda own: len(own & wanted))
+        held = max(first_holder, key=lambda offered: len(offered & wanted))
         greedy.append(first_holder[held])
         wanted -= held
     return greedy

@@ -1,7 +1,7 @@
 """Small quadratic problems over the simplex."""
 
 import numpy as np
-from scipy.optimize import LinearConstraint, minimize
+import scipy
 
 from .minnorm import Floats
 
@@ -14,12 +14,12 @@ def minimise_quadratic(
     slope = slope - slope.mean()
     unit = max(abs(curvature).max(), abs(slope).max()) or 1.0
     curvature, slope = curvature / unit, slope / unit
-    found = minimize(
+    found = scipy.optimize.minimize(
         lambda a: a @ curvature @ a / 2 + slope @ a,
         np.full(size, 1 / size),
         jac=lambda a: curvature @ a + slope,
         bounds=[(lower, upper)] * size,
-        constraints=LinearConstraint(np.ones(size), 1, 1),
+        constraints=scipy.optimize.LinearConstraint(np.ones(size), 1, 1),
         method="SLSQP",
         options={"ftol": 1e-15, "maxiter": 500},
     )

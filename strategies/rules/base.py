@@ -1,44 +1,139 @@
-"""What a built-in rule knows beside the Gram matrix and the losses."""
+"""What every weighting rule is."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 
-from fedpareto.core.settings.sections import Strategy
+from fedpareto.core.callback import Callback
+from fedpareto.core.errors import UserError
+from fedpareto.core.settings.parts import Part
+from fedpareto.core.settings.sections import BY_OBJECTIVE, NotNegative
 
-from ..maths.minnorm import Floats
+from ..jacobian import Jacobian
+from ..maths.minnorm import Floats, median_scales
 
 State = dict[str, Any]
+"""What a rule remembers between rounds. It is checkpointed as JSON."""
 Losses = Mapping[str, float]
 """The objectives that take part in this round, in the order of the Gram matrix's rows."""
 
 
 @dataclass(frozen=True)
 class RuleContext:
-    """`step` is ηK: to first order, weights λ lower the losses by step · gram · λ.
+    """What a rule may know of the round, beside the Gram matrix and the losses.
 
-    `elapsed` is the share of the run's rounds that lie before this one.
+    `step` is ηK: to first order, weights λ lower the losses by step · gram · λ. `elapsed` is the
+    share of the run's rounds that lie before this one.
     """
 
-    settings: Strategy
     objectives: Sequence[str]
     step: float
     elapsed: float = 0.0
-    utility: Callable[..., Any] | None = None
 
-    def preference(self, names: Iterable[str]) -> Floats:
-        """Return r for these objectives, scaled to sum to 1."""
-        given = self.settings.preference
-        return shares(np.array([given[name] if given else 1.0 for name in names]))
+
+@dataclass(frozen=True)
+class Weighting:
+    """A rule's answer. The coefficients of the updates are the weights, after `normalize`."""
+
+    weights: Floats
+    coefficients: Floats
+    state: State
+
+
+class Rule(Part):
+    """A weighting rule. Its fields are its keys in [strategy].
+
+    A rule is `paced` if it goes by the share of the rounds played. `front` can sweep the
+    preference of a `sweepable` one.
+    """
+
+    paced: ClassVar[bool] = False
+    sweepable: ClassVar[bool] = False
+
+    @abstractmethod
+    def weights(
+        self, gram: Floats, losses: Losses, state: State, context: RuleContext
+    ) -> tuple[Floats, State]:
+        """Return a weight for each of the losses, and the next state."""
+
+    def reads_losses(self) -> bool:
+        """Whether the losses must be exact, which costs each client a pass over its rows."""
+        return True
+
+    def callbacks(self, by_rows: bool) -> list[Callback]:
+        return []
+
+    @property
+    def normalizes(self) -> bool:
+        return False
+
+    @property
+    def lowers_every_objective(self) -> bool:
+        return False
+
+    def weigh(
+        self, jacobian: Jacobian, steps: int, state: State, context: RuleContext
+    ) -> Weighting:
+        """Apply the rule to a round's updates. It sees mean gradients: Δ / K."""
+        gram = jacobian.gram
+        scales = median_scales(gram) if self.normalizes else np.ones(len(gram))
+        taking_part = (scales > 0) & self._moves_shared(jacobian)
+        scaled = (gram * np.outer(scales, scales))[np.ix_(taking_part, taking_part)] / steps**2
+        names = np.array(jacobian.objectives, object)[taking_part]
+        losses = {name: jacobian.losses[name] for name in names}
+        weights = np.zeros(len(gram))
+        weights[taking_part], state = self.weights(scaled, losses, state, context)
+        if not np.isfinite(weights).all():
+            raise UserError(f"strategy.rule gave weights that are not finite, for losses {losses}.")
+        return Weighting(weights, weights * scales, state)
+
+    def _moves_shared(self, jacobian: Jacobian) -> Any:
+        return True
+
+
+class ByLength(Rule):
+    """A rule that goes by the updates' lengths. The others aim at the losses as they are."""
+
+    normalize: bool = False
+
+    @property
+    def normalizes(self) -> bool:
+        return bool(self.normalize)
+
+    def _moves_shared(self, jacobian: Jacobian) -> Any:
+        """An objective that moves only its own head must not hold the shared parameters still."""
+        apart = (np.diag(jacobian.gram) == 0) & (jacobian.head_squares > 0)
+        return apart.all() | ~apart
+
+
+class Preferring(Rule):
+    """A rule with a preference r."""
+
+    sweepable = True
+    preference: Annotated[dict[str, NotNegative], BY_OBJECTIVE] = {}
+
+    def r(self, names: Iterable[str]) -> Floats:
+        """Return the preference for these objectives, scaled to sum to 1."""
+        return shares(np.array([self.preference[n] if self.preference else 1.0 for n in names]))
+
+    def conflicts(self, objectives: Sequence[str] | None) -> Iterator[str]:
+        if self.preference and not any(self.preference.values()):
+            yield "strategy.preference needs at least one number above 0."
+        if self.preference and (absent := set(objectives or ()) - set(self.preference)):
+            yield f"strategy.preference has no number for {min(absent)!r}; give each objective one."
+
+
+class TowardIdeal(Preferring):
+    """A rule with a preference r and an ideal point z."""
+
+    ideal: Annotated[dict[str, float], BY_OBJECTIVE] = {}
 
     def gaps(self, losses: Losses) -> Floats:
         """Return f − z."""
-        return np.array([loss - self.settings.ideal.get(name, 0) for name, loss in losses.items()])
-
-
-BuiltInRule = Callable[[RuleContext, Floats, Losses, State], tuple[Floats, State]]
+        return np.array([loss - self.ideal.get(name, 0) for name, loss in losses.items()])
 
 
 def shares(weights: Floats) -> Floats:

@@ -1,38 +1,87 @@
 """Rules that minimise one loss while others stay under limits."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
 
 import numpy as np
-from scipy.optimize import nnls
+import scipy
+
+from fedpareto.core.callback import Callback, Line, Verdict, training_losses
+from fedpareto.core.settings.sections import BY_OBJECTIVE, NotNegative
 
 from ..maths.minnorm import Floats
-from .base import Losses, RuleContext, State, shares
+from .base import Losses, Preferring, Rule, RuleContext, State, shares
 
 PENALTY = 10.0
 LARGEST_MULTIPLIER = 1e3
 
 
-def epsilon_constraint(
-    aim: RuleContext, gram: Floats, losses: Losses, state: State
-) -> tuple[Floats, State]:
+class EpsilonConstraint(Preferring):
     """min f_j with f_s ≤ ε_s. Several objectives without a limit are mixed by the preference."""
-    limits = aim.settings.limits
-    target = shares(aim.preference(losses) * [name not in limits for name in losses])
-    return _augmented_lagrangian(aim.step, gram, losses, target, limits, state)
+
+    sweepable = False
+    limits: Annotated[dict[str, float], BY_OBJECTIVE] = {}
+
+    def weights(
+        self, gram: Floats, losses: Losses, state: State, context: RuleContext
+    ) -> tuple[Floats, State]:
+        target = shares(self.r(losses) * [name not in self.limits for name in losses])
+        return _augmented_lagrangian(context.step, gram, losses, target, self.limits, state)
+
+    def callbacks(self, by_rows: bool) -> list[Callback]:
+        return [_ReportLimits(self.limits, by_rows)]
+
+    def conflicts(self, objectives: Sequence[str] | None) -> Iterator[str]:
+        yield from super().conflicts(objectives)
+        if not self.limits:
+            yield "Rule epsilon-constraint needs strategy.limits."
+        if objectives and set(objectives) <= set(self.limits):
+            yield "strategy.limits must leave out at least one objective: the one to minimise."
 
 
-def lexicographic(
-    aim: RuleContext, gram: Floats, losses: Losses, state: State
-) -> tuple[Floats, State]:
+@dataclass(frozen=True)
+class _ReportLimits(Callback):
+    """A limit is approached from both sides, so 1% over still counts as met."""
+
+    limits: Mapping[str, float]
+    by_rows: bool
+
+    def on_end(self, history: Sequence[Line], summary: Mapping[str, Any]) -> Verdict:
+        found, warnings = {}, []
+        for name, loss in training_losses(summary, self.by_rows).items():
+            if (limit := self.limits.get(name)) is not None:
+                met = loss <= limit + max(0.01 * abs(limit), 1e-4)
+                found[name] = {"limit": limit, "loss": loss, "met": met}
+                warnings += [
+                    f"The limit {name} <= {limit:g} is not met: the loss ends at {loss:.4g}. It "
+                    "may be out of reach, or need more rounds."
+                ] * (not met)
+        return Verdict(warnings=warnings, summary={"limits": found})
+
+
+class Lexicographic(Rule):
     """One stage per objective; what a stage reaches, plus a tolerance, limits the later ones."""
-    order = list(dict.fromkeys([*aim.settings.order, *aim.objectives]))
-    limits = dict(state.get("limits", {}))
-    current = order[len(limits)]
-    if int(aim.elapsed * len(order) + 1e-9) > len(limits) and current in losses:
-        limits[current] = losses[current] + aim.settings.tolerance
-    target = np.array([float(name == order[len(limits)]) for name in losses])
-    state = {**state, "limits": limits}
-    return _augmented_lagrangian(aim.step, gram, losses, target, limits, state)
+
+    paced = True
+    order: Annotated[list[str], BY_OBJECTIVE] = []
+    tolerance: NotNegative = 0.01
+
+    def weights(
+        self, gram: Floats, losses: Losses, state: State, context: RuleContext
+    ) -> tuple[Floats, State]:
+        order = list(dict.fromkeys([*self.order, *context.objectives]))
+        limits = dict(state.get("limits", {}))
+        current = order[len(limits)]
+        if int(context.elapsed * len(order) + 1e-9) > len(limits) and current in losses:
+            limits[current] = losses[current] + self.tolerance
+        target = np.array([float(name == order[len(limits)]) for name in losses])
+        state = {**state, "limits": limits}
+        return _augmented_lagrangian(context.step, gram, losses, target, limits, state)
+
+    def conflicts(self, objectives: Sequence[str] | None) -> Iterator[str]:
+        if len(set(self.order)) < len(self.order):
+            yield "strategy.order must list each objective once."
 
 
 def _augmented_lagrangian(
@@ -59,7 +108,7 @@ def _augmented_lagrangian(
         curvature = effect[:, limited]
         ridge = max(1 / PENALTY, 1e-12 * curvature.max())
         lower = np.linalg.cholesky(curvature + ridge * np.eye(len(names)))
-        new = nnls(lower.T, np.linalg.solve(lower, excess + ridge * old))[0]
+        new = scipy.optimize.nnls(lower.T, np.linalg.solve(lower, excess + ridge * old))[0]
         weights[limited] = new.clip(max=LARGEST_MULTIPLIER)
         multipliers.update(zip(names, weights[limited].tolist(), strict=True))
     return weights / max(float(weights.sum()), 1.0), {**state, "multipliers": multipliers}

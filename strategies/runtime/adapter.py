@@ -1,36 +1,43 @@
-"""An algorithm in the form of a Flower Strategy."""
+"""The algorithms in the form of Flower strategies."""
 
 import logging
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
+from fedpareto.core.callback import numbers_in
 from fedpareto.core.errors import NoQuorum
-from fedpareto.core.layout import ModelState
-from fedpareto.core.settings.export import changed
+from fedpareto.core.settings import Experiment
+from fedpareto.core.settings.export import changed, given
 
-from ..base import Algorithm
 from ..state import ServerState
 from .exchange import Exchange
 from .federation import Federation
+from .grid_cohort import GridCohort
+from .rounds import Rounds
 
-log = logging.getLogger(__name__)
 
-
-class RoundStrategy(Algorithm, Strategy):
-    """Takes an Experiment. Only the constructor and Flower's own methods are public.
+class FlowerStrategy(Strategy):
+    """Runs an Experiment in Flower's loop. Only the constructor and Flower's methods are public.
 
     Arrays are the model's state_dict; an empty ArrayRecord starts from the experiment's seed.
+    Each step goes by the arrays that Flower passes, so a subclass may change them.
     """
 
-    _progress: ServerState | None = None
-    _exchange: Exchange | None = None
+    name: ClassVar[str]
+    _rounds: Rounds
+    _cohort: GridCohort
+    _state: ServerState | None = None
+    _evaluation: Exchange | None = None
+
+    def __init__(self, experiment: Experiment) -> None:
+        self.experiment = changed(experiment, strategy={"name": self.name})
 
     def start(
         self,
@@ -41,66 +48,77 @@ class RoundStrategy(Algorithm, Strategy):
         **kwargs: Any,
     ) -> Result:
         """Run Flower's own loop, and then hand every client the final model."""
-        self.experiment, self._progress = changed(self.experiment, rounds=num_rounds), None
+        self.experiment, self._state = changed(self.experiment, rounds=num_rounds), None
         result = super().start(grid, initial_arrays, num_rounds, *args, **kwargs)
-        if self._progress is not None:
-            self.close(self._progress)
+        if self._state is not None:
+            self._rounds.finish(self._take(result.arrays or initial_arrays))
         return result
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        tensors = {name: torch.from_numpy(array.numpy()) for name, array in arrays.items()}
-        if self._progress is None:
-            self.federation = Federation(self.experiment, grid, uuid.uuid4().hex, initial=tensors)
-        setup = self.federation.setup
-        state = setup.task.layout.flatten(tensors) if tensors else setup.initial
-        before = self._progress or ServerState(0, state.parameters, state.buffers)
-        self._progress = replace(
-            before, round=server_round - 1, parameters=state.parameters, buffers=state.buffers
-        )
-        self._exchange = self.invite(self._progress)
-        return self._exchange.messages()
+        if self._state is None:
+            run = uuid.uuid4().hex
+            self._rounds = Rounds(Federation(self.experiment, grid, run, initial=_tensors(arrays)))
+        self._state = replace(self._take(arrays), round=server_round - 1)
+        self._cohort = cohort = self._rounds.configure_train(self._state)
+        return cohort.messages(self._rounds.algorithm.local_work(server_round, cohort.setup))
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        assert self._progress is not None and self._exchange is not None
+        assert self._state is not None
+        federation, self._cohort.arrived = self._rounds.federation, replies
         try:
-            self._progress, line = self.conclude(self._progress, self._exchange, replies)
+            self._state, line = self._rounds.aggregate_train(self._state, self._cohort)
         except NoQuorum as error:
-            log.warning("Round %d does not count: %s", server_round, error)
+            federation.warnings.add(f"Round {server_round} does not count: {error}")
             return None, None
-        setup = self.federation.setup
-        state = ModelState(self._progress.parameters, self._progress.buffers, setup.initial.frozen)
-        return ArrayRecord(setup.task.layout.state_dict(state)), MetricRecord(
-            dict(numbers_in(line))
-        )
+        arrays = ArrayRecord(federation.setup.state_dict(self._state))
+        return arrays, MetricRecord(dict(numbers_in(line)))
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        assert self._progress is not None
-        due = self.evaluates(server_round)
-        self._exchange = self.examine(self._progress) if due else None
-        return self._exchange.messages() if self._exchange else []
+        self._state, due = self._take(arrays), self._rounds.evaluates(server_round)
+        self._evaluation = self._rounds.configure_evaluate(self._state) if due else None
+        return self._evaluation.messages() if self._evaluation else []
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
-        if self._progress is None or self._exchange is None:
+        if self._state is None or self._evaluation is None:
             return None
-        results = self.assess(self._progress, self._exchange, replies)
+        results = self._rounds.aggregate_evaluate(self._state, self._evaluation, replies)
         return MetricRecord(dict(numbers_in(results.summary)))
 
     def summary(self) -> None:
-        logging.getLogger("flwr").info("\t└──> %r", self.experiment.strategy)
+        logging.getLogger("flwr").info("\t└──> %r", given(self.experiment.strategy))
+
+    def _take(self, arrays: ArrayRecord) -> ServerState:
+        setup = self._rounds.federation.setup
+        model = setup.task.layout.flatten(_tensors(arrays)) if arrays else setup.initial
+        state = self._state or setup.first_state()
+        return replace(state, parameters=model.parameters, buffers=model.buffers)
 
 
-def numbers_in(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Flatten nested figures to keys such as `global/left/test/accuracy/mean`."""
-    for key, value in tree.items():
-        if isinstance(value, Mapping):
-            yield from numbers_in(value, f"{prefix}{key}/")
-        elif isinstance(value, int | float) and not isinstance(value, bool):
-            yield f"{prefix}{key}", value
+class FMGDA(FlowerStrategy):
+    """Each client sums K full gradients per objective; the server finds one step for all."""
+
+    name = "fmgda"
+
+
+class FSMGDA(FMGDA):
+    """FMGDA on mini-batches."""
+
+    name = "fsmgda"
+
+
+class Ditto(FlowerStrategy):
+    """FedAvg, while each client also trains a personal model, pulled toward the global one."""
+
+    name = "ditto"
+
+
+def _tensors(arrays: ArrayRecord) -> dict[str, torch.Tensor]:
+    return {name: torch.from_numpy(array.numpy()) for name, array in arrays.items()}

@@ -14,9 +14,11 @@ from fedpareto.core.protocol.messages import Reply, Request
 from fedpareto.core.scores import Score
 from fedpareto.core.task import ObjectiveSpec
 
-from .setup import RunSetup
+from ..state import RunSetup
 
-NOT_FINITE = "it holds numbers that are not finite"
+
+class NotFinite(BadMessage):
+    """A reply that would be sound but for its numbers, as when training has diverged."""
 
 
 def check(name: str, request: Request, reply: Reply, setup: RunSetup | None) -> None:
@@ -30,7 +32,7 @@ def check(name: str, request: Request, reply: Reply, setup: RunSetup | None) -> 
         slots = range(len(layout.parameters.slots))
         _require(set(reply.reach) == set(reply.labelled) <= set(request.assigned), "objectives")
         _require(all(rows <= reply.rows for rows in reply.labelled.values()), "row counts")
-        _require(all(at in slots for own in reply.reach.values() for at in own), "parameters")
+        _require(all(at in slots for reach in reply.reach.values() for at in reach), "parameters")
     if isinstance(reply, messages.Update | messages.Losses):
         held = list(setup.clients[name].labelled)
         if list(reply.losses) != held:
@@ -86,7 +88,7 @@ def _check_score(score: Score, spec: ObjectiveSpec) -> None:
 def _check_finite(values: Iterable[float]) -> None:
     """Far beyond float32's range, a sum or a square of the number would not be finite."""
     if not all(math.isfinite(value) and abs(value) < 1e100 for value in values):
-        raise BadMessage(NOT_FINITE)
+        raise NotFinite("it holds numbers that are not finite")
 
 
 def _require(holds: bool, what: str) -> None:

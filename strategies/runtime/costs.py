@@ -1,25 +1,22 @@
 """How many bytes a run's vectors take."""
 
-from fedpareto.core.settings import Experiment
-from fedpareto.core.settings.sections import MULTI_GRADIENT
-
-from .setup import RunSetup
+from ..base import Algorithm
+from ..state import RunSetup
 
 
-def upload_bytes(experiment: Experiment, setup: RunSetup, held: int) -> int:
+def upload_bytes(algorithm: Algorithm, setup: RunSetup, held: int) -> int:
     """What a client that holds this many objectives sends in one round."""
-    parameters, strategy = setup.initial.parameters, experiment.strategy
-    numbers = len(parameters) * (strategy.name != "local")
-    if strategy.name in MULTI_GRADIENT:
-        numbers = numbers + held * strategy.sketch if strategy.sketch else held * numbers
+    parameters, work = setup.initial.parameters, algorithm.local_work(1, setup)
+    rows = {"gradients": held, "difference": 1, "nothing": 0}[work.returns]
+    numbers = len(parameters) + rows * work.sketch if work.sketch else rows * len(parameters)
     return numbers * parameters.itemsize + setup.initial.buffers.nbytes if held else 0
 
 
-def largest_message(experiment: Experiment, setup: RunSetup, held: int) -> int:
+def largest_message(algorithm: Algorithm, setup: RunSetup, held: int) -> int:
     """The largest vectors that travel either way, if no client holds more objectives."""
     initial = setup.initial
-    gradients = held * initial.parameters.nbytes * experiment.strategy.true_stationarity
+    gradients = held * initial.parameters.nbytes * (algorithm.evaluation_work() is not None)
     whole_model = sum(vector.nbytes for vector in vars(initial).values())
     return max(
-        upload_bytes(experiment, setup, held), gradients + initial.buffers.nbytes, whole_model
+        upload_bytes(algorithm, setup, held), gradients + initial.buffers.nbytes, whole_model
     )

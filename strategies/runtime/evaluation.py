@@ -21,12 +21,13 @@ def collect(task: Task, replies: Iterable[tuple[str, Evaluation]]) -> Results:
     scores: dict[tuple[Which, str, Split], list[Score]] = {}
     by_client: dict[str, Any] = {}
     for name, reply in replies:
+        by_client[name] = {}
         for which, by_objective in reply.scores.items():
             for objective, by_split in by_objective.items():
-                own = by_client.setdefault(name, {}).setdefault(which, {})[objective] = {}
+                figures_by_split = by_client[name].setdefault(which, {})[objective] = {}
                 for split, score in by_split.items():
                     scores.setdefault((which, objective, split), []).append(score)
-                    own[split] = metrics(score, task.specs[objective])
+                    figures_by_split[split] = metrics(score, task.specs[objective])
     order = list(task.specs)
     summary: dict[str, Any] = {}
     for which, objective, split in sorted(scores, key=lambda key: (key[0], order.index(key[1]))):

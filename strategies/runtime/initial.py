@@ -10,17 +10,17 @@ from fedpareto.core.imports import resolve
 from fedpareto.core.layout import Layout
 from fedpareto.core.models import build_model
 from fedpareto.core.settings import Experiment
-from fedpareto.core.settings.conflicts import conflicts_with
+from fedpareto.core.settings.conflicts import conflicts
 from fedpareto.core.storage import read_json, read_tensors
 from fedpareto.core.task import Schema, Task
 
-from .setup import RunSetup
+from ..state import RunSetup
 
 
 def draw_up(experiment: Experiment, schema: Schema, given: Mapping[str, Tensor] | None) -> RunSetup:
     """Start from the `given` state_dict, from `start_from`, or else from the seed."""
     origin = "The initial arrays do"
-    if problems := list(conflicts_with(experiment, list(schema.specs))):
+    if problems := list(conflicts(experiment, list(schema.specs))):
         raise UserError(" ".join(problems[:5]))
     if experiment.start_from and not given:
         folder = experiment.locate(experiment.start_from)

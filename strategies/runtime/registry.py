@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from flwr.serverapp import Grid
 from torch import Tensor
@@ -10,15 +10,18 @@ from torch import Tensor
 from fedpareto.core.errors import UserError, listing, printable, suggest
 from fedpareto.core.protocol import messages
 from fedpareto.core.protocol.flower import NamedGrid
+from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings import Experiment
-from fedpareto.core.settings.export import for_clients
+from fedpareto.core.warning_log import WarningLog
 
+from ..base import algorithm_of
+from ..cohort import Failure
+from ..state import ClientInfo, RunSetup
 from .costs import largest_message
-from .exchange import NO_ANSWER, Exchange
+from .exchange import Exchange, ReplyT
 from .initial import draw_up
 from .roles import assign, choose_corrupt
 from .schema import agree
-from .setup import ClientInfo, RunSetup
 
 log = logging.getLogger(__name__)
 
@@ -28,14 +31,18 @@ LEAST_JOIN_SECONDS = 120
 
 
 class ClientRegistry:
-    def __init__(self, experiment: Experiment, grid: Grid, run: str) -> None:
+    """Knows which node is which client, and takes each new node through its opening."""
+
+    def __init__(self, experiment: Experiment, grid: Grid, run: str, warnings: WarningLog) -> None:
         self.nodes: dict[str, int] = {}
         """The newest node of each client that has joined."""
         self.names: dict[int, str] = {}
         self._experiment = experiment
         self._grid = grid
         self._run = run
-        self._settings = for_clients(experiment)
+        self._warnings = warnings
+        self._job = ClientJob.of(experiment)
+        self._settings = self._job.encode()
         self._settled: set[int] = set()
         self._described: set[int] = set()
         self._refused: dict[str, str] = {}
@@ -56,9 +63,11 @@ class ClientRegistry:
                 else:
                     self._refuse(node, f"it is not expected.{suggest(description.name, known)}")
             told = self._wait(since, told, count - len(described), known - described.keys())
-        setup = draw_up(self._experiment, agree(self._experiment, described), initial)
+        schema, warnings = agree(self._experiment, described)
+        self._warnings.add(*warnings)
+        setup = draw_up(self._experiment, schema, initial)
         self.resume(setup, expected or sorted(described))
-        self._require_holders({name for own in self._assigned.values() for name in own}, setup)
+        self._require_holders(set().union(*self._assigned.values()), setup)
         while absent := described.keys() - self.nodes.keys():
             self.admit(setup)
             absent -= self.nodes.keys()
@@ -71,7 +80,7 @@ class ClientRegistry:
         self._corrupt = choose_corrupt(self._experiment, clients)
         if isinstance(self._grid, NamedGrid):
             most = max(map(len, self._assigned.values()))
-            self._grid.expect(largest_message(self._experiment, setup, most))
+            self._grid.expect(largest_message(algorithm_of(self._experiment), setup, most))
 
     def admit(self, setup: RunSetup) -> None:
         """Have every new node join."""
@@ -85,11 +94,8 @@ class ClientRegistry:
                 requests[node] = self._invitation(name, setup)
             else:
                 self._refuse(node, f"it is not expected.{suggest(name, self._assigned)}")
-        if requests:
-            exchange = self._exchange(requests, setup)
-            for node, joined in exchange.replies(messages.Joined):
-                self._seat(node, joined, setup)
-            self._refuse_failures(exchange)
+        for node, joined in self._ask(requests, messages.Joined, setup):
+            self._register(node, joined, setup)
 
     def _invitation(self, name: str, setup: RunSetup) -> messages.Join:
         if name not in self._assigned:
@@ -105,21 +111,16 @@ class ClientRegistry:
             **vars(setup.initial),
         )
 
-    def _seat(self, node: int, joined: messages.Joined, setup: RunSetup) -> None:
-        name, before = joined.name, setup.clients.get(joined.name)
-        labelled = {own: joined.labelled[own] for own in setup.objectives if own in joined.labelled}
+    def _register(self, node: int, joined: messages.Joined, setup: RunSetup) -> None:
+        name, before, warn = joined.name, setup.clients.get(joined.name), self._warnings.add
+        labelled = {s: joined.labelled[s] for s in setup.objectives if s in joined.labelled}
         corrupt = before.corrupt if before else name in self._corrupt
-        setup.clients[name] = client = ClientInfo(
-            rows=joined.rows, labelled=labelled, corrupt=corrupt
-        )
-        if before and before != client:
-            log.warning(
-                "%s is back with other data: %d rows, was %d.", name, client.rows, before.rows
-            )
+        setup.clients[name] = ClientInfo(rows=joined.rows, labelled=labelled, corrupt=corrupt)
+        if before and before != setup.clients[name]:
+            warn(f"{name} is back with other data: {joined.rows} rows, was {before.rows}.")
         if not labelled:
-            log.warning("%s holds no objective, and takes no part in the training.", name)
-        for warning in joined.warnings:
-            log.warning("%s: %s", name, printable(warning))
+            warn(f"{name} holds no objective, and takes no part in the training.")
+        warn(*(f"{name}: {printable(warning)}" for warning in joined.warnings))
         for objective, reached in joined.reach.items():
             setup.reach[objective] = sorted({*setup.reach.get(objective, ()), *reached})
         self.nodes[name] = node
@@ -135,30 +136,29 @@ class ClientRegistry:
         return nodes
 
     def _describe(self, nodes: list[int]) -> dict[int, messages.Description]:
-        if not nodes:
-            return {}
         request = messages.Describe(run=self._run, settings=self._settings)
-        exchange = self._exchange(dict.fromkeys(nodes, request), None)
-        descriptions = dict(exchange.replies(messages.Description))
-        self.names |= {node: own.name for node, own in descriptions.items()}
+        descriptions = dict(self._ask(dict.fromkeys(nodes, request), messages.Description, None))
+        self.names |= {node: description.name for node, description in descriptions.items()}
         self._described |= descriptions.keys()
-        self._refuse_failures(exchange)
         return descriptions
 
-    def _exchange(
-        self, requests: Mapping[int, messages.Request], setup: RunSetup | None
-    ) -> Exchange:
+    def _ask(
+        self, requests: Mapping[int, messages.Request], kind: type[ReplyT], setup: RunSetup | None
+    ) -> Iterator[tuple[int, ReplyT]]:
+        """Yield the good replies. A node that gives a bad one is refused; a slow one is not."""
         timeout = max(self._experiment.timeout, LEAST_JOIN_SECONDS)
-        return Exchange(self._grid, requests, self.names, setup, timeout)
-
-    def _refuse_failures(self, exchange: Exchange) -> None:
-        for node, reason in exchange.failures.items():
-            if reason != NO_ANSWER:
-                self._refuse(node, f"{reason}.")
+        exchange = Exchange(self._grid, requests, self.names, setup, timeout)
+        for node, outcome in exchange.replies(kind) if requests else ():
+            if not isinstance(outcome, Failure):
+                yield node, outcome
+            elif outcome.kind == "error" and (needs := listing(self._job.capabilities)):
+                self._refuse(node, f"this job needs {needs}, so upgrade it ({outcome.reason:.80}).")
+            elif outcome.kind != "timeout":
+                self._refuse(node, f"{outcome.reason}.")
 
     def _refuse(self, node: int, reason: str) -> None:
         name = self.names.get(node, f"Node {node}")
-        log.warning("%s cannot join: %s", name, reason)
+        self._warnings.add(f"{name} cannot join: {reason}")
         self._refused[name] = reason
         self._settled.add(node)
         if isinstance(self._grid, NamedGrid):

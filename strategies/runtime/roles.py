@@ -26,11 +26,13 @@ def assign(
             order = dict.fromkeys([*deck[at * each :], *rng.permutation(size).tolist()])
             chosen.append([objectives[index] for index in list(order)[:each]])
     only = {
-        name: own.clients for name, own in experiment.objectives.items() if own.clients is not None
+        name: table.clients
+        for name, table in experiment.objectives.items()
+        if table.clients is not None
     }
     return {
-        client: [name for name in objectives if name in own and client in only.get(name, [client])]
-        for client, own in zip(clients, chosen, strict=True)
+        client: [name for name in objectives if name in held and client in only.get(name, [client])]
+        for client, held in zip(clients, chosen, strict=True)
     }
 
 

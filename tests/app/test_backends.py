@@ -9,6 +9,7 @@ import torch
 import fedpareto
 from fedpareto import Experiment
 from fedpareto.core.errors import UserError
+from fedpareto.core.protocol.job import ClientJob
 from tests.problems import EXAMPLES, as_file, flat, summary_of, train
 from tests.processes import offline
 
@@ -52,7 +53,7 @@ def assert_same_as_memory(case, launch):
     launch(as_file(experiment))
     theirs, ours = fedpareto.load("run"), train(experiment)
     torch.testing.assert_close(flat(theirs.model), flat(ours.model), rtol=0, atol=1e-5)
-    for name in experiment.client_names if experiment.ditto_lambdas else ():
+    for name in experiment.client_names if ClientJob.of(experiment).ditto_lambdas else ():
         own, expected = (flat(run.personal_model(name)) for run in (theirs, ours))
         torch.testing.assert_close(own, expected, rtol=0, atol=1e-5)
 
@@ -133,3 +134,17 @@ def test_a_client_processs_mistake_ends_the_run_with_its_message(cli):
     Path("a.csv").write_text("x,y\n1,no\nmany,yes\n")
     assert "line 3, column 'x'" in cli("run", "e.toml", "--out=run", "--backend=grpc", status=2)
     assert not Path("run").exists()
+
+
+@pytest.mark.slow
+def test_on_round_ends_a_run_on_flowers_runtime():
+    pytest.importorskip("ray")
+    file = as_file(Experiment(rounds=9, data={"clients": 2}))
+    stop = "on_round=lambda line: line['round'] == 2"
+    offline(
+        sys.executable,
+        "-c",
+        f"import fedpareto; fedpareto.run({file!r}, 'run', backend='ray', {stop})",
+    )
+    expected = train(rounds=2, data={"clients": 2}).model
+    torch.testing.assert_close(flat(fedpareto.load("run").model), flat(expected), rtol=0, atol=1e-5)

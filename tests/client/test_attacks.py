@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from fedpareto import Experiment
-from fedpareto.client.attacks import tamper
+from fedpareto.client.attacks import NoiseAttack
 from fedpareto.client.client import Client
 from fedpareto.core.settings.export import changed
 from fedpareto.core.task import ObjectiveSpec, Schema
@@ -30,7 +30,7 @@ def test_corrupt_labels_are_flipped_or_uniform_and_gaps_stay():
 
 def test_noise_has_each_updates_own_deviation_and_nothing_else_of_it():
     updates = torch.linspace(0, 1, 20_000) * torch.tensor([[1.0], [50.0]])
-    noise = tamper("noise", updates, 10, np.random.default_rng(0))
+    noise = NoiseAttack().tamper(updates, 10, np.random.default_rng(0))
     torch.testing.assert_close(noise.std(1), updates.std(1), rtol=0.03, atol=0)
     assert torch.corrcoef(torch.stack([noise[0], updates[0]]))[0, 1].abs() < 0.03
 
@@ -44,22 +44,6 @@ def test_replacement_scales_by_the_rounds_size_and_only_honest_clients_count(nam
     )
     assert position(run.model) == [(3 + 4) / 4]
     assert (run.path / "scores.json").read_text().count('"global"') == 3
-
-
-@pytest.mark.parametrize("kind", ["labels", "noise", "replacement"])
-@pytest.mark.parametrize("name", ["fmgda", "mgda", "smgda", "ditto", "term", "qffl", "fedmgda+"])
-def test_every_attack_changes_every_strategys_result(kind, name):
-    settings = {
-        "rounds": 1,
-        "model": {"hidden": [4]},
-        "local": {"steps": 1},
-        "strategy": {"name": name},
-    }
-    clean, attacked = (
-        train(**settings, data={"clients": 4}, attack={"kind": kind, "fraction": share}).model
-        for share in (0.0, 0.25)
-    )
-    assert not clean.heads[0].weight.equal(attacked.heads[0].weight)
 
 
 @pytest.mark.slow

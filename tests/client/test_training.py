@@ -13,6 +13,7 @@ from fedpareto import Experiment
 from fedpareto.backends import memory
 from fedpareto.client.training import runtime, trainer
 from fedpareto.client.training.lanes import draw_batches
+from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings.export import changed
 from tests.problems import clinic, flat, patients, train
 
@@ -30,7 +31,7 @@ def stacks(monkeypatch):
 
 
 def models(run):
-    names = run.experiment.client_names if run.experiment.ditto_lambdas else []
+    names = run.experiment.client_names if ClientJob.of(run.experiment).ditto_lambdas else []
     return torch.cat([flat(run.model), *(flat(run.personal_model(name)) for name in names)])
 
 
@@ -163,9 +164,7 @@ def test_local_steps_never_read_from_the_device(model, monkeypatch):
     def on_meta(self, lanes):
         with monkeypatch.context() as patch:
             patch.setattr(runtime, "choose_device", lambda _: torch.device("meta"))
-            own = runtime.ModelRuntime(
-                self.runtime.experiment, self.runtime.task, self.runtime._model, {}
-            )
+            own = runtime.ModelRuntime(self.runtime.job, self.runtime.task, self.runtime._model, {})
         stack = [lane for lane in lanes if lane.anchor is not None]
         for block in (trainer.run_stacked(own, stack), trainer.run_alone(own, lanes[0])):
             shapes.append((block[0].device.type, len(block[0])))

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from fedpareto import Experiment
 from fedpareto.core.errors import UserError
+from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings.experiment import load_experiment
-from fedpareto.core.settings.export import filled_in, for_clients, warnings_for
+from fedpareto.core.settings.export import filled_in, warnings_for
 from fedpareto.core.settings.overrides import apply, parse_value, split_values
 from tests.problems import EXAMPLES, ROOT, as_file
 
@@ -74,7 +75,9 @@ def test_a_key_that_the_strategy_does_not_use_gets_a_warning():
 
 def test_clients_are_told_no_path():
     data = {"source": "table", "features": ["x"], "files": {"a": "/secret/a.csv"}}
-    told = for_clients(Experiment(data=data, objectives={"y": "binary"}, start_from="/secret"))
+    told = ClientJob.of(
+        Experiment(data=data, objectives={"y": "binary"}, start_from="/secret")
+    ).encode()
     assert "secret" not in str(told) and "base_dir" not in told
     assert told["data"]["clients"] == ["a"]
 
@@ -89,7 +92,7 @@ def test_keywords_go_over_a_file_and_take_python_values(tmp_path):
 def test_set_takes_dotted_keys_toml_values_and_bare_words():
     experiment = load("", "strategy.name=ditto", "model.hidden=[3, 4]", "personal.lambda=auto")
     assert (experiment.strategy.name, experiment.model.hidden) == ("ditto", [3, 4])
-    assert experiment.ditto_lambdas == (0, 0.1, 1, 2)
+    assert ClientJob.of(experiment).ditto_lambdas == (0, 0.1, 1, 2)
     with pytest.raises(UserError, match="KEY=VALUE"):
         load("", "rounds")
     with pytest.raises(UserError, match="rounds is a value"):

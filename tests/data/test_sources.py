@@ -9,7 +9,8 @@ from PIL import Image
 from fedpareto import Experiment
 from fedpareto.backends.inspection import inspect, with_clients
 from fedpareto.core.errors import UserError
-from fedpareto.data.sources import SOURCES, Access
+from fedpareto.core.protocol.job import ClientJob
+from fedpareto.data.sources import Access, open_source
 from tests.problems import EXAMPLES, figure, train
 
 
@@ -18,7 +19,7 @@ def opened(**data):
 
 
 def test_the_forty_questions_have_one_yes_for_each_corner():
-    source = SOURCES["digit-grid"](Experiment(data={"source": "digit-grid"}), Access())
+    source = open_source(ClientJob.of(Experiment(data={"source": "digit-grid"})), Access())
     schema = source.describe("client-0").known
     x, labels = source.load("client-0", schema).train.store.take(torch.arange(50))
     assert len(schema.objectives) == 40 and x.shape == (50, 1, 16, 16)
@@ -101,7 +102,7 @@ def test_celeba_loads_from_the_official_layout_and_trains_resnet18():
     run = train(experiment)
     # ResNet-18 has 11,689,512 parameters, of which 513,000 are its 1,000-way head.
     assert sum(p.numel() for p in run.model.parameters()) == 11_689_512 - 513_000 + 40 * 513
-    source = SOURCES["celeba"](experiment, Access(Path("celeba")))
+    source = open_source(ClientJob.of(experiment), Access(Path("celeba")))
     test = source.load("client-0", None).test
     x, labels = test.store.take(torch.from_numpy(test.index))
     assert x.shape == (4, 3, 64, 64) and labels["A7"].tolist() == list(marks[8:, 7] == " 1")

@@ -6,7 +6,8 @@ import torch
 
 from fedpareto.backends.inspection import inspect
 from fedpareto.core.errors import UserError
-from fedpareto.data.sources import SOURCES, Access
+from fedpareto.core.protocol.job import ClientJob
+from fedpareto.data.sources import Access, open_source
 from tests.problems import clinic, flat, patients, train, write_rows
 
 ALL_TRAINING = {"test_fraction": 0.0}
@@ -23,7 +24,7 @@ def without(rows, column):
 
 
 def source_of(experiment):
-    return SOURCES["table"](experiment, Access.granted_by(experiment))
+    return open_source(ClientJob.of(experiment), Access.granted_by(experiment))
 
 
 @pytest.mark.parametrize("blank", ["", "?", "NA", " n/a "])

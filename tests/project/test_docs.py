@@ -85,7 +85,7 @@ def test_every_key_is_in_the_reference_under_its_table():
     assert documented == {tuple(part for part in key if part != "*") for key in keys_of(Experiment)}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=str)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=str)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / path if path else page

@@ -41,18 +41,18 @@ REPLACEMENT = {"kind": "replacement", "fraction": 0.2}
 
 
 @pytest.mark.parametrize(
-    ("changes", "personal_least", "global_most"),
+    ("changes", "personal_least", "global_range"),
     [
-        ({"attack": {"kind": "labels", "fraction": 0.5}}, 0.89, 1),
-        ({"attack": {"kind": "noise", "fraction": 0.5}}, 0.89, 1),
-        ({"attack": REPLACEMENT, "personal": {"lambda": "auto"}}, 0.85, 0.65),
-        ({"attack": REPLACEMENT, "strategy": {"aggregator": "clip"}}, 0.90, 1),
-        ({"personal": {"lambda": "auto"}}, 0.90, 1),
+        ({"attack": {"kind": "labels", "fraction": 0.5}}, 0.89, (0.78, 0.84)),
+        ({"attack": {"kind": "noise", "fraction": 0.5}}, 0.89, (0.79, 0.845)),
+        ({"attack": REPLACEMENT, "personal": {"lambda": "auto"}}, 0.85, (0.3, 0.65)),
+        ({"attack": REPLACEMENT, "strategy": {"aggregator": "clip"}}, 0.90, (0.66, 0.845)),
+        ({"personal": {"lambda": "auto"}}, 0.90, (0.82, 0.88)),
     ],
 )
-def test_ditto_under_attack(data_file, changes, personal_least, global_most):
+def test_ditto_under_attack(data_file, changes, personal_least, global_range):
     data_file("fashion-mnist")
     # A fifth of the clients and of the rounds, so that each client trains as often.
     summary = example("fashion-ditto", rounds=600, data={"clients": 100}, **changes)
     assert figure(summary, "label", model="personal") >= personal_least
-    assert figure(summary, "label") < global_most
+    assert global_range[0] < figure(summary, "label") < global_range[1]

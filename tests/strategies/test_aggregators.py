@@ -10,18 +10,21 @@ from hypothesis import strategies as st
 
 from fedpareto import Experiment
 from fedpareto.backends.memory import MemoryGrid
-from fedpareto.strategies.aggregators import Averager
+from fedpareto.strategies.base import algorithm_of
 from tests.problems import bowls, position, train
 
 UPDATES = [(0, 1), (2, 0), (3, 0), (3, 4), (-60, 80)]  # norms 1, 2, 3, 5 and 100
 LOSSES = [5, 4, 1, 2, 9]
 
 
-def aggregate(name, updates, share=0.2):
-    averager = Averager(["a"], name, share)
+def aggregate(name, updates, warnings=None):
+    accumulator = algorithm_of(Experiment(strategy={"aggregator": name})).accumulator(["a"])
     for update, loss in zip(updates, LOSSES * 9, strict=False):
-        averager.add(["a"], torch.tensor(np.array([update]), dtype=torch.float32), [1], [loss])
-    return averager.result()[1][0].tolist()
+        accumulator.add(["a"], torch.tensor(np.array([update]), dtype=torch.float32), [1], [loss])
+    [result] = accumulator.result(["a"]).tolist()
+    if warnings is not None:
+        warnings += accumulator.warnings
+    return result
 
 
 @pytest.mark.parametrize(
@@ -37,15 +40,15 @@ def aggregate(name, updates, share=0.2):
         ("k-loss", (0, 1)),
     ],
 )
-def test_an_answer_worked_by_hand(name, expected, caplog):
-    assert aggregate(name, UPDATES) == pytest.approx(expected)
-    assert not caplog.records
+def test_an_answer_worked_by_hand(name, expected):
+    assert aggregate(name, UPDATES, warnings := []) == pytest.approx(expected)
+    assert not warnings
 
 
 @pytest.mark.parametrize(("name", "count"), [("krum", 4), ("median", 2), ("trimmed-mean", 1)])
-def test_too_few_replies_for_the_guarantee_are_announced(name, count, caplog):
-    assert all(map(math.isfinite, aggregate(name, UPDATES[:count])))
-    assert f"Aggregator {name} needs" in caplog.text and f"only {count}" in caplog.text
+def test_too_few_replies_for_the_guarantee_are_announced(name, count):
+    assert all(map(math.isfinite, aggregate(name, UPDATES[:count], warnings := [])))
+    assert f"Aggregator {name} needs" in warnings[0] and f"only {count}" in warnings[0]
 
 
 @settings(max_examples=20)

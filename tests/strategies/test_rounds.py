@@ -15,7 +15,7 @@ from fedpareto.core.errors import Diverged, UserError
 from fedpareto.core.layout import Layout
 from fedpareto.core.settings.export import changed
 from fedpareto.strategies import FMGDA, FSMGDA, Ditto
-from fedpareto.strategies.maths.schedules import rates
+from fedpareto.strategies.base import algorithm_of
 from tests.problems import bowls, figure, flat, position, saved_model, summary_of, train
 
 THREE = {"p": ("a", [[2, 0]]), "q": ("a", [[4, 0]]), "r": ("b", [[0, 4]])}
@@ -124,9 +124,9 @@ def test_batchnorm_statistics_are_averaged_and_the_counter_stays_whole(name):
     assert trained.running_mean.item() == 5 and trained.num_batches_tracked.item() == 3
 
     layout = Layout.of(model)
-    mean = torch.tensor([[0, 1, 3], [10, 1, 4]], dtype=torch.float64).mean(0)
+    mean = torch.tensor([[0, 1, 3], [10, 1, 4], [5, 1, 4]], dtype=torch.float64).mean(0)
     counter = layout.buffers.unpack(mean)["num_batches_tracked"]
-    assert counter.dtype == torch.int64 and counter.item() in (3, 4)
+    assert counter.dtype == torch.int64 and counter.item() == 4  # 3⅔ is rounded, not cut
 
 
 class Shuffling(Grid):
@@ -218,7 +218,7 @@ def test_schedules():
     base = Experiment(rounds=16, local={"lr": 1, "steps": 10}, strategy={"lr": 2})
 
     def at(round, **strategy):
-        return rates(changed(base, strategy=strategy), round)
+        return algorithm_of(changed(base, strategy=strategy)).rates(round)
 
     assert at(4, schedule="inverse-sqrt") == (0.5, 1)
     assert at(9, schedule="cosine") == pytest.approx((0.5, 1))

@@ -6,28 +6,25 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedpareto.core.settings.sections import RULES as NAMES
-from fedpareto.core.settings.sections import Strategy
-from fedpareto.strategies.rules import RULES, RuleContext
+from fedpareto import Experiment
+from fedpareto.core.settings.registry import RULES
+from fedpareto.strategies.base import algorithm_of
+from fedpareto.strategies.rules.base import RuleContext
 
-SETTINGS = Strategy(
-    preference={"a": 0.5, "b": 0.3, "c": 0.2, "d": 0.05},
-    limits={"b": 0.4, "d": 1.0},
-    order=list("cabd"),
-)
+SETTINGS = {
+    "preference": {"a": 0.5, "b": 0.3, "c": 0.2, "d": 0.05},
+    "limits": {"b": 0.4, "d": 1.0},
+    "order": list("cabd"),
+    "utility": lambda f: -f["a"] * f["b"] - sum(f.values()),
+}
 
 
-def weigh(rule, gram, losses, strategy=SETTINGS, step=0.1, elapsed=0.3):
-    aim = RuleContext(
-        strategy, sorted(losses), step, elapsed, lambda f: -f["a"] * f["b"] - sum(f.values())
-    )
-    weights, state = RULES[rule](aim, np.array(gram, float), losses, {})
+def weigh(rule, gram, losses, strategy=SETTINGS, step=0.1, elapsed=0.3, state=None):
+    chosen = algorithm_of(Experiment(strategy={"rule": rule, **strategy})).weighting
+    context = RuleContext(sorted(losses), step, elapsed)
+    weights, state = chosen.weights(np.array(gram, float), losses, state or {}, context)
     json.dumps(state, allow_nan=False)
     return weights
-
-
-def test_every_rule_of_the_settings_exists():
-    assert set(NAMES) == set(RULES)
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -54,14 +51,12 @@ def test_weights_are_finite_and_follow_a_reordering(rule, seed, order, family):
 
 
 def test_weights_worked_by_hand():
-    losses, wish = {"a": 1.0, "b": 3.0}, Strategy(preference={"a": 3, "b": 1})
+    losses, wish = {"a": 1.0, "b": 3.0}, {"preference": {"a": 3, "b": 1}}
     assert weigh("linear", np.eye(2), losses, wish) == pytest.approx([0.75, 0.25])
-    assert weigh("global-criterion", np.eye(2), losses, Strategy(p=3)) == pytest.approx([0.1, 0.9])
+    assert weigh("global-criterion", np.eye(2), losses, {"p": 3}) == pytest.approx([0.1, 0.9])
     assert weigh("utility", np.eye(2), losses) == pytest.approx([4, 2])
     # With no step to predict, this is the softmax of (0.49, 0.5) at a temperature of 0.01.
-    near = weigh("chebyshev", np.eye(2), {"a": 0.98, "b": 1.0}, Strategy(), step=0)
+    near = weigh("chebyshev", np.eye(2), {"a": 0.98, "b": 1.0}, {}, step=0)
     assert near == pytest.approx([1 / (1 + math.e), 1 / (1 + 1 / math.e)])
     # α maximises 0.5α + 0.55(1 − α) − 0.3 · 0.25 (α² + (1 − α)²) at 1/3.
-    assert weigh("wc-mgda", np.eye(2), {"a": 1.0, "b": 1.1}, Strategy()) == pytest.approx(
-        [1 / 3, 2 / 3]
-    )
+    assert weigh("wc-mgda", np.eye(2), {"a": 1.0, "b": 1.1}, {}) == pytest.approx([1 / 3, 2 / 3])

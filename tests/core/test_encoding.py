@@ -14,21 +14,23 @@ from fedpareto import Experiment
 from fedpareto.backends.memory import MemoryGrid
 from fedpareto.core.protocol import encoding, flower, framing, messages
 from fedpareto.server.grpc.session import Call
-from fedpareto.strategies import Ditto
+from fedpareto.strategies.cohort import Failure
 from fedpareto.strategies.runtime.evaluation import collect
 from fedpareto.strategies.runtime.federation import Federation
-from fedpareto.strategies.state import ServerState
+from fedpareto.strategies.runtime.rounds import Rounds
 
 
 @pytest.fixture(scope="module", params=["train", "evaluate"])
 def genuine(request, tmp_path_factory):
     """A real exchange, its one request, the reply's kind and the reply."""
-    strategy = Ditto(Experiment(data={"clients": 1}, model={"hidden": [1]}))
-    grid = MemoryGrid(strategy.experiment, tmp_path_factory.mktemp("clients"))
-    strategy.federation = Federation(strategy.experiment, grid, "run")
-    initial = strategy.federation.setup.initial
-    progress, trains = ServerState(0, initial.parameters, initial.buffers), request.param == "train"
-    exchange = strategy.invite(progress) if trains else strategy.examine(progress)
+    experiment = Experiment(data={"clients": 1}, model={"hidden": [1]}, strategy={"name": "ditto"})
+    grid = MemoryGrid(experiment, tmp_path_factory.mktemp("clients"))
+    rounds, trains = Rounds(Federation(experiment, grid, "run")), request.param == "train"
+    state = (setup := rounds.federation.setup).first_state()
+    work = rounds.algorithm.local_work(1, setup)
+    exchange = (
+        rounds.configure_train(state)._prepare(work) if trains else rounds.configure_evaluate(state)
+    )
     [message] = exchange.messages()
     [reply] = grid.send_and_receive([message])
     return (
@@ -42,9 +44,8 @@ def genuine(request, tmp_path_factory):
 def receive(genuine, payload):
     """Return the reply if it is accepted, having made sure that it can be used."""
     exchange, message, kind, _ = genuine
-    exchange.failures.clear()
-    replies = dict(exchange.replies(kind, [Call(message, payload=io.BytesIO(payload)).reply()]))
-    assert len(replies) + len(exchange.failures) == 1
+    [(node, outcome)] = exchange.replies(kind, [Call(message, payload=io.BytesIO(payload)).reply()])
+    replies = {} if isinstance(outcome, Failure) else {node: outcome}
     for reply in replies.values():
         if kind is messages.Update:
             assert reply.updates.shape == (1, 171) and reply.updates.isfinite().all()

@@ -1,0 +1,51 @@
+"""The one way out of a client. Every reply passes `release`, and every failure `explain`."""
+
+from fedpareto.core.errors import DataError, FedparetoError
+from fedpareto.core.protocol.messages import Evaluation, Reply, Request, Train, Update
+from fedpareto.core.seeds import generator
+
+from .client import Client
+
+
+def release(reply: Reply, request: Request, client: Client | None) -> Reply:
+    """Turn what a client has worked out into what it sends. It has no `client` until it joins."""
+    for stage in (_attack, _sketch, _withhold):
+        reply = stage(reply, request, client) if client else reply
+    return reply
+
+
+def explain(error: Exception) -> str:
+    """Return what the server is told of a failure. Details stay here if they might quote data."""
+    if isinstance(error, FedparetoError) and not isinstance(error, DataError):
+        return str(error)
+    return f"{type(error).__name__}; that client's log has the details"
+
+
+def _attack(reply: Reply, request: Request, client: Client) -> Reply:
+    """A client that the experiment makes corrupt tampers with its updates."""
+    if not (client.attack and isinstance(reply, Update) and reply.updates.numel()):
+        return reply
+    assert isinstance(request, Train)
+    rng = generator(client.site.job.seed, "attack", request.round, client.name)
+    updates = client.attack.tamper(reply.updates, request.participants, rng)
+    return reply.model_copy(update={"updates": updates})
+
+
+def _sketch(reply: Reply, request: Request, client: Client) -> Reply:
+    """In a sketched round, the updates stay here until the server asks for their combination."""
+    if not (isinstance(request, Train) and request.sketch and isinstance(reply, Update)):
+        return reply
+    client.state.stash(request.round, reply.updates)
+    return reply.model_copy(update={"updates": client.site.sketcher(request)(reply.updates)})
+
+
+def _withhold(reply: Reply, request: Request, client: Client) -> Reply:
+    """Scores that cover fewer than `min_count` rows stay here."""
+    if not isinstance(reply, Evaluation):
+        return reply
+    least, kept = client.site.job.data.min_count, Evaluation(scores={})
+    for which, by_objective in reply.scores.items():
+        for objective, by_split in by_objective.items():
+            if enough := {split: score for split, score in by_split.items() if score.rows >= least}:
+                kept.scores.setdefault(which, {})[objective] = enough
+    return kept

@@ -1,0 +1,30 @@
+"""What an algorithm asks of its clients in a round."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from ..record import Record
+
+TaskSpecific = Annotated[list[bool], Field(alias="private")]
+
+
+class LocalWork(Record):
+    """A round's local training, and the form in which its result leaves the client.
+
+    Attributes:
+        returns: Each objective's summed gradients, the change of the model, or only the losses.
+        exact_losses: Report the losses over all rows, and not those of the first batch.
+        personal: Also take Ditto's steps on the personal model.
+        sketch: Keep the updates, and send this many numbers of each.
+        task_specific: For a sketch, flags the parameter tensors that only one objective reaches.
+    """
+
+    returns: Literal["gradients", "difference", "nothing"]
+    steps: int
+    lr: float
+    full_batch: bool = False
+    exact_losses: bool = False
+    personal: bool = False
+    sketch: int = 0
+    task_specific: TaskSpecific = []

@@ -1,0 +1,112 @@
+"""Strategies, rules, aggregators and attacks, as far as the settings are concerned."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+import tomli_w
+from pydantic import AfterValidator
+
+from ..errors import blamed_on
+from ..imports import resolve
+from . import registry
+from .sections import Personal, Section, Settings
+
+
+class Part(Section):
+    """A line of the registry. Its fields are the keys that it reads from its table of the file.
+
+    Files are validated with every part, so a part's module must import without torch.
+    `ignores` lists the dotted keys that have no effect with this part.
+    """
+
+    ignores: ClassVar[str] = ""
+    _experiment: Any
+    _label: str
+
+    @property
+    def experiment(self) -> Settings:
+        experiment: Settings = self._experiment
+        return experiment
+
+    @property
+    def label(self) -> str:
+        """How a message names this part, as in `rule linear`."""
+        return self._label
+
+    def members(self) -> dict[str, "Part"]:
+        """Return the parts that this one chooses, by their kind."""
+        return {}
+
+    def derived(self) -> dict[str, Any]:
+        """Return the values in force, for the keys whose default follows from other settings."""
+        return {}
+
+    def conflicts(self, objectives: Sequence[str] | None) -> Iterator[str]:
+        """Yield a sentence for each setting that cannot hold. The objectives may be unknown."""
+        yield from ()
+
+
+class StrategyPart(Part):
+    """A strategy also decides which models the clients have."""
+
+    trains_global_model: ClassVar[bool] = True
+
+    @property
+    def personal(self) -> Personal | None:
+        return self.experiment.personal
+
+    def with_members(self) -> list[Part]:
+        return [self, *self.members().values()]
+
+
+def _storable(options: dict[str, Any]) -> dict[str, Any]:
+    try:
+        tomli_w.dumps(options)
+    except TypeError:
+        raise ValueError("it should hold only numbers, text, lists and tables") from None
+    return options
+
+
+class UsersFunction(Part):
+    """A part that calls the user's function, which the `key` of [strategy] names."""
+
+    key: ClassVar[str]
+    options: Annotated[dict[str, Any], AfterValidator(_storable)] = {}
+
+    @cached_property
+    def function(self) -> Any:
+        reference = getattr(self.experiment.strategy, self.key)
+        return resolve(f"strategy.{self.key}", reference, Path(self.experiment.base_dir))
+
+    @cached_property
+    def with_options(self) -> Callable[..., Any]:
+        """Leave out the options that are only for the user's other function, if there are two."""
+        parts = strategy_of(self.experiment).members().values()
+        with blamed_on(f"strategy.{self.key}"):
+            named = {
+                part.key: set(inspect.signature(part.function).parameters)
+                for part in parts
+                if self.options and isinstance(part, UsersFunction)
+            }
+        foreign = set().union(*named.values()) - named.get(self.key, set())
+        return partial(self.function, **{k: v for k, v in self.options.items() if k not in foreign})
+
+
+def part_of(experiment: Any, kind: str, choice: object, table: Section) -> Any:
+    """Make the chosen part, from those keys of the table that it reads."""
+    code = registry.TABLES[kind].get(choice) if isinstance(choice, str) else None
+    made = registry.load(code or registry.USERS_OWN[kind])
+    keys = (key for key in made.model_fields if f"strategy.{key}" not in made.ignores.split())
+    part = made(**{key: getattr(table, key) for key in keys})
+    part._experiment, part._label = experiment, f"{kind} {choice}" if code else f"your own {kind}"
+    return part
+
+
+def strategy_of(experiment: Settings) -> StrategyPart:
+    part: StrategyPart = part_of(
+        experiment, "strategy", experiment.strategy.name, experiment.strategy
+    )
+    return part

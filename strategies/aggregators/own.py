@@ -1,0 +1,25 @@
+"""The user's own aggregator."""
+
+from collections.abc import Sequence
+
+from fedpareto.core.errors import blamed_on
+from fedpareto.core.settings.parts import UsersFunction
+from fedpareto.core.tensors import Tensor
+
+from .base import Accumulator, Aggregator, Average, KeepsReplies, Replies
+
+
+class OwnAggregator(UsersFunction, Aggregator):
+    """Calls f(updates, weights), with float64 tensors and weights that sum to 1."""
+
+    key = "aggregator"
+    average: Average = "clients"
+
+    def accumulator(self, keys: Sequence[str]) -> Accumulator:
+        return KeepsReplies(keys, self.average == "rows", self._call)
+
+    def _call(self, replies: Replies) -> Tensor:
+        updates, function = replies.updates.double(), self.with_options
+        with blamed_on("strategy.aggregator, which maps tensors (n, d) and (n,) to one of (d,),"):
+            found: Tensor = function(updates, replies.weights / replies.weights.sum())
+            return found.detach().reshape(updates.shape[1])

@@ -1,0 +1,61 @@
+"""The clients of one round, as an algorithm sees them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from fedpareto.core.protocol.work import LocalWork
+from fedpareto.core.tensors import Tensor
+
+from .aggregators.base import Accumulator
+from .state import RunSetup
+
+MODEL = "the model"
+"""The key under which differences are averaged, as gradients are under their objective."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a client gave no usable reply. Code goes by the `kind`, and people read the `reason`."""
+
+    kind: Literal["offline", "timeout", "refusal", "error", "malformed", "not finite"]
+    reason: str
+
+
+@dataclass(frozen=True)
+class Aggregate:
+    """What a cohort's replies come to.
+
+    `means` has a float64 row for each of `keys`: the objectives that somebody answered for, or
+    MODEL. `losses` are means by objective, or medians under a robust aggregator.
+    """
+
+    keys: list[str]
+    means: Tensor
+    losses: dict[str, float]
+    buffers: Tensor
+    failures: Mapping[str, Failure]
+    warnings: Sequence[str]
+
+
+class ClientsLost(Exception):
+    """Clients vanished in mid-round. The algorithm's round is called again, on the others."""
+
+
+class Cohort(ABC):
+    """The clients of one round. Too few replies raise NoQuorum, which the caller handles."""
+
+    setup: RunSetup
+
+    @abstractmethod
+    def aggregate(self, work: LocalWork, accumulator: Accumulator) -> Aggregate:
+        """Have the clients do the work from the round's model, and fold their replies."""
+
+    @abstractmethod
+    def combine(self, coefficients: Mapping[str, float], head_rate: float) -> Tensor:
+        """After sketched work, return Σ c_s Δ_s, with `head_rate` for c_s on own heads."""
+
+    @abstractmethod
+    def falls(self, parameters: Tensor) -> dict[str, float]:
+        """After work with exact losses, return how far each is lower at these parameters."""

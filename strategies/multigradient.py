@@ -1,0 +1,135 @@
+"""The settings and options that FMGDA and its relatives share, around the paper's round."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, Literal, cast
+
+from pydantic import Field
+
+from fedpareto.core.callback import Callback
+from fedpareto.core.errors import NoQuorum
+from fedpareto.core.protocol.work import LocalWork
+from fedpareto.core.settings import registry
+from fedpareto.core.settings.parts import Part
+from fedpareto.core.settings.sections import one_of
+from fedpareto.core.tensors import Tensor
+
+from .aggregators.mean import RunningMean
+from .base import Algorithm, Metrics
+from .cohort import Cohort
+from .jacobian import Jacobian, SketchedJacobian
+from .maths.schedules import Rates, decay
+from .rules.base import Rule, RuleContext, Weighting
+from .state import RunSetup, ServerState
+from .stationarity import StopBelow, stationarity
+
+MIN_SKETCH = 16
+SKETCH_PER_OBJECTIVE = 8
+
+
+class MultiGradient(Algorithm):
+    """An algorithm that gets an update for each objective, and weighs them by a rule."""
+
+    full_batch: ClassVar[bool]
+
+    rule: Annotated[Any, one_of(registry.RULES, or_code=True)] = "min-norm"
+    heads: Literal["weighted", "own"] = "weighted"
+    sketch: Annotated[int, Field(ge=0)] = 0
+    true_stationarity: bool = False
+
+    def local_work(self, round: int, setup: RunSetup) -> LocalWork:
+        return self._work(
+            round,
+            "gradients",
+            full_batch=self.full_batch,
+            exact_losses=self.reads_losses,
+            sketch=self.sketch,
+            task_specific=self._own_heads(setup) if self.sketch else [],
+        )
+
+    def jacobian(self, state: ServerState, cohort: Cohort) -> Jacobian:
+        setup, rates = cohort.setup, self.rates(state.round)
+        work = self.local_work(state.round, setup)
+        aggregate = cohort.aggregate(work, self.accumulator(setup.objectives))
+        kind = SketchedJacobian if self.sketch else Jacobian
+        return kind(cohort, aggregate, self._own_heads(setup), rates.local / rates.server)
+
+    def weigh(self, state: ServerState, jacobian: Jacobian) -> Weighting:
+        step = self.rates(state.round).server * self.steps
+        elapsed = (state.round - 1) / self.experiment.rounds
+        context = RuleContext(jacobian.cohort.setup.objectives, step, elapsed)
+        return self.weighting.weigh(jacobian, self.steps, state.rule_state, context)
+
+    def step_size(
+        self, state: ServerState, jacobian: Jacobian, weighting: Weighting, direction: Tensor
+    ) -> float:
+        return self.rates(state.round).server
+
+    def measure(self, jacobian: Jacobian, weighting: Weighting, direction: Tensor) -> Metrics:
+        gram = jacobian.trusted_gram(weighting.coefficients, direction)
+        weights = dict(zip(jacobian.objectives, weighting.weights.tolist(), strict=True))
+        return {"weights": weights, **stationarity(gram, self.steps, self.weighting.normalizes)}
+
+    def evaluation_work(self) -> LocalWork | None:
+        gradients = LocalWork(returns="gradients", steps=1, lr=0.0, full_batch=True)
+        return gradients if self.true_stationarity else None
+
+    def evaluate(self, state: ServerState, cohort: Cohort) -> Metrics:
+        """Measure stationarity on full gradients. There is no figure if an objective lacks one."""
+        if (work := self.evaluation_work()) is None:
+            return {}
+        objectives = cohort.setup.objectives
+        try:
+            gradients = cohort.aggregate(work, RunningMean(objectives, self.averaging.by_rows))
+        except NoQuorum:
+            return {}
+        gram = (gradients.means @ gradients.means.T).numpy()
+        figure = stationarity(gram, 1, self.weighting.normalizes)["stationarity"]
+        return {"true_stationarity": figure} if gradients.keys == objectives else {}
+
+    def rates(self, round: int) -> Rates:
+        rounds = self.experiment.rounds
+        factors = decay(self.schedule, round, rounds, steps=self.steps, exact=self.full_batch)
+        return Rates(self.experiment.local.lr * factors.local, self.server_lr * factors.server)
+
+    @property
+    def server_lr(self) -> float:
+        return self.lr or self.experiment.local.lr
+
+    @property
+    def reads_losses(self) -> bool:
+        return self.weighting.reads_losses() or self.averaging.reads_losses
+
+    @cached_property
+    def weighting(self) -> Rule:
+        return cast(Rule, self._member("rule", self.rule))
+
+    def members(self) -> dict[str, Part]:
+        return {"rule": self.weighting, **super().members()}
+
+    def callbacks(self, setup: RunSetup) -> list[Callback]:
+        measure = "true_stationarity" if self.true_stationarity else "stationarity"
+        stop = StopBelow(measure, self.experiment.stop_below)
+        return [stop, *self.weighting.callbacks(self.averaging.by_rows)]
+
+    def paced_by(self) -> str | None:
+        return super().paced_by() or (self.weighting.label if self.weighting.paced else None)
+
+    def conflicts(self, objectives: Sequence[str] | None) -> Iterator[str]:
+        if self.sketch and not self.averaging.linear:
+            yield (
+                f"strategy.sketch cannot be used with {self.averaging.label}, which needs whole "
+                "updates; set sketch = 0."
+            )
+        if 0 < self.sketch < MIN_SKETCH:
+            yield f"strategy.sketch must be 0, or at least {MIN_SKETCH}."
+
+    def warnings(self, setup: RunSetup) -> Iterator[str]:
+        if 0 < self.sketch < (least := SKETCH_PER_OBJECTIVE * len(setup.objectives)):
+            yield (
+                f"strategy.sketch = {self.sketch} is too small for {len(setup.objectives)} "
+                f"objectives, so their weights are mostly chance. Raise it to at least {least}."
+            )
+
+    def _own_heads(self, setup: RunSetup) -> list[bool]:
+        return [self.heads == "own" and flag for flag in setup.task_specific()]

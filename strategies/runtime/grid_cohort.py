@@ -1,0 +1,178 @@
+"""A cohort of fedpareto's own clients, which answer one by one through a Grid."""
+
+import statistics
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from flwr.app import Message
+from torch import Tensor
+
+from fedpareto.core.errors import Diverged, NoQuorum, listing, printable
+from fedpareto.core.protocol.messages import Combination, Combine, Losses, Probe, Train, Update
+from fedpareto.core.protocol.work import LocalWork
+
+from ..aggregators.base import Accumulator, KeepsReplies
+from ..aggregators.mean import RunningMean
+from ..aggregators.robust import median
+from ..cohort import MODEL, Aggregate, ClientsLost, Cohort, Failure
+from ..state import ServerState
+from .exchange import Exchange
+from .federation import Federation
+
+
+class GridCohort(Cohort):
+    """The clients drawn for a round, and the round's record.
+
+    After `aggregate`, `losses` and `lambdas` cover the clients that still count, and `failures`
+    the others. Flower's own loop sends `messages` itself, and sets `arrived` to their replies.
+    """
+
+    def __init__(
+        self,
+        federation: Federation,
+        state: ServerState,
+        names: Sequence[str],
+        absent: Mapping[str, Failure],
+        quorum: int,
+    ) -> None:
+        self.setup = federation.setup
+        self.failures = dict(absent)
+        self.losses: dict[str, dict[str, float]] = {}
+        self.lambdas: dict[str, float] = {}
+        self.arrived: Iterable[Message] | None = None
+        self.outcome: Aggregate | None = None
+        self._federation = federation
+        self._state = state
+        self._names = names
+        self._quorum = quorum
+        self._by_rows = False
+        self._exchange: Exchange | None = None
+        self._sketched: tuple[LocalWork, dict[str, Update]] | None = None
+
+    def messages(self, work: LocalWork) -> list[Message]:
+        self._exchange = self._prepare(work)
+        return self._exchange.messages()
+
+    def aggregate(self, work: LocalWork, accumulator: Accumulator) -> Aggregate:
+        self._by_rows, self.losses, warnings = accumulator.by_rows, {}, []
+        buffers: Accumulator = RunningMean([MODEL])
+        if accumulator.robust:
+            buffers = KeepsReplies([MODEL], False, lambda replies: median(replies.updates))
+        for name, reply in self._updates(work):
+            self.losses[name], losses = reply.losses, list(reply.losses.values())
+            if work.returns == "gradients":
+                weights = [self.weight(name, objective) for objective in reply.losses]
+                accumulator.add(list(reply.losses), reply.updates, weights, losses)
+            elif work.returns == "difference":
+                mean = statistics.fmean(losses)
+                accumulator.add([MODEL], reply.updates, [self.weight(name)], [mean])
+            if len(reply.buffers):
+                buffers.add([MODEL], reply.buffers[None], [self.weight(name)], [0])
+            if reply.chosen_lambda is not None:
+                self.lambdas[name] = reply.chosen_lambda
+            warnings += [f"{name}: {printable(warning)}" for warning in reply.warnings]
+        self._require_quorum()
+        by_objective = self._median_losses() if accumulator.robust else self.mean(self.losses)
+        keys = list(by_objective) if work.returns == "gradients" else accumulator.keys
+        before = self._state.buffers
+        self.outcome = Aggregate(
+            keys=keys,
+            means=accumulator.result(keys) if keys else torch.zeros(0, 0),
+            losses=by_objective,
+            buffers=buffers.result([MODEL])[0].to(before.dtype) if len(before) else before,
+            failures=dict(self.failures),
+            warnings=warnings + accumulator.warnings,
+        )
+        return self.outcome
+
+    def combine(self, coefficients: Mapping[str, float], head_rate: float) -> Tensor:
+        assert self._sketched is not None
+        totals = dict.fromkeys(coefficients, 0.0)
+        for name, losses in self.losses.items():
+            for objective in losses:
+                totals[objective] += self.weight(name, objective)
+        requests = {}
+        for name, losses in self.losses.items():
+            parts = {s: self.weight(name, s) / totals[s] for s in losses}
+            requests[name] = Combine(
+                run=self._federation.run,
+                round=self._state.round,
+                shared=[coefficients[objective] * part for objective, part in parts.items()],
+                own=[head_rate * part for part in parts.values()],
+                task_specific=self._sketched[0].task_specific,
+            )
+        direction = torch.zeros_like(self._state.parameters, dtype=torch.float64)
+        exchange = self._federation.prepare(requests)
+        for _, reply in self._federation.receive(exchange, Combination, self.failures):
+            direction += reply.update
+        self._require_quorum()
+        if len(self.losses) < len(requests):
+            raise ClientsLost
+        return direction
+
+    def falls(self, parameters: Tensor) -> dict[str, float]:
+        federation, trial = self._federation, replace(self._state, parameters=parameters)
+        requests = {name: Probe(**federation.about_model(trial, name)) for name in self.losses}
+        falls = {
+            name: {s: self.losses[name][s] - loss for s, loss in reply.losses.items()}
+            for name, reply in federation.receive(
+                federation.prepare(requests), Losses, self.failures
+            )
+        }
+        self._require_quorum()
+        return self.mean(falls)
+
+    def weight(self, name: str, objective: str | None = None) -> float:
+        """How much a client counts in a mean."""
+        if not self._by_rows:
+            return 1.0
+        client = self.setup.clients[name]
+        return client.rows if objective is None else client.labelled[objective]
+
+    def mean(self, figures: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+        """Average figures, given by client and objective, over each objective's holders."""
+        sums = {objective: [0.0, 0.0] for objective in self.setup.objectives}
+        for name, by_objective in figures.items():
+            for objective, figure in by_objective.items():
+                sums[objective][0] += (weight := self.weight(name, objective)) * figure
+                sums[objective][1] += weight
+        return {objective: total / weight for objective, (total, weight) in sums.items() if weight}
+
+    def _median_losses(self) -> dict[str, float]:
+        reported = self.losses.values()
+        held = {s: [losses[s] for losses in reported if s in losses] for s in self.setup.objectives}
+        return {s: statistics.median(losses) for s, losses in held.items() if losses}
+
+    def _prepare(self, work: LocalWork) -> Exchange:
+        federation, fields = self._federation, {**dict(work), "participants": len(self._names)}
+        return federation.prepare(
+            {
+                name: Train(**federation.about_model(self._state, name), **fields)
+                for name in self._names
+            }
+        )
+
+    def _updates(self, work: LocalWork) -> Iterator[tuple[str, Update]]:
+        """Sketches are small and kept, so that a round which lost a client trains nobody again."""
+        if self._sketched is None or self._sketched[0] != work:
+            exchange = self._exchange or self._prepare(work)
+            replies = self._federation.receive(exchange, Update, self.failures, self.arrived)
+            self._exchange = self.arrived = None
+            if not work.sketch:
+                return replies
+            self._sketched = work, dict(replies)
+        return (pair for pair in self._sketched[1].items() if pair[0] not in self.failures)
+
+    def _require_quorum(self) -> None:
+        """Forget the clients that were lost since they replied, and raise if too few are left."""
+        self.losses = {name: f for name, f in self.losses.items() if name not in self.failures}
+        if (answered := len(self.losses)) >= self._quorum:
+            return
+        broken = [name for name, failure in self.failures.items() if failure.kind == "not finite"]
+        if answered + len(broken) >= self._quorum:
+            raise Diverged(f"the updates of {listing(broken)} are not finite")
+        absent = listing(f"{name} ({failure.reason})" for name, failure in self.failures.items())
+        raise NoQuorum(
+            f"{answered} clients answered and {self._quorum} are needed. Absent: {absent}."
+        )

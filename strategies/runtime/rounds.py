@@ -1,0 +1,145 @@
+"""The frame around an algorithm's round, for our loop and for Flower's `start` alike."""
+
+import statistics
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+
+from flwr.app import Message
+
+from fedpareto.core.errors import Diverged, listing
+from fedpareto.core.protocol.messages import Evaluate, Evaluation, Finish, Finished
+from fedpareto.core.seeds import generator
+
+from ..base import Metrics, algorithm_of
+from ..cohort import ClientsLost, Failure
+from ..maths.sampling import sample
+from ..state import ServerState
+from .evaluation import Results, collect
+from .exchange import Exchange
+from .federation import OFFLINE, Federation
+from .grid_cohort import GridCohort
+
+EXPLOSION = 1e3
+
+
+class Rounds:
+    """Draws each round's cohort, lets the algorithm play on it, and keeps the books."""
+
+    def __init__(self, federation: Federation) -> None:
+        self.federation = federation
+        self.experiment = federation.experiment
+        self.algorithm = algorithm_of(self.experiment)
+        self._chooses_lambda = (personal := self.algorithm.personal) and personal.lambda_ == "auto"
+        federation.warnings.add(*self.algorithm.warnings(federation.setup))
+
+    def configure_train(self, state: ServerState) -> GridCohort:
+        """Draw the clients of the round after `state`."""
+        experiment, federation, round = self.experiment, self.federation, state.round + 1
+        chosen, absent = federation.gather(federation.quorum)
+        if experiment.clients_per_round:
+            clients = federation.setup.clients
+            holdings = {name: clients[name].labelled for name in chosen}
+            by_size = experiment.sampling == "size"
+            sizes = {name: clients[name].rows for name in chosen} if by_size else None
+            rng = generator(experiment.seed, "sample", round)
+            chosen = sample(holdings, sizes, experiment.clients_per_round, rng)
+        return GridCohort(
+            federation, replace(state, round=round), chosen, absent, federation.quorum
+        )
+
+    def aggregate_train(
+        self, before: ServerState, cohort: GridCohort
+    ) -> tuple[ServerState, Metrics]:
+        """Play the round out. Return where the run then stands, and the round's figures."""
+        federation, received, played = self.federation, self.federation.received_bytes, None
+        while played is None:
+            with suppress(ClientsLost):
+                played = self.algorithm.round(replace(before, round=before.round + 1), cohort)
+        (state, metrics), outcome, clients = played, cohort.outcome, federation.setup.clients
+        assert outcome is not None, "an algorithm's round must call cohort.aggregate"
+        federation.warnings.add(*outcome.warnings)
+        typical = statistics.median(
+            abs(f) for losses in cohort.losses.values() for f in losses.values()
+        )
+        state = replace(
+            state,
+            parameters=state.parameters.to(before.parameters.dtype),
+            buffers=outcome.buffers,
+            accepted={**state.accepted, **dict.fromkeys(cohort.losses, state.round)},
+            first_loss=typical if before.first_loss is None else before.first_loss,
+        )
+        self._require_sound(before, state, typical)
+        answered = {objective for losses in cohort.losses.values() for objective in losses}
+        return state, {
+            "clients": len(cohort.losses),
+            "upload_bytes": federation.received_bytes - received,
+            "losses": cohort.mean(
+                {n: f for n, f in cohort.losses.items() if not clients[n].corrupt}
+            ),
+            **metrics,
+            "missed": {name: failure.reason for name, failure in cohort.failures.items()},
+            "idle": [name for name in federation.setup.objectives if name not in answered],
+            **({"lambdas": cohort.lambdas} if self._chooses_lambda else {}),
+        }
+
+    def evaluates(self, round: int) -> bool:
+        return round % self.experiment.evaluate_every == 0 or round == self.experiment.rounds
+
+    def configure_evaluate(self, state: ServerState) -> Exchange:
+        federation = self.federation
+        honest = self._honest(federation.quorum)
+        return federation.prepare({n: Evaluate(**federation.about_model(state, n)) for n in honest})
+
+    def aggregate_evaluate(
+        self, state: ServerState, exchange: Exchange, arrived: Iterable[Message] | None = None
+    ) -> Results:
+        federation, failures = self.federation, dict[str, Failure]()
+        replies = federation.receive(exchange, Evaluation, failures, arrived)
+        results = collect(federation.setup.task, replies)
+        if not results.summary and any(f.kind == "not finite" for f in failures.values()):
+            raise Diverged(f"the losses after round {state.round} are not finite")
+        for name, round in state.accepted.items():
+            if (
+                round == state.round
+                and name not in results.by_client
+                and not federation.setup.clients[name].corrupt
+            ):
+                why = failures.get(name, OFFLINE).reason
+                federation.warnings.add(f"{name} is not in the evaluation of round {round}: {why}.")
+        cohort = GridCohort(federation, state, self._honest(0), {}, quorum=1)
+        return replace(results, summary=results.summary | self.algorithm.evaluate(state, cohort))
+
+    def finish(self, state: ServerState) -> None:
+        """Hand every client the final model."""
+        federation = self.federation
+        present, failures = federation.gather(0)
+        everyone = present + federation.idle_clients()
+        requests = {name: Finish(**federation.about_model(state, name)) for name in everyone}
+        list(federation.receive(federation.prepare(requests), Finished, failures))
+        for name, failure in failures.items():
+            federation.warnings.add(
+                f"{name} did not get the final model ({failure.reason}); --resume offers it again."
+            )
+        honest = [n for n, c in federation.setup.clients.items() if c.labelled and not c.corrupt]
+        if self.algorithm.personal and (unseen := [n for n in honest if n not in state.accepted]):
+            federation.warnings.add(
+                f"{listing(unseen)} took part in no round, so the personal figures count the "
+                "untrained model for them."
+            )
+
+    def _honest(self, least: int) -> list[str]:
+        present, _ = self.federation.gather(least)
+        return [name for name in present if not self.federation.setup.clients[name].corrupt]
+
+    def _require_sound(self, before: ServerState, state: ServerState, loss: float) -> None:
+        """`loss` is that of the model before the step. Under an attack, a bad one is a result."""
+        if not state.parameters.sum().isfinite():
+            raise Diverged(f"the model of round {state.round} is not finite")
+        first, attack = state.first_loss or 0, self.experiment.attack
+        if loss > first and not (attack and attack.fraction):
+            start = self.federation.setup.initial.parameters.abs().max().clamp(1)
+            if max(loss / max(first, 1), float(before.parameters.abs().max() / start)) > EXPLOSION:
+                raise Diverged(
+                    f"by round {state.round} the loss has grown from {first:.3g} to {loss:.3g}"
+                )
