@@ -1,7 +1,7 @@
 """A finished run, from its run folder or from a client's state folder."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -56,7 +56,13 @@ class Run:
         record = read_json(path / (RECORD if (path / RECORD).is_file() else TASK))
         self._task = Task.model_validate(record["task"])
         self._owner: str | None = record.get("name")
-        self._clients: list[str] = [self._owner] if self._owner else list(record["clients"])
+        self._record = record
+        # Each client's objectives. The first release's state folders list only those it might hold.
+        self._clients: dict[str, Collection[str]] = (
+            {self._owner: record.get("held", record["assigned"])}
+            if self._owner
+            else {name: client["labelled"] for name, client in record["clients"].items()}
+        )
 
     @cached_property
     def summary(self) -> dict[str, Any]:
@@ -110,7 +116,17 @@ class Run:
 
     def _predictor(self, client: str | None) -> Predictor:
         model = self.model if client is None else self.personal_model(client)
-        return Predictor(model, self._task, self.experiment.data.decimal)
+        held = self._task.specs if client is None else self._clients[client]
+        found = (self._record if self._owner else self.summary).get("thresholds", {})
+        thresholds = {spec.name: spec.threshold for spec in self._task.objectives} | found.get(
+            "global", {}
+        )
+        if client is not None:
+            thresholds |= {name: p for name, p in found.get("personal", {}).items() if name in held}
+        fallback = self.model if client is not None and self._job.global_model else None
+        return Predictor(
+            model, self._task, self.experiment.data.decimal, thresholds, held, fallback
+        )
 
     def _global_state(self) -> ModelState:
         try:

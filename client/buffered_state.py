@@ -1,7 +1,9 @@
 """The state folder of a simulated client, which is written only when the run checkpoints."""
 
 import contextlib
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -19,7 +21,8 @@ class BufferedState(StateFolder):
         self._originals = originals
         self._joined: tuple[Join, Path] | None = None
         self._models: dict[int, Personal] = {}
-        self._on_disk: int | None = None
+        self._on_disk: set[int] = set()
+        self._checkpointed: Collection[int] | None = None
         self._stash: tuple[int, Tensor] | None = None
 
     def check_run(self, run: str) -> None:
@@ -30,12 +33,13 @@ class BufferedState(StateFolder):
 
     def personal(self, round: int) -> Personal | None:
         if round not in self._models and (stored := super().personal(round)):
-            self._models[round], self._on_disk = stored, round
+            self._models[round] = stored
+            self._on_disk.add(round)
         return self._models.get(round)
 
-    def keep_personal(self, round: int, model: Personal, accepted: int) -> None:
-        committed = {accepted: self._models[accepted]} if accepted in self._models else {}
-        self._models = committed | {round: model}
+    def keep_personal(self, round: int, model: Personal, older: Sequence[int]) -> None:
+        self._models = {at: self._models[at] for at in older if at in self._models} | {round: model}
+        self._on_disk.discard(round)
 
     def stash(self, round: int, updates: Tensor) -> None:
         self._stash = round, updates
@@ -46,19 +50,23 @@ class BufferedState(StateFolder):
     def drop_stash(self) -> None:
         self._stash = None
 
-    def flush(self, accepted: int) -> None:
-        """Write the accepted personal model beside the one that the last checkpoint names."""
-        if accepted in self._models and accepted != self._on_disk:
+    def flush(self, rounds: Collection[int]) -> None:
+        """Write these rounds' personal models, beside those that the last checkpoint names."""
+        for round in (unsaved := self._models.keys() & set(rounds) - self._on_disk):
             self.path.mkdir(parents=True, exist_ok=True)
-            self._write_personal(accepted, self._models[accepted], sync=False)
-            self._prune(accepted, self._on_disk or 0)
-            self._on_disk = accepted
+            self._write_personal(round, self._models[round], sync=False)
+        self._on_disk |= unsaved
+        if unsaved and self._checkpointed is not None:
+            self._prune(*rounds, *self._checkpointed)
+        self._checkpointed = rounds
 
-    def close(self, model: dict[str, Tensor], accepted: int) -> None:
+    def close(
+        self, model: dict[str, Tensor], round: int, keep: Sequence[int], notes: Mapping[str, Any]
+    ) -> None:
         assert self._joined is not None
-        self.flush(accepted)
+        self.flush([round, *keep])
         self.path.mkdir(parents=True, exist_ok=True)
-        record = self._record_of(*self._joined) | {"personal_round": accepted}
+        record = self._record_of(*self._joined) | {"personal_round": round, **notes}
         (self.path / MODEL).unlink(missing_ok=True)
         with contextlib.suppress(OSError, IndexError):  # not every file system has hard links
             (self.path / MODEL).hardlink_to(self._originals[-1])
@@ -66,4 +74,4 @@ class BufferedState(StateFolder):
             write_atomic(self.path / MODEL, tensor_bytes(model, {}), sync=False)
             self._originals.append(self.path / MODEL)
         write_atomic(self.path / RECORD, json_bytes(record), sync=False)
-        self._prune(accepted)
+        self._prune(round, *keep)

@@ -14,6 +14,7 @@ from fedpareto.core.scores import Score
 from fedpareto.core.seeds import generator
 from fedpareto.data.rows import Index, Rows
 
+from .closing import Closer
 from .scoring import losses_of, score
 from .site import Site
 from .splits import hold
@@ -47,6 +48,7 @@ class Client:
         self._initial = ModelState(join.parameters, join.buffers, join.frozen)
         self.trainer = site.trainer(join.task, self._initial)
         self.splits = hold(name, site, join, bool(self.attack and self.attack.corrupts_labels))
+        self.closer = Closer(self.trainer.runtime, self.splits)
         self._reach = {
             objective: self.trainer.traits(objective, self._initial, rows).reach
             for objective, rows in self.splits.by_objective.items()
@@ -66,7 +68,7 @@ class Client:
         splits, job = self.splits, self.site.job
         seed = (job.seed, request.round, self.name)
         rng = generator(*seed)
-        size = None if request.full_batch else job.local.batch_size
+        size = None if request.full_batch else max(job.local.batch_size, request.batch_size)
         drawn: dict[Rows, Index] = {}
 
         def lane(objectives: tuple[str, ...], rows: Rows, sum_gradients: bool) -> Lane:
@@ -132,19 +134,29 @@ class Client:
         models: dict[messages.Which, AboutModel | Personal] = {}
         if self.site.job.global_model:
             models["global"] = request
-        if self.site.job.personal and (personal := self._personal(request)):
+        if self.site.job.offsets and request.closing:
+            models["personal"] = self.closer.with_offsets(request, request.closing)
+        elif self.splits.lambdas and (personal := self._personal(request)):
             models["personal"] = personal
-        sides: dict[messages.Split, Rows] = {"train": self.splits.train, "test": self.splits.test}
-        scores: messages.Scores = {which: {} for which in models}
+        found = messages.Evaluation(scores={})
+        if request.closing:
+            found = self.closer.baselines(models.get("personal", request), request.closing)
         for which, model in models.items():
-            for split, rows in sides.items():
-                for name, found in self._score(model, rows).items():
-                    scores[which].setdefault(name, {})[split] = found
-        return messages.Evaluation(scores=scores)
+            for split, rows in self.splits.sides().items():
+                for name, scored in self._score(model, rows).items():
+                    found.scores.setdefault(which, {}).setdefault(name, {})[split] = scored
+        return found
 
     def close(self, request: messages.Finish) -> messages.Finished:
-        final = ModelState(request.parameters, request.buffers, self._initial.frozen)
-        self.state.close(self.trainer.runtime.layout.state_dict(final), request.accepted)
+        final, round = (
+            ModelState(request.parameters, request.buffers, self._initial.frozen),
+            request.accepted,
+        )
+        if self.site.job.offsets:
+            shifted = self.closer.with_offsets(request, request.closing or messages.Closing())
+            self.state.keep_personal(round := request.round, shifted, [])
+        notes = {"held": list(self.splits.objectives), "thresholds": request.thresholds}
+        self.state.close(self.trainer.runtime.layout.state_dict(final), round, request.keep, notes)
         return messages.Finished()
 
     def _personal(self, request: AboutModel) -> Personal | None:
@@ -163,7 +175,7 @@ class Client:
 
         best = min(range(len(models)), key=held_back_loss) if models[1:] else 0
         kept = Personal(models[best].parameters.clone(), models[best].buffers.clone())
-        self.state.keep_personal(request.round, kept, request.accepted)
+        self.state.keep_personal(request.round, kept, [request.accepted, *request.keep])
         return self.splits.lambdas[best]
 
     def _score(

@@ -40,7 +40,7 @@ class MessageHandler:
             return error_reply(message, str(self.refusal), REFUSAL)
         except Exception as error:
             known = isinstance(error, FedparetoError)
-            if isinstance(request, messages.Describe | messages.Join):
+            if isinstance(request, messages.Describe | messages.Count | messages.Join):
                 self.refusal = (
                     error if isinstance(error, FedparetoError) else UserError(repr(error))
                 )
@@ -59,6 +59,9 @@ class MessageHandler:
             case messages.Describe():
                 self.state.check_run(request.run)
                 return self._host.site(request.run, request.settings).source.describe(self.name)
+            case messages.Count():
+                source = self._host.site(request.run, request.settings).source
+                return source.count(self.name, request.agreed)
             case messages.Join():
                 self.state.check_run(request.run)
                 site = self._host.site(request.run, request.settings)
@@ -75,6 +78,8 @@ class MessageHandler:
                 return self.client(request).combine(request)
             case messages.Probe():
                 return self.client(request).probe(request)
+            case messages.SumResiduals():
+                return self.client(request).closer.residuals(request)
             case messages.Evaluate():
                 return self.client(request).evaluate(request)
             case _:

@@ -43,7 +43,8 @@ def _withhold(reply: Reply, request: Request, client: Client) -> Reply:
     """Scores that cover fewer than `min_count` rows stay here."""
     if not isinstance(reply, Evaluation):
         return reply
-    least, kept = client.site.job.data.min_count, Evaluation(scores={})
+    least = client.site.job.data.min_count
+    kept = Evaluation(scores={}, gains={s: g for s, g in reply.gains.items() if g.rows >= least})
     for which, by_objective in reply.scores.items():
         for objective, by_split in by_objective.items():
             if enough := {split: score for split, score in by_split.items() if score.rows >= least}:

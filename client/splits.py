@@ -1,13 +1,16 @@
 """Which objectives a client holds, and which of its rows serve what."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from fedpareto.core.errors import DataError
-from fedpareto.core.protocol.messages import Join
+from fedpareto.core.protocol.job import ClientJob
+from fedpareto.core.protocol.messages import Join, Split
 from fedpareto.core.seeds import generator
 from fedpareto.core.settings.sections import DEFAULT_LAMBDA
 from fedpareto.data.partitions import split
-from fedpareto.data.rows import Rows
+from fedpareto.data.rows import ClientData, Rows
 
 from .site import Site
 
@@ -23,9 +26,13 @@ class ClientSplits:
     by_objective: dict[str, Rows]
     train: Rows
     held_back: Rows
+    validation: Rows
     test: Rows
     lambdas: tuple[float, ...]
     warnings: list[str]
+
+    def sides(self) -> dict[Split, Rows]:
+        return {"train": self.train, "validation": self.validation, "test": self.test}
 
 
 def hold(name: str, site: Site, join: Join, corrupt_data: bool) -> ClientSplits:
@@ -41,6 +48,9 @@ def hold(name: str, site: Site, join: Join, corrupt_data: bool) -> ClientSplits:
             f"{known.input_shape} against {task.input_shape}, or its classes differ."
         )
     data = source.load_corrupt(name, task) if corrupt_data else source.load(name, task)
+    if data.validation is None:
+        data = _with_validation(data, job, name)
+    assert data.validation is not None
     least = job.data.min_count
     held = tuple(s for s in join.assigned if len(data.train.labelled([s])) >= least)
     train = data.train.labelled(held) if held else data.train.subset(data.train.index[:0])
@@ -53,4 +63,20 @@ def hold(name: str, site: Site, join: Join, corrupt_data: bool) -> ClientSplits:
         else:
             lambdas = (min(lambdas, key=lambda pull: abs(pull - DEFAULT_LAMBDA)),)
     by_objective = {objective: train.labelled([objective]) for objective in held}
-    return ClientSplits(held, by_objective, train, held_back, data.test, lambdas, data.warnings)
+    return ClientSplits(
+        held, by_objective, train, held_back, data.validation, data.test, lambdas, data.warnings
+    )
+
+
+def _with_validation(data: ClientData, job: ClientJob, name: str) -> ClientData:
+    """Set training rows aside. In a stable split each tosses a coin, so later rows move none."""
+    rows, share = data.train, job.data.validation_fraction
+    if not share:
+        return replace(data, validation=rows.subset(rows.index[:0]))
+    rng = generator(job.seed, "validation", name)
+    if job.data.split == "stable" and job.data.source == "python":
+        coins = rng.random(len(rows)) < share
+        train, validation = np.flatnonzero(~coins), np.flatnonzero(coins)
+    else:
+        train, validation = split(len(rows), share, rng)
+    return replace(data, train=rows.subset(train), validation=rows.subset(validation))

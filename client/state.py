@@ -5,7 +5,7 @@ stays until a later one is accepted, so a round that is played twice starts from
 """
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -94,9 +94,10 @@ class StateFolder:
         path = self._personal_path(round)
         return Personal(**read_tensors(path)[0]) if path.exists() else None
 
-    def keep_personal(self, round: int, model: Personal, accepted: int) -> None:
+    def keep_personal(self, round: int, model: Personal, older: Sequence[int]) -> None:
+        """Store a round's personal model, and keep only these older rounds' beside it."""
         self._write_personal(round, model, sync=True)
-        self._prune(round, accepted)
+        self._prune(round, *older)
 
     def stash(self, round: int, updates: Tensor) -> None:
         """Hold a sketched round's whole updates until its second exchange."""
@@ -109,12 +110,14 @@ class StateFolder:
         tensors, notes = read_tensors(self.path / _STASH)
         return tensors["updates"] if notes["round"] == round else None
 
-    def close(self, model: dict[str, Tensor], accepted: int) -> None:
-        """Keep the final global model, and only the personal model that goes with it."""
+    def close(
+        self, model: dict[str, Tensor], round: int, keep: Sequence[int], notes: Mapping[str, Any]
+    ) -> None:
+        """Keep the final global model, the personal model of this round, and those of `keep`."""
         write_atomic(self.path / MODEL, tensor_bytes(model, {}))
-        write_json(self.path / RECORD, (self.record() or {}) | {"personal_round": accepted})
+        write_json(self.path / RECORD, (self.record() or {}) | {"personal_round": round, **notes})
         (self.path / _STASH).unlink(missing_ok=True)
-        self._prune(accepted)
+        self._prune(round, *keep)
 
     def _record_of(self, join: Join, code_folder: Path) -> dict[str, Any]:
         return {"name": self.name, "code_folder": str(code_folder), **join.model_dump(mode="json")}

@@ -10,9 +10,10 @@ Line = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Verdict:
-    """What a callback concludes: whether to stop, what to warn of, what to add to the summary."""
+    """What a callback concludes: stop, keep this round's model, warn, or add to the summary."""
 
     stop: bool = False
+    keep: bool = False
     warnings: Sequence[str] = ()
     summary: Mapping[str, Any] = field(default_factory=dict)
 

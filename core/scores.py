@@ -3,64 +3,128 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field
+from torch import Tensor
 
+from .losses import ROW_LOSSES
 from .record import Record
 from .task import ObjectiveSpec, Size
 
 AUC_BINS = 2048
+LOGIT_RANGE = 4.0
+"""Scores are binned by asinh(logit) within this range, which covers logits up to 27."""
+MOST_CONFUSED = 20
+"""The most classes that get a confusion table."""
+
 Histogram = dict[Annotated[int, Field(ge=0, lt=AUC_BINS)], Size]
 
 
 class Score(Record):
     """Means and counts, from which every metric follows for one client or for a pool of them.
 
-    `totals` and `hits` count each class's rows and right answers. `negatives` and `positives`
-    are the histograms of a binary objective's scores.
+    `totals` and `hits` count each class's rows and right answers, and `confusion` a multiclass
+    objective's rows by true and predicted class. `negatives` and `positives` are the histograms
+    of a binary objective's scores. `labels` is the mean and variance of a regression's target.
     """
 
     rows: Annotated[Size, Field(ge=1)]
     means: Annotated[dict[str, float], Field(max_length=100)]
     totals: list[Size] = Field(default_factory=list)
     hits: list[Size] = Field(default_factory=list)
+    confusion: list[list[Size]] = Field(default_factory=list)
     negatives: Histogram = Field(default_factory=dict)
     positives: Histogram = Field(default_factory=dict)
+    labels: tuple[float, Annotated[float, Field(ge=0)]] | None = None
+
+
+def score_of(
+    spec: ObjectiveSpec, outputs: Tensor, labels: Tensor, *, losses_only: bool = False
+) -> Score | None:
+    """Score a built-in objective's outputs on the rows that have a label, if any has."""
+    known = ~labels.isnan()
+    outputs, labels = outputs[known].double(), labels[known].double()
+    if not (rows := len(labels)):
+        return None
+    means = {"loss": float(ROW_LOSSES[spec.kind](outputs, labels).mean())}
+    if losses_only:
+        return Score(rows=rows, means=means)
+    if spec.kind == "regression":
+        means["mae"] = float((outputs[:, 0] - labels).abs().mean()) * spec.scale
+        moments = float(labels.mean()), float(labels.var(correction=0))
+        return Score(rows=rows, means=means, labels=moments)
+    truth, logits, size = (
+        labels.numpy().astype(int),
+        np.nan_to_num(outputs.numpy()),
+        len(spec.classes),
+    )
+    more: dict[str, Any] = {}
+    if spec.kind == "binary":
+        guess = logits[:, 0] > math.log(spec.threshold / (1 - spec.threshold))
+        means["brier"] = float((outputs[:, 0].sigmoid() - labels).square().mean())
+        scaled = (np.arcsinh(logits[:, 0]) / LOGIT_RANGE + 1) / 2 * AUC_BINS
+        bins = scaled.clip(0, AUC_BINS - 1).astype(int)
+        for side, name in enumerate(("negatives", "positives")):
+            places, counts = np.unique(bins[truth == side], return_counts=True)
+            more[name] = dict(zip(places.tolist(), counts.tolist(), strict=True))
+    else:
+        guess = logits.argmax(1)
+        if size <= MOST_CONFUSED:
+            pairs = np.bincount(truth * size + guess, minlength=size**2)
+            more["confusion"] = pairs.reshape(size, size).tolist()
+    totals, hits = (np.bincount(t, minlength=size).tolist() for t in (truth, truth[guess == truth]))
+    return Score(rows=rows, means=means, totals=totals, hits=hits, **more)
 
 
 def pool(scores: Sequence[Score]) -> Score:
     """Return the score of all the rows taken together."""
-    means = {}
+    means, rows = {}, [score.rows for score in scores]
     for name in dict.fromkeys(name for score in scores for name in score.means):
         having = [score for score in scores if name in score.means]
         means[name] = sum(s.rows * s.means[name] for s in having) / sum(s.rows for s in having)
+    # The first release's clients send neither of these two.
+    tables, moments = [s.confusion for s in scores], [s.labels for s in scores if s.labels]
+    labels = None
+    if len(moments) == len(scores):
+        centres, variances = np.array(moments).T
+        centre = np.average(centres, weights=rows)
+        labels = float(centre), float(np.average(variances + (centres - centre) ** 2, weights=rows))
     return Score.model_construct(
-        rows=sum(score.rows for score in scores),
+        rows=sum(rows),
         means=means,
         totals=list(map(sum, zip(*(score.totals for score in scores), strict=True))),
         hits=list(map(sum, zip(*(score.hits for score in scores), strict=True))),
+        confusion=np.sum(tables, 0).tolist() if all(tables) else [],
         negatives=_summed(score.negatives for score in scores),
         positives=_summed(score.positives for score in scores),
+        labels=labels,
     )
 
 
 def metrics(score: Score, spec: ObjectiveSpec) -> dict[str, float]:
     """Return each metric that the score defines. Rows of one class alone have no AUC."""
-    values = dict(score.means)
+    values = {"loss": (loss := score.means["loss"])}
     if spec.kind == "regression":
-        values["rmse"] = math.sqrt(max(values["loss"], 0)) * spec.scale
-    if recalls := [hit / n for hit, n in zip(score.hits, score.totals, strict=True) if n]:
+        values["rmse"] = math.sqrt(max(loss, 0)) * spec.scale
+        if score.labels and score.labels[1] > 1e-12:
+            values["r2"] = 1 - loss / score.labels[1]
+    recalls = {
+        at: hit / n for at, (hit, n) in enumerate(zip(score.hits, score.totals, strict=True)) if n
+    }
+    if recalls:
         values["accuracy"] = sum(score.hits) / score.rows
-        values["balanced_accuracy"] = sum(recalls) / len(recalls)
+        values["balanced_accuracy"] = sum(recalls.values()) / len(recalls)
     if any(score.negatives.values()) and any(score.positives.values()):
         values["auc"] = _auc(score.negatives, score.positives)
-    return values
+    if spec.kind == "binary":
+        values |= {("specificity", "sensitivity")[at]: recall for at, recall in recalls.items()}
+    return values | score.means
 
 
 def lower_is_better(metric: str, spec: ObjectiveSpec) -> bool:
-    return metric in ("loss", "rmse", *spec.lower_is_better)
+    return metric in ("loss", "rmse", "mae", "brier", *spec.lower_is_better)
 
 
 def summarise(scores: Sequence[Score], spec: ObjectiveSpec) -> dict[str, dict[str, float | None]]:

@@ -15,7 +15,11 @@ Size = Annotated[int, Field(ge=0, le=2**40)]
 
 
 class ObjectiveSpec(Record):
-    """One objective. A regression target is trained as (value - mean) / scale."""
+    """One objective. A regression target is trained as (value - mean) / scale.
+
+    A binary one predicts its second class above `threshold`, or if it is `balanced`, above one
+    that each evaluation finds. `shares` are the classes' pooled shares, where they were counted.
+    """
 
     name: str
     kind: Kind
@@ -24,6 +28,9 @@ class ObjectiveSpec(Record):
     mean: FiniteFloat = 0.0
     scale: FiniteFloat = 1.0
     lower_is_better: list[str] = Field(default_factory=list)
+    threshold: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    balanced: bool = False
+    shares: list[Annotated[float, Field(gt=0, le=1)]] = Field(default_factory=list)
 
     @classmethod
     def classifier(cls, name: str, classes: list[str], *, binary: bool = False) -> "ObjectiveSpec":
@@ -35,7 +42,9 @@ class ObjectiveSpec(Record):
 class Feature(Record):
     """A table's input column: one input per category, or else (value - offset) / scale.
 
-    A number that no site may summarise is not `used`, and its input is always 0.
+    A number that no site may summarise is not `used`, and its input is always 0. For the tabular
+    model, that input is `cut` at ±4, and followed by a `flag` for a missing value and by a ramp
+    between each two `knots`.
     """
 
     name: str
@@ -44,10 +53,17 @@ class Feature(Record):
     fill: FiniteFloat = 0.0
     offset: FiniteFloat = 0.0
     scale: FiniteFloat = 1.0
+    cut: bool = False
+    flag: bool = False
+    knots: list[FiniteFloat] = Field(default_factory=list)
+
+    @property
+    def ramps(self) -> int:
+        return max(len(self.knots) - 1, 0)
 
     @property
     def width(self) -> int:
-        return 1 if self.categories is None else len(self.categories)
+        return 1 + self.flag + self.ramps if self.categories is None else len(self.categories)
 
 
 class Schema(Record):

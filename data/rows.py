@@ -116,6 +116,9 @@ def labelled_store(x: NDArray[Any], labels: Mapping[str, NDArray[Any]]) -> Label
 
 @dataclass(frozen=True)
 class ClientData:
+    """A client's rows. Without `validation` rows, any are taken from the training rows."""
+
     train: Rows
     test: Rows
     warnings: list[str] = field(default_factory=list)
+    validation: Rows | None = None

@@ -21,7 +21,7 @@ CHECKPOINT, CLIENTS = "checkpoint", "clients"
 
 _MAY_CHANGE = {
     *("rounds", "evaluate_every", "timeout", "min_clients", "stop_below", "device", "tensorboard"),
-    *("base_dir", "local.stack", "strategy.true_stationarity"),
+    *("base_dir", "local.stack", "strategy.true_stationarity", "patience", "baselines"),
 }
 _PATHS = {"start_from", "data.path", "data.files"}
 

@@ -4,7 +4,8 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from flwr.serverapp import Grid
 
@@ -13,19 +14,23 @@ from fedpareto.core.errors import Diverged, NoQuorum
 from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.export import warnings_for
 from fedpareto.core.storage import tensor_bytes, write_atomic, write_json
+from fedpareto.strategies.runtime.evaluation import Results
 from fedpareto.strategies.runtime.federation import Federation, warnings_of
 from fedpareto.strategies.runtime.rounds import Rounds
 from fedpareto.strategies.state import ServerState
 
 from .callbacks import TensorBoard
-from .checkpoint import Checkpoints
+from .checkpoint import Checkpoint, Checkpoints
 from .diagnostics import RunDiagnostics
 from .folder import METRICS, MODEL, SCORES, SUMMARY, RunFolder, as_line
-from .summary import summarise
+from .review import ResultReview
+from .selection import KeepBest
+from .summary import latest_figures, summarise
 
 log = logging.getLogger(__name__)
 
-Flush = Callable[[Mapping[str, int]], None]
+Flush = Callable[[Sequence[Mapping[str, int]]], None]
+T = TypeVar("T")
 
 ATTEMPTS = 3
 LAZY_CHECKPOINT_SECONDS = 30
@@ -44,8 +49,9 @@ def serve(
     `flush` that saves them too, and checkpoints can then be rarer.
     """
     warnings, checkpoints = warnings_of(grid), Checkpoints(folder)
-    setup, state, earlier = checkpoints.load() or (None, None, [])
-    warnings.keep(earlier)
+    saved = checkpoints.load()
+    setup, state, best = (saved.setup, saved.state, saved.best) if saved else (None, None, None)
+    warnings.keep(saved.warnings if saved else ())
     warnings.add(*warnings_for(experiment))
     if experiment.tensorboard:
         callbacks = [*callbacks, TensorBoard(folder.path)]
@@ -63,14 +69,18 @@ def serve(
             f"{experiment.rounds} makes a jump at round {state.round + 1}, so this run differs "
             f"from one that had {experiment.rounds} rounds from its start."
         )
-    callbacks = [RunDiagnostics(setup), *rounds.algorithm.callbacks(setup), *callbacks]
-    _Loop(rounds, state or setup.first_state(), folder, checkpoints, callbacks, flush).run()
+    if experiment.keep == "best" or experiment.patience:
+        callbacks = [KeepBest(experiment.keep == "best", experiment.patience), *callbacks]
+    review = ResultReview(experiment, setup.task, folder.path / SCORES)
+    callbacks = [RunDiagnostics(setup), *rounds.algorithm.callbacks(setup), review, *callbacks]
+    _Loop(rounds, state or setup.first_state(), best, folder, checkpoints, callbacks, flush).run()
 
 
 @dataclass
 class _Loop:
     rounds: Rounds
     state: ServerState
+    best: ServerState | None
     folder: RunFolder
     checkpoints: Checkpoints
     callbacks: Sequence[Callback]
@@ -81,15 +91,16 @@ class _Loop:
         self.setup = self.rounds.federation.setup
         self.proven = self.state
         """The latest model whose losses were seen to be sound."""
+        self.closing_figures: dict[str, Any] = {}
 
     def run(self) -> None:
         status = "stopped"
         try:
             self._play_rounds()
-            self.rounds.finish(self.state)
+            self._finish()
             status = "finished"
         except Diverged as error:
-            status, kept = "diverged", self.proven.round
+            status, kept = "diverged", (self.best or self.proven).round
             error.args = (f"{error} A run folder keeps the model of round {kept}.",)
             self.warnings.keep([str(error)])
             raise
@@ -99,23 +110,24 @@ class _Loop:
     def _play_rounds(self) -> None:
         self._save()
         history = self.folder.rewind(self.state.round)
-        stop = self._heed(callback.on_start(history) for callback in self.callbacks)
+        stop = self._heed(callback.on_start(history) for callback in self.callbacks).stop
         with (self.folder.path / METRICS).open("a", encoding="utf-8") as metrics:
             saved = clock = time.perf_counter()
             while self.state.round < self.rounds.experiment.rounds and not stop:
-                state, figures = self._train()
+                self.rounds.federation.retained = [self.best] if self.best else []
+                state, figures = self._persist(self.state.round + 1, self._train)
                 self.proven = self.state
                 if evaluated := self.rounds.evaluates(state.round):
                     figures |= self._evaluate(state)
                 seconds, clock = time.perf_counter() - clock, time.perf_counter()
                 line = {"round": state.round, "seconds": seconds}
                 line |= {key: value for key, value in figures.items() if value not in ({}, [])}
-                stop = self._heed(callback.on_round(line) for callback in self.callbacks)
-                if stop and not evaluated:
+                verdict = self._heed(callback.on_round(line) for callback in self.callbacks)
+                if (stop := verdict.stop) and not evaluated:
                     line |= self._evaluate(state)
                 metrics.write(as_line(line))
                 metrics.flush()
-                self.state = state
+                self.state, self.best = state, state if verdict.keep else self.best
                 for callback in self.callbacks:
                     callback.on_written(line)
                 if self.flush is None or clock - saved > LAZY_CHECKPOINT_SECONDS:
@@ -124,45 +136,65 @@ class _Loop:
         self._save()
 
     def _train(self) -> tuple[ServerState, dict[str, Any]]:
-        round, attempt = self.state.round + 1, 1
-        while True:
-            try:
-                cohort = self.rounds.configure_train(self.state)
-                return self.rounds.aggregate_train(self.state, cohort)
-            except NoQuorum as error:
-                if attempt == ATTEMPTS:
-                    raise NoQuorum(
-                        f"Round {round} failed {ATTEMPTS} times: {error} Bring them back or lower "
-                        "min_clients, and go on with --resume."
-                    ) from None
-                self.warnings.add(f"Round {round} is played again: {error}")
-                attempt += 1
+        return self.rounds.aggregate_train(self.state, self.rounds.configure_train(self.state))
 
     def _evaluate(self, state: ServerState) -> dict[str, Any]:
-        results = self.rounds.aggregate_evaluate(state, self.rounds.configure_evaluate(state))
-        write_json(self.folder.path / SCORES, {"round": state.round, "clients": results.by_client})
+        def evaluate() -> Results:
+            return self.rounds.aggregate_evaluate(state, self.rounds.configure_evaluate(state))
+
+        return self._record(state, self._persist(state.round, evaluate))
+
+    def _finish(self) -> None:
+        """Close the run on the kept model. Clients also keep what more rounds would start from."""
+        kept, self.rounds.federation.retained = self.best or self.state, [self.state]
+        close = partial(self.rounds.close, kept, evaluate=kept.round != self.state.round)
+        closing, results = self._persist(kept.round, close)
+        if results:
+            self.closing_figures = self._record(kept, results)
+        self.rounds.finish(kept, closing, results)
+
+    def _persist(self, round: int, attempt: Callable[[], T]) -> T:
+        """Try again while too few clients answer."""
+        for _ in range(ATTEMPTS - 1):
+            try:
+                return attempt()
+            except NoQuorum as error:
+                self.warnings.add(f"Round {round} is played again: {error}")
+        try:
+            return attempt()
+        except NoQuorum as error:
+            raise NoQuorum(
+                f"Round {round} failed {ATTEMPTS} times: {error} Bring them back or lower "
+                "min_clients, and go on with --resume."
+            ) from None
+
+    def _record(self, state: ServerState, results: Results) -> dict[str, Any]:
+        scores = {"round": state.round, "clients": results.by_client, "curves": results.curves}
+        write_json(self.folder.path / SCORES, scores)
         return results.summary
 
-    def _heed(self, verdicts: Iterable[Verdict]) -> bool:
-        """Record the callbacks' warnings, and return whether one of them stops the run."""
-        stop = False
-        for verdict in verdicts:
-            self.warnings.add(*verdict.warnings)
-            stop |= verdict.stop
-        return stop
+    def _heed(self, verdicts: Iterable[Verdict]) -> Verdict:
+        """Record the callbacks' warnings, and return whether any stops the run or keeps a round."""
+        heard = list(verdicts)
+        self.warnings.add(*(text for verdict in heard for text in verdict.warnings))
+        return Verdict(stop=any(v.stop for v in heard), keep=any(v.keep for v in heard))
 
     def _save(self) -> None:
         if self.flush:
-            self.flush(self.state.accepted)
-        self.checkpoints.save(self.setup, self.state, self.warnings.texts)
+            self.flush([state.accepted for state in (self.state, self.best) if state])
+        self.checkpoints.save(Checkpoint(self.setup, self.state, self.best, self.warnings.texts))
 
     def _write_outcome(self, status: str) -> None:
         if status != "finished":
             self._save()
-        kept, path = self.proven if status == "diverged" else self.state, self.folder.path
+        kept = self.best or (self.proven if status == "diverged" else self.state)
+        path = self.folder.path
         write_atomic(path / MODEL, tensor_bytes(self.setup.state_dict(kept), {"round": kept.round}))
         history = self.folder.rewind(self.state.round)
         summary = summarise(self.rounds.experiment, history)
+        if self.best:
+            summary |= latest_figures(history[kept.round - 1]) | {"kept_round": kept.round}
+        summary |= self.closing_figures
         verdicts = [callback.on_end(history, summary) for callback in self.callbacks]
         for verdict in verdicts:
             summary |= verdict.summary

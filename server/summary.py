@@ -5,7 +5,12 @@ from typing import Any
 
 from fedpareto.core.settings import Experiment
 
-_LATEST = ("weights", "stationarity", "true_stationarity", "global", "personal")
+_LATEST = ("weights", "stationarity", "true_stationarity", "global", "personal", "thresholds")
+
+
+def latest_figures(line: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of a round's figures that describe its model."""
+    return {key: line[key] for key in _LATEST if key in line}
 
 
 def summarise(experiment: Experiment, history: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
@@ -23,7 +28,7 @@ def summarise(experiment: Experiment, history: Iterable[Mapping[str, Any]]) -> d
         summary["seconds"] += line["seconds"]
         summary["upload_bytes"] += line["upload_bytes"]
         summary["pareto_stationary"] = line.get("pareto_stationary", False)
-        summary |= {key: line[key] for key in _LATEST if key in line}
+        summary |= latest_figures(line)
         if "lambdas" in line:
             summary.setdefault("lambdas", {}).update(line["lambdas"])
     return summary

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Annotated, Any, Literal, cast
 
@@ -9,14 +10,17 @@ from fedpareto.core.callback import Callback
 from fedpareto.core.protocol.work import LocalWork
 from fedpareto.core.settings import registry
 from fedpareto.core.settings.parts import Part, StrategyPart, part_of, strategy_of
-from fedpareto.core.settings.sections import Positive, Settings, one_of
+from fedpareto.core.settings.sections import NotNegative, Positive, Settings, one_of
+from fedpareto.core.tensors import Tensor
 
 from .aggregators.base import Accumulator, Aggregator
 from .cohort import Cohort
+from .maths.optimizers import Optimizer, precondition
 from .maths.schedules import Rates, Schedule, decay
 from .state import RunSetup, ServerState
 
 Metrics = dict[str, Any]
+ADAM_LR = 0.01
 
 
 class Algorithm(StrategyPart):
@@ -26,6 +30,8 @@ class Algorithm(StrategyPart):
 
     lr: Positive | None = None
     schedule: Schedule = "constant"
+    optimizer: Optimizer = "sgd"
+    weight_decay: NotNegative = 0.0
     aggregator: Annotated[Any, one_of(registry.AGGREGATORS, or_code=True)] = "mean"
 
     @abstractmethod
@@ -37,9 +43,23 @@ class Algorithm(StrategyPart):
         return self._work(round, "difference", exact_losses=self.averaging.reads_losses)
 
     def rates(self, round: int) -> Rates:
-        """Return η_L and η. A difference already carries the schedule's decay."""
+        """Return η_L and η. A difference carries the schedule's decay, which Adam undoes."""
         local, _ = decay(self.schedule, round, self.experiment.rounds, steps=1, exact=False)
-        return Rates(self.experiment.local.lr * local, self.server_lr)
+        return Rates(
+            self.experiment.local.lr * local,
+            self.server_lr * (local if self.optimizer == "adam" else 1),
+        )
+
+    def descend(
+        self, state: ServerState, direction: Tensor, eta: float, setup: RunSetup
+    ) -> ServerState:
+        """x ← x − η d, or the optimiser's step for the gradient d. Only weight matrices decay."""
+        if self.weight_decay:
+            segment = setup.task.layout.parameters
+            matrices = segment.mask([len(slot.shape) > 1 for slot in segment.slots])
+            direction = direction + self.weight_decay * state.parameters * matrices
+        step, moments = precondition(self.optimizer, direction, state.moments, state.round)
+        return replace(state, parameters=(-eta * step).add_(state.parameters), moments=moments)
 
     def accumulator(self, keys: Sequence[str], round: int = 1) -> Accumulator:
         return self.averaging.accumulator(keys)
@@ -70,7 +90,7 @@ class Algorithm(StrategyPart):
 
     @property
     def server_lr(self) -> float:
-        return self.lr or 1.0
+        return self.lr or (ADAM_LR if self.optimizer == "adam" else self._default_lr())
 
     @cached_property
     def averaging(self) -> Aggregator:
@@ -82,13 +102,19 @@ class Algorithm(StrategyPart):
     def derived(self) -> dict[str, Any]:
         return {"lr": self.server_lr}
 
+    def _default_lr(self) -> float:
+        return 1.0
+
     def _member(self, kind: str, choice: object) -> Any:
         return part_of(self.experiment, kind, choice, self.experiment.strategy)
 
     def _work(
         self, round: int, returns: Literal["gradients", "difference", "nothing"], **more: Any
     ) -> LocalWork:
-        lr, personal = self.rates(round).local, self.personal is not None
+        lr, personal = (
+            self.rates(round).local,
+            bool(self.personal and self.personal.kind == "ditto"),
+        )
         return LocalWork(returns=returns, steps=self.steps, lr=lr, personal=personal, **more)
 
 

@@ -53,8 +53,8 @@ class Cohort(ABC):
         """Have the clients do the work from the round's model, and fold their replies."""
 
     @abstractmethod
-    def combine(self, coefficients: Mapping[str, float], head_rate: float) -> Tensor:
-        """After sketched work, return Σ c_s Δ_s, with `head_rate` for c_s on own heads."""
+    def combine(self, coefficients: Mapping[str, tuple[float, float]]) -> Tensor:
+        """After sketched work, return Σ c_s Δ_s. A c_s is a pair: for shared parts, own heads."""
 
     @abstractmethod
     def falls(self, parameters: Tensor) -> dict[str, float]:

@@ -7,7 +7,6 @@ From the global model w, a client makes two updates, both in `client/training/de
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from fedpareto.core.protocol.work import LocalWork
 from fedpareto.core.settings.parts import Part
@@ -29,7 +28,7 @@ class FedAvg(Algorithm):
 
         # w ← w + η δ
         eta = self.rates(state.round).server
-        return replace(state, parameters=difference.mul_(eta).add_(state.parameters)), {}
+        return self.descend(state, difference.neg_(), eta, cohort.setup), {}
 
 
 class Ditto(FedAvg):
@@ -43,7 +42,10 @@ class Ditto(FedAvg):
 class Local(Algorithm):
     """Every client trains alone, and sends only its losses."""
 
-    ignores = "stop_below strategy.lr strategy.aggregator personal.lambda personal.candidates"
+    ignores = (
+        "stop_below strategy.lr strategy.optimizer strategy.weight_decay strategy.aggregator "
+        "personal.kind personal.lambda personal.candidates"
+    )
     trains_global_model = False
 
     @property

@@ -14,12 +14,12 @@ from .state import ServerState
 class FMGDA(MultiGradient):
     """Each client sums K full gradients per objective; the server finds one step for all."""
 
-    ignores = "local.batch_size"
+    ignores = "local.batch_size local.round_rows"
     full_batch = True
 
     def round(self, state: ServerState, cohort: Cohort) -> tuple[ServerState, Metrics]:
         # Δ_s is the average, over the clients that hold objective s, of their K summed gradients.
-        jacobian = self.jacobian(state, cohort)
+        state, jacobian = self.jacobian(state, cohort)
 
         # λ minimises ‖Σ λ_s Δ_s‖² on the simplex, or follows another rule.
         weighting = self.weigh(state, jacobian)
@@ -29,10 +29,10 @@ class FMGDA(MultiGradient):
 
         # x ← x − η d
         eta = self.step_size(state, jacobian, weighting, direction)
-        x = state.parameters - eta * direction
+        state = self.descend(state, direction, eta, cohort.setup)
 
         metrics = {"step_size": eta, **self.measure(jacobian, weighting, direction)}
-        return replace(state, parameters=x, rule_state=weighting.state), metrics
+        return replace(state, rule_state=weighting.state), metrics
 
 
 class FSMGDA(FMGDA):

@@ -9,19 +9,27 @@ from .maths.minnorm import Floats
 
 
 class Jacobian:
-    """A row Δ_s for each objective that somebody answered for.
+    """A row Δ_s for each objective that somebody answered for, with its loss times its `factor`.
 
     The parameter tensors flagged as `own_heads` take their objective's whole update, at
     `head_rate`. `gram` covers the others, and `head_squares` is each ‖Δ_s‖² on its own head.
     """
 
     def __init__(
-        self, cohort: Cohort, aggregate: Aggregate, own_heads: list[bool], head_rate: float
+        self,
+        cohort: Cohort,
+        aggregate: Aggregate,
+        factors: list[float],
+        own_heads: list[bool],
+        head_rate: float,
     ) -> None:
         self.cohort = cohort
         self.objectives = aggregate.keys
-        self.losses = aggregate.losses
+        self._factors = dict(zip(self.objectives, factors, strict=True))
+        self.losses = {name: loss * self._factors[name] for name, loss in aggregate.losses.items()}
         self._rows = aggregate.means
+        if set(factors) != {1}:
+            self._rows = self._rows * self._rows.new_tensor(factors)[:, None]
         self._head_rate = head_rate
         self._heads = (
             cohort.setup.task.layout.parameters.mask(own_heads) if any(own_heads) else None
@@ -51,8 +59,8 @@ class SketchedJacobian(Jacobian):
     """The rows are sketches. The clients keep their updates, and return their part of a sum."""
 
     def combine(self, coefficients: Floats) -> Tensor:
-        by_objective = dict(zip(self.objectives, coefficients.tolist(), strict=True))
-        return self.cohort.combine(by_objective, self._head_rate)
+        pairs = zip(self._factors.items(), coefficients.tolist(), strict=True)
+        return self.cohort.combine({s: (f * c, f * self._head_rate) for (s, f), c in pairs})
 
     def trusted_gram(self, coefficients: Floats, direction: Tensor) -> Floats:
         """Sketches can cancel where the updates do not, so go by the one true mix that we hold.

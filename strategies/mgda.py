@@ -29,7 +29,10 @@ class SMGDA(FSMGDA):
 class MGDA(FMGDA):
     """FMGDA with K = 1 and a backtracking line search (Fliege, Vaz and Vicente, 2019)."""
 
-    ignores = "local.steps local.batch_size strategy.lr strategy.schedule"
+    ignores = (
+        "local.steps local.batch_size local.round_rows strategy.lr strategy.schedule "
+        "strategy.optimizer strategy.weight_decay strategy.scale_regression"
+    )
 
     @property
     def steps(self) -> int:

@@ -1,6 +1,7 @@
 """The settings and options that FMGDA and its relatives share, around the paper's round."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, cast
 
@@ -25,6 +26,7 @@ from .stationarity import StopBelow, stationarity
 
 MIN_SKETCH = 16
 SKETCH_PER_OBJECTIVE = 8
+LOSS_MEMORY = 0.9
 
 
 class MultiGradient(Algorithm):
@@ -36,6 +38,7 @@ class MultiGradient(Algorithm):
     heads: Literal["weighted", "own"] = "weighted"
     sketch: Annotated[int, Field(ge=0)] = 0
     true_stationarity: bool = False
+    scale_regression: bool = False
 
     def local_work(self, round: int, setup: RunSetup) -> LocalWork:
         return self._work(
@@ -47,12 +50,24 @@ class MultiGradient(Algorithm):
             task_specific=self._own_heads(setup) if self.sketch else [],
         )
 
-    def jacobian(self, state: ServerState, cohort: Cohort) -> Jacobian:
+    def jacobian(self, state: ServerState, cohort: Cohort) -> tuple[ServerState, Jacobian]:
+        """Gather the objectives' updates. The state gains the losses that scale regressions."""
         setup, rates = cohort.setup, self.rates(state.round)
         work = self.local_work(state.round, setup)
         aggregate = cohort.aggregate(work, self.accumulator(setup.objectives))
+        means = dict(state.loss_means)
+        for name, loss in aggregate.losses.items():
+            if self.scale_regression and setup.task.specs[name].kind == "regression":
+                means[name] = max(
+                    LOSS_MEMORY * means.get(name, 1) + (1 - LOSS_MEMORY) * loss, 1e-12
+                )
+        factors = [0.5 / means[name] if name in means else 1.0 for name in aggregate.keys]
+        # With SGD a head moves as at the clients. An optimiser gets the mean loss's gradient.
+        sgd = self.optimizer == "sgd"
+        head_rate = rates.local / rates.server if sgd else 1 / len(setup.objectives)
         kind = SketchedJacobian if self.sketch else Jacobian
-        return kind(cohort, aggregate, self._own_heads(setup), rates.local / rates.server)
+        jacobian = kind(cohort, aggregate, factors, self._own_heads(setup), head_rate)
+        return replace(state, loss_means=means), jacobian
 
     def weigh(self, state: ServerState, jacobian: Jacobian) -> Weighting:
         step = self.rates(state.round).server * self.steps
@@ -93,10 +108,6 @@ class MultiGradient(Algorithm):
         return Rates(self.experiment.local.lr * factors.local, self.server_lr * factors.server)
 
     @property
-    def server_lr(self) -> float:
-        return self.lr or self.experiment.local.lr
-
-    @property
     def reads_losses(self) -> bool:
         return self.weighting.reads_losses() or self.averaging.reads_losses
 
@@ -130,6 +141,9 @@ class MultiGradient(Algorithm):
                 f"strategy.sketch = {self.sketch} is too small for {len(setup.objectives)} "
                 f"objectives, so their weights are mostly chance. Raise it to at least {least}."
             )
+
+    def _default_lr(self) -> float:
+        return self.experiment.local.lr
 
     def _own_heads(self, setup: RunSetup) -> list[bool]:
         return [self.heads == "own" and flag for flag in setup.task_specific()]

@@ -40,6 +40,11 @@ class RunSetup:
     def objectives(self) -> list[str]:
         return list(self.task.specs)
 
+    def honest_holders(self) -> list[str]:
+        return [
+            name for name, client in self.clients.items() if client.labelled and not client.corrupt
+        ]
+
     def first_state(self) -> ServerState:
         return ServerState(0, self.initial.parameters, self.initial.buffers)
 
@@ -61,7 +66,8 @@ class ServerState:
     """Where a run stands after a round. This is what a checkpoint holds.
 
     `accepted` gives each client's last round that counted. `first_loss` is the typical loss of
-    round 1, by which divergence is judged.
+    round 1, by which divergence is judged. `moments` is the server's optimiser's state, and
+    `loss_means` the running mean of each regression's loss.
     """
 
     round: int
@@ -70,3 +76,5 @@ class ServerState:
     accepted: Mapping[str, int] = field(default_factory=dict)
     rule_state: dict[str, Any] = field(default_factory=dict)
     first_loss: float | None = None
+    moments: Mapping[str, Tensor] = field(default_factory=dict)
+    loss_means: Mapping[str, float] = field(default_factory=dict)

@@ -55,9 +55,10 @@ class MemoryGrid(NamedGrid):
     def name_of(self, node_id: int) -> str:
         return self._handlers[node_id].name
 
-    def flush(self, accepted: Mapping[str, int]) -> None:
-        for name, round in accepted.items():
-            self._states[name].flush(round)
+    def flush(self, accepted: Sequence[Mapping[str, int]]) -> None:
+        """Save the personal models that go with some of the run's states."""
+        for name in accepted[0]:
+            self._states[name].flush([rounds.get(name, 0) for rounds in accepted])
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None

@@ -98,6 +98,7 @@ def _losses(history: History) -> Iterator[Chart]:
 
 
 def _metrics(history: History, top: Sequence[Result]) -> Iterator[Chart]:
+    top = [result for result in top if evaluated(history, result, "pooled")]
     for split, metric in dict.fromkeys((result.split, result.metric) for result in top):
         alike = [result for result in top if (result.split, result.metric) == (split, metric)]
         # Both models share a chart while each curve can still have its own colour.

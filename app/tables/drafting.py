@@ -22,6 +22,9 @@ log = logging.getLogger(__name__)
 
 SAMPLE_ROWS = 20_000
 FEW_CLASSES = 10
+PRIOR_ROWS = 20
+"""The weight decay is that of a fixed prior on the weights, so it fades as the rows grow."""
+ROUNDS_PER_PASS, LEAST_ROUND_ROWS, MOST_ROUND_ROWS = 20, 512, 8192
 _LEFT_OUT = "Left out, as identifiers, constant or not in every file"
 
 
@@ -69,7 +72,7 @@ def draft(template: str, files: Sequence[Path], labels: Sequence[str], folder: P
     clients = {file.stem: os.path.relpath(file, folder) for file in files}
     if len(clients) < len(files):
         raise UserError("The clients are named after their files, so give each file its own name.")
-    columns = _survey(files)
+    columns, rows = _survey(files)
     for label in labels:
         if identity(label) not in columns:
             names = [column.name for column in columns.values()]
@@ -102,6 +105,7 @@ def draft(template: str, files: Sequence[Path], labels: Sequence[str], folder: P
         categorical=[column.name for column in features if not column.is_numeric],
         files=clients,
         objectives=objectives,
+        rows=rows,
         left_out=left_out,
     )
 
@@ -113,6 +117,7 @@ def _fill(
     categorical: Sequence[str],
     files: dict[str, str],
     objectives: dict[str, str],
+    rows: int,
     left_out: Sequence[str] = (),
 ) -> str:
     note = f"# {_LEFT_OUT}: {_value(left_out)}\n"
@@ -121,19 +126,30 @@ def _fill(
         categorical=_value(categorical),
         left_out=note if left_out else "",
         files=tomli_w.dumps(files).strip(),
-        objectives=tomli_w.dumps(objectives).strip(),
+        objectives="\n".join(map(_objective_line, objectives, objectives.values())),
+        round_rows=min(max(rows // ROUNDS_PER_PASS, LEAST_ROUND_ROWS), MOST_ROUND_ROWS),
+        weight_decay=f"{PRIOR_ROWS / (rows * len(objectives)):.3g}",
     )
+
+
+def _objective_line(name: str, kind: str) -> str:
+    """At a probability of one half, a rare yes would never be predicted."""
+    line = tomli_w.dumps({name: kind}).strip()
+    balanced = '{ kind = "binary", threshold = "balanced" }'
+    return line.removesuffix('"binary"') + balanced if kind == "binary" else line
 
 
 def _value(names: Sequence[str]) -> str:
     return json.dumps(list(names), ensure_ascii=False)
 
 
-def _survey(files: Sequence[Path]) -> dict[str, _Column]:
-    columns: dict[str, _Column] = {}
+def _survey(files: Sequence[Path]) -> tuple[dict[str, _Column], int]:
+    """Return the columns, going by each file's first rows, and how many rows there are in all."""
+    columns, count = dict[str, _Column](), 0
     for file in files:
         sheet = open_sheet(file, [])
         rows = [cells for _, cells in itertools.islice(sheet.rows, SAMPLE_ROWS)]
+        count += len(rows) + sum(1 for _ in sheet.rows)
         for name, cells in zip(sheet.header, zip(*rows, strict=True), strict=False):
             if name.strip():
                 column = columns.setdefault(identity(name), _Column(tidy(name)))
@@ -143,7 +159,7 @@ def _survey(files: Sequence[Path]) -> dict[str, _Column]:
                 column.most_at_a_site = max(column.most_at_a_site, len(set(values)))
                 column.unique_at_each_site &= len(set(values)) == len(values)
                 column.values.update(values)
-    return columns
+    return columns, count
 
 
 def example(template: str) -> str:
@@ -154,4 +170,5 @@ def example(template: str) -> str:
         categorical=["cp"],
         files={"north": "north.csv", "south": "south.csv"},
         objectives={"disease": "binary", "thal": "multiclass", "ca": "regression"},
+        rows=1000,
     )

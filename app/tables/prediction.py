@@ -4,8 +4,9 @@ import csv
 import io
 import itertools
 import logging
+import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,9 +33,19 @@ Columns = dict[str, NDArray[Any]]
 
 @dataclass(frozen=True)
 class Predictor:
+    """A trained model with its task.
+
+    A personal `model` answers only for the objectives in `held`. For the others, `fallback` does,
+    which is the global model; without one, they get no column. `thresholds` covers every binary
+    objective.
+    """
+
     model: nn.Module
     task: Task
     decimal: str | None
+    thresholds: Mapping[str, float]
+    held: Collection[str]
+    fallback: nn.Module | None = None
 
     def predict(self, rows: Any) -> Columns:
         if isinstance(rows, str | os.PathLike):
@@ -108,14 +119,24 @@ class Predictor:
             )
         x = x.to(self.task.layout.parameters.dtype) if x.is_floating_point() else x
         outputs = [self.model(batch) for batch in x.split(BATCH_ROWS)]
+        lacking = self.fallback is not None and not set(self.task.specs) <= set(self.held)
+        shared = list(map(self.fallback, x.split(BATCH_ROWS))) if self.fallback and lacking else []
         columns: Columns = {}
         for spec in self.task.objectives:
-            if spec.kind in ROW_LOSSES:
-                whole = torch.cat([prediction_of(output, spec.name) for output in outputs])
-                columns |= _columns(spec, whole.double())
+            source = outputs if spec.name in self.held else shared
+            if spec.kind in ROW_LOSSES and source:
+                whole = torch.cat([prediction_of(output, spec.name) for output in source])
+                columns |= _columns(spec, whole.double(), self.thresholds.get(spec.name, 0.5))
         parts = list(map(_parts, outputs))
+        for part, other in zip(parts, map(_parts, shared), strict=False):
+            names = (f"predicted_{name}" for name in self.task.specs if name not in self.held)
+            part |= {name: other[name] for name in names if name in other}
         # Beside built-in objectives, only the user's other objectives get a column.
-        wanted = {f"predicted_{name}" for name in self.task.specs} if columns else parts[0]
+        wanted = (
+            {f"predicted_{s.name}" for s in self.task.objectives if s.kind not in ROW_LOSSES}
+            if columns
+            else parts[0]
+        )
         for name, first in parts[0].items():
             if (
                 name in wanted
@@ -157,12 +178,16 @@ def _parts(output: Any) -> dict[str, Tensor]:
     return {"predicted": output} if isinstance(output, Tensor) else {}
 
 
-def _columns(spec: ObjectiveSpec, output: Tensor) -> Iterator[tuple[str, NDArray[Any]]]:
+def _columns(
+    spec: ObjectiveSpec, output: Tensor, threshold: float
+) -> Iterator[tuple[str, NDArray[Any]]]:
     name = f"predicted_{spec.name}"
     if not spec.classes:
         yield name, (output.squeeze(-1) * spec.scale + spec.mean).numpy()
         return
     logits = torch.cat([torch.zeros_like(output), output], 1) if spec.kind == "binary" else output
-    yield name, np.array(spec.classes, object)[logits.argmax(1).numpy()]
+    yes = output[:, 0] > math.log(threshold / (1 - threshold))
+    chosen = yes.long() if spec.kind == "binary" else logits.argmax(1)
+    yield name, np.array(spec.classes, object)[chosen.numpy()]
     for label, chances in zip(spec.classes, logits.softmax(1).numpy().T, strict=True):
         yield f"probability_{spec.name}_{label}", chances

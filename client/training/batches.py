@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from fedpareto.core.seeds import generator
 from fedpareto.data.rows import Store
 
 from .lanes import Lane
@@ -21,13 +22,15 @@ class Piece:
     """Some of a step's rows, lane after lane.
 
     A row's loss counts `share` times or, where labels are missing or lanes are padded, by its
-    entry in `weights`, so that each lane's total is a mean over its own labelled rows.
+    entry in `weights`, so that each lane's total is a mean over its own labelled rows. `mask`
+    is the dropout of a built-in model, by lane, row and unit.
     """
 
     batch: Any
     shape: tuple[int, ...]
     share: float
     weights: dict[str, Tensor]
+    mask: Tensor | None
 
 
 class BatchLoader:
@@ -68,6 +71,12 @@ class BatchLoader:
             self._runs.append(runtime.resident(store, torch.from_numpy(index[:, start:stop])))
             start = stop
         self._shape = index.shape[:2]
+        # A step of size 0 only measures, so it drops nothing.
+        self._dropout = runtime.job.model.drops if recipe.lr else 0.0
+        self._streams = [
+            (generator(*lane.seed, "dropout"), lane.batches.shape[1])
+            for lane in (lanes if self._dropout else ())
+        ]
 
     def pieces(self, step: int) -> Iterator[Piece]:
         step %= self._shape[0]
@@ -81,4 +90,20 @@ class BatchLoader:
                 name: counted[step, :, start:stop] for name, counted in self._weights.items()
             }
             shape = (self._shape[1], stop - start)
-            yield Piece(self._runtime.to_device(batch), shape, 1 / self._width, weights)
+            yield Piece(
+                self._runtime.to_device(batch),
+                shape,
+                1 / self._width,
+                weights,
+                self._mask(start, stop),
+            )
+
+    def _mask(self, start: int, stop: int) -> Tensor | None:
+        """Each lane draws for its own rows from its own stream, so a stack changes no mask."""
+        if not self._dropout:
+            return None
+        draws = np.zeros((len(self._streams), stop - start, self._runtime.head_width), np.float32)
+        for lane_draws, (rng, size) in zip(draws, self._streams, strict=True):
+            rng.random(dtype=np.float32, out=lane_draws[: max(size - start, 0)])
+        kept = (draws >= self._dropout) * np.float32(1 / (1 - self._dropout))
+        return self._runtime.to_device(torch.from_numpy(kept))

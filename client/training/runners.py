@@ -20,12 +20,16 @@ Block = tuple[Tensor, Tensor, Tensor]
 def run_alone(runtime: ModelRuntime, lane: Lane) -> Block:
     recipe, segment = lane.recipe, runtime.layout.parameters
     replica = runtime.load(lane.parameters, lane.buffers, training=True)
+
+    def forward(piece: Piece, *arguments: Any) -> Any:
+        return replica.module(*arguments, **({} if piece.mask is None else {"mask": piece.mask[0]}))
+
     gradients = Differentiator(
         runtime,
         BatchLoader(runtime, [lane]),
         recipe.objectives,
         replica.parameters,
-        lambda _, *arguments: replica.module(*arguments),
+        forward,
         stacked=False,
     )
     vector = torch.zeros(segment.size, dtype=segment.dtype, device=runtime.device)
@@ -57,7 +61,7 @@ def run_stacked(runtime: ModelRuntime, lanes: Sequence[Lane]) -> Block:
     model = stacked_forward(module, named, tied=bool(runtime.layout.aliases))
 
     def forward(piece: Piece, x: Tensor, *rest: Any) -> Any:
-        return model(x.unflatten(0, piece.shape), *rest)
+        return model(x.unflatten(0, piece.shape), piece.mask, *rest)
 
     recipe = first.recipe
     gradients = Differentiator(

@@ -50,6 +50,7 @@ class ModelRuntime:
         self.piece_rows = max(128, PIECE_NUMBERS // self.input_size)
         self.convolutional = any(isinstance(m, nn.modules.conv._ConvNd) for m in model.modules())
         self.channels_last = self.convolutional
+        self.head_width = model.width if isinstance(model, MultiHead) else 0
         self._model = model
         self._local = threading.local()
         self._resident: dict[Store, Store] = {}

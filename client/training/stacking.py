@@ -14,23 +14,30 @@ from fedpareto.core.models import MultiHead
 def stacked_forward(
     module: nn.Module, parameters: dict[str, Tensor], *, tied: bool
 ) -> Callable[..., Any]:
-    """Return the forward function of the models whose stacked parameters are given."""
+    """Return forward(x, mask, *rest) of the models whose stacked parameters are given."""
     if isinstance(module, MultiHead) and module.is_dense:
-        return partial(_dense, list(parameters.values()), module.objectives)
+        silu = any(isinstance(layer, nn.SiLU) for layer in module.modules())
+        activation = nn.functional.silu if silu else torch.relu_
+        return partial(_dense, list(parameters.values()), module.objectives, activation)
 
-    def forward(x: Tensor, *rest: Any) -> Any:
-        def one_lane(weights: dict[str, Tensor], rows: Tensor) -> Any:
-            return functional_call(module, weights, (rows, *rest), tie_weights=tied)
+    def forward(x: Tensor, mask: Tensor | None, *rest: Any) -> Any:
+        def one_lane(weights: dict[str, Tensor], rows: Tensor, more: dict[str, Tensor]) -> Any:
+            return functional_call(module, weights, (rows, *rest), more, tie_weights=tied)
 
-        return torch.vmap(one_lane)(parameters, x)
+        return torch.vmap(one_lane)(parameters, x, {} if mask is None else {"mask": mask})
 
     return forward
 
 
 def _dense(
-    tensors: Sequence[Tensor], objectives: list[str], x: Tensor, only: Sequence[str] = ()
+    tensors: Sequence[Tensor],
+    objectives: list[str],
+    activation: Callable[[Tensor], Tensor],
+    x: Tensor,
+    mask: Tensor | None,
+    only: Sequence[str] = (),
 ) -> dict[str, Tensor]:
-    """The built-in linear and mlp models, at about half of vmap's cost.
+    """The built-in dense models, at about half of vmap's cost.
 
     Rows run along the last axis, so that a weight's gradient comes in the weight's own order.
     """
@@ -39,7 +46,9 @@ def _dense(
     heads = dict(zip(objectives, layers[depth:], strict=True))
     columns = x.flatten(2).mT
     for weight, bias in layers[:depth]:
-        columns = torch.baddbmm(bias.unsqueeze(2), weight, columns).relu_()
+        columns = activation(torch.baddbmm(bias.unsqueeze(2), weight, columns))
+    if mask is not None:
+        columns = columns * mask.mT
     return {
         name: torch.baddbmm(heads[name][1].unsqueeze(2), heads[name][0], columns).mT
         for name in only or objectives

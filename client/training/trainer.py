@@ -19,6 +19,8 @@ from .runtime import ModelRuntime
 
 STACK_BYTES = {"cpu": 8 * 2**20, "cuda": 512 * 2**20}
 """How much of parameters and inputs one stack holds. On a CPU, more only falls out of the cache."""
+SMALL_BATCH = 128
+"""Up to this size, padding the batches that `round_rows` gives costs less than another stack."""
 
 
 class Trainer:
@@ -93,7 +95,8 @@ class Trainer:
             return None
         width = lane.batches.shape[1]
         if paddable:
-            small = width <= self.runtime.job.local.batch_size
+            local = self.runtime.job.local
+            small = width <= max(local.batch_size, min(local.round_rows or 0, SMALL_BATCH))
             width = 0 if small else width.bit_length()
         return lane.recipe, width
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import nn
 
 from ..errors import UserError, blamed_on
+from ..offsets import constant_of
 from ..seeds import torch_seeded
 from ..settings.sections import Shared
 from ..task import Schema
@@ -25,7 +26,7 @@ def build_model(
     outputs = {spec.name: spec.outputs for spec in schema.objectives if spec.outputs}
     with torch_seeded(experiment.seed, "model"):
         if factory is None:
-            return _built_in(experiment, schema.input_shape, outputs)
+            return _with_shares(_built_in(experiment, schema.input_shape, outputs), schema)
         with blamed_on(f"model.factory, called as build({schema.input_shape}, {outputs}),"):
             model = factory(schema.input_shape, outputs)
     if not isinstance(model, nn.Module):
@@ -33,10 +34,23 @@ def build_model(
     return model
 
 
+def _with_shares(model: nn.Module, schema: Schema) -> nn.Module:
+    """Start each head at its classes' shares, where those were counted."""
+    for spec in schema.objectives:
+        if spec.shares and isinstance(model, MultiHead):
+            bias = model.get_parameter(model.bias_of(spec.name))
+            bias.data = bias.new_tensor(constant_of(spec, spec.shares[-spec.outputs :]))
+    return model
+
+
 def _built_in(experiment: Shared, shape: tuple[int, ...], outputs: dict[str, int]) -> nn.Module:
     name = experiment.model.name
     if name == "point":
         return Point(shape[0], off_centre=experiment.data.source == "fonseca-fleming")
+    if name == "tabular":
+        return MultiHead(
+            *trunks.dense(shape, experiment.model.hidden, nn.SiLU), outputs, dense=True
+        )
     if name in ("linear", "mlp"):
         return MultiHead(
             *trunks.dense(shape, experiment.model.hidden * (name == "mlp")), outputs, dense=True

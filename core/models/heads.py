@@ -8,7 +8,8 @@ from torch import Tensor, nn
 class MultiHead(nn.Module):
     """Heads are numbered in the objectives' order, since a name may be any text.
 
-    A `dense` trunk is nothing but linear layers, each followed by a ReLU.
+    A `dense` trunk is nothing but linear layers, each followed by one kind of activation.
+    In training, a `mask` from the caller drops some of the trunk's `width` outputs.
     """
 
     def __init__(
@@ -16,11 +17,18 @@ class MultiHead(nn.Module):
     ) -> None:
         super().__init__()
         self.trunk = trunk
+        self.width = width
         self.heads = nn.ModuleList(nn.Linear(width, size) for size in outputs.values())
         self.objectives = list(outputs)
         self.is_dense = dense
         self._by_name = dict(zip(outputs, self.heads, strict=True))
 
-    def forward(self, x: Tensor, only: Iterable[str] | None = None) -> dict[str, Tensor]:
-        features = self.trunk(x)
+    def bias_of(self, objective: str) -> str:
+        """Return the state_dict's name for the bias of an objective's head."""
+        return f"heads.{self.objectives.index(objective)}.bias"
+
+    def forward(
+        self, x: Tensor, only: Iterable[str] | None = None, mask: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        features = self.trunk(x) if mask is None else self.trunk(x) * mask
         return {name: self._by_name[name](features) for name in only or self._by_name}

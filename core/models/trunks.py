@@ -8,11 +8,13 @@ from torch import nn
 MIN_SIDE = 16
 
 
-def dense(shape: Sequence[int], hidden: Sequence[int]) -> tuple[nn.Module, int]:
+def dense(
+    shape: Sequence[int], hidden: Sequence[int], activation: type[nn.Module] = nn.ReLU
+) -> tuple[nn.Module, int]:
     layers: list[nn.Module] = [nn.Flatten()]
     width = math.prod(shape)
     for units in hidden:
-        layers += [nn.Linear(width, units), nn.ReLU()]
+        layers += [nn.Linear(width, units), activation()]
         width = units
     return nn.Sequential(*layers), width
 

@@ -1,16 +1,26 @@
 """What a client is told of an experiment."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from ..errors import UserError, listing, printable
 from ..settings import Experiment
 from ..settings.export import as_tables, flatten, portable, remove
 from ..settings.parts import strategy_of
-from ..settings.sections import Attack, Personal, Shared
+from ..settings.sections import Attack, Model, Personal, Shared
 
-CAPABILITIES = ("own-attack",)
-"""What this release's clients can do and the first release's cannot."""
+CAPABILITIES: dict[str, Callable[[Shared], object]] = {
+    "own-attack": lambda job: "attack.kind" in job.client_code,
+    "tabular": lambda job: job.model.is_tabular,
+    "dropout": lambda job: job.model.drops,
+    "round-rows": lambda job: job.local.round_rows,
+    "stable-split": lambda job: job.data.split == "stable",
+    "validation": lambda job: job.data.validation_fraction,
+    "offsets": lambda job: job.personal and job.personal.kind == "offsets",
+    "baselines": lambda job: job.baselines,
+    "thresholds": lambda job: any(table.threshold for table in job.objectives.values()),
+}
+"""What this release's clients can do and the first release's cannot, and which jobs need it."""
 NEEDS = "needs_a_newer_release"
 """The key that lists a job's capabilities. The first release refuses it, as it does any new key."""
 
@@ -34,6 +44,8 @@ class ClientJob(Shared):
         strategy, tables = strategy_of(experiment), as_tables(experiment, only_given=False)
         if experiment.data.files:
             tables["data"].setdefault("clients", list(experiment.data.files))
+        if experiment.model.drops == Model(name=experiment.model.name).drops:
+            remove(tables, "model.dropout")
         for key in _SERVERS_OWN:
             remove(tables, key)
         for objective in tables["objectives"].values():
@@ -67,13 +79,16 @@ class ClientJob(Shared):
     @property
     def capabilities(self) -> list[str]:
         """What a client must be able to do, beyond what the first release could."""
-        needed = {"own-attack": "attack.kind" in self.client_code}
-        return [name for name in CAPABILITIES if needed[name]]
+        return [name for name, needed in CAPABILITIES.items() if needed(self)]
+
+    @property
+    def offsets(self) -> bool:
+        return self.personal is not None and self.personal.kind == "offsets"
 
     @property
     def ditto_lambdas(self) -> tuple[float, ...]:
-        """The values of Ditto's lambda to choose among; none without personal models."""
-        if self.personal is None:
+        """The values of Ditto's lambda to choose among; none without Ditto's models."""
+        if self.personal is None or self.offsets:
             return ()
         chosen = self.personal.lambda_
         return tuple(self.personal.candidates) if chosen == "auto" else (chosen,)

@@ -2,9 +2,11 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, FiniteFloat
 from torch import Tensor
 
+from ..gains import Gain
+from ..offsets import Prior, ResidualSums
 from ..record import Record
 from ..scores import Score
 from ..task import ColumnSummary, Schema, Size, Task
@@ -12,8 +14,8 @@ from .work import LocalWork, TaskSpecific
 
 PROTOCOL = 1
 
-Which = Literal["global", "personal"]
-Split = Literal["train", "test"]
+Which = Literal["global", "personal", "constant", "alone"]
+Split = Literal["train", "validation", "test"]
 Scores = dict[Which, dict[str, dict[Split, Score]]]
 Vector = Annotated[Tensor, Field(exclude=True)]
 """A tensor that travels as raw bytes beside the message's JSON."""
@@ -39,6 +41,24 @@ class Description(Reply):
     name: str
     known: Schema | None = None
     columns: dict[str, ColumnSummary] = Field(default_factory=dict)
+
+
+class Count(Request):
+    """The tabular model's second opening exchange: how are the values spread, at this scaling?"""
+
+    settings: dict[str, Any]
+    agreed: Schema
+
+
+class Counts(Reply):
+    """A histogram for each number that has over two values, and each label's rows by class.
+
+    `gaps` names the numbers that some training row lacks.
+    """
+
+    histograms: dict[str, list[Size]]
+    gaps: list[str]
+    classes: dict[str, list[Size]]
 
 
 class Join(Request):
@@ -67,11 +87,12 @@ class AboutModel(Request):
     """A request that carries the global model.
 
     `accepted` is the last round whose reply the server used from this client, and so names the
-    personal model to go on from.
+    personal model to go on from. `keep` names older rounds that the run may still go back to.
     """
 
     round: int
     accepted: int
+    keep: Annotated[list[int], Field(max_length=4)] = Field(default_factory=list)
     parameters: Vector
     buffers: Vector
 
@@ -116,18 +137,44 @@ class Losses(Reply):
     losses: dict[str, float]
 
 
+class SumResiduals(AboutModel):
+    """At the end of a run: how far is this model off, on the whole, at this client?"""
+
+
+class Residuals(Reply):
+    sums: dict[str, ResidualSums]
+
+
+class Closing(Record):
+    """What the clients' residuals came to, by objective.
+
+    `constants` are the outputs of the constant baseline, and `priors` shrink the offsets.
+    """
+
+    constants: dict[str, list[FiniteFloat]] = Field(default_factory=dict)
+    priors: dict[str, Prior] = Field(default_factory=dict)
+
+
 class Evaluate(AboutModel):
-    """Score the global model and the personal one."""
+    """Score the global model and the personal one. A `closing` one adds offsets and baselines."""
+
+    closing: Closing | None = None
 
 
 class Evaluation(Reply):
-    """Scores by model, objective and split."""
+    """Scores by model, objective and split, and by objective the gain over training alone."""
 
     scores: Scores
+    gains: dict[str, Gain] = Field(default_factory=dict)
 
 
 class Finish(AboutModel):
-    """Closes a run: keep this model."""
+    """Closes a run: keep this model, with the thresholds that were found for each model."""
+
+    closing: Closing | None = None
+    thresholds: dict[Which, dict[str, Annotated[float, Field(gt=0, lt=1)]]] = Field(
+        default_factory=dict
+    )
 
 
 class Finished(Reply):
@@ -136,10 +183,12 @@ class Finished(Reply):
 
 REPLY_TO: dict[type[Request], type[Reply]] = {
     Describe: Description,
+    Count: Counts,
     Join: Joined,
     Train: Update,
     Combine: Combination,
     Probe: Losses,
+    SumResiduals: Residuals,
     Evaluate: Evaluation,
     Finish: Finished,
 }

@@ -16,6 +16,7 @@ class LocalWork(Record):
         returns: Each objective's summed gradients, the change of the model, or only the losses.
         exact_losses: Report the losses over all rows, and not those of the first batch.
         personal: Also take Ditto's steps on the personal model.
+        batch_size: This client's, where it is above the job's.
         sketch: Keep the updates, and send this many numbers of each.
         task_specific: For a sketch, flags the parameter tensors that only one objective reaches.
     """
@@ -26,5 +27,6 @@ class LocalWork(Record):
     full_batch: bool = False
     exact_losses: bool = False
     personal: bool = False
+    batch_size: Annotated[int, Field(ge=0)] = 0
     sketch: int = 0
     task_specific: TaskSpecific = []

@@ -11,6 +11,7 @@ def conflicts(experiment: Settings, objectives: Sequence[str] | None = None) -> 
     """Yield a sentence for each conflict. Some show only once the data's objectives are known."""
     yield from _clients(experiment)
     yield from _objectives(experiment)
+    yield from _judging(experiment)
     if experiment.data.is_table:
         yield from _table(experiment)
     if objectives:
@@ -68,6 +69,26 @@ def _objectives(experiment: Settings) -> Iterator[str]:
     synthetic = data.source in ("fonseca-fleming", "point-estimation")
     if experiment.model.factory is None and synthetic != (experiment.model.name == "point"):
         yield f"Model {experiment.model.name} does not fit source {data.source}."
+
+
+def _judging(experiment: Settings) -> Iterator[str]:
+    data, personal = experiment.data, strategy_of(experiment).personal
+    if experiment.model.is_tabular and not (data.is_table and data.standardize):
+        yield "Model tabular needs a table as its source, with data.standardize on."
+    if personal and personal.kind == "offsets":
+        if experiment.model.factory is not None or experiment.model.name == "point":
+            yield 'personal.kind = "offsets" shifts the heads of a built-in model; use "ditto".'
+        if data.source == "python":
+            yield 'personal.kind = "offsets" cannot see the labels of your datasets; use "ditto".'
+    if experiment.baselines and (
+        data.source in ("python", "celeba") or experiment.model.name == "point"
+    ):
+        yield f"baselines need rows of numbers with labels, which source {data.source} lacks."
+    chooses = experiment.keep == "best" or experiment.patience
+    if chooses and not data.validation_fraction and data.source != "python":
+        yield 'keep = "best" and patience go by validation rows. Set data.validation_fraction.'
+    if data.is_table and data.test_fraction + data.validation_fraction >= 1:
+        yield "data.test_fraction and data.validation_fraction leave no rows for training."
 
 
 def _table(experiment: Settings) -> Iterator[str]:

@@ -28,14 +28,15 @@ def filled_in(experiment: Experiment) -> dict[str, Any]:
     strategy = strategy_of(experiment)
     for part in strategy.with_members():
         settings["strategy"] |= part.derived()
+    settings["model"].setdefault("dropout", experiment.model.drops)
     if not experiment.data.files and experiment.client_count:
         settings["data"].setdefault("clients", experiment.client_count)
-    if strategy.personal and "personal.lambda" not in strategy.ignores.split():
+    if strategy.personal and strategy.trains_global_model:
         settings["personal"] = as_tables(strategy.personal, only_given=False)
     for key in unused_keys(experiment):
         remove(settings, key)
     for key, value in flatten(settings).items():
-        if value == {}:
+        if value == {} or (key, value) == ("baselines", []):
             remove(settings, key)
     return settings
 

@@ -23,8 +23,9 @@ def unused_keys(experiment: Settings) -> dict[str, str]:
     only_if(not natural, "data.sizes data.min_rows", cause)
     only_if(natural or "partition" not in reads, "data.test_fraction", cause)
 
-    only_if(model.factory is None, "model.name model.hidden", "a model factory")
-    only_if(model.name == "mlp", "model.hidden", f"model {model.name}")
+    only_if(model.factory is None, "model.name model.hidden model.dropout", "a model factory")
+    only_if(model.name in ("mlp", "tabular"), "model.hidden", f"model {model.name}")
+    only_if(model.name not in ("linear", "point"), "model.dropout", f"model {model.name}")
 
     parts, members = strategy.with_members(), strategy.members()
     for part in parts:
@@ -33,6 +34,8 @@ def unused_keys(experiment: Settings) -> dict[str, str]:
     for kind in experiment.strategy.kinds:
         for key in registry.fields_of(kind):
             only_if(key in read, f"strategy.{key}", members.get(kind, strategy).label)
+    offsets = experiment.personal is not None and experiment.personal.kind == "offsets"
+    only_if(not offsets, "personal.lambda personal.candidates", "offsets")
     chooses = experiment.personal is not None and experiment.personal.lambda_ == "auto"
     only_if(chooses, "personal.candidates", "a fixed lambda")
     only_if(experiment.clients_per_round is not None, "sampling", "all clients in every round")

@@ -106,6 +106,8 @@ class Data(Section):
     categorical: list[str] = []
     group: str | None = None
     test_fraction: Share = 0.3
+    validation_fraction: Share = 0.0
+    split: Literal["random", "stable"] = "random"
     standardize: bool = True
     decimal: Literal[".", ","] | None = None
 
@@ -126,25 +128,41 @@ class ObjectiveSettings(Section):
     kind: Literal["binary", "multiclass", "regression"] | None = None
     column: str | None = None
     clients: list[Name] | None = None
+    threshold: Annotated[float, Field(gt=0, lt=1)] | Literal["balanced"] | None = None
     factory: Code = None
 
     @model_validator(mode="after")
     def _one_definition(self) -> "ObjectiveSettings":
         if (self.kind is None) == (self.factory is None):
             raise ValueError("it needs either a kind or a factory")
+        if self.threshold is not None and self.kind != "binary":
+            raise ValueError("it has a threshold, which only a binary objective takes")
         return self
 
 
 class Model(Section):
-    name: Literal["linear", "mlp", "lenet", "cnn", "resnet18", "point"] = "mlp"
+    name: Literal["linear", "mlp", "tabular", "lenet", "cnn", "resnet18", "point"] = "mlp"
     hidden: list[Count] = [64]
+    dropout: Share | None = None
     factory: Code = None
+
+    @property
+    def is_tabular(self) -> bool:
+        return self.name == "tabular" and self.factory is None
+
+    @property
+    def drops(self) -> float:
+        """The share of the last hidden layer that a built-in model drops in training."""
+        if self.factory is not None or self.name in ("linear", "point"):
+            return 0.0
+        return 0.5 * self.is_tabular if self.dropout is None else self.dropout
 
 
 class Local(Section):
     steps: Count = 10
     lr: Positive = 0.1
     batch_size: Count = 64
+    round_rows: Count | None = None
     weight_decay: NotNegative = 0.0
     stack: bool = True
 
@@ -155,6 +173,7 @@ class Strategy(OpenSection):
 
 
 class Personal(Section):
+    kind: Literal["ditto", "offsets"] = "ditto"
     lambda_: NotNegative | Literal["auto"] = Field(DEFAULT_LAMBDA, alias="lambda")
     candidates: Annotated[list[NotNegative], Field(min_length=1)] = [0.0, 0.1, 1.0, 2.0]
 
@@ -172,6 +191,7 @@ class Shared(Section):
     seed: Annotated[int, Field(ge=0)] = 0
     evaluate_every: Count = 10
     device: Annotated[str, AfterValidator(_device)] = "auto"
+    baselines: list[Literal["constant", "alone"]] = []
 
     data: Data = Data()
     objectives: dict[str, ObjectiveSettings] = Field(default_factory=dict)
@@ -219,6 +239,8 @@ class Settings(Shared):
     min_clients: Count | None = None
     start_from: str | None = None
     stop_below: Positive | None = None
+    keep: Literal["last", "best"] = "last"
+    patience: Count | None = None
     tensorboard: bool = False
     base_dir: str = "."
     strategy: Annotated[pydantic.SerializeAsAny[Strategy], BeforeValidator(Strategy.parse)] = Field(

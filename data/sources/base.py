@@ -9,7 +9,7 @@ from typing import Any
 
 from fedpareto.core.errors import UserError, listing
 from fedpareto.core.protocol.job import ClientJob
-from fedpareto.core.protocol.messages import Description
+from fedpareto.core.protocol.messages import Counts, Description
 from fedpareto.core.seeds import generator
 from fedpareto.core.settings.sections import Settings
 from fedpareto.core.task import Schema
@@ -54,6 +54,9 @@ class Source(ABC):
     @abstractmethod
     def load(self, name: str, schema: Schema) -> ClientData:
         """Return a client's rows in the agreed form."""
+
+    def count(self, name: str, schema: Schema) -> Counts:
+        raise UserError(f"Source {self.job.data.source} has no columns to count.")
 
     def load_corrupt(self, name: str, schema: Schema) -> ClientData:
         """Return the rows of an attacker that corrupts its own data."""

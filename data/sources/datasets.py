@@ -15,7 +15,7 @@ from .base import Access, FixedSchema
 
 
 class OwnDatasets(FixedSchema):
-    """`factory(name)` gives a client's training set, or a pair of it and its test set."""
+    """`factory(name)` gives a client's train, (train, test), or (train, validation, test)."""
 
     def __init__(self, job: ClientJob, access: Access) -> None:
         super().__init__(job, access)
@@ -44,15 +44,23 @@ class OwnDatasets(FixedSchema):
                 blamed_on(f"data.factory({name!r})", DataError),
             ):
                 made = self.access.factory(name)
-            train, test = made if isinstance(made, tuple | list) and len(made) == 2 else (made, ())
-            self._made[name] = ClientData(_rows(name, train), _rows(name, test))
+            sets = made if _are_datasets(made) else (made, ())
+            train, *validation, test = (_rows(name, dataset) for dataset in sets)
+            self._made[name] = ClientData(train, test, validation=next(iter(validation), None))
         return self._made[name]
+
+
+def _are_datasets(made: Any) -> bool:
+    """Tell two or three data sets from one that is a list of three items."""
+    if not isinstance(made, tuple | list) or len(made) not in (2, 3):
+        return False
+    return len(made) == 2 or isinstance(made[0], torch.utils.data.Dataset | list)
 
 
 def _rows(name: str, dataset: Any) -> Rows:
     if not isinstance(dataset, Sized) or not hasattr(dataset, "__getitem__"):
         raise DataError(
             f"The data of {name} is a {type(dataset).__name__}. It should be a torch Dataset with "
-            "a length, or a pair (train, test) of them."
+            "a length, or (train, test) or (train, validation, test) of them."
         )
     return whole(FromDataset(dataset), len(dataset))

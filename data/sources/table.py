@@ -7,7 +7,7 @@ import numpy as np
 from fedpareto.core.errors import DataError, suggest
 from fedpareto.core.labels import identity, rank
 from fedpareto.core.protocol.job import ClientJob
-from fedpareto.core.protocol.messages import Description
+from fedpareto.core.protocol.messages import Counts, Description
 from fedpareto.core.task import Schema
 
 from ..rows import ClientData
@@ -24,6 +24,9 @@ class OwnTables(Source):
 
     def describe(self, name: str) -> Description:
         return Description(name=name, columns=self.site(name).summaries())
+
+    def count(self, name: str, schema: Schema) -> Counts:
+        return self.site(name).counts(schema)
 
     def load(self, name: str, schema: Schema) -> ClientData:
         data = self.site(name).encode(schema)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from fedpareto.core.ramps import CUT, ramps
 from fedpareto.core.task import Feature, ObjectiveSpec
 
 from ..rows import Index
@@ -23,7 +24,10 @@ def encode_features(
     for feature in features:
         if feature.categories is None:
             values = np.nan_to_num(table.numbers[feature.name], nan=feature.fill)
-            x[at] = (values - feature.offset) / feature.scale if feature.used else 0
+            z = (values - feature.offset) / feature.scale * feature.used
+            x[at] = z.clip(-CUT, CUT) if feature.cut else z
+            x[at + 1 : at + 1 + feature.flag] = ~table.known(feature.name)
+            x[at + 1 + feature.flag : at + feature.width] = ramps(z, feature.knots)
         else:
             codes = table.words[feature.name].recoded(feature.categories)
             rows = np.flatnonzero(codes >= 0)

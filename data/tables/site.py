@@ -10,15 +10,16 @@ import numpy as np
 from fedpareto.core.errors import DataError
 from fedpareto.core.labels import identity, rank
 from fedpareto.core.protocol.job import ClientJob
-from fedpareto.core.seeds import derive, generator
+from fedpareto.core.protocol.messages import Counts
+from fedpareto.core.ramps import histogram
 from fedpareto.core.settings.sections import Shared
 from fedpareto.core.task import ColumnSummary, Moments, Schema
 
-from ..partitions import split
 from ..rows import ClientData, Index, Rows, labelled_store
 from .columns import Table, read_columns
 from .encoding import encode_features, encode_labels
 from .sheets import Sheet
+from .splitting import split_table
 
 FEW_CATEGORIES, MOST_CATEGORIES = 20, 1000
 
@@ -58,26 +59,39 @@ def _near_misses(sheet: Sheet, table: Table, job: ClientJob) -> Iterator[str]:
 
 
 class SiteTable:
+    """One site's table in one run."""
+
     def __init__(self, job: ClientJob, name: str, table: Table) -> None:
         self.table = table
+        self.train, self.validation, self.test = split_table(job, name, table)
         self._job = job
         self._data = data = job.data
-        if data.group is None:
-            self._people = np.arange(len(table))
-            rng = generator(job.seed, "split", name)
-            self.train, self.test = split(len(table), data.test_fraction, rng)
-            return
-        # The side depends on the group's value alone, so a patient seen at two sites has one side.
-        groups = table.words[data.group]
-        self._people = groups.codes
-        draws = [derive(job.seed, "split", identity(group)) / 2**63 for group in groups.spellings]
-        is_test = (np.array(draws) < data.test_fraction)[groups.codes]
-        self.train, self.test = np.flatnonzero(~is_test), np.flatnonzero(is_test)
+        self._people = (
+            np.arange(len(table)) if data.group is None else table.words[data.group].codes
+        )
 
     def summaries(self) -> dict[str, ColumnSummary]:
         """Summarise the training rows, except what covers fewer than `min_count` people."""
         columns = [*self._data.features, *label_columns(self._job).values()]
         return {column: self._summary(column) for column in columns if column in self.table}
+
+    def counts(self, schema: Schema) -> Counts:
+        """Count the training rows by value and by class, at the agreed scaling."""
+        found = Counts(histograms={}, gaps=[], classes={})
+        for feature in schema.features or ():
+            if feature.categories is None:
+                rows = self.train[self.table.known(feature.name)[self.train]]
+                z = (self.table.numbers[feature.name][rows] - feature.offset) / feature.scale
+                found.gaps.extend([feature.name] * (len(rows) < len(self.train)))
+                if self._enough(rows) and ((z > z.min()) & (z < z.max())).any():
+                    least = self._data.min_count
+                    found.histograms[feature.name] = histogram(z, self._people[rows], least)
+        for name, column in label_columns(self._job).items():
+            labels = encode_labels(self.table, column, spec := schema.specs[name])[self.train]
+            if spec.classes and self._enough(self.train[known := ~np.isnan(labels)]):
+                counts = np.bincount(labels[known].astype(int), minlength=len(spec.classes))
+                found.classes[name] = counts.tolist()
+        return found
 
     def is_identifier(self, column: str) -> bool:
         """Tell a column that names people from one that sorts them into categories."""
@@ -105,11 +119,12 @@ class SiteTable:
             labels[name] = values = encode_labels(self.table, column, schema.specs[name])
             if (np.isnan(values) & self.table.known(column)).any():
                 warnings.append(f"{name} has classes too rare to share; their rows are left out.")
-            for side in (self.train, self.test):
+            for side in (self.train, self.validation, self.test):
                 if not self._enough(side[~np.isnan(values[side])]):
                     values[side] = np.nan
         store = labelled_store(x, labels)
-        return ClientData(Rows(store, self.train), Rows(store, self.test), warnings)
+        train, validation, test = (Rows(store, s) for s in (self.train, self.validation, self.test))
+        return ClientData(train, test, warnings, validation)
 
     def _enough(self, rows: Index) -> bool:
         people = len(rows) if self._data.group is None else len(np.unique(self._people[rows]))

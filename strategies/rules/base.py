@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 
@@ -88,7 +88,10 @@ class Rule(Part):
         weights[taking_part], state = self.weights(scaled, losses, state, context)
         if not np.isfinite(weights).all():
             raise UserError(f"strategy.rule gave weights that are not finite, for losses {losses}.")
-        return Weighting(weights, weights * scales, state)
+        return Weighting(weights, self._coefficients(weights * scales), state)
+
+    def _coefficients(self, scaled: Floats) -> Floats:
+        return scaled
 
     def _moves_shared(self, jacobian: Jacobian) -> Any:
         return True
@@ -97,11 +100,14 @@ class Rule(Part):
 class ByLength(Rule):
     """A rule that goes by the updates' lengths. The others aim at the losses as they are."""
 
-    normalize: bool = False
+    normalize: bool | Literal["convex"] = False
 
     @property
     def normalizes(self) -> bool:
         return bool(self.normalize)
+
+    def _coefficients(self, scaled: Floats) -> Floats:
+        return shares(scaled) if self.normalize == "convex" else scaled
 
     def _moves_shared(self, jacobian: Jacobian) -> Any:
         """An objective that moves only its own head must not hold the shared parameters still."""

@@ -12,7 +12,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from fedpareto.core.callback import numbers_in
-from fedpareto.core.errors import NoQuorum
+from fedpareto.core.errors import NoQuorum, UserError
 from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.export import changed, given
 
@@ -38,6 +38,11 @@ class FlowerStrategy(Strategy):
 
     def __init__(self, experiment: Experiment) -> None:
         self.experiment = changed(experiment, strategy={"name": self.name})
+        if experiment.keep == "best" or experiment.patience:
+            raise UserError(
+                'Flower\'s loop plays every round and keeps the last. For keep = "best" and '
+                "patience, use fedpareto.server.server_app."
+            )
 
     def start(
         self,
@@ -51,7 +56,12 @@ class FlowerStrategy(Strategy):
         self.experiment, self._state = changed(self.experiment, rounds=num_rounds), None
         result = super().start(grid, initial_arrays, num_rounds, *args, **kwargs)
         if self._state is not None:
-            self._rounds.finish(self._take(result.arrays or initial_arrays))
+            final = self._take(result.arrays or initial_arrays)
+            closing, results = self._rounds.close(final, evaluate=False)
+            self._rounds.finish(final, closing, results)
+            if results:
+                figures = MetricRecord(dict(numbers_in(results.summary)))
+                result.evaluate_metrics_clientapp[num_rounds] = figures
         return result
 
     def configure_train(
@@ -89,7 +99,11 @@ class FlowerStrategy(Strategy):
     ) -> MetricRecord | None:
         if self._state is None or self._evaluation is None:
             return None
-        results = self._rounds.aggregate_evaluate(self._state, self._evaluation, replies)
+        try:
+            results = self._rounds.aggregate_evaluate(self._state, self._evaluation, replies)
+        except NoQuorum as error:
+            self._rounds.federation.warnings.add(f"Round {server_round} has no figures: {error}")
+            return None
         return MetricRecord(dict(numbers_in(results.summary)))
 
     def summary(self) -> None:

@@ -11,6 +11,7 @@ from fedpareto.core.names import valid_name
 from fedpareto.core.protocol import messages
 from fedpareto.core.protocol.encoding import BadMessage
 from fedpareto.core.protocol.messages import Reply, Request
+from fedpareto.core.ramps import BINS
 from fedpareto.core.scores import Score
 from fedpareto.core.task import ObjectiveSpec
 
@@ -25,6 +26,10 @@ def check(name: str, request: Request, reply: Reply, setup: RunSetup | None) -> 
     """Raise BadMessage unless the reply is a proper answer. An empty `name` is not yet known."""
     if isinstance(reply, messages.Description | messages.Joined):
         _check_name(name, reply.name)
+    if isinstance(reply, messages.Counts) and isinstance(request, messages.Count):
+        sizes = {name: len(spec.classes) for name, spec in request.agreed.specs.items()}
+        _require(all(len(counts) == BINS for counts in reply.histograms.values()), "histograms")
+        _require(all(sizes.get(s) == len(counts) for s, counts in reply.classes.items()), "classes")
     if setup is None:
         return
     layout = setup.task.layout
@@ -50,7 +55,13 @@ def check(name: str, request: Request, reply: Reply, setup: RunSetup | None) -> 
         _check_finite([*reply.losses.values(), reply.chosen_lambda or 0])
     if isinstance(reply, messages.Combination):
         _check_vector(reply.update, (layout.parameters.size,), layout.parameters.dtype)
+    if isinstance(reply, messages.Residuals):
+        _require(reply.sums.keys() <= setup.clients[name].labelled.keys(), "objectives")
+        for objective, sums in reply.sums.items():
+            lengths = set(map(len, (sums.means, sums.statistics, sums.curvatures)))
+            _require(lengths == {setup.task.specs[objective].outputs}, "sums")
     if isinstance(reply, messages.Evaluation):
+        _require(reply.gains.keys() <= setup.clients[name].labelled.keys(), "objectives")
         for by_objective in reply.scores.values():
             _require(by_objective.keys() <= setup.clients[name].labelled.keys(), "objectives")
             for objective, by_split in by_objective.items():
@@ -82,7 +93,12 @@ def _check_score(score: Score, spec: ObjectiveSpec) -> None:
     _require(all(h <= n for h, n in zip(score.hits, score.totals, strict=True)), "class counts")
     _require(not spec.classes or sum(score.totals) == score.rows, "class counts")
     _require("loss" in score.means and all(map(str.isprintable, score.means)), "metrics")
-    _check_finite(score.means.values())
+    _require(
+        not score.confusion
+        or list(map(len, score.confusion)) == [len(spec.classes)] * len(spec.classes),
+        "class counts",
+    )
+    _check_finite([*score.means.values(), *(score.labels or ())])
 
 
 def _check_finite(values: Iterable[float]) -> None:

@@ -1,36 +1,79 @@
 """The clients' scores, gathered into the figures of a summary."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from fedpareto.core.curves import balanced_bin, chance_at, curves, decided_at
+from fedpareto.core.gains import HEADLINE, Gain, over_sites
 from fedpareto.core.protocol.messages import Evaluation, Split, Which
-from fedpareto.core.scores import Score, metrics, summarise
-from fedpareto.core.task import Task
+from fedpareto.core.scores import Score, metrics, pool, summarise
+from fedpareto.core.task import ObjectiveSpec, Task
+
+BySplit = dict[Split, dict[str, Score]]
+"""One model's scores on one objective, by split and then by client."""
 
 
 @dataclass(frozen=True)
 class Results:
-    """Both are nested by model, objective, split and metric; `by_client` by name first."""
+    """One evaluation.
 
-    summary: dict[str, Any]
-    by_client: dict[str, Any]
+    `summary` is nested by model, objective, split and metric, and `by_client` by name first. For
+    tables, `curves` is nested by model and objective, and covers the test rows if there are any.
+    """
+
+    summary: dict[str, Any] = field(default_factory=dict)
+    by_client: dict[str, Any] = field(default_factory=dict)
+    curves: dict[str, Any] = field(default_factory=dict)
 
 
 def collect(task: Task, replies: Iterable[tuple[str, Evaluation]]) -> Results:
-    scores: dict[tuple[Which, str, Split], list[Score]] = {}
-    by_client: dict[str, Any] = {}
+    results, scores = Results(), dict[tuple[Which, str], BySplit]()
+    gains: dict[str, dict[str, Gain]] = {}
     for name, reply in replies:
-        by_client[name] = {}
+        results.by_client[name] = {}
         for which, by_objective in reply.scores.items():
             for objective, by_split in by_objective.items():
-                figures_by_split = by_client[name].setdefault(which, {})[objective] = {}
                 for split, score in by_split.items():
-                    scores.setdefault((which, objective, split), []).append(score)
-                    figures_by_split[split] = metrics(score, task.specs[objective])
+                    scores.setdefault((which, objective), {}).setdefault(split, {})[name] = score
+        for objective, gain in reply.gains.items():
+            gains.setdefault(objective, {})[name] = gain
     order = list(task.specs)
-    summary: dict[str, Any] = {}
-    for which, objective, split in sorted(scores, key=lambda key: (key[0], order.index(key[1]))):
-        figures = summarise(scores[which, objective, split], task.specs[objective])
-        summary.setdefault(which, {}).setdefault(objective, {})[split] = figures
-    return Results(summary, by_client)
+    for which, objective in sorted(scores, key=lambda key: (key[0], order.index(key[1]))):
+        _add(
+            results,
+            which,
+            task.specs[objective],
+            scores[which, objective],
+            task.features is not None,
+        )
+    for objective in filter(gains.__contains__, order):
+        results.summary.setdefault("gains", {})[objective] = {
+            "metric": HEADLINE[task.specs[objective].kind],
+            "overall": over_sites(list(gains[objective].values())).figures(),
+            "sites": {name: gain.figures() for name, gain in gains[objective].items()},
+        }
+    return results
+
+
+def _add(results: Results, which: Which, spec: ObjectiveSpec, scores: BySplit, table: bool) -> None:
+    if spec.balanced and "train" in scores:
+        place = balanced_bin(pool(list(scores["train"].values())))
+        thresholds = results.summary.setdefault("thresholds", {}).setdefault(which, {})
+        thresholds[spec.name] = float(chance_at(place))
+        scores = {
+            split: {name: decided_at(score, place) for name, score in by_client.items()}
+            for split, by_client in scores.items()
+        }
+    trained = which in ("global", "personal")
+    top = results.summary if trained else results.summary.setdefault("baselines", {})
+    for split, by_client in scores.items():
+        figures = summarise(list(by_client.values()), spec)
+        top.setdefault(which, {}).setdefault(spec.name, {})[split] = figures
+        for name, score in by_client.items():
+            by_objective = results.by_client[name].setdefault(which, {})
+            by_objective.setdefault(spec.name, {})[split] = metrics(score, spec)
+    if table and spec.kind in HEADLINE:
+        shown: Split = "test" if "test" in scores else next(iter(scores))
+        pooled = curves(pool(list(scores[shown].values())), spec)
+        results.curves.setdefault(which, {})[spec.name] = {"split": shown, **pooled}

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from flwr.app import Message
@@ -46,6 +46,8 @@ class Federation:
         self.experiment = experiment
         self.warnings = warnings or warnings_of(grid)
         self.received_bytes = 0
+        self.retained: Sequence[ServerState] = ()
+        """Other states that the run may go back to, so that clients keep their models of them."""
         self._grid = grid
         self._registry = ClientRegistry(experiment, grid, run, self.warnings)
         self.setup = setup or self._registry.open(initial)
@@ -86,6 +88,7 @@ class Federation:
             "run": self.run,
             "round": state.round,
             "accepted": state.accepted.get(client, 0),
+            "keep": [other.accepted[client] for other in self.retained if client in other.accepted],
             **model,
         }
 

@@ -86,7 +86,7 @@ class GridCohort(Cohort):
         )
         return self.outcome
 
-    def combine(self, coefficients: Mapping[str, float], head_rate: float) -> Tensor:
+    def combine(self, coefficients: Mapping[str, tuple[float, float]]) -> Tensor:
         assert self._sketched is not None
         totals = dict.fromkeys(coefficients, 0.0)
         for name, losses in self.losses.items():
@@ -98,8 +98,8 @@ class GridCohort(Cohort):
             requests[name] = Combine(
                 run=self._federation.run,
                 round=self._state.round,
-                shared=[coefficients[objective] * part for objective, part in parts.items()],
-                own=[head_rate * part for part in parts.values()],
+                shared=[coefficients[objective][0] * part for objective, part in parts.items()],
+                own=[coefficients[objective][1] * part for objective, part in parts.items()],
                 task_specific=self._sketched[0].task_specific,
             )
         direction = torch.zeros_like(self._state.parameters, dtype=torch.float64)
@@ -146,12 +146,13 @@ class GridCohort(Cohort):
 
     def _prepare(self, work: LocalWork) -> Exchange:
         federation, fields = self._federation, {**dict(work), "participants": len(self._names)}
-        return federation.prepare(
-            {
-                name: Train(**federation.about_model(self._state, name), **fields)
-                for name in self._names
-            }
-        )
+        rows = {name: self.setup.clients[name].rows for name in self._names}
+        share = (federation.experiment.local.round_rows or 0) / max(sum(rows.values()), 1)
+        requests = {}
+        for name in self._names:
+            fields["batch_size"] = 0 if work.full_batch else round(share * rows[name])
+            requests[name] = Train(**federation.about_model(self._state, name), **fields)
+        return federation.prepare(requests)
 
     def _updates(self, work: LocalWork) -> Iterator[tuple[str, Update]]:
         """Sketches are small and kept, so that a round which lost a client trains nobody again."""

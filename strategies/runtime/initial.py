@@ -32,6 +32,7 @@ def draw_up(experiment: Experiment, schema: Schema, given: Mapping[str, Tensor] 
         if _outline(earlier) != _outline(schema):
             raise UserError(f"{origin} not have this experiment's features and objectives.")
         schema = earlier if schema.features else schema
+    schema = _with_thresholds(experiment, schema)
     factory = resolve("model.factory", experiment.model.factory, Path(experiment.base_dir))
     model = build_model(experiment, schema, factory)
     layout = Layout.of(model)
@@ -42,6 +43,17 @@ def draw_up(experiment: Experiment, schema: Schema, given: Mapping[str, Tensor] 
     return RunSetup(Task(**dict(schema), layout=layout), initial)
 
 
+def _with_thresholds(experiment: Experiment, schema: Schema) -> Schema:
+    objectives = []
+    for spec in schema.objectives:
+        chosen = table.threshold if (table := experiment.objectives.get(spec.name)) else None
+        balanced = chosen == "balanced"
+        threshold = 0.5 if balanced else chosen or 0.5
+        objectives.append(spec.model_copy(update={"threshold": threshold, "balanced": balanced}))
+    return Schema(input_shape=schema.input_shape, objectives=objectives, features=schema.features)
+
+
 def _outline(schema: Schema) -> object:
     features = [(feature.name, feature.categories is None) for feature in schema.features or ()]
-    return features, [(spec.name, spec.kind) for spec in schema.objectives]
+    ramps = any(feature.cut for feature in schema.features or ())
+    return features, ramps, [(spec.name, spec.kind) for spec in schema.objectives]

@@ -21,7 +21,7 @@ from .costs import largest_message
 from .exchange import Exchange, ReplyT
 from .initial import draw_up
 from .roles import assign, choose_corrupt
-from .schema import agree
+from .schema import agree, with_ramps
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +65,15 @@ class ClientRegistry:
             told = self._wait(since, told, count - len(described), known - described.keys())
         schema, warnings = agree(self._experiment, described)
         self._warnings.add(*warnings)
+        if self._job.model.is_tabular:
+            request = messages.Count(run=self._run, settings=self._settings, agreed=schema)
+            nodes = [
+                node
+                for node in self._strangers(described=False)
+                if self.names.get(node) in described
+            ]
+            counts = self._ask(dict.fromkeys(nodes, request), messages.Counts, None)
+            schema = with_ramps(schema, [reply for _, reply in counts])
         setup = draw_up(self._experiment, schema, initial)
         self.resume(setup, expected or sorted(described))
         self._require_holders(set().union(*self._assigned.values()), setup)

@@ -4,12 +4,26 @@ import statistics
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
+import numpy as np
 from flwr.app import Message
 
-from fedpareto.core.errors import Diverged, listing
-from fedpareto.core.protocol.messages import Evaluate, Evaluation, Finish, Finished
+from fedpareto.core.errors import Diverged, NoQuorum, listing
+from fedpareto.core.offsets import constant_of, prior_of
+from fedpareto.core.protocol.job import ClientJob
+from fedpareto.core.protocol.messages import (
+    AboutModel,
+    Closing,
+    Evaluate,
+    Evaluation,
+    Finish,
+    Finished,
+    Residuals,
+    SumResiduals,
+)
 from fedpareto.core.seeds import generator
+from fedpareto.core.task import Task
 
 from ..base import Metrics, algorithm_of
 from ..cohort import ClientsLost, Failure
@@ -30,7 +44,7 @@ class Rounds:
         self.federation = federation
         self.experiment = federation.experiment
         self.algorithm = algorithm_of(self.experiment)
-        self._chooses_lambda = (personal := self.algorithm.personal) and personal.lambda_ == "auto"
+        self._chooses_lambda = len(ClientJob.of(self.experiment).ditto_lambdas) > 1
         federation.warnings.add(*self.algorithm.warnings(federation.setup))
 
     def configure_train(self, state: ServerState) -> GridCohort:
@@ -86,10 +100,8 @@ class Rounds:
     def evaluates(self, round: int) -> bool:
         return round % self.experiment.evaluate_every == 0 or round == self.experiment.rounds
 
-    def configure_evaluate(self, state: ServerState) -> Exchange:
-        federation = self.federation
-        honest = self._honest(federation.quorum)
-        return federation.prepare({n: Evaluate(**federation.about_model(state, n)) for n in honest})
+    def configure_evaluate(self, state: ServerState, closing: Closing | None = None) -> Exchange:
+        return self._ask_honest(Evaluate, state, closing=closing)
 
     def aggregate_evaluate(
         self, state: ServerState, exchange: Exchange, arrived: Iterable[Message] | None = None
@@ -99,34 +111,58 @@ class Rounds:
         results = collect(federation.setup.task, replies)
         if not results.summary and any(f.kind == "not finite" for f in failures.values()):
             raise Diverged(f"the losses after round {state.round} are not finite")
-        for name, round in state.accepted.items():
-            if (
-                round == state.round
-                and name not in results.by_client
-                and not federation.setup.clients[name].corrupt
-            ):
-                why = failures.get(name, OFFLINE).reason
-                federation.warnings.add(f"{name} is not in the evaluation of round {round}: {why}.")
+        honest = federation.setup.honest_holders()
+        absent = {n: failures.get(n, OFFLINE).reason for n in honest if n not in results.by_client}
+        if len(results.by_client) < (quorum := min(federation.quorum, len(honest))):
+            names = listing(f"{name} ({why})" for name, why in absent.items())
+            raise NoQuorum(f"its figures need {quorum} clients. Absent: {names}.")
+        for name, why in absent.items():
+            if state.accepted.get(name) == state.round:
+                federation.warnings.add(
+                    f"{name} is not in the evaluation of round {state.round}: {why}."
+                )
         cohort = GridCohort(federation, state, self._honest(0), {}, quorum=1)
         return replace(results, summary=results.summary | self.algorithm.evaluate(state, cohort))
 
-    def finish(self, state: ServerState) -> None:
+    def close(self, state: ServerState, *, evaluate: bool) -> tuple[Closing | None, Results | None]:
+        """Work out the job's offsets, baselines and thresholds, and evaluate with them."""
+        job, task, closing = ClientJob.of(self.experiment), self.federation.setup.task, None
+        if job.offsets or job.baselines:
+            replies = self.federation.receive(self._ask_honest(SumResiduals, state), Residuals, {})
+            closing = _closing(task, [reply for _, reply in replies])
+        if not (evaluate or closing or any(spec.balanced for spec in task.objectives)):
+            return None, None
+        return closing, self.aggregate_evaluate(state, self.configure_evaluate(state, closing))
+
+    def finish(self, state: ServerState, closing: Closing | None, results: Results | None) -> None:
         """Hand every client the final model."""
         federation = self.federation
         present, failures = federation.gather(0)
-        everyone = present + federation.idle_clients()
-        requests = {name: Finish(**federation.about_model(state, name)) for name in everyone}
+        thresholds = results.summary.get("thresholds", {}) if results else {}
+        requests = {
+            name: Finish(
+                **federation.about_model(state, name), closing=closing, thresholds=thresholds
+            )
+            for name in present + federation.idle_clients()
+        }
         list(federation.receive(federation.prepare(requests), Finished, failures))
         for name, failure in failures.items():
             federation.warnings.add(
                 f"{name} did not get the final model ({failure.reason}); --resume offers it again."
             )
-        honest = [n for n, c in federation.setup.clients.items() if c.labelled and not c.corrupt]
-        if self.algorithm.personal and (unseen := [n for n in honest if n not in state.accepted]):
+        unseen = [name for name in federation.setup.honest_holders() if name not in state.accepted]
+        if unseen and ClientJob.of(self.experiment).ditto_lambdas:
             federation.warnings.add(
                 f"{listing(unseen)} took part in no round, so the personal figures count the "
                 "untrained model for them."
             )
+
+    def _ask_honest(self, kind: type[AboutModel], state: ServerState, **more: Any) -> Exchange:
+        federation = self.federation
+        names = self._honest(federation.quorum)
+        return federation.prepare(
+            {n: kind(**federation.about_model(state, n), **more) for n in names}
+        )
 
     def _honest(self, least: int) -> list[str]:
         present, _ = self.federation.gather(least)
@@ -143,3 +179,13 @@ class Rounds:
                 raise Diverged(
                     f"by round {state.round} the loss has grown from {first:.3g} to {loss:.3g}"
                 )
+
+
+def _closing(task: Task, replies: list[Residuals]) -> Closing:
+    closing = Closing()
+    for spec in task.objectives:
+        if sites := [reply.sums[spec.name] for reply in replies if spec.name in reply.sums]:
+            means = np.average([site.means for site in sites], 0, [site.rows for site in sites])
+            closing.constants[spec.name] = constant_of(spec, means.tolist())
+            closing.priors[spec.name] = prior_of(spec, sites)
+    return closing

@@ -5,11 +5,14 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from fedpareto.core.errors import UserError, listing
 from fedpareto.core.imports import resolve
 from fedpareto.core.labels import identity, rank
 from fedpareto.core.losses import as_objective
-from fedpareto.core.protocol.messages import Description
+from fedpareto.core.protocol.messages import Counts, Description
+from fedpareto.core.ramps import knots_of
 from fedpareto.core.settings import Experiment
 from fedpareto.core.task import ColumnSummary, Feature, ObjectiveSpec, Schema
 
@@ -36,6 +39,27 @@ def agree(
     return Schema(
         input_shape=schema.input_shape, objectives=[*specs.values()], features=schema.features
     ), warnings
+
+
+def with_ramps(schema: Schema, counts: Sequence[Counts]) -> Schema:
+    """Add the tabular model's inputs and the classes' shares, from the clients' counts."""
+    features, objectives = [], []
+    for feature in schema.features or ():
+        if feature.categories is None and feature.used:
+            parts = [
+                told.histograms[feature.name] for told in counts if feature.name in told.histograms
+            ]
+            knots = knots_of(np.sum(parts, 0)) if parts else []
+            flag = any(feature.name in told.gaps for told in counts)
+            feature = feature.model_copy(update={"cut": True, "flag": flag, "knots": knots})
+        features.append(feature)
+    for spec in schema.objectives:
+        if parts := [told.classes[spec.name] for told in counts if spec.name in told.classes]:
+            rows = np.sum(parts, 0) + 0.5
+            spec = spec.model_copy(update={"shares": (rows / rows.sum()).tolist()})
+        objectives.append(spec)
+    width = sum(feature.width for feature in features)
+    return Schema(input_shape=(width,), objectives=objectives, features=features)
 
 
 def _common(descriptions: Mapping[str, Description]) -> Schema:

@@ -5,15 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import balanced_accuracy_score, log_loss, roc_auc_score
 
-from fedpareto.client.scoring import _built_in
-from fedpareto.core.scores import Score, summarise
+from fedpareto.core.scores import Score, score_of, summarise
 from fedpareto.core.task import ObjectiveSpec
 
 BINARY = ObjectiveSpec.classifier("y", ["no", "yes"], binary=True)
 
 
 def score(spec, outputs, labels):
-    return _built_in(spec, torch.tensor(outputs)[:, None], torch.tensor(labels).float(), False)
+    return score_of(spec, torch.tensor(outputs)[:, None], torch.tensor(labels).float())
 
 
 @given(st.integers(0, 1000))

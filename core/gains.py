@@ -1,0 +1,92 @@
+"""How much better one model is than another on the same test rows, with a 95% interval."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import numpy as np
+import scipy
+from pydantic import Field
+
+from .offsets import Floats
+from .record import Record
+from .task import ObjectiveSpec, Size
+
+HEADLINE = {"binary": "auc", "multiclass": "accuracy", "regression": "r2"}
+"""The metric by which each kind of objective is judged."""
+
+Figure = Annotated[float, Field(ge=-1e30, le=1e30)]
+
+
+class Gain(Record):
+    """A site's headline metric with the shared model and alone, and their difference's error.
+
+    `error` is a standard error with `freedom` degrees of freedom.
+    """
+
+    rows: Annotated[Size, Field(ge=1)]
+    shared: Figure
+    alone: Figure
+    error: Annotated[Figure, Field(ge=0)]
+    freedom: Annotated[Size, Field(ge=1)]
+
+    def figures(self) -> dict[str, Any]:
+        gain, reach = self.shared - self.alone, _t(self.freedom) * self.error
+        known = {"rows": self.rows, "shared": self.shared, "alone": self.alone}
+        return {**known, "gain": gain, "low": gain - reach, "high": gain + reach}
+
+
+def gain_of(spec: ObjectiveSpec, shared: Floats, alone: Floats, labels: Floats) -> Gain | None:
+    """Compare two models' outputs, row by row. None means that the rows are too few to tell."""
+    first, second = (_parts(spec, outputs, labels) for outputs in (shared, alone))
+    if (freedom := min(map(len, first), default=0) - 1) < 1:
+        return None
+    differences = [a - b for a, b in zip(first, second, strict=True)]
+    if spec.kind == "regression":  # the labels' variance, by which R² divides, is uncertain too
+        spread = np.square(labels - labels.mean()) / labels.var()
+        differences[0] -= differences[0].mean() * spread
+    error = math.sqrt(sum(part.var(ddof=1) / len(part) for part in differences))
+    shared_figure, alone_figure = float(first[0].mean()), float(second[0].mean())
+    return Gain(
+        rows=len(labels), shared=shared_figure, alone=alone_figure, error=error, freedom=freedom
+    )
+
+
+def over_sites(gains: Sequence[Gain]) -> Gain:
+    """Average the sites' gains by their rows. Their test rows are independent."""
+    shares = np.array([gain.rows for gain in gains]) / sum(gain.rows for gain in gains)
+    variances = np.square(shares * [gain.error for gain in gains])
+    spread = float((variances**2 / [gain.freedom for gain in gains]).sum())  # Satterthwaite's
+    return Gain(
+        rows=sum(gain.rows for gain in gains),
+        shared=shares @ [gain.shared for gain in gains],
+        alone=shares @ [gain.alone for gain in gains],
+        error=math.sqrt(variances.sum()),
+        freedom=max(round(variances.sum() ** 2 / spread), 1) if spread else 1,
+    )
+
+
+def _parts(spec: ObjectiveSpec, outputs: Floats, labels: Floats) -> list[Floats]:
+    """Return independent samples whose means are each the metric.
+
+    For AUC, these are how each row ranks against the other class (DeLong et al., 1988).
+    """
+    if spec.kind == "multiclass":
+        return [(outputs.argmax(1) == labels).astype(float)]
+    if spec.kind == "regression":
+        return (
+            [1 - np.square(labels - outputs[:, 0]) / labels.var()] if labels.var() > 1e-12 else []
+        )
+    positives, negatives = outputs[labels == 1, 0], outputs[labels == 0, 0]
+    return [_share_below(positives, negatives), 1 - _share_below(negatives, positives)]
+
+
+def _share_below(values: Floats, others: Floats) -> Floats:
+    ordered = np.sort(others)
+    twice = ordered.searchsorted(values, "left") + ordered.searchsorted(values, "right")
+    shares: Floats = twice / (2 * max(len(others), 1))
+    return shares
+
+
+def _t(freedom: int) -> float:
+    return float(scipy.special.stdtrit(freedom, 0.975))

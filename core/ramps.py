@@ -1,0 +1,46 @@
+"""The tabular model's piecewise-linear inputs (after Gorishniy, Rubachev and Babenko, 2022).
+
+The knots are quantiles of one histogram of z-scores, which the sites' histograms sum to.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+CUT = 4.0
+BINS, REACH = 128, 3.5
+"""A histogram has this many bins of asinh(2z), from −REACH to REACH."""
+QUANTILES = np.linspace(0.005, 0.995, 7)
+
+
+def histogram(z: NDArray[np.float64], people: NDArray[np.int64], least: int) -> list[int]:
+    """Count a site's values. Neighbouring bins are merged until each covers `least` people.
+
+    A merged count goes into the bin of its median, so that no extreme value shows.
+    """
+    places = ((np.arcsinh(2 * z) / REACH + 1) / 2 * BINS).clip(0, BINS - 1).astype(int)
+    order = np.argsort(places, kind="stable")
+    places, people, edges = places[order], people[order], [0]
+    for stop in np.bincount(places, minlength=BINS).cumsum():
+        if len(np.unique(people[edges[-1] : stop])) >= least:
+            edges.append(stop)
+    counts = [0] * BINS
+    for start, stop in zip(edges[:-1], [*edges[1:-1], len(places)], strict=False):
+        counts[places[(start + stop) // 2]] += int(stop - start)
+    return counts
+
+
+def knots_of(counts: NDArray[np.int64]) -> list[float]:
+    """Place the knots. A full bin is capped, or a column that is mostly 0 would get one ramp."""
+    capped = np.minimum(counts, (counts.sum() - counts.max()) / 6)
+    if not capped.any():
+        return []
+    places = np.unique(np.searchsorted(capped.cumsum() / capped.sum(), QUANTILES))
+    knots: list[float] = (np.sinh(((places + 0.5) / BINS * 2 - 1) * REACH) / 2).tolist()
+    return knots
+
+
+def ramps(z: NDArray[np.float64], knots: list[float]) -> NDArray[np.float64]:
+    """Return a row for each ramp, which rises from −1 at one knot to 1 at the next."""
+    low, high = np.array(knots[:-1])[:, None], np.array(knots[1:])[:, None]
+    rising: NDArray[np.float64] = 2 * ((z - low) / (high - low)).clip(0, 1) - 1
+    return rising

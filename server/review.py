@@ -1,0 +1,112 @@
+"""Warnings about a finished run's results, each with its mend."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedpareto.core.callback import Callback, Line, Verdict
+from fedpareto.core.errors import listing
+from fedpareto.core.settings import Experiment
+from fedpareto.core.storage import read_json
+from fedpareto.core.task import ObjectiveSpec, Task
+
+TRIAL_ROUNDS = 10
+"""A shorter run only tries the set-up, so it goes unjudged unless it has baselines."""
+EVIDENCE = 3.0
+"""The log of a likelihood ratio, or a z-score, that chance alone seldom reaches."""
+RISE, FALL = 0.03, 0.01
+
+
+@dataclass(frozen=True)
+class ResultReview(Callback):
+    """Judges a run's curves and, on tables, the counts of its last evaluation in `scores`."""
+
+    experiment: Experiment
+    task: Task
+    scores: Path
+
+    def on_end(self, history: Sequence[Line], summary: Mapping[str, Any]) -> Verdict:
+        trial = len(history) < TRIAL_ROUNDS and not self.experiment.baselines
+        if trial or (self.experiment.attack and self.experiment.attack.fraction):
+            return Verdict()
+        model = "global" if summary["global"] else "personal"
+        warnings = list(self._trends(history, model)) if "kept_round" not in summary else []
+        if self.task.features is not None and self.scores.exists():
+            curves = read_json(self.scores).get("curves", {}).get(model, {})
+            warnings += self._uses(summary[model], curves)
+        return Verdict(warnings=warnings)
+
+    def _trends(self, history: Sequence[Line], model: str) -> Iterator[str]:
+        rising, falling = {}, []
+        for name in self.task.specs:
+            train, test = (_losses(history, model, name, split) for split in ("train", "test"))
+            if (
+                test
+                and _last(test) > (1 + RISE) * test[best := min(test, key=test.__getitem__)] > 0
+            ):
+                rising[name] = best
+            curve = test or train
+            earlier = [loss for round, loss in curve.items() if round <= 0.8 * len(history)]
+            if earlier and _last(curve) < (1 - FALL) * min(earlier):
+                falling.append(name)
+        if rising:
+            names = listing(f"{name} (since round {round})" for name, round in rising.items())
+            yield (
+                f"The test loss is rising for {names}: the model is learning its training rows by "
+                'heart. Set keep = "best" with data.validation_fraction = 0.15, or lower rounds.'
+            )
+        if falling and self.task.features is not None:
+            yield f"The model is still improving at the end, for {listing(falling)}. Raise rounds."
+
+    def _uses(self, figures: Mapping[str, Any], curves: Mapping[str, Any]) -> Iterator[str]:
+        useless, silent = [], []
+        for name, counts in curves.items():
+            spec, split = self.task.specs[name], counts["split"]
+            pooled = {metric: of["pooled"] for metric, of in figures[name][split].items()}
+            if not _beats_a_constant(spec, pooled, counts):
+                useless.append(name)
+            guesses = (
+                list(map(sum, zip(*counts.get("confusion", ()), strict=True))) or counts["hits"]
+            )
+            for label, rows, guessed in zip(spec.classes, counts["totals"], guesses, strict=True):
+                if rows and not guessed:
+                    silent.append((f"{label!r} for {name}", spec.kind))
+        if useless:
+            yield (
+                f"The model is no better than a constant for {listing(useless, 50)}, as far as "
+                "these rows can show. Do not use those predictions. Add features that bear on the "
+                "label, or more rows, or leave it out."
+            )
+        for kind, mend in (
+            ("binary", 'Give that objective threshold = "balanced".'),
+            ("multiclass", "Merge rare classes, or go by the predicted probabilities."),
+        ):
+            if names := [text for text, its_kind in silent if its_kind == kind]:
+                yield f"The model never predicts the class {listing(names, 20)}. {mend}"
+
+
+def _beats_a_constant(
+    spec: ObjectiveSpec, pooled: Mapping[str, float], counts: Mapping[str, Any]
+) -> bool:
+    """Hold the model against the best constant for these very rows, allowing for chance."""
+    rows, totals = counts["rows"], counts["totals"]
+    if spec.kind == "regression":
+        return "r2" not in pooled or -rows / 2 * math.log(max(1 - pooled["r2"], 1e-12)) > EVIDENCE
+    constant = -sum(count * math.log(count / rows) for count in totals if count)
+    if not constant or constant - rows * pooled["loss"] > EVIDENCE:
+        return True
+    if "auc" in pooled:  # a model may rank well, though its probabilities are off
+        return pooled["auc"] - 0.5 > EVIDENCE * math.sqrt((rows + 1) / (12 * math.prod(totals)))
+    share = max(totals) / rows
+    return bool(pooled["accuracy"] - share > EVIDENCE * math.sqrt(share * (1 - share) / rows))
+
+
+def _losses(history: Sequence[Line], model: str, name: str, split: str) -> dict[int, float]:
+    found = ((line["round"], line.get(model, {}).get(name, {}).get(split)) for line in history)
+    return {round: figures["loss"]["pooled"] for round, figures in found if figures}
+
+
+def _last(curve: Mapping[int, float]) -> float:
+    return curve[max(curve)]
