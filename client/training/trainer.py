@@ -19,7 +19,7 @@ from .runtime import ModelRuntime
 
 STACK_BYTES = {"cpu": 8 * 2**20, "cuda": 512 * 2**20}
 """How much of parameters and inputs one stack holds. On a CPU, more only falls out of the cache."""
-SMALL_BATCH = 128
+SMALL_BATCH = 512
 """Up to this size, padding the batches that `round_rows` gives costs less than another stack."""
 
 
