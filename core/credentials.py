@@ -1,17 +1,24 @@
 """One party's folder of credentials, as `fedpareto provision` writes it."""
 
+import hashlib
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives.serialization import load_pem_private_key
+from cryptography.hazmat.primitives.asymmetric.types import PublicKeyTypes
+from cryptography.hazmat.primitives.serialization import (
+    Encoding,
+    PublicFormat,
+    load_pem_private_key,
+)
 
 from .errors import UserError
 from .storage import read_json
 
 AUTHORITY, CERTIFICATE, KEY, MANIFEST = "ca.pem", "cert.pem", "key.pem", "credentials.json"
+REQUEST = "request.pem"
 NOTICE = timedelta(days=60)
 RENEW = "Renew it with `fedpareto provision --renew`."
 
@@ -27,12 +34,22 @@ class Credentials:
     def read(cls, folder: Path, role: str) -> "Credentials":
         """Read and check a server's or a client's folder."""
         if not (folder / MANIFEST).is_file():
+            if (folder / REQUEST).is_file():
+                raise UserError(
+                    f"{folder} holds no certificate yet. Have its {REQUEST} signed with "
+                    f"`fedpareto provision --sign`, and copy the files that come back into it."
+                )
             raise UserError(
                 f"{folder} holds no credentials. `fedpareto provision --out DIR` writes them to "
                 "DIR/server and DIR/clients/NAME."
             )
         if (found := read_json(folder / MANIFEST).get("role")) != role:
             raise UserError(f"{folder} holds the {found}'s credentials, and a {role}'s are needed.")
+        if role == "client" and not (folder / KEY).exists():
+            raise UserError(
+                f"{folder} holds no {KEY}. If this site made its key with `fedpareto enrol`, copy "
+                "these files into the folder that enrol wrote, and use that one."
+            )
         try:
             keys = cls(folder, *((folder / f).read_bytes() for f in (AUTHORITY, CERTIFICATE, KEY)))
             keys.parsed.verify_directly_issued_by(x509.load_pem_x509_certificate(keys.authority))
@@ -57,7 +74,13 @@ class Credentials:
         return set(read_json(self.folder / MANIFEST).get("revoked", ()))
 
 
-def name_in(certificate: x509.Certificate) -> str:
+def fingerprint(key: PublicKeyTypes) -> str:
+    """Name a public key by the SHA-256 of its SubjectPublicKeyInfo, in DER."""
+    encoded = key.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
+    return f"sha256:{hashlib.sha256(encoded).hexdigest()}"
+
+
+def name_in(certificate: x509.Certificate | x509.CertificateSigningRequest) -> str:
     return str(certificate.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)[0].value)
 
 

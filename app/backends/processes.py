@@ -9,7 +9,7 @@ from pathlib import Path
 from ..core.callback import Callback
 from ..core.credentials import Credentials
 from ..core.errors import FedparetoError, UserError
-from ..core.names import folder_name
+from ..core.names import client_folders
 from ..core.protocol.job import ClientJob
 from ..core.settings import Experiment
 from ..data.sources import Access, open_source
@@ -37,14 +37,15 @@ def run_over_grpc(
     ):
         keys = Path(scratch)
         provision(keys, [HOST], names)
+        credentials = client_folders(keys / "clients", names)
+        states = client_folders(out.absolute() / CLIENTS, names)
         children = Children(keys, threads)
         with _WatchfulGrid(Credentials.read(keys / "server", "server"), children) as grid, children:
             for name in names:
                 command = [
                     *(sys.executable, "-P", "-m", "fedpareto", "client", "--with-parent"),
                     *("--server", f"{HOST}:{grid.port}"),
-                    *("--credentials", keys / "clients" / folder_name(name)),
-                    *("--state", out.absolute() / CLIENTS / folder_name(name)),
+                    *("--credentials", credentials[name], "--state", states[name]),
                     *(f"--allow={code}" for code in experiment.client_code.values()),
                     *(["--allow-attack"] if experiment.attack else []),
                     *([f"--data={path}"] if (path := access.files.get(name, access.path)) else []),

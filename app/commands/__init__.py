@@ -9,7 +9,7 @@ import typer
 from ..backends.stopping import Stopped, stop_on_signals
 from ..core.errors import FedparetoError
 from ..report.terminal import complain, say, speaking
-from . import deploying, preparing, studying, training
+from . import credentials, deploying, preparing, studying, training
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -24,7 +24,8 @@ for _command in (
     preparing.check,
     training.run,
     training.predict,
-    deploying.provision,
+    credentials.provision,
+    credentials.enrol,
     deploying.server,
     deploying.client,
     studying.compare,

@@ -1,4 +1,4 @@
-"""`provision`, `server` and `client`."""
+"""`server` and `client`."""
 
 from __future__ import annotations
 
@@ -21,36 +21,6 @@ if TYPE_CHECKING:
 
 Folder = Annotated[Path | None, typer.Option(metavar="DIR", help="This side's credentials.")]
 Insecure = Annotated[bool, typer.Option("--insecure", help="Plain text, and names unchecked.")]
-
-
-def provision(
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Writes DIR/server, DIR/clients/NAME.")],
-    host: Annotated[
-        list[str] | None, typer.Option(help="A name or address of the server; repeatable.")
-    ] = None,
-    client: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="A client to add; repeatable.")
-    ] = None,
-    remove: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Revoke a client's certificates.")
-    ] = None,
-    renew: Annotated[
-        bool, typer.Option("--renew", help="Reissue for the named clients, or for everybody.")
-    ] = False,
-    days: Annotated[int, typer.Option(min=1, max=3650, help="How long certificates last.")] = 365,
-) -> None:
-    """Write credentials for mutual TLS."""
-    from ..server.credentials import provision as folders
-
-    changed = folders.provision(
-        out, host or [], client or [], remove=remove or [], renew=renew, days=days
-    )
-    for folder in changed:
-        say(f"Wrote {folder}")
-    if changed:
-        say(f"Copy each of these folders to its own machine, and keep {out / 'authority'} private.")
-    else:
-        say("These credentials exist already; --renew reissues them.")
 
 
 def server(

@@ -3,17 +3,49 @@
 import ipaddress
 import re
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding
+
 from fedpareto.core.credentials import AUTHORITY, CERTIFICATE, KEY, MANIFEST
-from fedpareto.core.errors import UserError, suggest
-from fedpareto.core.names import folder_name, valid_name
+from fedpareto.core.errors import UserError
+from fedpareto.core.names import client_folders, valid_name
 from fedpareto.core.storage import read_json, write_atomic, write_json
 
-from .authority import Identity, new_authority, new_client, new_server
+from .authority import (
+    Identity,
+    certify_client,
+    certify_server,
+    key_pem,
+    new_authority,
+    new_key,
+    parse_key,
+)
+from .enrolment import SigningRequest
+from .ledger import Ledger
 
 DEFAULT_DAYS = 365
+
+
+@dataclass(frozen=True)
+class _Contents:
+    """What goes into one party's folder. An enrolled site's has no key."""
+
+    key: ec.EllipticCurvePrivateKey | None
+    certificate: x509.Certificate
+    manifest: dict[str, Any]
+
+    def write(self, folder: Path, authority: Identity) -> None:
+        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        if self.key:
+            write_atomic(folder / KEY, key_pem(self.key), mode=0o600)
+        write_atomic(folder / CERTIFICATE, self.certificate.public_bytes(Encoding.PEM))
+        write_atomic(folder / AUTHORITY, authority.certificate.public_bytes(Encoding.PEM))
+        write_json(folder / MANIFEST, self.manifest)
 
 
 def provision(
@@ -21,6 +53,7 @@ def provision(
     hosts: Sequence[str],
     clients: Sequence[str],
     *,
+    sign: Sequence[SigningRequest] = (),
     remove: Sequence[str] = (),
     renew: bool = False,
     days: int = DEFAULT_DAYS,
@@ -30,47 +63,43 @@ def provision(
     With `renew`, the named clients get new certificates, or everybody if none is named.
     """
     _check_names(hosts, clients)
-    home = out / "authority"
-    if (home / MANIFEST).exists():
-        ledger, authority = read_json(home / MANIFEST), _read_authority(home)
-    elif any(
-        path.is_file()
-        for part in ("authority", "server", "clients")
-        for path in (out / part).rglob("*")
-    ):
-        raise UserError(f"{out} holds credentials but not their authority. Choose another --out.")
-    elif not hosts:
-        raise UserError("Give --host: the name or address by which clients will reach the server.")
-    else:
-        ledger = {"role": "authority", "hosts": [], "clients": {}, "revoked": []}
-        authority = new_authority()
-    issued: dict[str, list[str]] = ledger["clients"]
+    ledger, authority = _open_authority(out, hosts)
     for name in remove:
-        if name not in issued:
-            raise UserError(f"There is no client {name!r} to remove.{suggest(name, issued)}")
-        ledger["revoked"] += issued.pop(name)
+        ledger.remove(name)
+    for request in sign:
+        ledger.enrol(request)
+    named = [*clients, *(request.name for request in sign)]
+    everybody = renew and not named
 
-    identities: dict[Path, Identity] = {}
-    everybody = renew and not clients
-    if everybody or set(hosts) - set(ledger["hosts"]) or not (out / "server" / KEY).exists():
-        ledger["hosts"] = list(dict.fromkeys([*ledger["hosts"], *hosts]))
-        identities[out / "server"] = new_server(authority, ledger["hosts"], days)
-    for name in list(issued) if everybody else dict.fromkeys(clients):
-        folder = out / "clients" / folder_name(name)
-        if renew or name not in issued or not (folder / KEY).exists():
-            identities[folder] = new_client(authority, name, days)
-            issued.setdefault(name, []).append(str(identities[folder].certificate.serial_number))
+    due: dict[Path, _Contents] = {}
+    server = {"role": "server", "revoked": ledger.revoked}
+    if everybody or set(hosts) - set(ledger.hosts) or not (out / "server" / KEY).exists():
+        ledger.hosts = list(dict.fromkeys([*ledger.hosts, *hosts]))
+        key = new_key()
+        certificate = certify_server(authority, key.public_key(), ledger.hosts, days)
+        due[out / "server"] = _Contents(key, certificate, server)
+    folders = client_folders(out / "clients", list(ledger.clients) if everybody else named)
+    for name, folder in folders.items():
+        enrolled = ledger.key_of(name)
+        serials = ledger.clients.setdefault(name, [])
+        if renew or not serials or not (folder / (CERTIFICATE if enrolled else KEY)).exists():
+            key = new_key()
+            certificate = certify_client(authority, enrolled or key.public_key(), name, days)
+            due[folder] = _Contents(None if enrolled else key, certificate, {"role": "client"})
+            serials.append(str(certificate.serial_number))
+            if enrolled and (folder / KEY).exists():
+                raise UserError(
+                    f"{name} makes its own key, so {folder / KEY} must not be there. Copied to "
+                    "the site, it could overwrite the site's key. Move it away, and try again."
+                )
 
     # The ledger comes first, so that no certificate exists which could not be revoked.
-    _write(home, authority, authority, ledger)
-    server = {"role": "server", "revoked": ledger["revoked"]}
-    for folder, identity in identities.items():
-        _write(
-            folder, identity, authority, server if folder == out / "server" else {"role": "client"}
-        )
+    home = _Contents(authority.key, authority.certificate, {"role": "authority", **asdict(ledger)})
+    for folder, contents in {out / "authority": home, **due}.items():
+        contents.write(folder, authority)
     if remove:
         write_json(out / "server" / MANIFEST, server)
-    return sorted({*identities, *([out / "server"] if remove else [])})
+    return sorted({*due, *([out / "server"] if remove else [])})
 
 
 def _check_names(hosts: Sequence[str], clients: Sequence[str]) -> None:
@@ -89,16 +118,23 @@ def _check_names(hosts: Sequence[str], clients: Sequence[str]) -> None:
             raise UserError(f"--client {name!r}: {error}.") from error
 
 
-def _read_authority(home: Path) -> Identity:
-    try:
-        return Identity.parse((home / KEY).read_bytes(), (home / CERTIFICATE).read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"The authority in {home} cannot be read: {error}") from error
-
-
-def _write(folder: Path, identity: Identity, authority: Identity, manifest: dict[str, Any]) -> None:
-    folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-    write_atomic(folder / KEY, identity.key_pem(), mode=0o600)
-    write_atomic(folder / CERTIFICATE, identity.certificate_pem())
-    write_atomic(folder / AUTHORITY, authority.certificate_pem())
-    write_json(folder / MANIFEST, manifest)
+def _open_authority(out: Path, hosts: Sequence[str]) -> tuple[Ledger, Identity]:
+    """Read the authority in `out`, or make one if `out` holds no credentials yet."""
+    home = out / "authority"
+    if (home / MANIFEST).exists():
+        stored = read_json(home / MANIFEST)
+        ledger = Ledger(**{f.name: stored[f.name] for f in fields(Ledger) if f.name in stored})
+        try:
+            certificate = x509.load_pem_x509_certificate((home / CERTIFICATE).read_bytes())
+            return ledger, Identity(parse_key((home / KEY).read_bytes()), certificate)
+        except (OSError, ValueError) as error:
+            raise UserError(f"The authority in {home} cannot be read: {error}") from error
+    if any(
+        path.is_file()
+        for part in ("authority", "server", "clients")
+        for path in (out / part).rglob("*")
+    ):
+        raise UserError(f"{out} holds credentials but not their authority. Choose another --out.")
+    if not hosts:
+        raise UserError("Give --host: the name or address by which clients will reach the server.")
+    return Ledger(), new_authority()
