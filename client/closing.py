@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -105,8 +106,4 @@ class Closer:
 
 
 def _labels(rows: Rows, spec: ObjectiveSpec) -> Floats:
-    assert isinstance(rows.store, Labelled)
-    labels: Floats = rows.store.y.numpy()[rows.index, rows.store.names.index(spec.name)].astype(
-        float
-    )
-    return labels
+    return rows.labels(spec.name)[rows.index].astype(np.float64)

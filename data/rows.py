@@ -95,6 +95,12 @@ class Rows:
         columns = np.flatnonzero(~known.all(0)).tolist()
         return {self.store.names[column]: known[:, column] for column in columns}
 
+    def labels(self, objective: str) -> NDArray[Any]:
+        """Return a built-in objective's labels for the whole store, to be indexed as it is."""
+        assert isinstance(self.store, Labelled)
+        column: NDArray[Any] = self.store.y.numpy()[:, self.store.names.index(objective)]
+        return column
+
     def labelled(self, objectives: Sequence[str]) -> "Rows":
         """Keep the rows that have a label for at least one of the objectives."""
         if not all(name in self.gaps for name in objectives):

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from fedpareto.core.seeds import generator
-from fedpareto.data.rows import Store
+from fedpareto.data.rows import Labelled, Store
 
 from .lanes import Lane
 from .runtime import ModelRuntime
@@ -34,9 +34,14 @@ class Piece:
 
 
 class BatchLoader:
-    """Gathers each step's rows for some lanes, padding the shorter batches."""
+    """Gathers each step's rows for some lanes, padding the shorter batches.
 
-    def __init__(self, runtime: ModelRuntime, lanes: Sequence[Lane]) -> None:
+    With `as_one`, each lane has one objective, and its labels pass for the first lane's.
+    """
+
+    def __init__(
+        self, runtime: ModelRuntime, lanes: Sequence[Lane], *, as_one: bool = False
+    ) -> None:
         self._runtime = runtime
         recipe = lanes[0].recipe
         steps = max(len(lane.batches) for lane in lanes)
@@ -48,7 +53,7 @@ class BatchLoader:
         uneven = [
             name
             for name in recipe.objectives
-            if padded or any(name in lane.rows.gaps for lane in lanes)
+            if padded or (not as_one and any(name in lane.rows.gaps for lane in lanes))
         ]
         counted = {name: np.zeros(index.shape, np.float32) for name in uneven}
         for at, lane in enumerate(lanes):
@@ -57,12 +62,21 @@ class BatchLoader:
             if size < width:
                 index[:, at, size:] = lane.rows.index[0]
             for name, flags in counted.items():
-                known = lane.rows.gaps.get(name)
+                known = None if as_one else lane.rows.gaps.get(name)
                 flags[:, at, :size] = 1 if known is None else known[lane.batches]
         self._weights = {
             name: runtime.to_device(torch.from_numpy(flags / flags.sum(2, keepdims=True).clip(1)))
             for name, flags in counted.items()
         }
+        self._labels = {}
+        if as_one:
+            columns = [
+                lane.rows.labels(*lane.recipe.objectives)[index[:, at]]
+                for at, lane in enumerate(lanes)
+            ]
+            self._labels[recipe.objectives[0]] = runtime.to_device(
+                torch.from_numpy(np.stack(columns, 1))
+            )
         # Neighbours that share a store are gathered from it in one call.
         self._runs: list[tuple[Store, Tensor]] = []
         start = 0
@@ -82,10 +96,14 @@ class BatchLoader:
         step %= self._shape[0]
         edges = [self._width * at // self._pieces for at in range(self._pieces + 1)]
         for start, stop in itertools.pairwise(edges):
-            parts = [
-                store.take(index[step, :, start:stop].flatten()) for store, index in self._runs
-            ]
-            batch = tree_map(lambda *leaves: torch.cat(leaves), *parts) if parts[1:] else parts[0]
+            parts = [(store, index[step, :, start:stop].flatten()) for store, index in self._runs]
+            if self._labels:
+                inputs = [cast(Labelled, store).x.index_select(0, rows) for store, rows in parts]
+                labels = {s: y[step, :, start:stop].flatten() for s, y in self._labels.items()}
+                batch = torch.cat(inputs) if inputs[1:] else inputs[0], labels
+            else:
+                first, *rest = (store.take(rows) for store, rows in parts)
+                batch = tree_map(lambda *leaves: torch.cat(leaves), first, *rest) if rest else first
             weights = {
                 name: counted[step, :, start:stop] for name, counted in self._weights.items()
             }

@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedpareto.core.layout import Segment
+
 from .batches import BatchLoader, Piece
 from .descent import descend
 from .gradients import Differentiator
 from .lanes import Lane
 from .runtime import ModelRuntime
-from .stacking import stacked_forward
+from .stacking import dense_forward, stacked_forward
 
 Block = tuple[Tensor, Tensor, Tensor]
 """The vectors, buffers and first losses of some lanes, one row each, still on the device."""
@@ -49,6 +51,8 @@ def run_alone(runtime: ModelRuntime, lane: Lane) -> Block:
 def run_stacked(runtime: ModelRuntime, lanes: Sequence[Lane]) -> Block:
     """The lanes share a recipe, their buffers and any anchor, and the model changes no buffer."""
     first, segment = lanes[0], runtime.layout.parameters
+    if runtime.head_kind(first.recipe):
+        return _run_by_head(runtime, lanes)
     module = runtime.load(None, first.buffers, training=True).module
     starts = [lane.parameters for lane in lanes]
     if all(start is first.parameters for start in starts):
@@ -79,3 +83,31 @@ def run_stacked(runtime: ModelRuntime, lanes: Sequence[Lane]) -> Block:
     descend(parameters, gradients, recipe, runtime.job.local.weight_decay, totals, anchors)
     buffers = first.buffers.expand(len(lanes), -1)
     return vectors, buffers, torch.stack(gradients.first_losses).sum(0)
+
+
+def _run_by_head(runtime: ModelRuntime, lanes: Sequence[Lane]) -> Block:
+    """Sum the gradients of lanes that each train one head of a dense model, all of one kind.
+
+    A lane holds only the trunk and its head, so lanes of different objectives share the stack.
+    """
+    first, (trunk, heads) = lanes[0], runtime.dense_parts
+    [name] = first.recipe.objectives
+    segment = Segment(slots=trunk.slots + heads[name][1].slots)
+    starts = torch.tensor([heads[lane.recipe.objectives[0]][0] for lane in lanes])
+    places = runtime.to_device(starts[:, None] + torch.arange(heads[name][1].size))
+    x = runtime.to_device(first.parameters)
+    stack = torch.cat([x[: trunk.size].expand(len(lanes), -1), x[places]], 1)
+    parameters = [view.detach().requires_grad_() for view in segment.views(stack)]
+    model = dense_forward(runtime.replica.module, parameters, [name])
+
+    def forward(piece: Piece, x: Tensor, *rest: Any) -> Any:
+        return model(x.unflatten(0, piece.shape), piece.mask)
+
+    loader, sums = BatchLoader(runtime, lanes, as_one=True), torch.zeros_like(stack)
+    gradients = Differentiator(runtime, loader, [name], parameters, forward, stacked=True)
+    decay = runtime.job.local.weight_decay
+    descend(parameters, gradients, first.recipe, decay, segment.views(sums), None)
+    vectors = stack.new_zeros(len(lanes), len(x))
+    vectors[:, : trunk.size] = sums[:, : trunk.size]
+    vectors.scatter_(1, places, sums[:, trunk.size :])
+    return vectors, first.buffers.expand(len(lanes), -1), torch.stack(gradients.first_losses).sum(0)

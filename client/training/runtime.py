@@ -5,6 +5,7 @@ import math
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -12,12 +13,15 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from fedpareto.core.errors import UserError
+from fedpareto.core.layout import Segment
 from fedpareto.core.losses import ROW_LOSSES
 from fedpareto.core.models import MultiHead
 from fedpareto.core.objective import Objective
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.task import Task
 from fedpareto.data.rows import Labelled, Store, inputs_of
+
+from .lanes import Recipe
 
 T = TypeVar("T")
 PIECE_NUMBERS = 2**19
@@ -71,6 +75,28 @@ class ModelRuntime:
             )
         replica: Replica = self._local.replica
         return replica
+
+    def head_kind(self, recipe: Recipe) -> tuple[str, int] | None:
+        """Return the head's kind and width, if a lane sums gradients for one of a dense model."""
+        spec = self.task.specs[recipe.objectives[0]]
+        dense = isinstance(self._model, MultiHead) and self._model.is_dense
+        plain = (
+            dense
+            and recipe.sum_gradients
+            and spec.kind in ROW_LOSSES
+            and not self.layout.frozen.slots
+        )
+        return (spec.kind, spec.outputs) if plain else None
+
+    @cached_property
+    def dense_parts(self) -> tuple[Segment, dict[str, tuple[int, Segment]]]:
+        """A dense model's trunk, and each head with its start in the vector of parameters."""
+        assert isinstance(self._model, MultiHead)
+        slots, sizes = self.layout.parameters.slots, self.layout.parameters.sizes
+        depth = len(slots) - 2 * len(self._model.objectives)
+        places = zip(self._model.objectives, range(depth, len(slots), 2), strict=True)
+        heads = {s: (sum(sizes[:at]), Segment(slots=slots[at : at + 2])) for s, at in places}
+        return Segment(slots=slots[:depth]), heads
 
     def drop_channels_last(self) -> None:
         self.channels_last = False

@@ -16,9 +16,7 @@ def stacked_forward(
 ) -> Callable[..., Any]:
     """Return forward(x, mask, *rest) of the models whose stacked parameters are given."""
     if isinstance(module, MultiHead) and module.is_dense:
-        silu = any(isinstance(layer, nn.SiLU) for layer in module.modules())
-        activation = nn.functional.silu if silu else torch.relu_
-        return partial(_dense, list(parameters.values()), module.objectives, activation)
+        return dense_forward(module, list(parameters.values()), module.objectives)
 
     def forward(x: Tensor, mask: Tensor | None, *rest: Any) -> Any:
         def one_lane(weights: dict[str, Tensor], rows: Tensor, more: dict[str, Tensor]) -> Any:
@@ -27,6 +25,14 @@ def stacked_forward(
         return torch.vmap(one_lane)(parameters, x, {} if mask is None else {"mask": mask})
 
     return forward
+
+
+def dense_forward(
+    module: nn.Module, tensors: Sequence[Tensor], objectives: list[str]
+) -> Callable[..., Any]:
+    """The tensors are a dense model's trunk, followed by the heads of these objectives."""
+    silu = any(isinstance(layer, nn.SiLU) for layer in module.get_submodule("trunk").children())
+    return partial(_dense, tensors, objectives, nn.functional.silu if silu else torch.relu_)
 
 
 def _dense(

@@ -98,7 +98,8 @@ class Trainer:
             local = self.runtime.job.local
             small = width <= max(local.batch_size, min(local.round_rows or 0, SMALL_BATCH))
             width = 0 if small else width.bit_length()
-        return lane.recipe, width
+        kind = self.runtime.head_kind(lane.recipe)
+        return (lane.recipe._replace(objectives=()) if kind else lane.recipe), kind, width
 
     def _abilities(self, objectives: Sequence[str]) -> tuple[bool, bool]:
         traits = [self._traits[name] for name in objectives]
