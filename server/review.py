@@ -44,7 +44,7 @@ class ResultReview(Callback):
             train, test = (_losses(history, model, name, split) for split in ("train", "test"))
             if (
                 test
-                and _last(test) > (1 + RISE) * test[best := min(test, key=test.__getitem__)] > 0
+                and _last(test) > (1 + RISE) * test[best := min(test, key=test.__getitem__)] >= 0
             ):
                 rising[name] = best
             curve = test or train
