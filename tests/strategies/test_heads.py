@@ -65,7 +65,7 @@ def test_a_sketched_round_measures_the_mix_that_it_took(weights, measure):
     assert line["stationarity"] == pytest.approx(measure)
 
 
-@pytest.mark.parametrize(("a", "trunk"), [((0, 3), 0.25 * 2), ((0, 0), 0)])
+@pytest.mark.parametrize(("a", "trunk"), [((0, 0.5), 0.25 * 2), ((0, 0), 0)])
 def test_an_objective_that_moves_only_its_head_does_not_hold_the_trunk_still(a, trunk):
     _, end = one_round(a, (2, 4))
     assert end == pytest.approx([trunk, 0.25 * a[1], 0.25 * 4])

@@ -4,10 +4,13 @@ import math
 
 import numpy as np
 import pytest
+import torch
 
 from fedpareto.core.errors import UserError
 from fedpareto.strategies import best_lambda, min_norm
+from fedpareto.strategies.aggregators.mean import RunningMean
 from fedpareto.strategies.maths.sampling import sample
+from fedpareto.strategies.rules.minnorm import LopsidedWeights
 from tests.problems import bowls, half_square, position, train
 
 ONE_FULL_STEP = {"steps": 1, "lr": 1}
@@ -101,3 +104,52 @@ def test_the_best_lambda_with_and_without_corrupt_clients():
     problem = {"sigma": 6, "samples": 2, "tau": 3, "clients": 5}
     assert best_lambda(**problem) == pytest.approx(36 / 2 / 9)
     assert best_lambda(**problem, corrupt=2, tau_corrupt=7) == pytest.approx(18 * 5 / (45 + 20))
+
+
+def test_both_measures_are_of_mean_gradients_and_the_true_one_of_all_rows():
+    # Two steps of ½ toward 3 have the gradients −3 and −1.5, and end at 2.25.
+    local, strategy = {"steps": 2, "lr": 0.5}, {"name": "fmgda", "true_stationarity": True}
+    summary = train(bowls(UNEVEN, local=local, strategy=strategy)).summary
+    assert summary["stationarity"] == pytest.approx(2.25**2)
+    assert summary["true_stationarity"] == pytest.approx(0.75**2)
+    local = {**ONE_FULL_STEP, "batch_size": 1}
+    summary = train(bowls(UNEVEN, local=local, strategy={"true_stationarity": True})).summary
+    assert summary["true_stationarity"] == pytest.approx(1)  # from 2 or 4, to 3
+
+
+def test_a_running_mean_weighs_each_objective_apart_and_leaves_out_an_idle_one():
+    mean = RunningMean("abc", by_rows=True)
+    mean.add(list("abc"), torch.tensor([[4.0], [4.0], [4.0]]), [1, 1, 3], [0] * 3)
+    mean.add(["c"], torch.tensor([[8.0]]), [1], [0])
+    assert mean.result(["a", "c"]).tolist() == [[4], [5]]
+
+
+def test_a_sample_too_small_to_cover_every_objective_covers_the_most():
+    holdings = {"p": "abc", "q": "ab", "r": "de", "s": "f", "t": "c"}
+    for seed in range(9):
+        assert sample(holdings, None, 2, np.random.default_rng(seed)) == ["p", "r"]
+
+
+@pytest.mark.parametrize(("share", "told"), [(0.89, []), (0.91, [20])])
+def test_a_lopsided_weight_is_announced_once_after_20_rounds(share, told):
+    watch, line = LopsidedWeights(), {"weights": {"a": share, "b": 1 - share}}
+    assert [round for round in range(1, 30) if watch.on_round(line).warnings] == told
+
+
+def test_mgda_goes_by_the_objective_that_falls_least():
+    # The weights are (1, 0). A step of 1 solves a, but leaves b at ½.
+    def bowl(output, batch):
+        return half_square(output, batch) * (4 if batch[0].mean() < 1 else 1)
+
+    clients = {"p": ("a", [[1]]), "q": ("b", [[0.5]])}
+    run = train(bowls(clients, loss=bowl, strategy={"name": "mgda"}))
+    assert run.history[0]["step_size"] == 0.5
+
+
+def test_the_line_search_counts_the_fall_of_the_weight_decay():
+    # From 3, the loss ½ (x − 3)² + ¼ x² falls from 2.25 to 1.6875 at 1.5.
+    settings = {"local": {"weight_decay": 0.5}, "strategy": {"name": "mgda"}}
+    assert position(train(bowls({"p": ("a", [[3]])}, [3.0], **settings)).model) == [1.5]
+    # At a decay of 1, that step swings to 0, where the loss is as high as before.
+    settings["local"] = {"weight_decay": 1.0}
+    assert position(train(bowls({"p": ("a", [[3]])}, [3.0], **settings)).model) == [1.5]
