@@ -150,6 +150,6 @@ def test_the_line_search_counts_the_fall_of_the_weight_decay():
     # From 3, the loss ½ (x − 3)² + ¼ x² falls from 2.25 to 1.6875 at 1.5.
     settings = {"local": {"weight_decay": 0.5}, "strategy": {"name": "mgda"}}
     assert position(train(bowls({"p": ("a", [[3]])}, [3.0], **settings)).model) == [1.5]
-    # At a decay of 1, that step swings to 0, where the loss is as high as before.
+    # For ½ x² + ½ x², a whole step swings from 3 to −3, where nothing has fallen.
     settings["local"] = {"weight_decay": 1.0}
-    assert position(train(bowls({"p": ("a", [[3]])}, [3.0], **settings)).model) == [1.5]
+    assert position(train(bowls({"p": ("a", [[0]])}, [3.0], **settings)).model) == [0]
