@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from ..backends.stopping import Stopped
-from ..report.terminal import say, show_summary
+from ..report.terminal import say
 from .options import ExperimentFile, Out, Resume, Set
 from .preparing import TEMPLATES
 
@@ -68,12 +68,12 @@ def predict(
 @contextmanager
 def concluding(out: Path) -> Iterator[None]:
     """After a run, show its results; after a stop, say how to go on."""
-    from ..core.storage import read_json
+    from ..report.conclusion import show_conclusion
 
     try:
         yield
     except Stopped:
         say(f"Stopped. To go on from the last whole round in {out}, add --resume.")
         raise
-    show_summary(read_json(out / "summary.json"))
+    show_conclusion(out)
     say(f"The report is {out / 'report.html'}")

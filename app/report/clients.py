@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib import ticker
 
 from .drawing import MOST_NAMES, heat_map, name_ticks, over_rounds, short
+from .gains import metric_name
 from .outcome import MODELS, Result, number
 from .page import COLOURS, Chart, Grid, canvas
 
@@ -28,7 +29,7 @@ def by_client(
             found = [by.get(split, {}).get(metric) for by in by_model.get(model, {}).values()]
             if values := [value for value in found if value is not None]:
                 means.setdefault(model, {})[name] = float(np.mean(values))
-    return f"{split} {metric}", means
+    return f"{split} {metric_name(metric)}", means
 
 
 def spread(scores: Mapping[str, Any], top: Sequence[Result]) -> Iterator[Chart]:

@@ -7,9 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from ..core.gains import HEADLINE
 from ..server.folder import RunFolder
 from .drawing import Series, legend, over_rounds, thinned
-from .outcome import MODELS, Result, headlines, number
+from .gains import metric_name
+from .outcome import MODELS, Result, number
 from .page import COLOURS, Chart, Grid, Page, canvas
 from .run import History, evaluated, series_by_name, shareable_settings
 from .tabulation import Cell, read_cells, table_of
@@ -41,9 +43,7 @@ def comparison_page(folder: Path) -> Page:
         warnings.insert(0, f"{diverged} runs diverged, and are left out of the figures.")
     page = Page(f"comparison {folder.resolve().name}", "No run has finished.", warnings[:20])
     page.tables = [Grid("Results", header, rows, len(header) - 3, note)]
-    tops = Counter(
-        (result.split, result.metric) for cell in cells for result in cell.results(headlines)
-    )
+    tops = Counter((result.split, result.metric) for cell in cells for result in cell.telling())
     if not tops:
         return page
     [((split, metric), _)] = tops.most_common(1)
@@ -54,9 +54,10 @@ def comparison_page(folder: Path) -> Page:
     lowest = all(
         result.figures["worst"] >= result.figures["mean"] for e in entries for result in e.results
     )
-    best = (min if lowest and metric != "accuracy" else max)(
+    best = (min if lowest and metric not in HEADLINE.values() else max)(
         entries, key=lambda e: e.figure("mean")
     )
+    metric = metric_name(metric)
     fairest = min(entries, key=lambda entry: entry.figure("std"))
     page.sentence = (
         f"Over {len(summaries)} runs, the best mean {split} {metric} is "
@@ -89,7 +90,7 @@ def _entries(
     cells: Sequence[Cell], histories: Sequence[list[History]], split: str, metric: str
 ) -> Iterator[_Entry]:
     for cell, seeds in zip(cells, histories, strict=True):
-        alike = [r for r in cell.results(headlines) if (r.split, r.metric) == (split, metric)]
+        alike = [r for r in cell.telling() if (r.split, r.metric) == (split, metric)]
         for model in MODELS:
             if chosen := [result for result in alike if result.model == model]:
                 yield _Entry(cell.label + " (personal)" * (model == "personal"), seeds, chosen)
@@ -135,4 +136,6 @@ def _fairness(entries: Sequence[_Entry], metric: str) -> Chart:
     ]
     legend(figure, dots, [entry.label for entry in entries])
     axes.set(xlabel="standard deviation over clients", ylabel=f"mean {metric}")
-    return Chart(f"{metric.capitalize()} against fairness", "Further left is fairer.", figure)
+    return Chart(
+        f"{metric[:1].upper()}{metric[1:]} against fairness", "Further left is fairer.", figure
+    )

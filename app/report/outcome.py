@@ -1,10 +1,14 @@
 """The figures of a summary that people look at first, and how they are written."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .gains import metric_name
+
 MODELS = ("global", "personal")
+_ON_TABLES = ("auc", "r2", "brier", "accuracy")
+"""On a rare label, accuracy flatters a model that flags nobody. Only binary ones have `brier`."""
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,10 @@ class Result:
     metric: str
     figures: Mapping[str, Any]
 
+    @property
+    def measure(self) -> str:
+        return f"{self.split} {metric_name(self.metric)}"
+
 
 def results(summary: Mapping[str, Any]) -> Iterator[Result]:
     for model in MODELS:
@@ -26,28 +34,34 @@ def results(summary: Mapping[str, Any]) -> Iterator[Result]:
                     yield Result(model, objective, split, metric, figures)
 
 
-def headlines(summary: Mapping[str, Any]) -> list[Result]:
+def headlines(found: Iterable[Result], *, table: bool) -> list[Result]:
     """Pick each model's telling result for each objective: on test rows, and not the loss."""
+    preferred = _ON_TABLES if table else ("accuracy",)
+
+    def rank(result: Result) -> tuple[bool, ...]:
+        others = (result.metric != metric for metric in preferred)
+        return result.split != "test", *others, result.metric == "loss"
+
     chosen: dict[tuple[str, str], Result] = {}
-    for result in results(summary):
+    for result in found:
         key = (result.model, result.objective)
-        chosen[key] = min(chosen.get(key, result), result, key=_rank)
+        chosen[key] = min(chosen.get(key, result), result, key=rank)
     return list(chosen.values())
 
 
-def _rank(result: Result) -> tuple[bool, ...]:
-    return result.split != "test", result.metric != "accuracy", result.metric == "loss"
-
-
-def sentence(summary: Mapping[str, Any]) -> str:
-    """Say in one sentence how a run stands."""
+def sentence(summary: Mapping[str, Any], top: Sequence[Result] = ()) -> str:
+    """Say in one sentence how a run stands, with these results."""
     verb = summary.get("status", "is in progress")
     opening = f"{summary['strategy']} {verb} after {summary['rounds']:,} rounds"
     if summary.get("pareto_stationary"):
         opening += ", at a Pareto-stationary point"
+    if kept := summary.get("kept_round"):
+        opening += f", and kept the model of round {kept:,}, which had the least validation loss"
+    elif verb == "finished" and summary.get("baselines"):
+        opening += ", and kept the last round's model"
     clauses = []
     for model in MODELS:
-        chosen = [result for result in headlines(summary) if result.model == model]
+        chosen = [result for result in top if result.model == model]
         if chosen:
             subject = "the global model has" if model == "global" else "personal models have"
             clauses.append(f"{subject} {_describe(chosen)}")
@@ -57,7 +71,7 @@ def sentence(summary: Mapping[str, Any]) -> str:
 def _describe(chosen: list[Result]) -> str:
     by_metric: dict[str, list[Result]] = {}
     for result in chosen:
-        by_metric.setdefault(f"{result.split} {result.metric}", []).append(result)
+        by_metric.setdefault(result.measure, []).append(result)
     phrases = []
     for label, alike in by_metric.items():
         values = [result.figures["pooled"] for result in alike]

@@ -12,6 +12,10 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from .cards import Card
+from .gains import fixed, gain_text, metric_name
+from .worth import Worth
+
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a51a3", "#444444"]
 WIDE = 8
 """A figure of more inches than this takes the page's whole width."""
@@ -70,6 +74,10 @@ class Page:
     charts: list[Chart] = field(default_factory=list)
     appendix: list[Grid] = field(default_factory=list)
     settings: str = ""
+    worth: Worth | None = None
+    """If given, its answer stands in the sentence's place."""
+    notes: list[str] = field(default_factory=list)
+    cards: dict[str, list[Card]] = field(default_factory=dict)
 
 
 def canvas(*, wide: bool = False, height: float = 3.2) -> tuple[Figure, Axes]:
@@ -79,6 +87,7 @@ def canvas(*, wide: bool = False, height: float = 3.2) -> tuple[Figure, Axes]:
 
 def render(build: Callable[[Path], Page], folder: Path) -> str:
     pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
+    pages.filters |= {"gain_text": gain_text, "metric_name": metric_name, "fixed": fixed}
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type,unused-ignore]
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text
         return pages.get_template("page.html").render(page=build(folder))

@@ -10,15 +10,23 @@ import numpy as np
 
 from ..core.settings import Experiment
 from ..core.storage import read_json
+from ..core.task import Task
 from ..server.checkpoint import saved_warnings
 from ..server.folder import EXPERIMENT, SCORES, SUMMARY, TASK, RunFolder
 from ..server.summary import summarise
 from . import clients
+from .cards import MOST_CARDS, Card
 from .drawing import MOST_POINTS, Series, curves, heat_map, over_rounds
+from .gains import metric_name
 from .outcome import MODELS, Result, byte_size, headlines, number, results, sentence
 from .page import COLOURS, Chart, Grid, Page
+from .worth import read_worth, shared_model
 
 History = Sequence[Mapping[str, Any]]
+UNANSWERED = (
+    'To learn whether it was worth it, a run needs baselines = ["constant", "alone"]. '
+    "They are scored when it finishes."
+)
 
 
 def run_page(folder: Path) -> Page:
@@ -29,10 +37,20 @@ def run_page(folder: Path) -> Page:
         summary["warnings"] = saved_warnings(RunFolder(folder))
     stored = read_json(folder / TASK)
     objectives = [spec["name"] for spec in stored["task"]["objectives"]]
-    scores = read_json(folder / SCORES)["clients"] if (folder / SCORES).exists() else {}
-    top = headlines(summary)
+    last = read_json(folder / SCORES) if (folder / SCORES).exists() else {}
+    scores, table = last.get("clients", {}), stored["task"].get("features") is not None
+    top = headlines(results(summary), table=table)
 
-    page = Page(f"run {folder.resolve().name}", sentence(summary), summary["warnings"])
+    page = Page(f"run {folder.resolve().name}", sentence(summary, top), summary["warnings"])
+    page.worth = read_worth(folder, summary)
+    if page.worth:
+        page.notes = [sentence(summary)]
+    elif table and summary["global"]:
+        page.notes = [UNANSWERED]
+    # After a stop, the last evaluation may be of another model than the summary's.
+    if last.get("round") == summary.get("kept_round", last.get("round")):
+        cards = _cards(Task.model_validate(stored["task"]), summary, last.get("curves", {}))
+        page.cards = {"Right and wrong answers, at all sites together": list(cards)[:MOST_CARDS]}
     page.settings = shareable_settings(folder)
     page.charts = [
         *_losses(history),
@@ -47,7 +65,7 @@ def run_page(folder: Path) -> Page:
     ]
     if top:
         note = "Over honest clients. Pooled weighs by rows; the other three treat clients alike."
-        page.tables = [_grid("Results", top, note, folded=False)]
+        page.tables = [_grid("Results", top, note, folded=bool(page.worth))]
         page.appendix = [_grid("Every metric", list(results(summary)), "", folded=True)]
     page.appendix.append(clients.table(stored["clients"], scores, top, history))
     return page
@@ -77,12 +95,21 @@ def evaluated(history: History, result: Result, figure: str) -> Series:
     return series
 
 
+def _cards(task: Task, summary: Mapping[str, Any], stored: Mapping[str, Any]) -> Iterator[Card]:
+    for spec in task.objectives:
+        model = shared_model(summary, spec.name)
+        if "confusion" in (counts := stored.get(model, {}).get(spec.name, {})):
+            threshold = summary.get("thresholds", {}).get(model, {}).get(spec.name, spec.threshold)
+            alone = stored.get("alone", {}).get(spec.name)
+            yield Card(spec.name, spec.classes, counts, threshold, alone)
+
+
 def _grid(title: str, shown: Sequence[Result], caption: str, *, folded: bool) -> Grid:
     rows = [
         [
             result.model,
             result.objective,
-            f"{result.split} {result.metric}",
+            result.measure,
             *map(number, result.figures.values()),
         ]
         for result in shown
@@ -101,6 +128,7 @@ def _metrics(history: History, top: Sequence[Result]) -> Iterator[Chart]:
     top = [result for result in top if evaluated(history, result, "pooled")]
     for split, metric in dict.fromkeys((result.split, result.metric) for result in top):
         alike = [result for result in top if (result.split, result.metric) == (split, metric)]
+        name = metric_name(metric)
         # Both models share a chart while each curve can still have its own colour.
         groups = (
             [alike]
@@ -116,7 +144,7 @@ def _metrics(history: History, top: Sequence[Result]) -> Iterator[Chart]:
                 for result in group
             }
             caption = f"Of the {models} model{'s' * (models != 'global')}, pooled over clients."
-            yield Chart(f"{split.capitalize()} {metric}", caption, curves(named, metric))
+            yield Chart(f"{split.capitalize()} {name}", caption, curves(named, name))
 
 
 def _weights(history: History, objectives: list[str]) -> Iterator[Chart]:

@@ -1,14 +1,14 @@
 """A comparison's runs, averaged over seeds."""
 
 import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ..core.settings.overrides import parse_value
 from ..core.storage import read_json
-from ..server.folder import SUMMARY
+from ..server.folder import SUMMARY, TASK
 from .outcome import MODELS, Result, headlines, number, results
 
 COMPARISON = "comparison.json"
@@ -23,24 +23,23 @@ class Cell:
     settings: dict[str, str]
     summaries: dict[Path, dict[str, Any]]
     diverged: int
+    table: bool
 
     @property
     def label(self) -> str:
         parts = (_words(key, parse_value(text)) for key, text in self.settings.items())
         return ", ".join(parts) or "the experiment"
 
-    def results(
-        self, pick: Callable[[Mapping[str, Any]], Iterable[Result]] = results
-    ) -> list[Result]:
+    def results(self, least_seeds: int = 1) -> list[Result]:
         """Average each figure over the seeds. `seed_std` is how much the mean varies among them."""
         alike: dict[tuple[str, ...], list[Result]] = {}
         for summary in self.summaries.values():
-            for result in pick(summary):
+            for result in results(summary):
                 alike.setdefault(
                     (result.model, result.objective, result.split, result.metric), []
                 ).append(result)
         averaged = []
-        for group in alike.values():
+        for group in (group for group in alike.values() if len(group) >= least_seeds):
             means = [
                 result.figures["mean"] for result in group if result.figures["mean"] is not None
             ]
@@ -48,9 +47,14 @@ class Cell:
             averaged.append(replace(group[0], figures=_mean_figures(group) | {"seed_std": spread}))
         return averaged
 
+    def telling(self) -> list[Result]:
+        """Pick among the metrics that every seed has; an earlier release's runs have fewer."""
+        common = (r for r in self.results(len(self.summaries)) if r.figures["mean"] is not None)
+        return headlines(common, table=self.table)
+
     def headlines(self) -> list[Result]:
         """The telling results; many objectives with one metric are folded into their mean."""
-        telling, folded = self.results(headlines), []
+        telling, folded = self.telling(), []
         for model in MODELS:
             group = [result for result in telling if result.model == model]
             if len(group) > MOST_OBJECTIVES and len({result.metric for result in group}) == 1:
@@ -69,8 +73,13 @@ def read_cells(folder: Path) -> list[Cell]:
             path: summary for path, summary in ended.items() if summary["status"] == "finished"
         }
         diverged = sum(summary["status"] == "diverged" for summary in ended.values())
-        cells.append(Cell(cell["settings"], finished, diverged))
+        table = any(map(on_tables, list(finished)[:1]))
+        cells.append(Cell(cell["settings"], finished, diverged, table))
     return cells
+
+
+def on_tables(run: Path) -> bool:
+    return read_json(run / TASK)["task"].get("features") is not None
 
 
 def table_of(cells: Sequence[Cell]) -> tuple[list[str], list[list[str]]]:
@@ -83,7 +92,7 @@ def table_of(cells: Sequence[Cell]) -> tuple[list[str], list[list[str]]]:
             mean, std, worst = (
                 number(result.figures[figure]) for figure in ("mean", "std", "worst")
             )
-            what = [result.model, result.objective, f"{result.split} {result.metric}"]
+            what = [result.model, result.objective, result.measure]
             rows.append([*values, *what, f"{mean} ({std})", worst, seeds])
         if not cell.summaries:
             rows.append([*values, *"-----", seeds])

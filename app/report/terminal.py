@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..core.errors import printable
-from .outcome import headlines, number, sentence
+from .outcome import Result, number, sentence
 
 REPEAT_SECONDS = 3600
 PLAIN_LINES, PLAIN_SECONDS = 20, 30
@@ -51,23 +51,23 @@ def show_table(
     console.print(table)
 
 
-def show_summary(summary: Mapping[str, Any]) -> None:
+def show_summary(summary: Mapping[str, Any], top: Sequence[Result]) -> None:
     figures = ("pooled", "mean", "std", "worst")
     show_table(
         ["model", "objective", "metric", "pooled", "client mean", "std", "worst", "weight"],
         (
             [
-                *(result.model, result.objective, f"{result.split} {result.metric}"),
+                *(result.model, result.objective, result.measure),
                 *(number(result.figures[figure]) for figure in figures),
                 number(
                     summary["weights"].get(result.objective) if result.model == "global" else None
                 ),
             ]
-            for result in headlines(summary)
+            for result in top
         ),
         text_columns=3,
     )
-    say(sentence(summary))
+    say(sentence(summary, top))
 
 
 class _Speaker(logging.Handler):
