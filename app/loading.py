@@ -150,9 +150,16 @@ class Run:
 
 def predict_file(path: Path, file: Path, out: Path, client: str | None, *, shared: bool) -> str:
     """Write a table's rows with their predictions, and say which model made them."""
-    run = load(path)
     if shared and client:
         raise UserError("Give either --client or --global, and not both.")
+    predictor, name = choose_model(load(path), client, shared=shared)
+    predictor.annotate(file, out)
+    return name
+
+
+def choose_model(run: Run, client: str | None, *, shared: bool = False) -> tuple[Predictor, str]:
+    """Return the model that a command uses, and its name in words."""
     client = None if shared else client or run._default_client()
-    run._predictor(client).annotate(file, out)
-    return f"the personal model of {client}" if client else "the global model"
+    return run._predictor(
+        client
+    ), f"the personal model of {client}" if client else "the global model"

@@ -9,7 +9,7 @@ import typer
 from ..backends.stopping import Stopped, stop_on_signals
 from ..core.errors import FedparetoError
 from ..report.terminal import complain, say, speaking
-from . import credentials, deploying, preparing, studying, training
+from . import credentials, deploying, judging, preparing, studying, training
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -24,6 +24,8 @@ for _command in (
     preparing.check,
     training.run,
     training.predict,
+    judging.evaluate,
+    judging.export,
     credentials.provision,
     credentials.enrol,
     deploying.server,

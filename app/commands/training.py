@@ -14,6 +14,11 @@ from ..report.terminal import say
 from .options import ExperimentFile, Out, Resume, Set
 from .preparing import TEMPLATES
 
+TrainedRun = Annotated[Path, typer.Argument(help="A run folder, or a client's state folder.")]
+Client = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Use this client's personal model.")
+]
+
 
 def demo(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="By default runs/demo.")] = None,
@@ -49,12 +54,10 @@ def run(
 
 
 def predict(
-    run: Annotated[Path, typer.Argument(help="A run folder, or a client's state folder.")],
+    run: TrainedRun,
     file: Annotated[Path, typer.Argument(help="A table with the run's feature columns.")],
     out: Annotated[Path, typer.Option(metavar="CSV")],
-    client: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Use this client's personal model.")
-    ] = None,
+    client: Client = None,
     shared: Annotated[
         bool, typer.Option("--global", help="In a state folder, use the global model.")
     ] = False,

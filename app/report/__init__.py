@@ -13,12 +13,14 @@ def write_report(folder: Path) -> Path:
     from ..core.storage import write_atomic
     from ..server.folder import TASK
     from .comparison import comparison_page
+    from .evaluation import EVALUATION, evaluation_page
     from .front import FRONT, front_page
     from .page import render
     from .run import run_page
     from .tabulation import COMPARISON
 
-    for manifest, build in ((TASK, run_page), (COMPARISON, comparison_page), (FRONT, front_page)):
+    pages = {TASK: run_page, COMPARISON: comparison_page, FRONT: front_page}
+    for manifest, build in (pages | {EVALUATION: evaluation_page}).items():
         if (folder / manifest).is_file():
             write_atomic(folder / "report.html", render(build, folder).encode(), sync=False)
             return folder / "report.html"

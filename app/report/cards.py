@@ -19,7 +19,8 @@ class Card:
 
     @property
     def caption(self) -> str:
-        rows = f"{self.curves['rows']:,} {self.curves.get('split', '')} rows"
+        side = {"test": "test ", "train": "training "}.get(self.curves.get("split", ""), "")
+        rows = f"{self.curves['rows']:,} {side}rows"
         if "calibration" not in self.curves:
             return f"{rows}. The model says the likeliest class."
         (right_no, wrong_yes), (wrong_no, right_yes) = self.curves["confusion"]

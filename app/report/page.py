@@ -78,6 +78,8 @@ class Page:
     """If given, its answer stands in the sentence's place."""
     notes: list[str] = field(default_factory=list)
     cards: dict[str, list[Card]] = field(default_factory=dict)
+    bars: dict[str, dict[str, float]] = field(default_factory=dict)
+    """For each label, how much its metric falls when a feature is shuffled."""
 
 
 def canvas(*, wide: bool = False, height: float = 3.2) -> tuple[Figure, Axes]:

@@ -6,7 +6,7 @@ import itertools
 import logging
 import math
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from ..core.errors import UserError, listing
 from ..core.labels import identity
 from ..core.losses import ROW_LOSSES, prediction_of
 from ..core.task import Feature, ObjectiveSpec, Task
-from ..data.tables.columns import read_columns
+from ..data.tables.columns import Table, read_columns
 from ..data.tables.encoding import encode_features
 from ..data.tables.sheets import WORKBOOKS, Sheet, open_sheet
 from .spreadsheets import write_csv
@@ -36,7 +36,7 @@ class Predictor:
     """A trained model with its task.
 
     A personal `model` answers only for the objectives in `held`. For the others, `fallback` does,
-    which is the global model; without one, they get no column. `thresholds` covers every binary
+    which is the global model; without one, they get no column. `thresholds` covers every
     objective.
     """
 
@@ -49,7 +49,7 @@ class Predictor:
 
     def predict(self, rows: Any) -> Columns:
         if isinstance(rows, str | os.PathLike):
-            return self._from_inputs(self._encode(self._open(Path(rows))))
+            return self._from_sheet(self.open(Path(rows)))
         if self.task.features is None:
             try:
                 x = torch.as_tensor(rows)
@@ -62,18 +62,18 @@ class Predictor:
             raise UserError("This run was trained on tables; give a file or a pandas DataFrame.")
         cells = rows.astype(object).where(rows.notna(), "").itertuples(index=False)
         lines = enumerate((list(map(str, row)) for row in cells), 1)
-        return self._from_inputs(self._encode(Sheet("The DataFrame", list(map(str, rows)), lines)))
+        return self._from_sheet(Sheet("The DataFrame", list(map(str, rows)), lines))
 
     def annotate(self, file: Path, out: Path) -> None:
         """Write the file's rows in order, each followed by its predictions."""
-        columns, sheet = self.predict(file), self._open(file)
+        columns, sheet = self.predict(file), self.open(file)
         _require_free(out, file, list(columns))
         taken = {identity(cell) for cell in sheet.header}
         if clash := [name for name in columns if identity(name) in taken]:
             raise UserError(f"{file} already has a column {clash[0]}; use the original table.")
         width, added = len(sheet.header), zip(*columns.values(), strict=True)
         numeric = {
-            sheet.find(feature.name) for feature in self._features if feature.categories is None
+            sheet.find(feature.name) for feature in self.features if feature.categories is None
         }
 
         def with_points(cells: list[str]) -> list[str]:
@@ -88,7 +88,7 @@ class Predictor:
         write_csv(out, itertools.chain([[*sheet.header, *columns]], rows))
 
     @property
-    def _features(self) -> list[Feature]:
+    def features(self) -> list[Feature]:
         if self.task.features is None:
             raise UserError(
                 "This run was not trained on tables. In Python, pass a tensor to "
@@ -96,58 +96,91 @@ class Predictor:
             )
         return self.task.features
 
-    def _open(self, file: Path) -> Sheet:
-        return open_sheet(file, [feature.name for feature in self._features])
+    @property
+    def answered(self) -> list[ObjectiveSpec]:
+        """The built-in objectives that either model answers for."""
+        return [
+            spec
+            for spec in self.task.objectives
+            if spec.kind in ROW_LOSSES and (spec.name in self.held or self.fallback is not None)
+        ]
 
-    def _encode(self, sheet: Sheet) -> Tensor:
-        numeric = [feature.name for feature in self._features if feature.categories is None]
-        words = [feature.name for feature in self._features if feature.categories is not None]
-        table = read_columns(sheet, numeric, words, self.decimal)
-        x, unknown = encode_features(table, self._features)
-        for column, rows in unknown.items():
-            log.warning(
-                "%s, line %s, column %r: a category that training never saw counts as missing.",
-                *(sheet.origin, listing(table.lines[rows]), column),
-            )
-        return torch.from_numpy(x)
+    def open(self, file: Path) -> Sheet:
+        return open_sheet(file, [feature.name for feature in self.features])
+
+    def read(self, sheet: Sheet, numeric: Sequence[str] = (), words: Sequence[str] = ()) -> Table:
+        """Read the features, and these further columns."""
+        numeric = [*(f.name for f in self.features if f.categories is None), *numeric]
+        words = [*(f.name for f in self.features if f.categories is not None), *words]
+        return read_columns(sheet, numeric, words, self.decimal)
+
+    def encode(self, table: Table) -> tuple[Tensor, list[str]]:
+        """Return the model's inputs, and a warning for each column with unknown categories."""
+        x, unknown = encode_features(table, self.features)
+        return torch.from_numpy(x), [
+            f"{table.origin}, line {listing(table.lines[rows])}, column {column!r}: a category "
+            "that training never saw counts as missing."
+            for column, rows in unknown.items()
+        ]
+
+    def forward(self, x: Tensor) -> dict[str, Tensor]:
+        """Return the raw outputs for one batch, each under the name of its first column."""
+        lacking = {column_of(name) for name in self.task.specs if name not in self.held}
+        output = self.model(x)
+        shared = self.fallback(x) if self.fallback is not None and lacking else None
+        found = {
+            column_of(s.name): prediction_of(output if s.name in self.held else shared, s.name)
+            for s in self.answered
+        }
+        parts = _parts(output) | {k: part for k, part in _parts(shared).items() if k in lacking}
+        # Beside built-in objectives, only the user's other objectives get a column.
+        others = {column_of(s.name) for s in self.task.objectives if s.kind not in ROW_LOSSES}
+        return found | {name: part for name, part in parts.items() if name in others or not found}
 
     @torch.no_grad()
-    def _from_inputs(self, x: Tensor) -> Columns:
+    def outputs(self, x: Tensor) -> dict[str, Tensor]:
+        """Return those raw outputs that have a row for each input."""
         if x.shape[1:] != self.task.input_shape:
             raise UserError(
                 f"Each row should have shape {self.task.input_shape}, not {tuple(x.shape[1:])}."
             )
         x = x.to(self.task.layout.parameters.dtype) if x.is_floating_point() else x
-        outputs = [self.model(batch) for batch in x.split(BATCH_ROWS)]
-        lacking = self.fallback is not None and not set(self.task.specs) <= set(self.held)
-        shared = list(map(self.fallback, x.split(BATCH_ROWS))) if self.fallback and lacking else []
-        columns: Columns = {}
-        for spec in self.task.objectives:
-            source = outputs if spec.name in self.held else shared
-            if spec.kind in ROW_LOSSES and source:
-                whole = torch.cat([prediction_of(output, spec.name) for output in source])
-                columns |= _columns(spec, whole.double(), self.thresholds.get(spec.name, 0.5))
-        parts = list(map(_parts, outputs))
-        for part, other in zip(parts, map(_parts, shared), strict=False):
-            names = (f"predicted_{name}" for name in self.task.specs if name not in self.held)
-            part |= {name: other[name] for name in names if name in other}
-        # Beside built-in objectives, only the user's other objectives get a column.
-        wanted = (
-            {f"predicted_{s.name}" for s in self.task.objectives if s.kind not in ROW_LOSSES}
-            if columns
-            else parts[0]
-        )
-        for name, first in parts[0].items():
-            if (
-                name in wanted
-                and name not in columns
-                and first.shape[:1] == x[:BATCH_ROWS].shape[:1]
-            ):
-                whole = torch.cat([part[name] for part in parts])
-                columns[name] = (whole.squeeze(1) if whole.dim() == 2 else whole).numpy()
-        if not columns:
+        batches = list(map(self.forward, x.split(BATCH_ROWS)))
+        found = {
+            name: torch.cat([batch[name] for batch in batches])
+            for name, first in batches[0].items()
+            if first.shape[:1] == x[:BATCH_ROWS].shape[:1]
+        }
+        if not found:
             raise UserError("This model returns no tensor with a row per input; call its `.model`.")
+        return found
+
+    def _from_sheet(self, sheet: Sheet) -> Columns:
+        x, warnings = self.encode(self.read(sheet))
+        for warning in warnings:
+            log.warning("%s", warning)
+        return self._from_inputs(x)
+
+    def _from_inputs(self, x: Tensor) -> Columns:
+        specs, columns = {column_of(spec.name): spec for spec in self.answered}, Columns()
+        for name, whole in self.outputs(x).items():
+            if spec := specs.get(name):
+                columns |= _columns(spec, whole.double(), self.thresholds[spec.name])
+            else:
+                columns[name] = (whole.squeeze(1) if whole.dim() == 2 else whole).numpy()
         return columns
+
+
+def column_of(objective: object) -> str:
+    return f"predicted_{objective}"
+
+
+def probability_columns(spec: ObjectiveSpec) -> list[str]:
+    return [f"probability_{spec.name}_{label}" for label in spec.classes]
+
+
+def logit(probability: float) -> float:
+    return math.log(probability / (1 - probability))
 
 
 def _require_free(out: Path, file: Path, added: list[str]) -> None:
@@ -172,22 +205,19 @@ def _parts(output: Any) -> dict[str, Tensor]:
     if isinstance(output, tuple | list):
         output = dict(enumerate(output))
     if isinstance(output, Mapping):
-        return {
-            f"predicted_{key}": part for key, part in output.items() if isinstance(part, Tensor)
-        }
+        return {column_of(key): part for key, part in output.items() if isinstance(part, Tensor)}
     return {"predicted": output} if isinstance(output, Tensor) else {}
 
 
 def _columns(
     spec: ObjectiveSpec, output: Tensor, threshold: float
 ) -> Iterator[tuple[str, NDArray[Any]]]:
-    name = f"predicted_{spec.name}"
+    name = column_of(spec.name)
     if not spec.classes:
         yield name, (output.squeeze(-1) * spec.scale + spec.mean).numpy()
         return
     logits = torch.cat([torch.zeros_like(output), output], 1) if spec.kind == "binary" else output
-    yes = output[:, 0] > math.log(threshold / (1 - threshold))
+    yes = output[:, 0] > logit(threshold)
     chosen = yes.long() if spec.kind == "binary" else logits.argmax(1)
     yield name, np.array(spec.classes, object)[chosen.numpy()]
-    for label, chances in zip(spec.classes, logits.softmax(1).numpy().T, strict=True):
-        yield f"probability_{spec.name}_{label}", chances
+    yield from zip(probability_columns(spec), logits.softmax(1).numpy().T, strict=True)

@@ -1,0 +1,53 @@
+"""`evaluate` and `export`."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..core.errors import UserError, printable
+from ..report.terminal import complain, say, show_table
+from .options import Out
+from .training import Client, TrainedRun
+
+
+def evaluate(
+    run: TrainedRun,
+    file: Annotated[Path, typer.Argument(help="A table with the run's features and labels.")],
+    out: Out,
+    client: Client = None,
+    by: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Also score each value or quartile of it.")
+    ] = None,
+) -> None:
+    """Score a run's model on a labelled table that it never saw."""
+    from ..core.storage import read_json
+    from ..loading import load
+    from ..report.evaluation import EVALUATION, sentence, tables
+    from ..tables.evaluation import evaluate_file
+
+    evaluate_file(load(run), file, out, client, by)
+    found = read_json(out / EVALUATION)
+    for warning in found["warnings"]:
+        complain("warning", printable(warning))
+    for grid in tables(found, brief=True):
+        show_table(grid.header, grid.rows, grid.text_columns)
+    say(printable(sentence(found)))
+    say(f"The report is {out / 'report.html'}")
+
+
+def export(
+    run: TrainedRun,
+    out: Annotated[Path, typer.Option(metavar="FILE.onnx")],
+    client: Client = None,
+) -> None:
+    """Write a run's model and its preprocessing as one ONNX file."""
+    if find_spec("onnx") is None:
+        raise UserError('export needs the extra onnx: pip install "fedpareto[onnx]".')
+    from ..loading import choose_model, load
+    from ..tables.exporting import export_model
+
+    predictor, name = choose_model(load(run), client)
+    export_model(predictor, out)
+    say(f"Wrote {out}, with {name}.")

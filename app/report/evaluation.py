@@ -1,0 +1,99 @@
+"""The page of an evaluation, and the tables that it shares with the terminal."""
+
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from ..core.errors import listing
+from ..core.gains import HEADLINE
+from ..core.storage import read_json
+from .cards import MOST_CARDS, Card
+from .gains import MEANINGS, metric_name
+from .outcome import number
+from .page import Grid, Page
+
+EVALUATION, KIND = "evaluation.json", "fedpareto evaluation"
+MOST_FEATURES = 12
+FEW = "too few rows to trust"
+
+Figures = Mapping[str, Any]
+
+
+def evaluation_page(folder: Path) -> Page:
+    found = read_json(folder / EVALUATION)
+    objectives, by = found["objectives"], found["by"]
+    page = Page(f"evaluation of {found['file']}", sentence(found), found["warnings"])
+    page.tables = list(tables(found))
+    page.cards["Right and wrong answers"] = list(_cards(objectives))
+    for name, figures in objectives.items():
+        parts = {f"{by}: {group}": figures | part for group, part in figures["groups"].items()}
+        page.cards[f"{name}, by {by}"] = list(_cards(parts))
+        if drops := figures.get("importance"):
+            title = f"{name}: fall in {metric_name(HEADLINE[figures['kind']])}"
+            title += f" ({FEW})" * figures["few"]
+            page.bars[title] = dict(islice(drops.items(), MOST_FEATURES))
+    every = [
+        [name, metric_name(metric), _estimate(estimate)]
+        for name, figures in objectives.items()
+        for metric, estimate in figures["scores"].items()
+    ]
+    page.appendix = [Grid("Every metric", ["label", "measure", _VALUE], every, 2)]
+    return page
+
+
+def sentence(found: Figures) -> str:
+    scores = [
+        f"{metric_name(metric)} {number(figures['scores'][metric]['value'])} on {name}"
+        for name, figures in found["objectives"].items()
+        if (metric := HEADLINE[figures["kind"]]) in figures["scores"]
+    ]
+    outcome = f"has {listing(scores, 4)}" if scores else "has no AUC or R²"
+    return f"On {found['file']}, {found['model']} {outcome}."
+
+
+def tables(found: Figures, *, brief: bool = False) -> Iterator[Grid]:
+    """The results, whole and by subgroup. Brief ones fit a terminal."""
+    objectives, titles = found["objectives"], ["measure", "rows", _VALUE, *_MORE * (not brief), ""]
+    metrics = {HEADLINE[figures["kind"]] for figures in objectives.values()}
+    caption = " ".join(text for metric, text in MEANINGS.items() if metric in metrics)
+    caption += " A calibrated model's mean prediction is near the observed mean."
+    rows = [[name, *_cells(figures, brief)] for name, figures in objectives.items()]
+    yield Grid("Results", ["label", *titles], rows, 2, caption)
+    if rows := [
+        [name, group, *_cells(figures | part, brief)]
+        for name, figures in objectives.items()
+        for group, part in figures["groups"].items()
+    ]:
+        caption = "Where two groups' intervals overlap, their difference may be chance."
+        yield Grid(f"Results by {found['by']}", ["label", found["by"], *titles], rows, 3, caption)
+
+
+_VALUE = "value (95% interval)"
+_MORE = ("sensitivity", "specificity", "mean prediction", "observed")
+
+
+def _cells(figures: Figures, brief: bool) -> list[str]:
+    metric, scores = HEADLINE[figures["kind"]], figures["scores"]
+    rates = (scores.get(name, {}).get("value") for name in _MORE[:2])
+    more = () if brief else (*rates, figures.get("predicted"), figures.get("observed"))
+    return [
+        metric_name(metric),
+        f"{figures['curves']['rows']:,}",
+        _estimate(scores.get(metric)),
+        *map(number, more),
+        FEW * figures["few"],
+    ]
+
+
+def _estimate(found: Mapping[str, float] | None) -> str:
+    if found is None:
+        return "-"
+    return f"{number(found['value'])} ({number(found['low'])} to {number(found['high'])})"
+
+
+def _cards(named: Mapping[str, Figures]) -> Iterator[Card]:
+    for title, figures in islice(named.items(), MOST_CARDS):
+        if "confusion" in figures["curves"]:
+            title += f" ({FEW})" * figures["few"]
+            yield Card(title, figures["classes"], figures["curves"], figures["threshold"])

@@ -1,0 +1,165 @@
+"""Scoring a trained model on a labelled file that it never saw."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..core.curves import curves
+from ..core.errors import UserError, listing, suggest
+from ..core.gains import HEADLINE
+from ..core.offsets import Floats
+from ..core.scores import score_of
+from ..core.storage import draft_of, is_vacant, write_atomic, write_json
+from ..core.task import ObjectiveSpec
+from ..data.rows import Index
+from ..data.tables.columns import Table
+from ..data.tables.encoding import encode_labels
+from ..data.tables.site import label_columns
+from ..loading import Run, choose_model
+from ..report import write_report
+from ..report.evaluation import EVALUATION, KIND
+from ..server.folder import SCORES
+from .bootstrap import FEW_OF_A_CLASS, estimates
+from .importance import importances
+from .prediction import Predictor, column_of
+from .subgroups import subgroups
+
+FEW_ROWS = 30
+
+
+@dataclass(frozen=True)
+class _Label:
+    """One objective's outputs and labels for every row. A row without a label has NaN."""
+
+    spec: ObjectiveSpec
+    outputs: Floats
+    values: Floats
+    people: Index
+
+    def judge(self, rows: Index) -> dict[str, Any] | None:
+        rows = rows[~np.isnan(self.values[rows])]
+        spec, outputs, values = self.spec, self.outputs[rows], self.values[rows]
+        if not (score := score_of(spec, torch.from_numpy(outputs), torch.from_numpy(values))):
+            return None
+        rare = spec.kind == "binary" and min(score.totals) < FEW_OF_A_CLASS
+        found = {
+            "few": score.rows < FEW_ROWS or rare,
+            "scores": estimates(spec, outputs, values, self.people[rows]),
+            "curves": curves(score, spec),
+        }
+        if spec.kind != "multiclass":
+            guesses = np.exp(-np.logaddexp(0, -outputs)) if spec.classes else outputs
+            for key, column in (("predicted", guesses), ("observed", values)):
+                found[key] = float(column.mean() * spec.scale + spec.mean)
+        return found
+
+
+def evaluate_file(run: Run, file: Path, out: Path, client: str | None, by: str | None) -> None:
+    """Write scores.json, evaluation.json and report.html into `out`."""
+    _require_free(out)
+    predictor, model = choose_model(run, client)
+    table, columns, notes = _read(run, predictor, file, by)
+    groups = subgroups(predictor, file, table, by) if by else {}
+    x, unknown = predictor.encode(table)
+    outputs, people = predictor.outputs(x), _people(table, run.experiment.data.group)
+    labels, found = {}, {}
+    for name, column in columns.items():
+        spec = predictor.task.specs[name].model_copy(
+            update={"threshold": predictor.thresholds[name]}
+        )
+        values = encode_labels(table, column, spec)
+        label = _Label(spec, outputs[column_of(name)].double().numpy(), values, people)
+        if not np.isfinite(label.outputs).all():
+            line = table.lines[np.isfinite(label.outputs).all(1).argmin()]
+            raise UserError(
+                f"{file}, line {line}: the model's output is not finite. Check the row."
+            )
+        notes += _left_out(table, column, label)
+        if not (whole := label.judge(np.arange(len(table)))):
+            continue
+        if HEADLINE[spec.kind] in whole["scores"]:
+            labels[name] = values
+        else:
+            notes.append(f"{name} is the same in every row, so it has no AUC or R².")
+        parts = {group: part for group, rows in groups.items() if (part := label.judge(rows))}
+        about = {"kind": spec.kind, "classes": spec.classes, "threshold": spec.threshold}
+        found[name] = about | whole | {"groups": parts}
+    if not found:
+        raise UserError(" ".join([f"{file} has no label to score the model on.", *notes]))
+    for name, drops in (importances(predictor, x, labels) if labels else {}).items():
+        found[name]["importance"] = drops
+    out.mkdir(parents=True, exist_ok=True)
+    source = {"kind": KIND, "model": model, "file": file.name, "rows": len(table), "by": by}
+    write_json(out / EVALUATION, source | {"warnings": notes + unknown, "objectives": found})
+    # Scripts loop over this file's keys, so its format number is the one in evaluation.json.
+    scores = {name: figures["scores"] for name, figures in found.items()}
+    write_atomic(out / SCORES, json.dumps(scores, indent=1).encode() + b"\n")
+    write_report(out)
+
+
+def _read(
+    run: Run, predictor: Predictor, file: Path, by: str | None
+) -> tuple[Table, dict[str, str], list[str]]:
+    """Return the table, the column of each objective that it has, and what to warn of."""
+    if predictor.task.features is None:
+        raise UserError("evaluate scores a table, and this run was not trained on tables.")
+    sheet, data, columns, notes = predictor.open(file), run.experiment.data, {}, []
+    answered, wanted = {spec.name for spec in predictor.answered}, label_columns(run.experiment)
+    spare = set(sheet.header) - {*data.features, *wanted.values()}
+    for name in predictor.task.specs:
+        if name not in answered:
+            notes.append(f"{name} is not scored: this model has no built-in prediction of it.")
+        elif sheet.find(wanted[name]) is None:
+            near = suggest(wanted[name], spare)
+            hint = near if near.endswith("?") else ""
+            notes.append(f"{name} is not scored: the file has no column {wanted[name]!r}.{hint}")
+        else:
+            columns[name] = wanted[name]
+    if any(
+        file.resolve() == Path(run.experiment.base_dir, path).resolve()
+        for path in (data.files or {}).values()
+    ):
+        notes.append("The run trained on this file, so these figures flatter the model.")
+    numeric = [column for name, column in columns.items() if not predictor.task.specs[name].classes]
+    words = [column for name, column in columns.items() if predictor.task.specs[name].classes]
+    words += [by] if by else []
+    words += [data.group] if data.group and sheet.find(data.group) is not None else []
+    return predictor.read(sheet, numeric, words), columns, notes
+
+
+def _people(table: Table, group: str | None) -> Index:
+    """Number the people. A row that names nobody is a person by itself."""
+    rows = np.arange(len(table))
+    if group is None or group not in table.words:
+        return rows
+    return np.where(table.known(group), table.words[group].codes, len(table) + rows)
+
+
+def _left_out(table: Table, column: str, label: _Label) -> Iterator[str]:
+    name, known = label.spec.name, table.known(column)
+    if blank := int((~known).sum()):
+        yield f"{name} is blank in {blank:,} of {len(table):,} rows, which are left out."
+    if (strange := known & np.isnan(label.values)).any():
+        words = table.words[column]
+        classes = (f"{words.spellings[code]!r:.40}" for code in np.unique(words.codes[strange]))
+        yield (
+            f"{name} has a class that the model does not know in {strange.sum():,} rows, which are "
+            f"left out: {listing(classes)}. It knows {listing(map(repr, label.spec.classes))}."
+        )
+
+
+def _require_free(out: Path) -> None:
+    """Only an earlier evaluation is replaced. A run folder has files of the same names."""
+    if is_vacant(out, draft_of(out / EVALUATION)):
+        return
+    try:
+        earlier = json.loads((out / EVALUATION).read_bytes())
+    except (OSError, ValueError):
+        earlier = None
+    if not (isinstance(earlier, Mapping) and earlier.get("kind") == KIND):
+        raise UserError(f"{out} holds something other than an evaluation. Choose another --out.")
