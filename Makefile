@@ -1,20 +1,24 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV := .venv
+CONSTRAINTS := constraints.txt
+BIN := $(VENV)/bin
 # Each of the two workers gets a core; more threads would only wait on each other.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
 SOURCES := $(sort $(shell find app client core data server strategies -type f -not -path '*/__pycache__/*'))
 # A strict editable install links each file, so it is redone whenever the list of files changes.
-INSTALLED := .venv/installed-$(firstword $(shell echo $(SOURCES) | cksum))
+INSTALLED := $(VENV)/installed-$(firstword $(shell echo $(SOURCES) | cksum))
 
-.PHONY: install demo test test-slow lint benchmark
+.PHONY: install demo test test-slow test-lowest lint benchmark
+
+.DELETE_ON_ERROR:
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+$(INSTALLED): pyproject.toml $(CONSTRAINTS)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(PIP) --editable '.[test]' --config-settings editable_mode=strict
-	rm -f .venv/installed-*
+	rm -f $(VENV)/installed-*
 	touch $@
 
 .venv/extras: pyproject.toml constraints.txt | $(INSTALLED)
@@ -29,6 +33,14 @@ test: install
 
 test-slow: install .venv/extras
 	$(PYTEST) -m slow --durations=10
+
+# The quick tests again, on the lowest versions that pyproject.toml allows.
+test-lowest: build/lowest.txt
+	$(MAKE) test VENV=build/lowest CONSTRAINTS=$<
+
+build/lowest.txt: scripts/lowest-versions pyproject.toml constraints.txt
+	mkdir -p build
+	$(PYTHON) $< >$@
 
 lint: install .venv/extras
 	$(BIN)/ruff check .

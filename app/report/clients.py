@@ -76,7 +76,8 @@ def holdings(clients: Mapping[str, Any], objectives: list[str]) -> Chart:
         axes.axhline(at - 0.5, color="white")
     for at in range(1, len(clients) * (len(clients) <= MOST_NAMES)):
         axes.axvline(at - 0.5, color="white")
-    axes.tick_params("x", labelrotation=40 if len(clients) > 4 else 0, labelrotation_mode="xtick")
+    for label in axes.get_xticklabels() if len(clients) > 4 else ():
+        label.set(rotation=40, rotation_mode="anchor", horizontalalignment="right")
     caption = f"The matrix A, for {len(clients):,} clients. A blank means not held."
     return Chart("Who holds which objective", caption, figure)
 
