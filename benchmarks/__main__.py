@@ -6,12 +6,13 @@ import platform
 
 import torch
 
-from . import scale, sketch, speed, table, transport
+from . import memory, scale, sketch, speed, table, transport
 
 PARTS = {
     "speed": speed.against_loop,
     "ray": speed.against_ray,
     "transport": transport.main,
+    "memory": memory.main,
     "sketch": sketch.main,
     "scale": scale.main,
     "table": table.main,

@@ -1,5 +1,6 @@
 """A long-lived client: it dials the server, answers its requests, and dials again after a cut."""
 
+import http.client
 import logging
 import queue
 import socket
@@ -18,11 +19,13 @@ from fedpareto.core.protocol.messages import PROTOCOL
 
 from .app import app_around
 from .handler import MessageHandler
+from .proxy import proxy_for, split_address
 
 log = logging.getLogger(__name__)
 
 REDIAL_SECONDS = 0.5
 DIAGNOSE_EVERY = 20
+DIAGNOSE_SECONDS = 5
 _OPTIONS = [
     *framing.KEEP_ALIVE,
     ("grpc.initial_reconnect_backoff_ms", 200),
@@ -36,9 +39,13 @@ _REFUSALS = (
 )
 
 
+class RunOver(UserError):
+    """The run finished without this client, which so has no final model."""
+
+
 def take_part(address: str, handler: MessageHandler, credentials: Credentials | None) -> None:
     """Answer the server until the run is over. Raises UserError if either side refuses."""
-    failures = 0
+    failures, proxy = 0, proxy_for(address)
     with _channel(address, credentials) as channel:
         while not handler.finished:
             if credentials and not failures:
@@ -48,27 +55,36 @@ def take_part(address: str, handler: MessageHandler, credentials: Credentials | 
             if handler.refusal:
                 raise handler.refusal
             if refusal:
-                raise UserError(f"The server at {address} refused {handler.name}: {refusal}")
+                raise _refused(address, handler.name, refusal)
             failures = 1 if answered else failures + 1
             if not handler.finished:
                 if failures == 1:
-                    log.info("Waiting for the server at %s.", address)
+                    route = f", through {proxy}" if proxy else ""
+                    log.info("Waiting for the server at %s%s.", address, route)
                 if failures % DIAGNOSE_EVERY == 3 and not _is_reachable(address, credentials):
                     _diagnose(address, credentials)
                 time.sleep(REDIAL_SECONDS)
 
 
+def _refused(address: str, name: str, call: grpc.Call) -> UserError:
+    reason = printable(call.details() or "")
+    if framing.OVER_KEY in dict(call.trailing_metadata() or ()):
+        return RunOver(f"The run at {address} is over, and {name} has no final model: {reason}")
+    return UserError(f"The server at {address} refused {name}: {reason}")
+
+
 def _channel(address: str, credentials: Credentials | None) -> grpc.Channel:
+    options = [*_OPTIONS, ("grpc.enable_http_proxy", int(proxy_for(address) is not None))]
     if credentials is None:
-        return grpc.insecure_channel(address, _OPTIONS)
+        return grpc.insecure_channel(address, options)
     tls = grpc.ssl_channel_credentials(
         credentials.authority, credentials.key, credentials.certificate
     )
-    return grpc.secure_channel(address, tls, _OPTIONS)
+    return grpc.secure_channel(address, tls, options)
 
 
-def _session(channel: grpc.Channel, handler: MessageHandler) -> tuple[bool, str | None]:
-    """Serve one stream. Return whether any request came, and the server's refusal if any."""
+def _session(channel: grpc.Channel, handler: MessageHandler) -> tuple[bool, grpc.Call | None]:
+    """Serve one stream. Return whether any request came, and the call if it was refused."""
     app = app_around(lambda message, _: handler.reply(message))
     context = Context(0, 0, {}, RecordDict(), {})
     outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
@@ -92,7 +108,7 @@ def _session(channel: grpc.Channel, handler: MessageHandler) -> tuple[bool, str 
             if handler.finished or handler.refusal:
                 outbox.put(None)  # the server ends the stream once it has read the last reply
     except grpc.RpcError:
-        return answered, printable(stream.details() or "") if stream.code() in _REFUSALS else None
+        return answered, stream if stream.code() in _REFUSALS else None
     except EOFError:
         return answered, None
     except ValueError as error:
@@ -109,7 +125,9 @@ def _is_reachable(address: str, credentials: Credentials | None) -> bool:
     """
     with _channel(address, credentials) as channel:
         try:
-            health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=5)
+            health_pb2_grpc.HealthStub(channel).Check(
+                health_pb2.HealthCheckRequest(), DIAGNOSE_SECONDS
+            )
         except grpc.RpcError:
             return False
     return True
@@ -117,14 +135,20 @@ def _is_reachable(address: str, credentials: Credentials | None) -> bool:
 
 def _diagnose(address: str, credentials: Credentials | None) -> None:
     """Raise if TLS is why calls fail, which gRPC reports just as it does a server that is down."""
-    host, _, port = address.rpartition(":")
-    host = host.strip("[]")
+    (host, port), proxy = split_address(address), proxy_for(address)
+    try:
+        dial = proxy.tunnel if proxy else socket.create_connection
+        plain = dial((host, port), DIAGNOSE_SECONDS)
+    except (OSError, http.client.HTTPException) as error:
+        if proxy:
+            log.warning("Cannot reach %s through %s: %s", address, proxy, printable(str(error)))
+        return
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.set_alpn_protocols(["h2"])
     if credentials:
         context.load_verify_locations(cadata=credentials.authority.decode())
     try:
-        with socket.create_connection((host, int(port)), timeout=5) as plain:
+        with plain:
             context.wrap_socket(plain, server_hostname=host).close()
     except ssl.SSLCertVerificationError as error:
         if credentials is None:
@@ -136,6 +160,7 @@ def _diagnose(address: str, credentials: Credentials | None) -> None:
             f"The certificate of the server at {address} is refused ({error.verify_message}). "
             "Both sides need credentials from the same authority, and --server must use a name "
             "that was given to `fedpareto provision --host`."
+            + (f" Also, {proxy} must pass TLS on without opening it." if proxy else "")
         ) from error
     except OSError as error:
         if credentials and getattr(error, "reason", "") == "WRONG_VERSION_NUMBER":

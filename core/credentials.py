@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.serialization import (
 )
 
 from .errors import UserError
-from .storage import read_json
+from .storage import read_json, unreadable
 
 AUTHORITY, CERTIFICATE, KEY, MANIFEST = "ca.pem", "cert.pem", "key.pem", "credentials.json"
 REQUEST = "request.pem"
@@ -55,13 +55,15 @@ class Credentials:
             keys.parsed.verify_directly_issued_by(x509.load_pem_x509_certificate(keys.authority))
             if load_pem_private_key(keys.key, None).public_key() != keys.parsed.public_key():
                 raise ValueError("the key is not the certificate's")
-        except (OSError, ValueError, InvalidSignature) as error:
+        except OSError as error:
+            raise unreadable(Path(error.filename or folder), error) from error
+        except (ValueError, InvalidSignature) as error:
             raise UserError(
                 f"The credentials in {folder} cannot be used "
                 f"({str(error) or 'the certificate is from another authority'}). "
                 "Copy the whole folder again."
             ) from error
-        if keys.parsed.not_valid_after_utc < datetime.now(UTC):
+        if has_expired(keys.parsed):
             raise UserError(f"The certificate in {folder} has expired. {RENEW}")
         return keys
 
@@ -84,7 +86,12 @@ def name_in(certificate: x509.Certificate | x509.CertificateSigningRequest) -> s
     return str(certificate.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)[0].value)
 
 
+def has_expired(certificate: x509.Certificate) -> bool:
+    return certificate.not_valid_after_utc < datetime.now(UTC)
+
+
 def expiry_warnings(certificate: x509.Certificate) -> list[str]:
     end = certificate.not_valid_after_utc
-    text = f"The certificate of {name_in(certificate)} expires on {end.date()}. {RENEW}"
+    verb = "expired" if has_expired(certificate) else "expires"
+    text = f"The certificate of {name_in(certificate)} {verb} on {end.date()}. {RENEW}"
     return [text] * (end - datetime.now(UTC) < NOTICE)

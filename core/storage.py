@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,10 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
-from .errors import UserError
+from .errors import FedparetoError, UserError
 
 FORMAT = 1
+REPLACE_ATTEMPTS, REPLACE_PAUSE_SECONDS = 100, 0.05
 
 
 def draft_of(path: Path) -> Path:
@@ -35,13 +37,24 @@ def write_atomic(path: Path, content: bytes, *, mode: int = 0o666, sync: bool = 
         if sync:
             file.flush()
             os.fsync(file.fileno())
-    draft.replace(path)
+    _replace(draft, path)
     if sync and os.name == "posix":
         folder = os.open(path.parent, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def _replace(draft: Path, path: Path) -> None:
+    """Windows refuses to replace a file while a reader or a virus scanner has it open."""
+    for _ in range(REPLACE_ATTEMPTS - 1):
+        try:
+            draft.replace(path)
+            return
+        except PermissionError:
+            time.sleep(REPLACE_PAUSE_SECONDS)
+    draft.replace(path)
 
 
 def json_bytes(content: Mapping[str, Any]) -> bytes:
@@ -57,7 +70,7 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         return _versioned(path, json.loads(path.read_bytes()))
     except (OSError, ValueError) as error:
-        raise _unreadable(path, error) from error
+        raise unreadable(path, error) from error
 
 
 def tensor_bytes(tensors: Mapping[str, Tensor], notes: Mapping[str, Any]) -> bytes:
@@ -69,11 +82,12 @@ def tensor_bytes(tensors: Mapping[str, Tensor], notes: Mapping[str, Any]) -> byt
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Return the tensors and the notes that `tensor_bytes` wrote."""
     try:
+        path.open("rb").close()  # safetensors calls every file that it cannot open missing
         with safetensors.safe_open(path, "pt") as file:  # type: ignore[no-untyped-call,unused-ignore]
             notes = _versioned(path, json.loads((file.metadata() or {})["fedpareto"]))
             return {name: file.get_tensor(name).clone() for name in file.keys()}, notes  # noqa: SIM118
     except (OSError, KeyError, ValueError, safetensors.SafetensorError) as error:
-        raise _unreadable(path, error) from error
+        raise unreadable(path, error) from error
 
 
 def _versioned(path: Path, content: object) -> dict[str, Any]:
@@ -87,5 +101,10 @@ def _versioned(path: Path, content: object) -> dict[str, Any]:
     return content
 
 
-def _unreadable(path: Path, error: Exception) -> UserError:
+def unreadable(path: Path, error: Exception) -> FedparetoError:
+    """Explain a failed read. Where the machine is at fault, the file is not blamed."""
+    missing = FileNotFoundError | IsADirectoryError | NotADirectoryError
+    if isinstance(error, OSError) and not isinstance(error, missing):
+        kind = UserError if isinstance(error, PermissionError) else FedparetoError
+        return kind(f"Cannot read {path}: {error.strerror or error}.")
     return UserError(f"{path} is missing or damaged ({error}). Restore it from a copy.")

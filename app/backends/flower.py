@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
+from urllib.request import getproxies
 
 import tomli_w
 
@@ -51,7 +52,11 @@ def run_on_flower(
     inspect(experiment)  # mistakes show here with their message, not deep in Flower's logs
     with tempfile.TemporaryDirectory() as scratch:
         home = Path(scratch)
-        environment = {"FLWR_HOME": scratch, "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1"}
+        environment = {
+            "FLWR_HOME": scratch,
+            "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+            **_without_proxy_for_loopback(),
+        }
         link_port, *node_ports = _free_ports(1 if ray else 1 + count)
         link = {"address": f"{HOST}:{link_port}", "insecure": True}
         (home / "config.toml").write_text(tomli_w.dumps({"superlink": {"own": link}}))
@@ -75,6 +80,12 @@ def run_on_flower(
                 home,
                 callbacks,
             )
+
+
+def _without_proxy_for_loopback() -> dict[str, str]:
+    """Flower's processes call each other over HTTP and gRPC, which would both take a proxy."""
+    exempt = ",".join([HOST, "localhost", *filter(None, [getproxies().get("no")])])
+    return {"no_proxy": exempt, "no_grpc_proxy": exempt}
 
 
 def _write_bundle(home: Path, experiment: Experiment, out: Path, resume: bool) -> None:

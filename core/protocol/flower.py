@@ -1,10 +1,11 @@
 """All that touches private parts of Flower, so that a Grid can exist outside its runtime."""
 
+import copy
 import itertools
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 
-from flwr.app import Error, Message, RecordDict
+from flwr.app import ArrayRecord, Error, Message, RecordDict
 from flwr.common import serde
 from flwr.proto.message_pb2 import Message as ProtoMessage
 from flwr.serverapp import Grid
@@ -19,6 +20,26 @@ REFUSAL = 1000
 
 def to_bytes(message: Message) -> bytes:
     return bytes(serde.message_to_proto(message).SerializeToString())
+
+
+def to_parts(request: Message, made: dict[object, bytes]) -> list[bytes]:
+    """Serialise a request in parts. `made` lets requests share the bytes of the same arrays.
+
+    Protobuf reads messages that are joined end to end as one, with the records of them all.
+    """
+    arrays = {k: record for k, record in request.content.items() if isinstance(record, ArrayRecord)}
+    key = tuple((k, name, id(array)) for k in arrays for name, array in arrays[k].items()), *arrays
+    if key not in made:
+        content = serde.recorddict_to_proto(RecordDict(dict(arrays)))
+        made[key] = ProtoMessage(content=content).SerializeToString()
+    rest = RecordDict({k: record for k, record in request.content.items() if k not in arrays})
+    return [to_bytes(with_content(request, rest)), made[key]]
+
+
+def with_content(message: Message, content: RecordDict) -> Message:
+    changed = copy.copy(message)
+    changed.content = content
+    return changed
 
 
 def from_bytes(payload: bytes) -> Message:
@@ -58,6 +79,9 @@ class NamedGrid(Grid):
 
     def dismiss(self, node_id: int, reason: str) -> None:
         """Tell a node why it cannot take part, where the transport has a way to."""
+
+    def conclude(self, reason: str) -> None:
+        """Tell each node that was not sent the final model, busy or not, that the run is over."""
 
     def expect(self, message_bytes: int) -> None:
         """Learn how large the run's vectors are, so that a transport can refuse larger replies."""

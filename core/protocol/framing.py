@@ -9,6 +9,8 @@ SERVICE = "fedpareto.Federation"
 METHOD = "Session"
 NAME_KEY = "fedpareto-name-bin"
 PROTOCOL_KEY = "fedpareto-protocol"
+OVER_KEY = "fedpareto-over"
+"""In a refusal's trailing metadata: the client did nothing wrong, but the run has finished."""
 
 CHUNK_BYTES = 2**20
 MAX_MESSAGE_BYTES = 2_000_000_000  # protobuf stops at 2 GiB
@@ -22,10 +24,12 @@ KEEP_ALIVE = [
 ]
 
 
-def frames(payload: bytes) -> Iterator[bytes]:
-    yield len(payload).to_bytes(8)
-    for start in range(0, len(payload), CHUNK_BYTES):
-        yield payload[start : start + CHUNK_BYTES]
+def frames(*parts: bytes) -> Iterator[bytes]:
+    """Yield the frames of the one message that the parts make up."""
+    yield sum(map(len, parts)).to_bytes(8)
+    for part in parts:
+        for start in range(0, len(part), CHUNK_BYTES):
+            yield part[start : start + CHUNK_BYTES]
 
 
 def chunks(stream: Iterator[bytes], limit: int) -> Iterator[bytes]:

@@ -8,8 +8,8 @@ from typing import Any
 import grpc
 from cryptography import x509
 
-from fedpareto.core.credentials import Credentials, expiry_warnings, name_in
-from fedpareto.core.errors import UserError, printable
+from fedpareto.core.credentials import Credentials, expiry_warnings, has_expired, name_in
+from fedpareto.core.errors import FedparetoError, printable
 from fedpareto.core.names import valid_name
 from fedpareto.core.protocol import framing
 from fedpareto.core.protocol.messages import PROTOCOL
@@ -55,8 +55,8 @@ class Authenticator(grpc.ServerInterceptor):  # type: ignore[misc]
             self._handshakes.pop()
         return continuation(details)
 
-    def identify(self, context: grpc.ServicerContext) -> tuple[str, str | None]:
-        """Return the caller's name, and its certificate's serial number if it has one."""
+    def identify(self, context: grpc.ServicerContext) -> tuple[str, x509.Certificate | None]:
+        """Return the caller's name, and its certificate if it has one."""
         metadata = dict(context.invocation_metadata())
         try:
             name = valid_name(metadata.get(framing.NAME_KEY, b"").decode())
@@ -72,14 +72,19 @@ class Authenticator(grpc.ServerInterceptor):  # type: ignore[misc]
         certificate = x509.load_pem_x509_certificate(context.auth_context()["x509_pem_cert"][0])
         if (certified := name_in(certificate)) != name:
             raise Refused(f"the certificate of {certified} cannot speak under the name {name}.")
-        if self.is_revoked(serial := str(certificate.serial_number)):
-            raise Refused(f"{name} has been removed from this federation.")
+        if objection := self.objection_to(certificate):
+            raise Refused(objection)
         self._warn(*expiry_warnings(certificate))
         self._certificates[name] = certificate
-        return name, serial
+        return name, certificate
 
-    def is_revoked(self, serial: str | None) -> bool:
-        return serial in self._revoked
+    def objection_to(self, certificate: x509.Certificate | None) -> str | None:
+        """Say why a certificate no longer counts. TLS itself checks only when a client dials."""
+        if certificate and str(certificate.serial_number) in self._revoked:
+            return f"{name_in(certificate)} has been removed from this federation."
+        if certificate and has_expired(certificate):
+            return expiry_warnings(certificate)[0]
+        return None
 
     def patrol(self) -> None:
         """Do the periodic duties: reread the removals, and report refusals and coming expiries."""
@@ -88,7 +93,7 @@ class Authenticator(grpc.ServerInterceptor):  # type: ignore[misc]
         now = time.monotonic()
         try:
             self._revoked = self._credentials.revoked()
-        except UserError as error:
+        except FedparetoError as error:
             self._warn(str(error))
         if self._handshakes and now - self._handshakes[0] > HANDSHAKE_SECONDS:
             self._handshakes.clear()

@@ -17,11 +17,14 @@ from fedpareto.core.protocol import framing
 from fedpareto.core.protocol.flower import NamedGrid
 
 from .authenticator import Authenticator, Refused
+from .limits import make_room
 from .session import Call, Session
 
 MAX_CONNECTIONS = 2000
 SPARE_BYTES = 16 * 2**20
 """What a reply may take beside its vectors."""
+FIXED_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 4 * 2**20)]
+"""Left alone, gRPC widens a fast client's window until whole replies queue up in memory."""
 
 
 class GrpcGrid(NamedGrid):
@@ -33,11 +36,12 @@ class GrpcGrid(NamedGrid):
         self._sessions: dict[int, Session] = {}
         self._node_ids = itertools.count(2)
         self._reply_limit = SPARE_BYTES
+        self._room = make_room(MAX_CONNECTIONS)
         self._stopping = threading.Event()
         self._server = grpc.server(
             ThreadPoolExecutor(MAX_CONNECTIONS, "fedpareto-stream"),
             interceptors=[self._authenticator],
-            options=[*framing.KEEP_ALIVE, ("grpc.so_reuseport", 0)],
+            options=[*framing.KEEP_ALIVE, *FIXED_WINDOW, ("grpc.so_reuseport", 0)],
             maximum_concurrent_rpcs=MAX_CONNECTIONS,
         )
         methods = {framing.METHOD: grpc.stream_stream_rpc_method_handler(self._serve)}
@@ -77,6 +81,10 @@ class GrpcGrid(NamedGrid):
         if session := self._sessions.get(node_id):
             session.close(reason)
 
+    def conclude(self, reason: str) -> None:
+        for session in list(self._sessions.values()):
+            session.conclude(reason)
+
     def expect(self, message_bytes: int) -> None:
         self._reply_limit = message_bytes + SPARE_BYTES
         if self._reply_limit > framing.MAX_MESSAGE_BYTES:
@@ -88,7 +96,8 @@ class GrpcGrid(NamedGrid):
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterator[Message]:
-        calls = deque(map(Call, messages))
+        requests, made = list(messages), dict[object, bytes]()
+        calls = deque(Call.of(request, made) for request in requests)
         for call in calls:
             if session := self._sessions.get(call.request.metadata.dst_node_id):
                 session.submit(call)
@@ -113,9 +122,15 @@ class GrpcGrid(NamedGrid):
                 other.close("another process has connected under this name.")
         node = next(self._node_ids)
         self._sessions[node] = session
+        if len(self._sessions) > (room := self._room):
+            self._room = MAX_CONNECTIONS  # so that it is said once
+            self.warnings.add(
+                f"The hard limit on open files leaves room for {room} clients, and more have "
+                "come. Raise it with `ulimit -Hn`, or with LimitNOFILE in a systemd unit."
+            )
 
         def hang_up() -> None:
-            session.hang_up()
+            session.close()
             self._sessions.pop(node, None)
 
         if not context.add_callback(hang_up):
@@ -126,5 +141,6 @@ class GrpcGrid(NamedGrid):
         while not self._stopping.wait(1):
             self._authenticator.patrol()
             for session in list(self._sessions.values()):
-                if self._authenticator.is_revoked(session.serial):
-                    session.close(f"{session.name} has been removed from this federation.")
+                if objection := self._authenticator.objection_to(session.certificate):
+                    self.warnings.add(f"A client was cut off: {objection}")
+                    session.close(objection)
