@@ -1,5 +1,6 @@
 # To build offline, name a local BASE_IMAGE, put every dependency's wheel in wheels/, and set
-# PIP_OPTIONS=--no-index.
+# PIP_OPTIONS=--no-index. For torch's CPU build, which spares the image CUDA, set
+# PIP_OPTIONS=--extra-index-url=URL, with the URL that PyTorch's install page gives for CPU.
 ARG BASE_IMAGE=python:3.11-slim
 
 FROM ${BASE_IMAGE} AS build

@@ -6,7 +6,8 @@ x-service: &service
   image: ${FEDPARETO_IMAGE:-localhost/fedpareto}
   pull_policy: never
   cap_drop: [ALL]
-  environment: { OMP_NUM_THREADS: "1" }
+  # Docker may hand containers the host's proxy, which does not know the name `server`.
+  environment: { OMP_NUM_THREADS: "1", no_grpc_proxy: server }
 
 x-client: &client
   <<: *service
@@ -20,16 +21,19 @@ services:
     <<: *service
     build: .
     network_mode: none
-    user: root  # only to hand the new volumes and ./runs to the image's user
-    cap_add: [CHOWN, DAC_OVERRIDE, SETUID, SETGID]
+    user: root  # only to hand the new volumes to the image's user, and ./runs to you
+    cap_add: [CHOWN, DAC_OVERRIDE, FOWNER, FSETID, SETUID, SETGID]
     entrypoint: [sh, -ec]
     command:
       - >-
         mkdir -p "/runs/${RUN:-compose}";
+        chown --reference=/yours /runs "/runs/${RUN:-compose}";
         chown 10001 "/runs/${RUN:-compose}" /keys/clients/*;
+        chmod g+ws "/runs/${RUN:-compose}";
         exec setpriv --reuid 10001 --regid 10001 --clear-groups
         fedpareto provision --renew --out /keys --host server $$(ls /keys/clients | sed 's/^/--client=/')
     volumes:
+      - ./docker-compose.yml:/yours:ro,z  # shows who owns the project
       - ./runs:/runs:z
       - authority:/keys/authority
       - server-key:/keys/server
@@ -40,6 +44,7 @@ services:
   server:
     <<: *service
     depends_on: *provisioned
+    entrypoint: [sh, -c, 'umask 002; exec fedpareto "$$@"', sh]  # so that your group can write
     # --resume starts afresh in an empty folder, and goes on with a run that was stopped.
     command: server /experiment.toml --out /run-folder --listen 0.0.0.0:9092 --credentials /credentials --resume
     volumes:

@@ -45,6 +45,7 @@ class Children:
             **os.environ,
             "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]),
             "PYTHONUNBUFFERED": "1",
+            "PYTHONIOENCODING": "utf-8",
             **environment,
         }
         self.started: list[subprocess.Popen[bytes]] = []
@@ -65,7 +66,8 @@ class Children:
         return self.started[-1]
 
     def output(self, child: subprocess.Popen[bytes]) -> str:
-        return (self._logs / f"{self.started.index(child)}.log").read_text(errors="replace").strip()
+        log = self._logs / f"{self.started.index(child)}.log"
+        return log.read_text("utf-8", errors="replace").strip()
 
     def __enter__(self) -> "Children":
         return self

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable
+from pathlib import Path
 
 
 class Stopped(BaseException):
@@ -35,3 +36,15 @@ def stop_after(wait: Callable[[], object]) -> None:
         os.kill(os.getpid(), signal.SIGTERM)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def stop_with_stdin() -> None:
+    """Stop this process once the other end of its standard input is closed.
+
+    The pipe is first moved off standard input. On Windows, numpy and scipy inspect that as they
+    load, and would hang behind a thread that is reading it.
+    """
+    pipe = os.dup(0)
+    with Path(os.devnull).open("rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    stop_after(lambda: os.read(pipe, 1))

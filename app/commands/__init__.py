@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs when it runs, so that --help is quick."""
 
+import io
 import signal
 import sys
 from typing import Annotated
@@ -55,6 +56,8 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # as stderr does, escape what its encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     stop_on_signals(signal.SIGINT, signal.SIGTERM)
     try:
         with speaking():

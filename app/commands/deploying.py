@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..backends.stopping import Stopped, stop_after
+from ..backends.stopping import Stopped, stop_with_stdin
 from ..core.errors import UserError
 from ..core.names import valid_name
 from ..report.terminal import complain, progress, say
@@ -73,7 +72,7 @@ def client(
 ) -> None:
     """Take part in a server's run. The settings come from the server."""
     if with_parent:  # a one-machine run holds the other end of standard input
-        stop_after(lambda: os.read(0, 1))
+        stop_with_stdin()
     _require_address("--server", server)
     keys = _credentials(credentials, insecure, "client")
     if data is not None and not data.exists():

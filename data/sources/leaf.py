@@ -62,11 +62,22 @@ class Leaf(FixedSchema):
     def load(self, name: str, schema: Schema) -> ClientData:
         user = self._users[self.place_of(name)]
         rows = self._rows(self._train[user])
+        warnings = self._about_unseen_users() if self.place_of(name) == 0 else []
         if self._test and user in self._test:
-            return ClientData(rows, self._rows(self._test[user]))
+            return ClientData(rows, self._rows(self._test[user]), warnings)
         fraction = 0 if self._test else self.job.data.test_fraction
         train, test = split(len(rows), fraction, generator(self.job.seed, "split", user))
-        return ClientData(rows.subset(train), rows.subset(test))
+        return ClientData(rows.subset(train), rows.subset(test), warnings)
+
+    def _about_unseen_users(self) -> list[str]:
+        """LEAF can split by user, which leaves the test users with nothing to train on."""
+        test = self._test or {}
+        unseen = sum(user not in self._train for user in test)
+        text = (
+            f"{unseen} of the {len(test)} users in the test folder have no training rows, so they "
+            "are no clients and are not evaluated. Split the data by sample, not by user."
+        )
+        return [text] * bool(unseen)
 
     def _rows(self, samples: Samples) -> Rows:
         x, y = samples
