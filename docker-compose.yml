@@ -11,7 +11,9 @@ x-service: &service
 
 x-client: &client
   <<: *service
-  command: client --server server:9092 --credentials /credentials --state /state/${RUN:-compose}
+  command: >-
+    client --server server:9092 --credentials /credentials --agreed /experiment.toml
+    --state /state/${RUN:-compose}
   depends_on: &provisioned
     provision: { condition: service_completed_successfully }
 
@@ -48,19 +50,19 @@ services:
     # --resume starts afresh in an empty folder, and goes on with a run that was stopped.
     command: server /experiment.toml --out /run-folder --listen 0.0.0.0:9092 --credentials /credentials --resume
     volumes:
-      - ${EXPERIMENT:-./examples/compose.toml}:/experiment.toml:ro,z
+      - &experiment ${EXPERIMENT:-./examples/compose.toml}:/experiment.toml:ro,z
       - ./runs/${RUN:-compose}:/run-folder:z
       - server-key:/credentials:ro
 
   client-0:
     <<: *client
-    volumes: ["client-0-key:/credentials:ro", "client-0-state:/state"]
+    volumes: [*experiment, "client-0-key:/credentials:ro", "client-0-state:/state"]
   client-1:
     <<: *client
-    volumes: ["client-1-key:/credentials:ro", "client-1-state:/state"]
+    volumes: [*experiment, "client-1-key:/credentials:ro", "client-1-state:/state"]
   client-2:
     <<: *client
-    volumes: ["client-2-key:/credentials:ro", "client-2-state:/state"]
+    volumes: [*experiment, "client-2-key:/credentials:ro", "client-2-state:/state"]
 
 volumes:
   authority:

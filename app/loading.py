@@ -9,12 +9,13 @@ from typing import Any
 from numpy.typing import NDArray
 from torch import nn
 
+from .client.home import RUNS, SiteFolder
 from .client.state import RECORD, StateFolder
 from .core.errors import UserError, suggest
 from .core.imports import LIVE_OBJECT, resolve
 from .core.layout import ModelState
 from .core.models import build_model
-from .core.names import folder_name
+from .core.names import client_folders
 from .core.protocol.job import ClientJob, as_experiment
 from .core.settings import Experiment
 from .core.settings.export import changed
@@ -27,12 +28,14 @@ from .tables.prediction import Predictor
 def load(
     path: str | os.PathLike[str], *, model: nn.Module | Callable[..., nn.Module] | None = None
 ) -> "Run":
-    """Open a run folder, or a client's state folder.
+    """Open a run folder, or a client's state folder at the run that finished last.
 
     This imports the run's `model.factory`, if it has one, so load only folders that you trust.
     A run whose model was given as a Python object needs that object again, as `model`.
     """
     folder = Path(path)
+    if (folder / RUNS).is_dir() and (stored := SiteFolder(folder).runs()):
+        folder = list(stored.values())[-1].path
     if not (folder / MODEL).is_file():
         if (folder / RECORD).is_file() or (folder / EXPERIMENT).is_file():
             raise UserError(f"{folder} holds no model yet: it gets one when its run ends.")
@@ -89,7 +92,7 @@ class Run:
             )
         if not self._job.personal:
             raise UserError("This run trained no personal models; add [personal] to get them.")
-        folder = self.path if self._owner else self.path / CLIENTS / folder_name(client)
+        folder = self.path if self._owner else client_folders(self.path / CLIENTS, [client])[client]
         state = StateFolder(folder, client)
         round = (state.record() or {}).get("personal_round")
         if round == 0:

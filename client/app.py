@@ -6,18 +6,20 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 from flwr.app import Context, Message, UserConfig
 from flwr.clientapp import ClientApp
 
 from fedpareto.core.errors import UserError
-from fedpareto.core.names import folder_name
+from fedpareto.core.names import client_folders
 from fedpareto.core.settings import Experiment
 from fedpareto.data.sources import Access
 
-from .handler import MessageHandler
+from .agreement import Agreement
+from .home import SiteFolder
 from .site import Host, Permissions
-from .state import StateFolder
+from .site_handler import SiteHandler
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +29,8 @@ _Folder = str | os.PathLike[str] | None
 def client_app(experiment: Experiment | None = None, state: _Folder = None) -> ClientApp:
     """Return the ClientApp for Flower's own runtimes.
 
-    A node's config gives its `name` and its `state` folder, and may give `data`, `allow` (import
-    paths, separated by commas) and `allow-attack`, as `fedpareto client` takes them.
+    A node's config gives its `name` and its `state` folder. It may give `data`, `agreed`, `device`,
+    `allow` (import paths, separated by commas) and `allow-attack`, as `fedpareto client` has them.
 
     Args:
         experiment: The operator's own experiment. Its files and code are allowed, and a node
@@ -46,8 +48,9 @@ def _reply(
     hosts, handlers = _kept_for(context.run_id)
     if context.node_id not in handlers:
         config = context.node_config
-        store = _state_folder(experiment, state, config)
-        data, allow = (str(config.get(option, "")) for option in ("data", "allow"))
+        data, allow, agreed, device = (
+            str(config.get(key, "")) for key in ("data", "allow", "agreed", "device")
+        )
         attack = config.get("allow-attack") is True
         granted = Permissions.granted_by(experiment) if experiment else Permissions()
         permissions = replace(
@@ -55,31 +58,38 @@ def _reply(
             access=Access(Path(data)) if data else granted.access,
             allow=allow.replace(",", " ").split(),
             allow_attack=granted.allow_attack or attack,
+            device=device or None,
         )
-        host = hosts.setdefault((data, allow, attack), Host(permissions))
-        handlers[context.node_id] = MessageHandler(store.name, host, store)
+        host = hosts.setdefault((data, allow, attack, device), Host(permissions))
+        agreement = Agreement(Path(agreed)) if agreed else None
+        folder = _state_folder(experiment, state, config)
+        handlers[context.node_id] = SiteHandler(folder, host, agreement, many_runs=True)
     handler = handlers[context.node_id]
+    handler.refusal, handler.finished = None, False
     answer = handler.reply(message)
-    if handler.refusal:
-        log.error("%s cannot join: %s", handler.name, handler.refusal)
+    if refusal := cast(Exception | None, handler.refusal):
+        log.error("%s cannot take part: %s", handler.name, refusal)
+    if handler.finished and experiment is None:  # a simulated site has no use for its own figures
+        handler.write_scores()
     return answer
 
 
 @functools.lru_cache(maxsize=1)
-def _kept_for(flower_run: int) -> tuple[dict[object, Host], dict[int, MessageHandler]]:
+def _kept_for(flower_run: int) -> tuple[dict[object, Host], dict[int, SiteHandler]]:
     """What this process keeps between a run's messages, so that data is loaded once."""
     return {}, {}
 
 
-def _state_folder(experiment: Experiment | None, state: _Folder, config: UserConfig) -> StateFolder:
+def _state_folder(experiment: Experiment | None, state: _Folder, config: UserConfig) -> SiteFolder:
     name = str(config.get("name", ""))
     if not name and "partition-id" in config:
         place, names = int(config["partition-id"]), experiment and experiment.client_names
         name = names[place] if names and place < len(names) else f"client-{place}"
-    folder = config.get("state") or (state and Path(state, folder_name(name)))
+    everyone = [name, *((experiment and experiment.client_names) or ())]
+    folder = config.get("state") or (state and client_folders(Path(state), everyone)[name])
     if not name or not folder:
         raise UserError('Give the SuperNode --node-config \'name="NAME" state="DIR"\'.')
-    store = StateFolder(Path(str(folder)), name)
+    store = SiteFolder(Path(str(folder)), name)
     store.check_usable()
     return store
 

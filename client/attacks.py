@@ -7,7 +7,7 @@ import numpy as np
 
 from fedpareto.core.errors import DataError, blamed_on
 from fedpareto.core.settings.parts import Part
-from fedpareto.core.tensors import Tensor
+from fedpareto.core.tensors import Tensor, returned_vector
 
 
 class Attack(Part):
@@ -48,5 +48,5 @@ class OwnAttack(Attack):
     def tamper(self, updates: Tensor, participants: int, rng: np.random.Generator) -> Tensor:
         with blamed_on("attack.kind, which maps (update, rng) to a tensor like it,", DataError):
             for update in updates:
-                update.copy_(self._function(update.clone(), rng).detach().reshape(update.shape))
+                update.copy_(returned_vector(self._function(update.clone(), rng), update))
         return updates

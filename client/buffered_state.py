@@ -1,6 +1,5 @@
 """The state folder of a simulated client, which is written only when the run checkpoints."""
 
-import contextlib
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,9 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from fedpareto.core.protocol.messages import Join
-from fedpareto.core.storage import json_bytes, tensor_bytes, write_atomic
+from fedpareto.core.storage import draft_of, json_bytes, read_json, tensor_bytes, write_atomic
 
-from .state import MODEL, RECORD, Personal, StateFolder
+from .state import DATA, MODEL, RECORD, Personal, StateFolder
 
 
 class BufferedState(StateFolder):
@@ -23,10 +22,19 @@ class BufferedState(StateFolder):
         self._models: dict[int, Personal] = {}
         self._on_disk: set[int] = set()
         self._checkpointed: Collection[int] | None = None
+        self._data_note: dict[str, Any] | None = None
         self._stash: tuple[int, Tensor] | None = None
 
-    def check_run(self, run: str) -> None:
-        """The folder lies inside the run's own."""
+    def resume_personal(
+        self, accepted: int, round: int, size: int
+    ) -> tuple[Personal | None, list[str]]:
+        return super().resume_personal(accepted, round, size) if accepted else (None, [])
+
+    def data_note(self) -> dict[str, Any] | None:
+        return read_json(self.path / DATA) if (self.path / DATA).exists() else None
+
+    def note_data(self, note: dict[str, Any]) -> None:
+        self._data_note = note
 
     def remember(self, join: Join, code_folder: Path) -> None:
         self._joined = join, code_folder
@@ -52,6 +60,9 @@ class BufferedState(StateFolder):
 
     def flush(self, rounds: Collection[int]) -> None:
         """Write these rounds' personal models, beside those that the last checkpoint names."""
+        if note := self._data_note:
+            self._data_note = None
+            super().note_data(note)
         for round in (unsaved := self._models.keys() & set(rounds) - self._on_disk):
             self.path.mkdir(parents=True, exist_ok=True)
             self._write_personal(round, self._models[round], sync=False)
@@ -66,11 +77,12 @@ class BufferedState(StateFolder):
         assert self._joined is not None
         self.flush([round, *keep])
         self.path.mkdir(parents=True, exist_ok=True)
-        record = self._record_of(*self._joined) | {"personal_round": round, **notes}
-        (self.path / MODEL).unlink(missing_ok=True)
-        with contextlib.suppress(OSError, IndexError):  # not every file system has hard links
-            (self.path / MODEL).hardlink_to(self._originals[-1])
-        if not (self.path / MODEL).exists():
+        record = self._record_of(*self._joined) | self._closing_record(round, notes)
+        draft = draft_of(self.path / MODEL)
+        try:
+            draft.hardlink_to(self._originals[-1])
+            draft.replace(self.path / MODEL)
+        except (OSError, IndexError):  # not every file system has hard links
             write_atomic(self.path / MODEL, tensor_bytes(model, {}), sync=False)
             self._originals.append(self.path / MODEL)
         write_atomic(self.path / RECORD, json_bytes(record), sync=False)

@@ -15,6 +15,7 @@ from fedpareto.core.seeds import generator
 from fedpareto.data.rows import Index, Rows
 
 from .closing import Closer
+from .data_watch import watch_data
 from .scoring import losses_of, score
 from .site import Site
 from .splits import hold
@@ -29,7 +30,6 @@ class Plan:
     request: Train
     shared: list[Lane]
     personal: list[Lane]
-    warnings: list[str]
 
     @property
     def lanes(self) -> list[Lane]:
@@ -41,13 +41,15 @@ class Client:
 
     def __init__(self, name: str, site: Site, join: Join, state: StateFolder) -> None:
         self.name = name
-        self.run = join.run
+        self.join = join
         self.site = site
         self.state = state
         self.attack = site.attack if join.corrupt else None
         self._initial = ModelState(join.parameters, join.buffers, join.frozen)
         self.trainer = site.trainer(join.task, self._initial)
         self.splits = hold(name, site, join, bool(self.attack and self.attack.corrupts_labels))
+        self._untold = watch_data(site.job, join, self.splits.train.store, state)
+        """Warnings that the next reply carries."""
         self.closer = Closer(self.trainer.runtime, self.splits)
         self._reach = {
             objective: self.trainer.traits(objective, self._initial, rows).reach
@@ -61,7 +63,7 @@ class Client:
             rows=len(splits.train),
             labelled={name: len(rows) for name, rows in splits.by_objective.items()},
             reach=self._reach,
-            warnings=splits.warnings[:100],
+            warnings=(self._told() + splits.warnings)[:100],
         )
 
     def plan(self, request: Train) -> Plan:
@@ -78,21 +80,18 @@ class Client:
             start = (request.parameters, request.buffers)
             return Lane(recipe, *start, rows, drawn[rows], (*seed, *objectives), client=self.name)
 
-        shared, personal, warnings = [], [], []
+        shared, personal = [], []
         if request.returns == "gradients":
             shared = [lane((name,), rows, True) for name, rows in splits.by_objective.items()]
         elif request.returns == "difference":
             shared = [lane(splits.objectives, splits.train, False)]
         if request.personal:
             v = self._personal(request)
-            if v is None:
-                warnings = ["its personal model is not in its state folder, and starts afresh."]
-                v = Personal(self._initial.parameters, self._initial.buffers)
             for pull in splits.lambdas:
                 personal.append(copy := lane(splits.objectives, splits.train, False))
                 copy.parameters, copy.buffers = v.parameters, v.buffers
                 copy.anchor, copy.pull = request.parameters, pull
-        return Plan(request, shared, personal, warnings)
+        return Plan(request, shared, personal)
 
     def finish(self, plan: Plan, outcomes: Sequence[Outcome]) -> Update:
         request = plan.request
@@ -115,7 +114,7 @@ class Client:
             updates=updates,
             buffers=buffers,
             chosen_lambda=chosen,
-            warnings=plan.warnings,
+            warnings=self._told(),
         )
 
     def combine(self, request: messages.Combine) -> messages.Combination:
@@ -130,17 +129,21 @@ class Client:
         scores = self._score(request, self.splits.train, losses_only=True)
         return messages.Losses(losses=losses_of(scores))
 
-    def evaluate(self, request: messages.Evaluate) -> messages.Evaluation:
+    def evaluate(
+        self, request: messages.Evaluate | messages.Finish, also: Sequence[str] = ()
+    ) -> messages.Evaluation:
+        """Score the models. A closing evaluation adds the job's baselines, and `also` others."""
         models: dict[messages.Which, AboutModel | Personal] = {}
         if self.site.job.global_model:
             models["global"] = request
         if self.site.job.offsets and request.closing:
             models["personal"] = self.closer.with_offsets(request, request.closing)
-        elif self.splits.lambdas and (personal := self._personal(request)):
-            models["personal"] = personal
+        elif self.splits.lambdas:
+            models["personal"] = self._personal(request)
         found = messages.Evaluation(scores={})
-        if request.closing:
-            found = self.closer.baselines(models.get("personal", request), request.closing)
+        if request.closing or also:
+            shared, wanted = models.get("personal", request), [*self.site.job.baselines, *also]
+            found = self.closer.baselines(shared, request.closing or messages.Closing(), wanted)
         for which, model in models.items():
             for split, rows in self.splits.sides().items():
                 for name, scored in self._score(model, rows).items():
@@ -155,14 +158,23 @@ class Client:
         if self.site.job.offsets:
             shifted = self.closer.with_offsets(request, request.closing or messages.Closing())
             self.state.keep_personal(round := request.round, shifted, [])
+        elif self.splits.lambdas and request.accepted:
+            self._personal(request)  # so that the one to keep is there before the others go
         notes = {"held": list(self.splits.objectives), "thresholds": request.thresholds}
         self.state.close(self.trainer.runtime.layout.state_dict(final), round, request.keep, notes)
-        return messages.Finished()
+        return messages.Finished(warnings=self._told())
 
-    def _personal(self, request: AboutModel) -> Personal | None:
-        if not request.accepted:
-            return Personal(self._initial.parameters, self._initial.buffers)
-        return self.state.personal(request.accepted)
+    def _personal(self, request: AboutModel) -> Personal:
+        initial = Personal(self._initial.parameters, self._initial.buffers)
+        model, warnings = self.state.resume_personal(
+            request.accepted, request.round, len(initial.parameters)
+        )
+        self._untold += [text for text in warnings if text not in self._untold]
+        return model or initial
+
+    def _told(self) -> list[str]:
+        told, self._untold = self._untold, []
+        return told
 
     def _keep_best(self, request: Train, outcomes: Sequence[Outcome]) -> float:
         """Keep the candidate with the least loss on the held-back rows, and return its lambda."""

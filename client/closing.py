@@ -1,6 +1,6 @@
 """What a site works out at the end of a run: its offsets, its baselines and its gain."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -55,9 +55,11 @@ class Closer:
                 tensors[module.bias_of(spec.name)] += torch.from_numpy(shifts)
         return Personal(parameters, model.buffers)
 
-    def baselines(self, shared: AboutModel | Personal, closing: Closing) -> Evaluation:
+    def baselines(
+        self, shared: AboutModel | Personal, closing: Closing, wanted: Sequence[str]
+    ) -> Evaluation:
         """Score the baselines, and compare the `shared` model, as used here, to training alone."""
-        found, wanted = Evaluation(scores={}), self.runtime.job.baselines
+        found = Evaluation(scores={})
         for spec in self._specs() if wanted else ():
             sides = {
                 split: rows.labelled([spec.name]) for split, rows in self.splits.sides().items()

@@ -18,8 +18,8 @@ from fedpareto.core.protocol import flower, framing
 from fedpareto.core.protocol.messages import PROTOCOL
 
 from .app import app_around
-from .handler import MessageHandler
 from .proxy import proxy_for, split_address
+from .site_handler import SiteHandler
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class RunOver(UserError):
     """The run finished without this client, which so has no final model."""
 
 
-def take_part(address: str, handler: MessageHandler, credentials: Credentials | None) -> None:
+def take_part(address: str, handler: SiteHandler, credentials: Credentials | None) -> None:
     """Answer the server until the run is over. Raises UserError if either side refuses."""
     failures, proxy = 0, proxy_for(address)
     with _channel(address, credentials) as channel:
@@ -83,7 +83,7 @@ def _channel(address: str, credentials: Credentials | None) -> grpc.Channel:
     return grpc.secure_channel(address, tls, options)
 
 
-def _session(channel: grpc.Channel, handler: MessageHandler) -> tuple[bool, grpc.Call | None]:
+def _session(channel: grpc.Channel, handler: SiteHandler) -> tuple[bool, grpc.Call | None]:
     """Serve one stream. Return whether any request came, and the call if it was refused."""
     app = app_around(lambda message, _: handler.reply(message))
     context = Context(0, 0, {}, RecordDict(), {})

@@ -1,6 +1,6 @@
 """The one way out of a client. Every reply passes `release`, and every failure `explain`."""
 
-from fedpareto.core.errors import DataError, FedparetoError
+from fedpareto.core.errors import DataError, FedparetoError, printable
 from fedpareto.core.protocol.messages import Evaluation, Reply, Request, Train, Update
 from fedpareto.core.seeds import generator
 
@@ -17,7 +17,7 @@ def release(reply: Reply, request: Request, client: Client | None) -> Reply:
 def explain(error: Exception) -> str:
     """Return what the server is told of a failure. Details stay here if they might quote data."""
     if isinstance(error, FedparetoError) and not isinstance(error, DataError):
-        return str(error)
+        return printable(str(error), 2000)
     return f"{type(error).__name__}; that client's log has the details"
 
 

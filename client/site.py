@@ -13,7 +13,7 @@ from fedpareto.core.layout import Layout, ModelState
 from fedpareto.core.losses import SYNTHETIC, as_objective
 from fedpareto.core.models import build_model
 from fedpareto.core.protocol.job import ClientJob
-from fedpareto.core.protocol.messages import Train
+from fedpareto.core.protocol.messages import Opening, Train
 from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.parts import part_of
 from fedpareto.core.sketch import Sketcher
@@ -34,6 +34,7 @@ class Permissions:
     own_code: Mapping[str, Any] = field(default_factory=dict)
     folder: Path = field(default_factory=Path.cwd)
     allow_attack: bool = False
+    device: str | None = None
 
     @classmethod
     def granted_by(cls, experiment: Experiment) -> "Permissions":
@@ -60,10 +61,9 @@ class Permissions:
 class Site:
     """The data source, the model and the trainer of one run."""
 
-    def __init__(self, run: str, settings: Mapping[str, Any], permissions: Permissions) -> None:
-        self.run = run
+    def __init__(self, job: ClientJob, permissions: Permissions) -> None:
         self.folder = permissions.folder
-        self.job = job = ClientJob.decode(settings)
+        self.job = job = job.model_copy(update={"device": permissions.device or job.device})
         if job.attack and job.attack.fraction and not permissions.allow_attack:
             raise UserError(
                 "The server's experiment has an [attack], in which clients corrupt their own "
@@ -89,7 +89,7 @@ class Site:
         return attack
 
     def trainer(self, task: Task, initial: ModelState) -> Trainer:
-        if self._trainer is None:
+        if self._trainer is None or self._trainer.runtime.task != task:
             with _kept_here():
                 model = build_model(self.job, task, self._code.get("model.factory"))
             if Layout.of(model).model_dump() != task.layout.model_dump():
@@ -118,13 +118,15 @@ class Host:
     """Keeps the site of the current run, so that data is loaded once for all requests."""
 
     def __init__(self, permissions: Permissions) -> None:
-        self._permissions = permissions
-        self._site: Site | None = None
+        self.permissions = permissions
+        self._site: tuple[object, Site] | None = None
 
-    def site(self, run: str, settings: Mapping[str, Any]) -> Site:
-        if self._site is None or self._site.run != run:
-            self._site = Site(run, settings, self._permissions)
-        return self._site
+    def site(self, opening: Opening) -> Site:
+        offer = (opening.run, opening.settings, opening.work)
+        if self._site is None or self._site[0] != offer:
+            job = ClientJob.decode(opening.settings, opening.work)
+            self._site = offer, Site(job, self.permissions)
+        return self._site[1]
 
 
 @contextmanager

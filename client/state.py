@@ -4,14 +4,13 @@ A personal model is stored under the round that made it. The one that the server
 stays until a later one is accepted, so a round that is played twice starts from the same place.
 """
 
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from torch import Tensor
 
 from fedpareto.core.errors import UserError
@@ -25,7 +24,10 @@ from fedpareto.core.storage import (
 )
 
 RECORD, INITIAL, MODEL = "client.json", "initial.safetensors", "model.safetensors"
+SCORES, REPORT, DATA = "scores.json", "report.html", "data.json"
 _STASH, _STARTED = "sketched.safetensors", "started"
+ASKED, _PERSONAL = "asked.json", "personal-*.safetensors"
+_OTHER_FILES = (INITIAL, SCORES, REPORT, DATA, ASKED, _STASH, ".*.part")
 
 
 @dataclass(frozen=True)
@@ -41,37 +43,16 @@ class StateFolder:
         self.path = path
         self.name = name
 
-    @contextmanager
-    def claim(self) -> Iterator[None]:
-        """Keep other processes out, which would push this client off the server."""
-        self.check_usable()
-        try:
-            lock = FileLock(self.path / "lock", timeout=0).acquire()
-        except Timeout:
-            raise UserError(f"Another client is already running in {self.path}.") from None
-        with lock:
-            yield
-
-    def check_usable(self) -> None:
-        """Raise unless the folder can be written, and is empty or this client's own."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True, mode=0o700)
-            tempfile.TemporaryFile(dir=self.path).close()
-        except OSError as error:
-            raise UserError(
-                f"The state folder {self.path} cannot be written ({error.strerror})."
-            ) from error
+    def check_owner(self) -> None:
         if record := self.record():
             if record["name"] != self.name:
-                raise self._taken(f"belongs to the client {record['name']}")
-        elif (self.path / MODEL).exists():
-            raise self._taken("already holds a model")
+                raise self.taken(f"belongs to the client {record['name']}")
+        elif not self.is_free():
+            raise self.taken(f"already holds a model or a run, and no {RECORD} that says whose")
 
-    def check_run(self, run: str) -> None:
+    def is_free(self) -> bool:
         """A run that failed before its first round leaves the folder free."""
-        bound = (self.path / _STARTED).exists() or (self.path / MODEL).exists()
-        if bound and (record := self.record()) and record["run"] != run:
-            raise self._taken("belongs to another run")
+        return not ((self.path / _STARTED).exists() or (self.path / MODEL).exists())
 
     def bind(self) -> None:
         (self.path / _STARTED).touch()
@@ -82,6 +63,7 @@ class StateFolder:
     def remember(self, join: Join, code_folder: Path) -> None:
         """Keep the invitation, for a runtime that starts a new process for every request."""
         vectors = {"parameters": join.parameters, "buffers": join.buffers, "frozen": join.frozen}
+        self.path.mkdir(parents=True, exist_ok=True, mode=0o700)
         write_atomic(self.path / INITIAL, tensor_bytes(vectors, {}))
         write_json(self.path / RECORD, (self.record() or {}) | self._record_of(join, code_folder))
 
@@ -93,6 +75,42 @@ class StateFolder:
     def personal(self, round: int) -> Personal | None:
         path = self._personal_path(round)
         return Personal(**read_tensors(path)[0]) if path.exists() else None
+
+    def resume_personal(
+        self, accepted: int, round: int, size: int
+    ) -> tuple[Personal | None, list[str]]:
+        """Return the personal model to go on from, if there is one yet, and any warnings.
+
+        If it is not the one that the server names, the newest sound one is stored in its place.
+        """
+        try:
+            if model := self.personal(accepted):
+                return model, []
+            trouble = "is missing, as when the server's run folder is an older copy"
+        except UserError:
+            path, trouble = self._personal_path(accepted), "is damaged, and was set aside"
+            path.rename(path.with_name(f"damaged-{path.name}"))
+        stored = sorted(
+            (int(p.stem.partition("-")[2]) for p in self.path.glob(_PERSONAL)), reverse=True
+        )
+        if not accepted and max(stored, default=0) <= round:
+            return None, []
+        told = f"its {self._personal_path(accepted).name} {trouble}."
+        for other in stored:
+            with suppress(UserError):
+                if (model := self.personal(other)) and len(model.parameters) == size:
+                    self._write_personal(accepted, model, sync=True)
+                    return model, [f"{told} It goes on from its personal model of round {other}."]
+        return None, [f"{told} It has no other personal model, and starts afresh."]
+
+    def data_note(self) -> dict[str, Any] | None:
+        """Return what was noted of the client's data, once the run has trained on it."""
+        noted = (self.path / DATA).exists() and not self.is_free()
+        return read_json(self.path / DATA) if noted else None
+
+    def note_data(self, note: dict[str, Any]) -> None:
+        self.path.mkdir(parents=True, exist_ok=True, mode=0o700)
+        write_json(self.path / DATA, note)
 
     def keep_personal(self, round: int, model: Personal, older: Sequence[int]) -> None:
         """Store a round's personal model, and keep only these older rounds' beside it."""
@@ -115,9 +133,18 @@ class StateFolder:
     ) -> None:
         """Keep the final global model, the personal model of this round, and those of `keep`."""
         write_atomic(self.path / MODEL, tensor_bytes(model, {}))
-        write_json(self.path / RECORD, (self.record() or {}) | {"personal_round": round, **notes})
+        write_json(self.path / RECORD, (self.record() or {}) | self._closing_record(round, notes))
         (self.path / _STASH).unlink(missing_ok=True)
         self._prune(round, *keep)
+
+    def erase(self) -> None:
+        """Delete the run's files. Its record goes last, so that this can be done again."""
+        for pattern in (f"*{_PERSONAL}", *_OTHER_FILES, MODEL, _STARTED, RECORD):
+            for path in self.path.glob(pattern):
+                path.unlink()
+
+    def _closing_record(self, round: int, notes: Mapping[str, Any]) -> dict[str, Any]:
+        return {"personal_round": round, "finished": datetime.now(UTC).isoformat(), **notes}
 
     def _record_of(self, join: Join, code_folder: Path) -> dict[str, Any]:
         return {"name": self.name, "code_folder": str(code_folder), **join.model_dump(mode="json")}
@@ -129,10 +156,10 @@ class StateFolder:
         write_atomic(self._personal_path(round), tensor_bytes(vars(model), {}), sync=sync)
 
     def _prune(self, *kept: int) -> None:
-        for path in set(self.path.glob("personal-*")) - set(map(self._personal_path, kept)):
+        for path in set(self.path.glob(_PERSONAL)) - set(map(self._personal_path, kept)):
             path.unlink()
 
-    def _taken(self, why: str) -> UserError:
+    def taken(self, why: str) -> UserError:
         return UserError(
             f"The state folder {self.path} {why}. It is left as it is; choose another --state."
         )

@@ -71,9 +71,10 @@ class Credentials:
     def parsed(self) -> x509.Certificate:
         return x509.load_pem_x509_certificate(self.certificate)
 
-    def revoked(self) -> set[str]:
-        """Read the serial numbers that the server refuses, as they stand on disk now."""
-        return set(read_json(self.folder / MANIFEST).get("revoked", ()))
+    def revoked(self) -> tuple[set[str], set[str]]:
+        """Read the serial numbers that the server refuses, and the names of removed clients."""
+        manifest = read_json(self.folder / MANIFEST)
+        return set(manifest.get("revoked", ())), set(manifest.get("removed", ()))
 
 
 def fingerprint(key: PublicKeyTypes) -> str:

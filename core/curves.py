@@ -16,6 +16,11 @@ def chance_at(place: Any) -> Any:
     return 1 / (1 + np.exp(-np.sinh((2 * place / AUC_BINS - 1) * LOGIT_RANGE)))
 
 
+def bin_of(chance: float) -> int:
+    """Return the bin whose lower edge is nearest to a probability."""
+    return int(abs(chance_at(np.arange(AUC_BINS)) - chance).argmin())
+
+
 def balanced_bin(score: Score) -> int:
     """Return the bin from which on saying yes gives the best balanced accuracy."""
     below = np.pad(_counts(score).cumsum(1), ((0, 0), (1, 0)))

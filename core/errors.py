@@ -1,6 +1,7 @@
 """Failures that end a command with a message and no traceback."""
 
 import difflib
+import errno
 import re
 import traceback
 from collections.abc import Iterable, Iterator
@@ -23,6 +24,10 @@ class UserError(FedparetoError):
 
 class DataError(UserError):
     """A mistake in a client's data. The text may quote a cell, so it never leaves the client."""
+
+
+class NotAgreed(UserError):
+    """A job or a request that the site has not agreed to."""
 
 
 class Diverged(UserError):
@@ -51,6 +56,14 @@ def blamed_on(culprit: str, kind: type[UserError] = UserError) -> Iterator[None]
         users = [frame for frame in frames if not _LIBRARY.search(frame.filename)]
         place = f" ({users[-1].filename}, line {users[-1].lineno})" if users else ""
         raise kind(f"{culprit} failed{place}: {type(error).__name__}: {error}") from error
+
+
+def cannot_write(what: str, error: OSError) -> FedparetoError:
+    """A full or failing disk is no mistake of the user's, so a service manager may try again."""
+    passing = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO)
+    return (FedparetoError if passing else UserError)(
+        f"{what} cannot be written ({error.strerror})."
+    )
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

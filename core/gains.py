@@ -21,7 +21,8 @@ Figure = Annotated[float, Field(ge=-1e30, le=1e30)]
 class Gain(Record):
     """A site's headline metric with the shared model and alone, and their difference's error.
 
-    `error` is a standard error with `freedom` degrees of freedom.
+    `error` is a standard error with `freedom` degrees of freedom. `variance` is that of a numeric
+    label, by which R² divides.
     """
 
     rows: Annotated[Size, Field(ge=1)]
@@ -29,36 +30,47 @@ class Gain(Record):
     alone: Figure
     error: Annotated[Figure, Field(ge=0)]
     freedom: Annotated[Size, Field(ge=1)]
+    variance: Annotated[Figure, Field(ge=1e-12)] = 1.0
 
     def figures(self) -> dict[str, Any]:
         gain, reach = self.shared - self.alone, _t(self.freedom) * self.error
-        known = {"rows": self.rows, "shared": self.shared, "alone": self.alone}
+        known = self.model_dump(include={"rows", "variance", "shared", "alone"})
         return {**known, "gain": gain, "low": gain - reach, "high": gain + reach}
 
 
 def gain_of(spec: ObjectiveSpec, shared: Floats, alone: Floats, labels: Floats) -> Gain | None:
     """Compare two models' outputs, row by row. None means that the rows are too few to tell."""
-    first, second = (_parts(spec, outputs, labels) for outputs in (shared, alone))
+    first, second = (metric_samples(spec, outputs, labels) for outputs in (shared, alone))
     if (freedom := min(map(len, first), default=0) - 1) < 1:
         return None
     differences = [a - b for a, b in zip(first, second, strict=True)]
-    if spec.kind == "regression":  # the labels' variance, by which R² divides, is uncertain too
-        spread = np.square(labels - labels.mean()) / labels.var()
+    variance = float(labels.var()) if spec.kind == "regression" else 1.0
+    if spec.kind == "regression":  # the variance is uncertain too
+        spread = np.square(labels - labels.mean()) / variance
         differences[0] -= differences[0].mean() * spread
     error = math.sqrt(sum(part.var(ddof=1) / len(part) for part in differences))
-    shared_figure, alone_figure = float(first[0].mean()), float(second[0].mean())
     return Gain(
-        rows=len(labels), shared=shared_figure, alone=alone_figure, error=error, freedom=freedom
+        rows=len(labels),
+        shared=float(first[0].mean()),
+        alone=float(second[0].mean()),
+        error=error,
+        freedom=freedom,
+        variance=variance,
     )
 
 
 def over_sites(gains: Sequence[Gain]) -> Gain:
-    """Average the sites' gains by their rows. Their test rows are independent."""
-    shares = np.array([gain.rows for gain in gains]) / sum(gain.rows for gain in gains)
+    """Average the sites' gains by their rows. Their test rows are independent.
+
+    R² is also weighted by variance, so that every row's squared error counts the same.
+    """
+    weights = np.array([gain.rows * gain.variance for gain in gains])
+    shares, rows = weights / weights.sum(), sum(gain.rows for gain in gains)
     variances = np.square(shares * [gain.error for gain in gains])
     spread = float((variances**2 / [gain.freedom for gain in gains]).sum())  # Satterthwaite's
     return Gain(
-        rows=sum(gain.rows for gain in gains),
+        rows=rows,
+        variance=max(weights.sum() / rows, 1e-12),
         shared=shares @ [gain.shared for gain in gains],
         alone=shares @ [gain.alone for gain in gains],
         error=math.sqrt(variances.sum()),
@@ -66,7 +78,7 @@ def over_sites(gains: Sequence[Gain]) -> Gain:
     )
 
 
-def _parts(spec: ObjectiveSpec, outputs: Floats, labels: Floats) -> list[Floats]:
+def metric_samples(spec: ObjectiveSpec, outputs: Floats, labels: Floats) -> list[Floats]:
     """Return independent samples whose means are each the metric.
 
     For AUC, these are how each row ranks against the other class (DeLong et al., 1988).

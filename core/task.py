@@ -1,5 +1,6 @@
 """What a run learns from its clients at the start, and then holds fixed."""
 
+import unicodedata
 from functools import cached_property
 from typing import Annotated, Literal
 
@@ -13,12 +14,22 @@ Kind = Literal[
 ]
 Size = Annotated[int, Field(ge=0, le=2**40)]
 
+MOST_CATEGORIES, MOST_CATEGORIES_IN_ALL, LONGEST_CATEGORY = 1000, 10_000, 500
+"""Of one column: at one site, at all sites together, and in characters."""
+
+
+def is_shareable(category: str) -> bool:
+    """A category must be short, and hold nothing that a terminal or UTF-8 would choke on."""
+    odd = any(unicodedata.category(char) in ("Cc", "Cs") for char in category[:LONGEST_CATEGORY])
+    return 0 < len(category) <= LONGEST_CATEGORY and not odd
+
 
 class ObjectiveSpec(Record):
     """One objective. A regression target is trained as (value - mean) / scale.
 
     A binary one predicts its second class above `threshold`, or if it is `balanced`, above one
     that each evaluation finds. `shares` are the classes' pooled shares, where they were counted.
+    `metrics` names those of the user's own objective.
     """
 
     name: str
@@ -28,6 +39,7 @@ class ObjectiveSpec(Record):
     mean: FiniteFloat = 0.0
     scale: FiniteFloat = 1.0
     lower_is_better: list[str] = Field(default_factory=list)
+    metrics: list[str] | None = None
     threshold: Annotated[float, Field(gt=0, lt=1)] = 0.5
     balanced: bool = False
     shares: list[Annotated[float, Field(gt=0, le=1)]] = Field(default_factory=list)
@@ -88,7 +100,7 @@ class Moments(Record):
     """A column of numbers: how many, their mean, and their summed squared deviations."""
 
     count: Annotated[Size, Field(ge=1)]
-    mean: Annotated[float, Field(ge=-1e31, le=1e31)]
+    mean: Annotated[float, Field(ge=-2e30, le=2e30)]
     squares: Annotated[float, Field(ge=0, le=1e80)]
 
 

@@ -1,7 +1,7 @@
 """What `--resume` needs. Each file is replaced in one step, so a kill leaves the old or the new."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -11,20 +11,25 @@ from fedpareto.core.storage import read_json, read_tensors, tensor_bytes, write_
 from fedpareto.core.task import Task
 from fedpareto.strategies.state import ClientInfo, RunSetup, ServerState
 
-from .folder import TASK, RunFolder
+from .folder import INITIAL, MODEL, STATE, TASK, RunFolder
 
-INITIAL, STATE = "initial.safetensors", "state.safetensors"
 _VECTORS = ("parameters", "buffers")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Checkpoint:
-    """A run as it was saved. `best` is the state that `keep = "best"` has chosen so far."""
+    """A run as it is saved.
+
+    `proven` is the latest state whose losses were seen to be sound, and `best` the one that
+    `keep = "best"` has chosen so far. `traffic` counts the bytes from each client.
+    """
 
     setup: RunSetup
     state: ServerState
-    best: ServerState | None
-    warnings: list[str]
+    proven: ServerState
+    best: ServerState | None = None
+    warnings: list[str] = field(default_factory=list)
+    traffic: dict[str, int] = field(default_factory=dict)
 
 
 class Checkpoints:
@@ -40,19 +45,23 @@ class Checkpoints:
         if not (place / STATE).exists():
             return None
         stored = read_json(self._folder.path / TASK)
-        clients = {
-            name: ClientInfo.model_validate(client) for name, client in stored["clients"].items()
-        }
+        clients = {name: ClientInfo.model_validate(c) for name, c in stored["clients"].items()}
         initial = ModelState(**read_tensors(place / INITIAL)[0])
         setup = RunSetup(Task.model_validate(stored["task"]), initial, clients, stored["reach"])
         self._saved_clients = dict(clients)
         tensors, notes = read_tensors(place / STATE)
-        best = _unpack("best", tensors, notes) if "best" in notes else None
-        return Checkpoint(setup, _unpack("progress", tensors, notes), best, notes["warnings"])
+        state, proven, best = (
+            _unpack(role, tensors, notes) for role in ("progress", "proven", "best")
+        )
+        assert state is not None
+        if "traffic" not in notes and self._folder.summary().get("status") == "diverged":
+            state = self._before_divergence(setup, state)
+        return Checkpoint(
+            setup, state, proven or state, best, notes["warnings"], notes.get("traffic", {})
+        )
 
     def save(self, checkpoint: Checkpoint) -> None:
-        setup = checkpoint.setup
-        place = self._folder.checkpoint
+        setup, place = checkpoint.setup, self._folder.checkpoint
         if self._saved_clients is None:
             write_atomic(place / INITIAL, tensor_bytes(vars(setup.initial), {}))
         if self._saved_clients != setup.clients:
@@ -63,20 +72,42 @@ class Checkpoints:
                 self._folder.path / TASK, {"task": task, "clients": clients, "reach": setup.reach}
             )
         tensors: dict[str, Tensor] = {}
-        notes: dict[str, Any] = {"warnings": checkpoint.warnings}
-        for role, state in (("progress", checkpoint.state), ("best", checkpoint.best)):
+        notes: dict[str, Any] = {"warnings": checkpoint.warnings, "traffic": checkpoint.traffic}
+        proven = None if checkpoint.proven is checkpoint.state else checkpoint.proven
+        for role, state in (
+            ("progress", checkpoint.state),
+            ("proven", proven),
+            ("best", checkpoint.best),
+        ):
             if state is not None:
                 notes[role] = fields = dict(vars(state))
                 vectors = {name: fields.pop(name) for name in _VECTORS} | fields.pop("moments")
                 tensors |= {_prefix(role) + name: vector for name, vector in vectors.items()}
         write_atomic(place / STATE, tensor_bytes(tensors, notes))
 
+    def _before_divergence(self, setup: RunSetup, state: ServerState) -> ServerState:
+        """The first release checkpointed a diverged state, and kept the sound one as its model."""
+        tensors, notes = read_tensors(self._folder.path / MODEL)
+        model, round = setup.task.layout.flatten(tensors), notes["round"]
+        accepted = {name: min(last, round) for name, last in state.accepted.items()}
+        return replace(
+            state,
+            round=round,
+            parameters=model.parameters,
+            buffers=model.buffers,
+            accepted=accepted,
+        )
+
 
 def _prefix(role: str) -> str:
     return "" if role == "progress" else f"{role}/"
 
 
-def _unpack(role: str, tensors: Mapping[str, Tensor], notes: Mapping[str, Any]) -> ServerState:
+def _unpack(
+    role: str, tensors: Mapping[str, Tensor], notes: Mapping[str, Any]
+) -> ServerState | None:
+    if role not in notes:
+        return None
     names = (name.rpartition("/") for name in tensors)
     moments = {last: tensors[a + b + last] for a, b, last in names if a + b == _prefix(role)}
     vectors = {name: moments.pop(name) for name in _VECTORS}

@@ -4,25 +4,34 @@ import json
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from fedpareto.core.errors import UserError, listing
+from fedpareto.core.errors import UserError, cannot_write, listing
 from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.export import filled_in, flatten, to_toml
-from fedpareto.core.storage import draft_of, is_vacant, read_json, write_atomic, write_json
+from fedpareto.core.storage import (
+    draft_of,
+    is_vacant,
+    read_json,
+    read_tensors,
+    write_atomic,
+    write_json,
+)
 
 EXPERIMENT, METRICS, SUMMARY = "experiment.toml", "metrics.jsonl", "summary.json"
 MODEL, TASK, SCORES = "model.safetensors", "task.json", "scores.json"
 CHECKPOINT, CLIENTS = "checkpoint", "clients"
+INITIAL, STATE = "initial.safetensors", "state.safetensors"
 
 _MAY_CHANGE = {
     *("rounds", "evaluate_every", "timeout", "min_clients", "stop_below", "device", "tensorboard"),
-    *("base_dir", "local.stack", "strategy.true_stationarity", "patience", "baselines"),
+    *("base_dir", "local.stack", "strategy.true_stationarity", "patience", "baselines", "may_vary"),
 }
+_RATES = {"local.lr", "strategy.lr"}
 _PATHS = {"start_from", "data.path", "data.files"}
 
 
@@ -51,11 +60,11 @@ class RunFolder:
         except Timeout:
             raise UserError(f"Another process is running in {path}.") from None
         except OSError as error:
-            raise UserError(f"Cannot write the run folder {path}: {error.strerror}.") from error
+            raise cannot_write(f"The run folder {path}", error) from error
         try:
             with lock:
                 if is_new:
-                    write_json(folder._identity, {"run": uuid.uuid4().hex})
+                    folder._start_afresh()
                 else:
                     folder.planned_rounds = folder.settings()["rounds"]
                 # Last, so that a folder counts as vacant until it can be resumed.
@@ -82,30 +91,90 @@ class RunFolder:
         drafts = map(draft_of, (self._identity, path / EXPERIMENT))
         if is_vacant(path, self.checkpoint, self._lock, self._identity, *drafts):
             return True
-        is_run = self._identity.is_file()
-        if not (resume and is_run):
+        is_run, trained = self._identity.is_file(), self._holds_training()
+        if resume and not is_run and (self.checkpoint / STATE).exists():
+            read_json(self._identity)  # names the file
+        if not is_run or (trained and not resume):
             also = ", or add --resume to go on with its run" if is_run else ""
             raise UserError(
                 f"{path} already exists, and is never overwritten. Choose another --out{also}."
             )
+        differences = self._differences(experiment, paths_may_change)
+        if not trained and (differences or not resume):
+            return True  # a run that never got through a round may be mended in any way
+        if differences:
+            raise UserError(
+                f"Cannot resume with other settings than those in {path / EXPERIMENT}: "
+                f"{listing(differences)}. Repeat any --set that it started with. To go on from its "
+                "model with other settings, start a new run with start_from."
+            )
+        if trained:
+            self._require_whole()
+        if (done := len(self.history())) > experiment.rounds:
+            raise UserError(f"{path} has already run {done} rounds; set rounds to at least that.")
+        return False
+
+    def summary(self) -> dict[str, Any]:
+        """Return the last outcome. It follows from the other files, so damage to it is no loss."""
+        with suppress(UserError):
+            return read_json(self.path / SUMMARY)
+        return {}
+
+    def _differences(self, experiment: Experiment, paths_may_change: bool) -> list[str]:
         before, now = self.settings(), flatten(filled_in(experiment))
         free = set(_MAY_CHANGE)
         if paths_may_change and before.get("data.files", {}).keys() <= experiment.data.files.keys():
             free |= _PATHS
-        differences = [
+        if paths_may_change and self.summary().get("status") == "diverged":
+            free |= _RATES
+        return [
             f"{key} is {now.get(key, 'unset')} and was {before.get(key, 'unset')}"
             for key in sorted((before.keys() | now.keys()) - free)
             if before.get(key) != now.get(key)
         ]
-        if differences:
+
+    def _holds_training(self) -> bool:
+        """Any one sign of a finished round counts, and so does a checkpoint that cannot be read."""
+        metrics, state = self.path / METRICS, self.checkpoint / STATE
+        if (metrics.exists() and metrics.stat().st_size) or self._model_round():
+            return True
+        with suppress(UserError):
+            return state.exists() and bool(read_tensors(state)[1]["progress"]["round"])
+        return True
+
+    def _model_round(self) -> int:
+        with suppress(UserError):
+            return int(read_tensors(self.path / MODEL)[1].get("round", 0))
+        return 0
+
+    def _require_whole(self) -> None:
+        """Raise, before anything is touched, unless the files are sound and belong together."""
+        (
+            read_json(self._identity),
+            read_json(self.path / TASK),
+            read_tensors(self.checkpoint / INITIAL),
+        )
+        round = read_tensors(self.checkpoint / STATE)[1]["progress"]["round"]
+        mend = "Restore it from a newer copy, or start a new run with start_from."
+        if (lines := len(self.history())) < round:
             raise UserError(
-                f"Cannot resume {path} with other settings: {listing(differences)}. Repeat any "
-                "--set that it started with. To go on from its model with other settings, start "
-                "a new run with start_from."
+                f"{self.path / METRICS} has {lines} of the run's {round} rounds. {mend}"
             )
-        if (done := len(self.history())) > experiment.rounds:
-            raise UserError(f"{path} has already run {done} rounds; set rounds to at least that.")
-        return False
+        if (newer := self._model_round()) > round:
+            raise UserError(
+                f"{self.checkpoint / STATE} is of round {round}, older than the model of round "
+                f"{newer}. {mend}"
+            )
+
+    def _start_afresh(self) -> None:
+        """The run keeps any id that it has, so that the sites' state folders still belong to it."""
+        for path in (
+            self.checkpoint / STATE,
+            *(self.path / name for name in (TASK, MODEL, SUMMARY)),
+        ):
+            path.unlink(missing_ok=True)
+        if not self._identity.exists():
+            write_json(self._identity, {"run": uuid.uuid4().hex})
 
     @property
     def run(self) -> str:

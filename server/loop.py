@@ -1,7 +1,9 @@
 """The round loop: what Flower's `start` does, with checkpoints, bounded waits and callbacks."""
 
 import logging
+import os
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +13,7 @@ from flwr.serverapp import Grid
 
 from fedpareto.core.callback import Callback, Verdict
 from fedpareto.core.errors import Diverged, NoQuorum
+from fedpareto.core.protocol.flower import NamedGrid
 from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.export import warnings_for
 from fedpareto.core.storage import tensor_bytes, write_atomic, write_json
@@ -32,6 +35,7 @@ log = logging.getLogger(__name__)
 Flush = Callable[[Sequence[Mapping[str, int]]], None]
 T = TypeVar("T")
 
+_CLOSING = ("personal", "baselines", "gains", "thresholds")
 ATTEMPTS = 3
 LAZY_CHECKPOINT_SECONDS = 30
 
@@ -50,7 +54,7 @@ def serve(
     """
     warnings, checkpoints = warnings_of(grid), Checkpoints(folder)
     saved = checkpoints.load()
-    setup, state, best = (saved.setup, saved.state, saved.best) if saved else (None, None, None)
+    setup, state = (saved.setup, saved.state) if saved else (None, None)
     warnings.keep(saved.warnings if saved else ())
     warnings.add(*warnings_for(experiment))
     if experiment.tensorboard:
@@ -73,14 +77,18 @@ def serve(
         callbacks = [KeepBest(experiment.keep == "best", experiment.patience), *callbacks]
     review = ResultReview(experiment, setup.task, folder.path / SCORES)
     callbacks = [RunDiagnostics(setup), *rounds.algorithm.callbacks(setup), review, *callbacks]
-    _Loop(rounds, state or setup.first_state(), best, folder, checkpoints, callbacks, flush).run()
+    first = setup.first_state()
+    _Loop(
+        rounds, saved or Checkpoint(setup, first, first), folder, checkpoints, callbacks, flush
+    ).run()
+    if isinstance(grid, NamedGrid):
+        grid.conclude("the run has finished.")
 
 
 @dataclass
 class _Loop:
     rounds: Rounds
-    state: ServerState
-    best: ServerState | None
+    start: Checkpoint
     folder: RunFolder
     checkpoints: Checkpoints
     callbacks: Sequence[Callback]
@@ -89,8 +97,8 @@ class _Loop:
     def __post_init__(self) -> None:
         self.warnings = self.rounds.federation.warnings
         self.setup = self.rounds.federation.setup
-        self.proven = self.state
-        """The latest model whose losses were seen to be sound."""
+        self.state, self.proven, self.best = self.start.state, self.start.proven, self.start.best
+        self.divergence: list[str] = []
         self.closing_figures: dict[str, Any] = {}
 
     def run(self) -> None:
@@ -100,9 +108,12 @@ class _Loop:
             self._finish()
             status = "finished"
         except Diverged as error:
+            self.state = self.proven = max(
+                self.proven, self.best or self.proven, key=lambda s: s.round
+            )
             status, kept = "diverged", (self.best or self.proven).round
             error.args = (f"{error} A run folder keeps the model of round {kept}.",)
-            self.warnings.keep([str(error)])
+            self.divergence = [str(error)]
             raise
         finally:
             self._write_outcome(status)
@@ -114,7 +125,7 @@ class _Loop:
         with (self.folder.path / METRICS).open("a", encoding="utf-8") as metrics:
             saved = clock = time.perf_counter()
             while self.state.round < self.rounds.experiment.rounds and not stop:
-                self.rounds.federation.retained = [self.best] if self.best else []
+                self.rounds.federation.retained = [self.proven, *filter(None, [self.best])]
                 state, figures = self._persist(self.state.round + 1, self._train)
                 self.proven = self.state
                 if evaluated := self.rounds.evaluates(state.round):
@@ -131,8 +142,10 @@ class _Loop:
                 for callback in self.callbacks:
                     callback.on_written(line)
                 if self.flush is None or clock - saved > LAZY_CHECKPOINT_SECONDS:
+                    os.fsync(metrics.fileno())
                     self._save()
                     saved = time.perf_counter()
+            os.fsync(metrics.fileno())
         self._save()
 
     def _train(self) -> tuple[ServerState, dict[str, Any]]:
@@ -151,7 +164,10 @@ class _Loop:
         closing, results = self._persist(kept.round, close)
         if results:
             self.closing_figures = self._record(kept, results)
+        lasting = list(self.warnings.texts)  # what the closing warns of may be mended by a resume
         self.rounds.finish(kept, closing, results)
+        self.proven = self.state
+        self.checkpoints.save(self._checkpoint(lasting))
 
     def _persist(self, round: int, attempt: Callable[[], T]) -> T:
         """Try again while too few clients answer."""
@@ -181,23 +197,34 @@ class _Loop:
 
     def _save(self) -> None:
         if self.flush:
-            self.flush([state.accepted for state in (self.state, self.best) if state])
-        self.checkpoints.save(Checkpoint(self.setup, self.state, self.best, self.warnings.texts))
+            self.flush([state.accepted for state in (self.state, self.proven, self.best) if state])
+        self.checkpoints.save(self._checkpoint(self.warnings.texts))
+
+    def _checkpoint(self, warnings: list[str]) -> Checkpoint:
+        traffic = dict(Counter(self.start.traffic) + self.rounds.federation.traffic)
+        return Checkpoint(self.setup, self.state, self.proven, self.best, warnings, traffic)
 
     def _write_outcome(self, status: str) -> None:
-        if status != "finished":
+        """The model never gets ahead of the checkpoint, so a run that went back writes it first."""
+        kept, path = self.best or self.state, self.folder.path
+        if status == "stopped":
             self._save()
-        kept = self.best or (self.proven if status == "diverged" else self.state)
-        path = self.folder.path
         write_atomic(path / MODEL, tensor_bytes(self.setup.state_dict(kept), {"round": kept.round}))
-        history = self.folder.rewind(self.state.round)
+        if status == "diverged":
+            self._save()
+        history, earlier = self.folder.rewind(self.state.round), self.folder.summary()
         summary = summarise(self.rounds.experiment, history)
         if self.best:
             summary |= latest_figures(history[kept.round - 1]) | {"kept_round": kept.round}
+        if status != "finished" and earlier.get("rounds") == self.state.round:
+            summary |= {key: earlier[key] for key in _CLOSING if key in earlier}
         summary |= self.closing_figures
+        if self.flush is None:
+            summary["received_bytes"] = dict(sorted(self._checkpoint([]).traffic.items()))
         verdicts = [callback.on_end(history, summary) for callback in self.callbacks]
         for verdict in verdicts:
             summary |= verdict.summary
         if status == "finished":
             self._heed(verdicts)
-        write_json(path / SUMMARY, {"status": status, **summary, "warnings": self.warnings.texts})
+        warnings = self.warnings.texts + self.divergence
+        write_json(path / SUMMARY, {"status": status, **summary, "warnings": warnings})

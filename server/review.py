@@ -65,7 +65,7 @@ class ResultReview(Callback):
         for name, counts in curves.items():
             spec, split = self.task.specs[name], counts["split"]
             pooled = {metric: of["pooled"] for metric, of in figures[name][split].items()}
-            if not _beats_a_constant(spec, pooled, counts):
+            if not beats_a_constant(spec, pooled, counts):
                 useless.append(name)
             guesses = (
                 list(map(sum, zip(*counts.get("confusion", ()), strict=True))) or counts["hits"]
@@ -87,7 +87,7 @@ class ResultReview(Callback):
                 yield f"The model never predicts the class {listing(names, 20)}. {mend}"
 
 
-def _beats_a_constant(
+def beats_a_constant(
     spec: ObjectiveSpec, pooled: Mapping[str, float], counts: Mapping[str, Any]
 ) -> bool:
     """Hold the model against the best constant for these very rows, allowing for chance."""

@@ -4,10 +4,11 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, ClassVar, cast
 
 from fedpareto.core.callback import Callback
-from fedpareto.core.protocol.work import LocalWork
+from fedpareto.core.protocol.work import LocalWork, Returns, WorkPlan
+from fedpareto.core.schedules import Rates, Schedule, decay
 from fedpareto.core.settings import registry
 from fedpareto.core.settings.parts import Part, StrategyPart, part_of, strategy_of
 from fedpareto.core.settings.sections import NotNegative, Positive, Settings, one_of
@@ -16,7 +17,6 @@ from fedpareto.core.tensors import Tensor
 from .aggregators.base import Accumulator, Aggregator
 from .cohort import Cohort
 from .maths.optimizers import Optimizer, precondition
-from .maths.schedules import Rates, Schedule, decay
 from .state import RunSetup, ServerState
 
 Metrics = dict[str, Any]
@@ -27,6 +27,7 @@ class Algorithm(StrategyPart):
     """A strategy. Its fields are its keys in [strategy], and it keeps no state of its own."""
 
     ignores = "stop_below"
+    line_search: ClassVar[bool] = False
 
     lr: Positive | None = None
     schedule: Schedule = "constant"
@@ -38,9 +39,17 @@ class Algorithm(StrategyPart):
     def round(self, state: ServerState, cohort: Cohort) -> tuple[ServerState, Metrics]:
         """Play round `state.round`. Return the state with its new parameters, and any figures."""
 
-    def local_work(self, round: int, setup: RunSetup) -> LocalWork:
+    def local_work(self, round: int, setup: RunSetup | None) -> LocalWork:
         """By default, clients take K steps on the mean of their losses and return the change."""
         return self._work(round, "difference", exact_losses=self.averaging.reads_losses)
+
+    def plan(self) -> WorkPlan:
+        """Sites work this out too. So `local_work` runs no user's code when it gets no setup."""
+        work = dict(self.local_work(1, None))
+        measures = self.evaluation_work() is not None
+        return WorkPlan(
+            **work, schedule=self.schedule, line_search=self.line_search, true_stationarity=measures
+        )
 
     def rates(self, round: int) -> Rates:
         """Return η_L and η. A difference carries the schedule's decay, which Adam undoes."""
@@ -61,7 +70,7 @@ class Algorithm(StrategyPart):
         step, moments = precondition(self.optimizer, direction, state.moments, state.round)
         return replace(state, parameters=(-eta * step).add_(state.parameters), moments=moments)
 
-    def accumulator(self, keys: Sequence[str], round: int = 1) -> Accumulator:
+    def accumulator(self, keys: Sequence[str], round: int) -> Accumulator:
         return self.averaging.accumulator(keys)
 
     def evaluation_work(self) -> LocalWork | None:
@@ -108,12 +117,10 @@ class Algorithm(StrategyPart):
     def _member(self, kind: str, choice: object) -> Any:
         return part_of(self.experiment, kind, choice, self.experiment.strategy)
 
-    def _work(
-        self, round: int, returns: Literal["gradients", "difference", "nothing"], **more: Any
-    ) -> LocalWork:
+    def _work(self, round: int, returns: Returns, **more: Any) -> LocalWork:
         lr, personal = (
             self.rates(round).local,
-            bool(self.personal and self.personal.kind == "ditto"),
+            bool(self.personal and self.personal.kind != "offsets"),
         )
         return LocalWork(returns=returns, steps=self.steps, lr=lr, personal=personal, **more)
 

@@ -19,7 +19,7 @@ MODEL = "the model"
 class Failure:
     """Why a client gave no usable reply. Code goes by the `kind`, and people read the `reason`."""
 
-    kind: Literal["offline", "timeout", "refusal", "error", "malformed", "not finite"]
+    kind: Literal["offline", "resting", "timeout", "refusal", "error", "malformed", "not finite"]
     reason: str
 
 

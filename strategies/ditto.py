@@ -52,14 +52,16 @@ class Local(Algorithm):
     def personal(self) -> Personal:
         return Personal.model_validate({"lambda": 0.0})
 
-    def local_work(self, round: int, setup: RunSetup) -> LocalWork:
+    def local_work(self, round: int, setup: RunSetup | None) -> LocalWork:
         return self._work(round, "nothing")
 
     def round(self, state: ServerState, cohort: Cohort) -> tuple[ServerState, Metrics]:
-        cohort.aggregate(self.local_work(state.round, cohort.setup), self.accumulator([]))
+        cohort.aggregate(
+            self.local_work(state.round, cohort.setup), self.accumulator([], state.round)
+        )
         return state, {}
 
-    def accumulator(self, keys: Sequence[str], round: int = 1) -> RunningMean:
+    def accumulator(self, keys: Sequence[str], round: int) -> RunningMean:
         return RunningMean(keys)
 
     def members(self) -> dict[str, Part]:

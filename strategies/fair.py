@@ -39,10 +39,10 @@ class _Reweighted(_OwnAverage):
     def weigh(self, round: int, loss: float, difference: Tensor) -> tuple[float, float]:
         """Return log a_k and b_k."""
 
-    def local_work(self, round: int, setup: RunSetup) -> LocalWork:
+    def local_work(self, round: int, setup: RunSetup | None) -> LocalWork:
         return self._work(round, "difference", exact_losses=True)
 
-    def accumulator(self, keys: Sequence[str], round: int = 1) -> Accumulator:
+    def accumulator(self, keys: Sequence[str], round: int) -> Accumulator:
         return _ReweightedSum(keys, self.average == "rows", partial(self.weigh, round))
 
 
@@ -97,7 +97,7 @@ class FedMGDAPlus(_OwnAverage):
 
     epsilon: Annotated[float, Field(ge=0, le=1)] = 0.1
 
-    def accumulator(self, keys: Sequence[str], round: int = 1) -> Accumulator:
+    def accumulator(self, keys: Sequence[str], round: int) -> Accumulator:
         return KeepsReplies(keys, False, self._min_norm)
 
     def _min_norm(self, replies: Replies) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from fedpareto.core.protocol.work import MOST_PROBES
 from fedpareto.core.tensors import Tensor
 
 from .fmgda import FMGDA, FSMGDA
@@ -13,7 +14,6 @@ from .rules.base import Weighting
 from .state import RunSetup, ServerState
 
 ARMIJO = 0.1
-MOST_HALVINGS = 24
 
 
 class SMGDA(FSMGDA):
@@ -33,6 +33,7 @@ class MGDA(FMGDA):
         "local.steps local.batch_size local.round_rows strategy.lr strategy.schedule "
         "strategy.optimizer strategy.weight_decay strategy.scale_regression"
     )
+    line_search = True
 
     @property
     def steps(self) -> int:
@@ -55,7 +56,7 @@ class MGDA(FMGDA):
         conditions = np.eye(len(names)) if every else weighting.coefficients[None]
         slopes = jacobian.gram @ weighting.coefficients + jacobian.head_squares
         due, decay = ARMIJO * (conditions @ slopes).clip(0), self.experiment.local.weight_decay
-        for halvings in range(MOST_HALVINGS + 1):
+        for halvings in range(MOST_PROBES):
             size = 2.0**-halvings
             moved = (x - size * direction).to(x.dtype)
             if moved.equal(x):

@@ -10,6 +10,7 @@ from pydantic import Field
 from fedpareto.core.callback import Callback
 from fedpareto.core.errors import NoQuorum
 from fedpareto.core.protocol.work import LocalWork
+from fedpareto.core.schedules import Rates, decay
 from fedpareto.core.settings import registry
 from fedpareto.core.settings.parts import Part
 from fedpareto.core.settings.sections import one_of
@@ -19,7 +20,6 @@ from .aggregators.mean import RunningMean
 from .base import Algorithm, Metrics
 from .cohort import Cohort
 from .jacobian import Jacobian, SketchedJacobian
-from .maths.schedules import Rates, decay
 from .rules.base import Rule, RuleContext, Weighting
 from .state import RunSetup, ServerState
 from .stationarity import StopBelow, stationarity
@@ -32,29 +32,30 @@ LOSS_MEMORY = 0.9
 class MultiGradient(Algorithm):
     """An algorithm that gets an update for each objective, and weighs them by a rule."""
 
+    ignores = ""
     full_batch: ClassVar[bool]
 
     rule: Annotated[Any, one_of(registry.RULES, or_code=True)] = "min-norm"
     heads: Literal["weighted", "own"] = "weighted"
-    sketch: Annotated[int, Field(ge=0)] = 0
+    sketch: Annotated[int, Field(ge=0, le=2**26)] = 0
     true_stationarity: bool = False
     scale_regression: bool = False
 
-    def local_work(self, round: int, setup: RunSetup) -> LocalWork:
+    def local_work(self, round: int, setup: RunSetup | None) -> LocalWork:
         return self._work(
             round,
             "gradients",
             full_batch=self.full_batch,
-            exact_losses=self.reads_losses,
+            exact_losses=setup is not None and self.reads_losses,
             sketch=self.sketch,
-            task_specific=self._own_heads(setup) if self.sketch else [],
+            task_specific=self._own_heads(setup) if self.sketch and setup else [],
         )
 
     def jacobian(self, state: ServerState, cohort: Cohort) -> tuple[ServerState, Jacobian]:
         """Gather the objectives' updates. The state gains the losses that scale regressions."""
         setup, rates = cohort.setup, self.rates(state.round)
         work = self.local_work(state.round, setup)
-        aggregate = cohort.aggregate(work, self.accumulator(setup.objectives))
+        aggregate = cohort.aggregate(work, self.accumulator(setup.objectives, state.round))
         means = dict(state.loss_means)
         for name, loss in aggregate.losses.items():
             if self.scale_regression and setup.task.specs[name].kind == "regression":

@@ -40,11 +40,6 @@ class RunSetup:
     def objectives(self) -> list[str]:
         return list(self.task.specs)
 
-    def honest_holders(self) -> list[str]:
-        return [
-            name for name, client in self.clients.items() if client.labelled and not client.corrupt
-        ]
-
     def first_state(self) -> ServerState:
         return ServerState(0, self.initial.parameters, self.initial.buffers)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..core.protocol.job import ClientJob
+from ..core.protocol.messages import Describe
 from ..core.settings import Experiment
 from ..core.settings.export import changed
 from ..data.sources import Access, Source, open_source
@@ -28,5 +29,6 @@ def inspect(experiment: Experiment, preview: Callable[[Source], None] | None = N
     """
     grid, run = MemoryGrid(experiment, Path()), "inspection"
     if preview:
-        preview(grid.host.site(run, ClientJob.of(experiment).encode()).source)
+        job = ClientJob.of(experiment)
+        preview(grid.host.site(Describe(run=run, settings=job.encode(), work=job.work)).source)
     return Rounds(Federation(experiment, grid, run)).federation.setup

@@ -10,7 +10,7 @@ from ..client.client import Plan
 from ..client.handler import MessageHandler
 from ..client.site import Host, Permissions
 from ..core.callback import Callback
-from ..core.names import folder_name
+from ..core.names import client_folders
 from ..core.protocol import encoding
 from ..core.protocol.flower import NamedGrid
 from ..core.protocol.messages import Train
@@ -36,12 +36,14 @@ def run_in_memory(
 class MemoryGrid(NamedGrid):
     """A Grid whose clients are the caller's own, so their failures are raised here and now."""
 
+    in_process = True
+
     def __init__(self, experiment: Experiment, folder: Path) -> None:
         super().__init__()
         self.host, originals = Host(Permissions.granted_by(experiment)), list[Path]()
         self._states = {
-            name: BufferedState(folder / folder_name(name), name, originals)
-            for name in experiment.client_names or ()
+            name: BufferedState(path, name, originals)
+            for name, path in client_folders(folder, experiment.client_names or ()).items()
         }
         self._handlers = {
             node: MessageHandler(name, self.host, state)

@@ -1,6 +1,5 @@
 """The command line. Each command imports what it needs when it runs, so that --help is quick."""
 
-import io
 import signal
 import sys
 from typing import Annotated
@@ -10,7 +9,7 @@ import typer
 from ..backends.stopping import Stopped, stop_on_signals
 from ..core.errors import FedparetoError
 from ..report.terminal import complain, say, speaking
-from . import credentials, deploying, judging, preparing, studying, training
+from . import credentials, deploying, judging, preparing, site, studying, training
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -30,7 +29,8 @@ for _command in (
     credentials.provision,
     credentials.enrol,
     deploying.server,
-    deploying.client,
+    site.client,
+    site.runs,
     studying.compare,
     studying.front,
     studying.report,
@@ -56,8 +56,6 @@ def _root(
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # as stderr does, escape what its encoding lacks
-        sys.stdout.reconfigure(errors="backslashreplace")
     stop_on_signals(signal.SIGINT, signal.SIGTERM)
     try:
         with speaking():

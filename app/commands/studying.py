@@ -6,8 +6,11 @@ from typing import Annotated
 import typer
 
 from ..report.terminal import say
-from .options import ExperimentFile, Set
+from .options import ExperimentFile, Folder, Insecure, Set, listener_of
 
+Listen = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="Run on the real sites, which dial this.")
+]
 StudyOut = Annotated[
     Path, typer.Option(metavar="DIR", help="A new folder, or that of a study to go on with.")
 ]
@@ -21,11 +24,15 @@ def compare(
     ] = None,
     seeds: Annotated[int, typer.Option(min=1, metavar="N", help="Runs for each setting.")] = 1,
     set_: Set = None,
+    listen: Listen = None,
+    credentials: Folder = None,
+    insecure: Insecure = False,
 ) -> None:
     """Run a grid of settings times seeds on all cores, and tabulate the results."""
+    listener = listener_of(listen, credentials, insecure)
     from ..studies import comparison
 
-    comparison.compare(experiment, set_ or [], out, vary or [], seeds)
+    comparison.compare(experiment, set_ or [], out, vary or [], seeds, listener)
 
 
 def front(
@@ -37,18 +44,22 @@ def front(
         typer.Option(metavar="OBJECTIVE=LOSS", help="The hypervolume's corner; repeatable."),
     ] = None,
     set_: Set = None,
+    listen: Listen = None,
+    credentials: Folder = None,
+    insecure: Insecure = False,
 ) -> None:
     """Sweep preferences along the Pareto front, and keep every point's model."""
     from ..core.settings.experiment import load_experiment
 
     settings = load_experiment(experiment, set_ or [])
+    listener = listener_of(listen, credentials, insecure)
     from ..studies import sweep
 
-    sweep.front(settings, out, points, reference or [])
+    sweep.front(settings, out, points, reference or [], listener)
 
 
 def report(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run, a comparison or a front.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run, a study, or a site's run.")],
 ) -> None:
     """Rebuild report.html, also for a run in progress."""
     from ..report import write_report

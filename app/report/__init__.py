@@ -10,6 +10,7 @@ __all__ = ["reporting", "write_report"]
 
 
 def write_report(folder: Path) -> Path:
+    from ..client.state import RECORD
     from ..core.storage import write_atomic
     from ..server.folder import TASK
     from .comparison import comparison_page
@@ -17,10 +18,17 @@ def write_report(folder: Path) -> Path:
     from .front import FRONT, front_page
     from .page import render
     from .run import run_page
+    from .site import site_page
     from .tabulation import COMPARISON
 
-    pages = {TASK: run_page, COMPARISON: comparison_page, FRONT: front_page}
-    for manifest, build in (pages | {EVALUATION: evaluation_page}).items():
+    pages = {
+        TASK: run_page,
+        COMPARISON: comparison_page,
+        FRONT: front_page,
+        EVALUATION: evaluation_page,
+        RECORD: site_page,
+    }
+    for manifest, build in pages.items():
         if (folder / manifest).is_file():
             write_atomic(folder / "report.html", render(build, folder).encode(), sync=False)
             return folder / "report.html"

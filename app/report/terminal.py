@@ -1,6 +1,8 @@
 """What a person sees in a terminal: messages, progress and tables. Users' text is never markup."""
 
+import io
 import logging
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -89,6 +91,8 @@ class _Speaker(logging.Handler):
 @contextmanager
 def speaking(quiet: bool = False) -> Iterator[None]:
     """Show the package's log while the block runs, unless something already does."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does
     logger = logging.getLogger("fedpareto")
     handler, level = logging.NullHandler() if quiet or logger.handlers else _Speaker(), logger.level
     logger.addHandler(handler)

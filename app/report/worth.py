@@ -12,7 +12,7 @@ from ..core.settings import Experiment
 from ..core.storage import read_json
 from ..core.task import ObjectiveSpec, Task
 from ..server.folder import EXPERIMENT, SCORES, TASK
-from ..server.review import _beats_a_constant
+from ..server.review import beats_a_constant
 from .gains import (
     FEWEST_ROWS,
     MEANINGS,
@@ -242,7 +242,7 @@ class _Figures:
         if not (counts := self.scores["curves"].get(model, {}).get(spec.name)):
             return True  # only tables are judged
         figures = self.summary[model][spec.name][counts["split"]]
-        return _beats_a_constant(spec, {m: of["pooled"] for m, of in figures.items()}, counts)
+        return beats_a_constant(spec, {m: of["pooled"] for m, of in figures.items()}, counts)
 
     def together(self, spec: ObjectiveSpec, split: str) -> Comparison:
         metric, models = HEADLINE[spec.kind], {**self.summary, **self.summary["baselines"]}
@@ -266,11 +266,11 @@ class _Figures:
         if not (gains := _dig(self.summary, "gains", whole.label)):
             return whole
         known = [
-            (constant, gain["rows"])
+            (constant, gain["rows"] * gain["variance"])
             for site, gain in gains["sites"].items()
             if (constant := self.at_site(site, whole).constant) is not None
         ]
-        constant = fmean([c for c, _ in known], [rows for _, rows in known]) if known else None
+        constant = fmean([c for c, _ in known], [w for _, w in known]) if known else None
         gain = gains["overall"]
         return Comparison(
             whole.label, whole.metric, constant, gain["alone"], gain["shared"], gain, whole.useless

@@ -6,11 +6,13 @@ import signal
 from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ..backends.remote import Listener
 from ..backends.stopping import Stopped, stop_after, stop_on_signals
 from ..core.errors import Diverged, FedparetoError, UserError
 from ..core.settings import Experiment
@@ -34,18 +36,37 @@ def unfinished(runs: Mapping[Path, Experiment]) -> dict[Path, Experiment]:
     left = {}
     for path, experiment in runs.items():
         folder = RunFolder(path)
-        folder.require_usable(experiment, resume=path.exists(), paths_may_change=False)
-        status = read_json(path / SUMMARY)["status"] if (path / SUMMARY).exists() else None
+        is_new = folder.require_usable(experiment, resume=path.exists(), paths_may_change=False)
+        status = None if is_new else folder.summary().get("status")
         complete = status == "finished" and folder.settings()["rounds"] == experiment.rounds
         if not complete and status != "diverged":
             left[path] = experiment
     return left
 
 
-def run_all(runs: Mapping[Path, Experiment], out: Path) -> None:
+def run_all(runs: Mapping[Path, Experiment], out: Path, listener: Listener | None) -> None:
+    """Run on this machine's cores, or with a listener on the real sites, one run after another."""
+    try:
+        if listener:
+            _run_on_sites(runs, out, listener)
+        elif runs:
+            _run_on_cores(runs, out)
+    except Stopped:
+        say("Stopped. The same command goes on from here.")
+        raise
+
+
+def _run_on_sites(runs: Mapping[Path, Experiment], out: Path, listener: Listener) -> None:
+    for done, (path, experiment) in enumerate(runs.items(), 1):
+        with suppress(Diverged):  # the summary says so, and the study goes on
+            listener.run(experiment, path, path.exists(), [])
+        say(
+            f"run {done}/{len(runs)} {read_json(path / SUMMARY)['status']}: {path.relative_to(out)}"
+        )
+
+
+def _run_on_cores(runs: Mapping[Path, Experiment], out: Path) -> None:
     """Give each core a run at a time. With one thread each, results ignore the core count."""
-    if not runs:
-        return
     workers = min(torch.get_num_threads(), len(runs))
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
     others = set(multiprocessing.active_children())
@@ -66,9 +87,6 @@ def run_all(runs: Mapping[Path, Experiment], out: Path) -> None:
             "A run's process was killed, perhaps for lack of memory. The same command goes on; "
             "OMP_NUM_THREADS=N limits how many run at once."
         ) from error
-    except Stopped:
-        say("Stopped. The same command goes on from here.")
-        raise
     finally:
         for worker in set(multiprocessing.active_children()) - others:
             worker.terminate()

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ..backends.inspection import with_clients
+from ..backends.remote import Listener
 from ..core.errors import UserError
 from ..core.settings.experiment import load_experiment
 from ..core.settings.export import changed
@@ -20,14 +21,22 @@ from ..tables.spreadsheets import write_csv
 from .batch import MAX_RUNS, claim_study, run_all, unfinished
 
 
-def compare(file: Path, changes: Sequence[str], out: Path, vary: Sequence[str], seeds: int) -> None:
+def compare(
+    file: Path,
+    changes: Sequence[str],
+    out: Path,
+    vary: Sequence[str],
+    seeds: int,
+    listener: Listener | None,
+) -> None:
     grid = _grid(vary, seeds)
     claim_study(out, COMPARISON)
     runs, cells = {}, []
     for values in itertools.product(*grid.values()):
         settings = dict(zip(grid, values, strict=True))
         varied = [f"{key}={value}" for key, value in settings.items()]
-        experiment = with_clients(load_experiment(file, [*changes, *varied]))
+        experiment = load_experiment(file, [*changes, *varied])
+        experiment = experiment if listener else with_clients(experiment)
         folders = []
         for seed in range(experiment.seed, experiment.seed + seeds):
             folders.append(f"runs/{_slug(settings)}/seed-{seed}")
@@ -37,7 +46,7 @@ def compare(file: Path, changes: Sequence[str], out: Path, vary: Sequence[str], 
     out.mkdir(parents=True, exist_ok=True)
     write_json(out / COMPARISON, {"cells": cells})
     say(f"{len(runs)} runs, of which {len(runs) - len(left)} are done.")
-    run_all(left, out)
+    run_all(left, out, listener)
 
     results = read_cells(out)
     write_csv(out / "comparison.csv", _csv_rows(list(grid), results))

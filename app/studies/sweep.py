@@ -10,6 +10,7 @@ import numpy as np
 
 from .. import pareto
 from ..backends.inspection import inspect, with_clients
+from ..backends.remote import Listener
 from ..core.callback import training_losses
 from ..core.errors import UserError, listing
 from ..core.seeds import generator
@@ -33,11 +34,19 @@ MARGIN = 0.1
 MOST_FOR_HYPERVOLUME = 10
 
 
-def front(experiment: Experiment, out: Path, count: int, reference: Sequence[str]) -> None:
+def front(
+    experiment: Experiment,
+    out: Path,
+    count: int,
+    reference: Sequence[str],
+    listener: Listener | None,
+) -> None:
     rule = _rule_to_sweep(experiment)
     claim_study(out, FRONT)
-    experiment = with_clients(experiment)
-    names = inspect(experiment).objectives
+    if listener and (experiment.data.is_table or experiment.data.source == "python"):
+        names = list(experiment.objectives)  # the data is at the sites
+    else:
+        names = inspect(experiment := with_clients(experiment)).objectives
     if len(names) < 2:
         raise UserError(f"A front needs two objectives, and this experiment has only {names[0]}.")
     corner = _given_corner(reference, names, experiment)
@@ -51,7 +60,7 @@ def front(experiment: Experiment, out: Path, count: int, reference: Sequence[str
     out.mkdir(parents=True, exist_ok=True)
     if left:
         write_json(out / FRONT, {"points": []})
-    run_all(left, out)
+    run_all(left, out, listener)
 
     found = _measure(runs, names, corner)
     write_json(out / FRONT, found)
@@ -127,9 +136,15 @@ def _measure(
     for path, experiment in runs.items():
         summary = read_json(path / SUMMARY)
         losses = training_losses(summary, algorithm_of(experiment).averaging.by_rows)
-        if summary["status"] == "finished" and list(losses) == names:
+        if summary["status"] == "finished" and losses.keys() == set(names):
             preference = dict(experiment.strategy)["preference"]
-            points.append({"preference": preference, "losses": losses, "run": str(path.absolute())})
+            points.append(
+                {
+                    "preference": preference,
+                    "losses": {name: losses[name] for name in names},
+                    "run": str(path.absolute()),
+                }
+            )
     if not points:
         raise UserError("Every point of the front diverged. Lower local.lr or strategy.lr.")
     rows = np.array([list(point["losses"].values()) for point in points])

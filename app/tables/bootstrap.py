@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..core.gains import _parts
+from ..core.gains import metric_samples
 from ..core.losses import ROW_LOSSES
 from ..core.offsets import Floats
 from ..core.seeds import generator
@@ -70,7 +70,7 @@ def _terms(spec: ObjectiveSpec, outputs: Floats, labels: Floats) -> dict[str, Fl
     if spec.kind == "binary":
         terms["brier"] = np.square(np.exp(-np.logaddexp(0, -outputs[:, 0])) - labels)
         for name, side, ranks in zip(
-            ("above", "below"), (1, 0), _parts(spec, outputs, labels), strict=True
+            ("above", "below"), (1, 0), metric_samples(spec, outputs, labels), strict=True
         ):
             terms[name] = np.zeros(len(labels))
             terms[name][labels == side] = ranks

@@ -132,7 +132,7 @@ def _show_costs(experiment: Experiment, setup: RunSetup) -> None:
     sums = 8 * len(model.parameters) * (len(setup.objectives) if per_objective else 1)
     replies = model.parameters.nbytes * (sum(held) if per_objective else len(held)) * share
     whole = f"{byte_size(replies)} more, for a round's replies"
-    if not isinstance(algorithm.accumulator([]), KeepsReplies):
+    if not isinstance(algorithm.accumulator([], 1), KeepsReplies):
         say(
             f"Server memory: {byte_size(sums)} of running sums. "
             f"A robust aggregator would need {whole}."
@@ -141,7 +141,7 @@ def _show_costs(experiment: Experiment, setup: RunSetup) -> None:
         say(f"Server memory: {byte_size(sums)} of averages, and {whole}.")
     if work.sketch:
         say(f"Between a round's two exchanges the clients keep {byte_size(replies)} of updates.")
-    each = 2 * (model.parameters.nbytes + model.buffers.nbytes)
+    each = 3 * (model.parameters.nbytes + model.buffers.nbytes)
     say(
         f"Personal models {'need' if work.personal else 'would need'} {byte_size(each)} at "
         f"each client, and {byte_size(each * len(held))} on the memory back end."

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.gains import _parts
+from ..core.gains import metric_samples
 from ..core.offsets import Floats
 from ..core.seeds import generator
 from ..core.task import ObjectiveSpec
@@ -31,7 +31,7 @@ def importances(
     def figures(inputs: Tensor) -> Floats:
         outputs = predictor.outputs(inputs)
         parts = (
-            _parts(
+            metric_samples(
                 specs[name], outputs[column_of(name)].double().numpy()[at], labels[name][rows[at]]
             )
             for name, at in places.items()

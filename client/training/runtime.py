@@ -3,14 +3,15 @@
 import copy
 import math
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fedpareto.core.errors import UserError
 from fedpareto.core.layout import Segment
@@ -48,8 +49,10 @@ class ModelRuntime:
         self.job = job
         self.task = task
         self.layout = task.layout
-        self.custom = custom
         self.device = choose_device(job.device)
+        self.custom = {name: _on(self.device, objective) for name, objective in custom.items()}
+        if self.device.type == "cuda":  # by default cuDNN rounds to TF32, and its sums vary
+            torch.backends.cudnn.deterministic, torch.backends.cudnn.allow_tf32 = True, False
         self.input_size = max(math.prod(task.input_shape), 1)
         self.piece_rows = max(128, PIECE_NUMBERS // self.input_size)
         self.convolutional = any(isinstance(m, nn.modules.conv._ConvNd) for m in model.modules())
@@ -140,6 +143,29 @@ class ModelRuntime:
                 store, x=self.to_device(store.x), y=self.to_device(store.y)
             )
         return self._resident[store], self.to_device(index)
+
+
+class _MovingTensors(TorchFunctionMode):
+    """Brings the CPU tensors that a function holds, such as class weights, to where it computes."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tensors = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
+        if len(devices := {tensor.device for tensor in tensors}) > 1:
+            device = next(device for device in devices if device.type != "cpu")
+            args, kwargs = tree_map_only(Tensor, lambda t: t.to(device), (args, kwargs))
+        return func(*args, **kwargs or {})
+
+
+def _on(device: torch.device, objective: Objective) -> Objective:
+    def moving(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        def call(output: Any, batch: Any) -> Any:
+            with _MovingTensors():
+                return function(output, batch)
+
+        return function if device.type == "cpu" else call
+
+    metrics = {name: moving(metric) for name, metric in objective.metrics.items()}
+    return replace(objective, loss=moving(objective.loss), metrics=metrics)
 
 
 def choose_device(setting: str) -> torch.device:

@@ -1,5 +1,7 @@
 """The built-in models, and the user's own."""
 
+import itertools
+import math
 from collections.abc import Callable
 
 from torch import nn
@@ -16,6 +18,7 @@ from .resnet import resnet18
 
 __all__ = ["MultiHead", "build_model"]
 
+MOST_PARAMETERS = 500_000_000
 _IMAGE_TRUNKS = {"lenet": trunks.lenet, "cnn": trunks.cnn, "resnet18": resnet18}
 
 
@@ -26,12 +29,25 @@ def build_model(
     outputs = {spec.name: spec.outputs for spec in schema.objectives if spec.outputs}
     with torch_seeded(experiment.seed, "model"):
         if factory is None:
+            _require_room(experiment, schema.input_shape, outputs)
             return _with_shares(_built_in(experiment, schema.input_shape, outputs), schema)
         with blamed_on(f"model.factory, called as build({schema.input_shape}, {outputs}),"):
             model = factory(schema.input_shape, outputs)
     if not isinstance(model, nn.Module):
         raise UserError(f"model.factory must return a torch module, and returned {model!r:.60}.")
     return model
+
+
+def _require_room(experiment: Shared, shape: tuple[int, ...], outputs: dict[str, int]) -> None:
+    """Refuse a dense model that no message could carry, before any of it is allocated."""
+    if experiment.model.name != "point":
+        hidden = experiment.model.hidden * (experiment.model.name in ("mlp", "tabular"))
+        widths = [math.prod(shape), *hidden, sum(outputs.values())]
+        if (size := sum((a + 1) * b for a, b in itertools.pairwise(widths))) > MOST_PARAMETERS:
+            raise UserError(
+                f"The model would have {size:,} parameters, and the limit for a built-in one is "
+                f"{MOST_PARAMETERS:,}. Lower model.hidden."
+            )
 
 
 def _with_shares(model: nn.Module, schema: Schema) -> nn.Module:

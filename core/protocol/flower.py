@@ -3,7 +3,7 @@
 import copy
 import itertools
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from flwr.app import ArrayRecord, Error, Message, RecordDict
 from flwr.common import serde
@@ -57,6 +57,9 @@ def error_reply(request: Message, reason: str, code: int = 0) -> Message:
 class NamedGrid(Grid):
     """A Grid that vouches for its nodes' names, and yields replies in the requests' order."""
 
+    in_process = False
+    """Whether the nodes are the caller's own objects, which answer as they are asked."""
+
     def __init__(self) -> None:
         try:
             _ = TaskIdentity.run_id
@@ -82,6 +85,10 @@ class NamedGrid(Grid):
 
     def conclude(self, reason: str) -> None:
         """Tell each node that was not sent the final model, busy or not, that the run is over."""
+
+    def removed(self) -> Collection[str]:
+        """Return the clients that can never connect again."""
+        return ()
 
     def expect(self, message_bytes: int) -> None:
         """Learn how large the run's vectors are, so that a transport can refuse larger replies."""

@@ -8,6 +8,7 @@ from ..settings import Experiment
 from ..settings.export import as_tables, flatten, portable, remove
 from ..settings.parts import strategy_of
 from ..settings.sections import Attack, Model, Personal, Shared
+from .work import WorkPlan
 
 CAPABILITIES: dict[str, Callable[[Shared], object]] = {
     "own-attack": lambda job: "attack.kind" in job.client_code,
@@ -37,7 +38,8 @@ _NO_GLOBAL_MODEL = {"strategy": {"name": "local"}}  # how the protocol spells it
 class ClientJob(Shared):
     """The settings that a client needs for a run. No other setting reaches it."""
 
-    global_model: bool = True
+    global_model: bool
+    work: WorkPlan
 
     @classmethod
     def of(cls, experiment: Experiment) -> Self:
@@ -52,21 +54,22 @@ class ClientJob(Shared):
             objective.pop("clients", None)
         shared = {key: tables[key] for key in Shared.model_fields if key in tables}
         shared["personal"] = strategy.personal
-        return cls(**shared, global_model=strategy.trains_global_model)
+        return cls(**shared, global_model=strategy.trains_global_model, work=strategy.plan())
 
     @classmethod
-    def decode(cls, settings: Mapping[str, Any]) -> Self:
+    def decode(cls, settings: Mapping[str, Any], work: WorkPlan | None = None) -> Self:
         """Read a job as any release's server sends it. An unknown key is refused, never skipped."""
         if lacking := [need for need in settings.get(NEEDS, ()) if need not in CAPABILITIES]:
             raise UserError(
                 f"This job needs {printable(listing(lacking))}. Upgrade fedpareto here."
             )
-        return cls.of(as_experiment(settings))
+        job = cls.of(as_experiment(settings))  # the first release sends its strategy, and no plan
+        return job.model_copy(update={"work": work}) if work else job
 
     def encode(self) -> dict[str, Any]:
         """Write the job as experiment keys. Defaults stay out, so an older client can take it."""
         tables = portable(as_tables(self, only_given=False))
-        del tables["global_model"]
+        del tables["global_model"], tables["work"]
         defaults = flatten(
             as_tables(Shared(personal=Personal.model_validate({}), attack=Attack.parse()), False)
         )

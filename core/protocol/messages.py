@@ -10,13 +10,14 @@ from ..offsets import Prior, ResidualSums
 from ..record import Record
 from ..scores import Score
 from ..task import ColumnSummary, Schema, Size, Task
-from .work import LocalWork, TaskSpecific
+from .work import LocalWork, TaskSpecific, WorkPlan
 
 PROTOCOL = 1
 
 Which = Literal["global", "personal", "constant", "alone"]
 Split = Literal["train", "validation", "test"]
 Scores = dict[Which, dict[str, dict[Split, Score]]]
+Warnings = Annotated[list[str], Field(max_length=100)]
 Vector = Annotated[Tensor, Field(exclude=True)]
 """A tensor that travels as raw bytes beside the message's JSON."""
 
@@ -29,10 +30,15 @@ class Reply(Record):
     pass
 
 
-class Describe(Request):
-    """Opens a run: what does the client's data look like?"""
+class Opening(Request):
+    """A request that carries the job: its settings, and the plan of its work."""
 
     settings: dict[str, Any]
+    work: WorkPlan | None = None
+
+
+class Describe(Opening):
+    """Opens a run: what does the client's data look like?"""
 
 
 class Description(Reply):
@@ -43,10 +49,9 @@ class Description(Reply):
     columns: dict[str, ColumnSummary] = Field(default_factory=dict)
 
 
-class Count(Request):
+class Count(Opening):
     """The tabular model's second opening exchange: how are the values spread, at this scaling?"""
 
-    settings: dict[str, Any]
     agreed: Schema
 
 
@@ -61,10 +66,9 @@ class Counts(Reply):
     classes: dict[str, list[Size]]
 
 
-class Join(Request):
+class Join(Opening):
     """Hands over the task, the initial model, and the objectives that the client may hold."""
 
-    settings: dict[str, Any]
     task: Task
     assigned: list[str]
     corrupt: bool
@@ -80,7 +84,7 @@ class Joined(Reply):
     rows: Size
     labelled: dict[str, Annotated[Size, Field(ge=1)]]
     reach: dict[str, list[int]]
-    warnings: Annotated[list[str], Field(max_length=100)] = Field(default_factory=list)
+    warnings: Warnings = []
 
 
 class AboutModel(Request):
@@ -110,7 +114,7 @@ class Update(Reply):
     updates: Vector
     buffers: Vector
     chosen_lambda: float | None = None
-    warnings: Annotated[list[str], Field(max_length=100)] = Field(default_factory=list)
+    warnings: Warnings = []
 
 
 class Combine(Request):
@@ -178,7 +182,7 @@ class Finish(AboutModel):
 
 
 class Finished(Reply):
-    pass
+    warnings: Warnings = []
 
 
 REPLY_TO: dict[type[Request], type[Reply]] = {

@@ -5,7 +5,12 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from ..record import Record
+from ..schedules import Schedule
 
+MOST_PROBES = 25
+"""How many step sizes a line search may try in one round."""
+
+Returns = Literal["gradients", "difference", "nothing"]
 TaskSpecific = Annotated[list[bool], Field(alias="private")]
 
 
@@ -21,7 +26,7 @@ class LocalWork(Record):
         task_specific: For a sketch, flags the parameter tensors that only one objective reaches.
     """
 
-    returns: Literal["gradients", "difference", "nothing"]
+    returns: Returns
     steps: int
     lr: float
     full_batch: bool = False
@@ -30,3 +35,15 @@ class LocalWork(Record):
     batch_size: Annotated[int, Field(ge=0)] = 0
     sketch: int = 0
     task_specific: TaskSpecific = []
+
+
+class WorkPlan(Record):
+    """What a strategy will ask for over a whole run, so that a site can hold it to that."""
+
+    returns: Returns
+    steps: int
+    full_batch: bool
+    sketch: int
+    schedule: Schedule
+    line_search: bool
+    true_stationarity: bool

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from ..errors import suggest
 from .parts import strategy_of
 from .sections import BY_OBJECTIVE, Settings
+from .variation import variation_conflicts
 
 
 def conflicts(experiment: Settings, objectives: Sequence[str] | None = None) -> Iterator[str]:
@@ -12,6 +13,7 @@ def conflicts(experiment: Settings, objectives: Sequence[str] | None = None) -> 
     yield from _clients(experiment)
     yield from _objectives(experiment)
     yield from _judging(experiment)
+    yield from variation_conflicts(experiment)
     if experiment.data.is_table:
         yield from _table(experiment)
     if objectives:

@@ -36,7 +36,7 @@ def filled_in(experiment: Experiment) -> dict[str, Any]:
     for key in unused_keys(experiment):
         remove(settings, key)
     for key, value in flatten(settings).items():
-        if value == {} or (key, value) == ("baselines", []):
+        if value == {} or (key in ("baselines", "may_vary") and not value):
             remove(settings, key)
     return settings
 

@@ -1,6 +1,7 @@
 """Strategies, rules, aggregators and attacks, as far as the settings are concerned."""
 
 import inspect
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from pydantic import AfterValidator
 
 from ..errors import blamed_on
 from ..imports import resolve
+from ..protocol.work import WorkPlan
 from . import registry
 from .sections import Personal, Section, Settings
 
@@ -58,6 +60,9 @@ class StrategyPart(Part):
     def personal(self) -> Personal | None:
         return self.experiment.personal
 
+    @abstractmethod
+    def plan(self) -> WorkPlan: ...
+
     def with_members(self) -> list[Part]:
         return [self, *self.members().values()]
 
@@ -84,12 +89,15 @@ class UsersFunction(Part):
     @cached_property
     def with_options(self) -> Callable[..., Any]:
         """Leave out the options that are only for the user's other function, if there are two."""
-        parts = strategy_of(self.experiment).members().values()
+        table, folder = dict(self.experiment.strategy), Path(self.experiment.base_dir)
+        keys = [key for key in registry.USERS_OWN if key in table and self.options]
         with blamed_on(f"strategy.{self.key}"):
             named = {
-                part.key: set(inspect.signature(part.function).parameters)
-                for part in parts
-                if self.options and isinstance(part, UsersFunction)
+                key: set(
+                    inspect.signature(resolve(f"strategy.{key}", table[key], folder)).parameters
+                )
+                for key in keys
+                if table[key] not in list(registry.TABLES[key])
             }
         foreign = set().union(*named.values()) - named.get(self.key, set())
         return partial(self.function, **{k: v for k, v in self.options.items() if k not in foreign})

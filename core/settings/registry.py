@@ -88,9 +88,15 @@ def load(code: str) -> Any:
 def fields_of(*kinds: str) -> dict[str, Any]:
     """Gather the settings of every part of these kinds. Parts that share a key must agree on it."""
     fields: dict[str, Any] = {}
+    owners: dict[str, str] = {}
     for kind in kinds:
         for code in filter(None, [*TABLES[kind].values(), USERS_OWN.get(kind)]):
             for key, field in load(code).model_fields.items():
+                if field.is_required() or key in ("name", "kind", "fraction"):
+                    raise TypeError(
+                        f"The key {key} of {code} needs a default, and a name that is free."
+                    )
                 if repr(fields.setdefault(key, field)) != repr(field):
-                    raise TypeError(f"{code} gives the key {key} another meaning than it has.")
+                    raise TypeError(f"{code} and {owners[key]} give the key {key} two meanings.")
+                owners.setdefault(key, code)
     return fields

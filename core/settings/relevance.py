@@ -31,6 +31,7 @@ def unused_keys(experiment: Settings) -> dict[str, str]:
     for part in parts:
         only_if(False, part.ignores, part.label)
     read = {key for part in parts for key in type(part).model_fields}
+    only_if("options" in read, "strategy.options", "a built-in rule and aggregator")
     for kind in experiment.strategy.kinds:
         for key in registry.fields_of(kind):
             only_if(key in read, f"strategy.{key}", members.get(kind, strategy).label)

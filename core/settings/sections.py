@@ -47,8 +47,8 @@ def _device(value: str) -> str:
 Code = Annotated[Any, BeforeValidator(_reference)]
 Name = Annotated[str, AfterValidator(valid_name)]
 Count = Annotated[int, Field(ge=1)]
-Positive = Annotated[float, Field(gt=0)]
-NotNegative = Annotated[float, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0, le=1e30)]
+NotNegative = Annotated[float, Field(ge=0, le=1e30)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 
 BY_OBJECTIVE = "by objective"
@@ -159,7 +159,7 @@ class Model(Section):
 
 
 class Local(Section):
-    steps: Count = 10
+    steps: Annotated[int, Field(ge=1, le=10**6)] = 10
     lr: Positive = 0.1
     batch_size: Count = 64
     round_rows: Count | None = None
@@ -241,6 +241,7 @@ class Settings(Shared):
     stop_below: Positive | None = None
     keep: Literal["last", "best"] = "last"
     patience: Count | None = None
+    may_vary: list[str] = []
     tensorboard: bool = False
     base_dir: str = "."
     strategy: Annotated[pydantic.SerializeAsAny[Strategy], BeforeValidator(Strategy.parse)] = Field(

@@ -13,7 +13,7 @@ from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.messages import Counts
 from fedpareto.core.ramps import histogram
 from fedpareto.core.settings.sections import Shared
-from fedpareto.core.task import ColumnSummary, Moments, Schema
+from fedpareto.core.task import MOST_CATEGORIES, ColumnSummary, Moments, Schema, is_shareable
 
 from ..rows import ClientData, Index, Rows, labelled_store
 from .columns import Table, read_columns
@@ -21,7 +21,7 @@ from .encoding import encode_features, encode_labels
 from .sheets import Sheet
 from .splitting import split_table
 
-FEW_CATEGORIES, MOST_CATEGORIES = 20, 1000
+FEW_CATEGORIES = 20
 
 
 def label_columns(job: Shared) -> dict[str, str]:
@@ -141,5 +141,7 @@ class SiteTable:
         if words := self.table.words.get(column):
             codes = words.codes[rows]
             common = [code for code in np.unique(codes) if self._enough(rows[codes == code])]
-            shared = sorted((words.spellings[code] for code in common), key=rank)
+            shared = sorted(
+                filter(is_shareable, (words.spellings[code] for code in common)), key=rank
+            )
         return ColumnSummary(moments=moments, categories=shared)

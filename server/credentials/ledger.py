@@ -20,6 +20,7 @@ class Ledger:
     clients: dict[str, list[str]] = field(default_factory=dict)
     """The serial numbers of each member's certificates."""
     revoked: list[str] = field(default_factory=list)
+    removed: list[str] = field(default_factory=list)
     enrolled: dict[str, list[str]] = field(default_factory=dict)
     """Every public key that a site has enrolled with, as a point in hex. A member uses its last."""
 
@@ -27,6 +28,7 @@ class Ledger:
         if name not in self.clients:
             raise UserError(f"There is no client {name!r} to remove.{suggest(name, self.clients)}")
         self.revoked += self.clients.pop(name)
+        self.removed.append(name)
 
     def enrol(self, request: SigningRequest) -> None:
         """Record a site's key. A member keeps its key, and no key serves a second time."""

@@ -72,7 +72,8 @@ def provision(
     everybody = renew and not named
 
     due: dict[Path, _Contents] = {}
-    server = {"role": "server", "revoked": ledger.revoked}
+    before, ledger.removed = ledger.removed, [name for name in ledger.removed if name not in named]
+    server = {"role": "server", "revoked": ledger.revoked, "removed": ledger.removed}
     if everybody or set(hosts) - set(ledger.hosts) or not (out / "server" / KEY).exists():
         ledger.hosts = list(dict.fromkeys([*ledger.hosts, *hosts]))
         key = new_key()
@@ -97,9 +98,9 @@ def provision(
     home = _Contents(authority.key, authority.certificate, {"role": "authority", **asdict(ledger)})
     for folder, contents in {out / "authority": home, **due}.items():
         contents.write(folder, authority)
-    if remove:
+    if changed := bool(remove) or before != ledger.removed:
         write_json(out / "server" / MANIFEST, server)
-    return sorted({*due, *([out / "server"] if remove else [])})
+    return sorted({*due, *([out / "server"] if changed else [])})
 
 
 def _check_names(hosts: Sequence[str], clients: Sequence[str]) -> None:

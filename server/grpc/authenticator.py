@@ -32,7 +32,7 @@ class Authenticator(grpc.ServerInterceptor):  # type: ignore[misc]
     def __init__(self, credentials: Credentials | None, warnings: WarningLog) -> None:
         self._warn = warnings.add
         self._credentials = credentials
-        self._revoked = credentials.revoked() if credentials else set()
+        self._revoked, self.removed = credentials.revoked() if credentials else (set(), set())
         self._handshakes: deque[float] = deque(maxlen=10_000)
         self._next_notice = self._next_complaint = 0.0
         self._certificates: dict[str, x509.Certificate] = {}
@@ -92,7 +92,7 @@ class Authenticator(grpc.ServerInterceptor):  # type: ignore[misc]
             return
         now = time.monotonic()
         try:
-            self._revoked = self._credentials.revoked()
+            self._revoked, self.removed = self._credentials.revoked()
         except FedparetoError as error:
             self._warn(str(error))
         if self._handshakes and now - self._handshakes[0] > HANDSHAKE_SECONDS:

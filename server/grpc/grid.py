@@ -35,6 +35,7 @@ class GrpcGrid(NamedGrid):
         self._authenticator = Authenticator(credentials, self.warnings)
         self._sessions: dict[int, Session] = {}
         self._node_ids = itertools.count(2)
+        self._in_flight: dict[str, Call] = {}
         self._reply_limit = SPARE_BYTES
         self._room = make_room(MAX_CONNECTIONS)
         self._stopping = threading.Event()
@@ -85,6 +86,9 @@ class GrpcGrid(NamedGrid):
         for session in list(self._sessions.values()):
             session.conclude(reason)
 
+    def removed(self) -> set[str]:
+        return self._authenticator.removed
+
     def expect(self, message_bytes: int) -> None:
         self._reply_limit = message_bytes + SPARE_BYTES
         if self._reply_limit > framing.MAX_MESSAGE_BYTES:
@@ -96,6 +100,20 @@ class GrpcGrid(NamedGrid):
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterator[Message]:
+        deadline = None if timeout is None else time.monotonic() + timeout
+        return self._collect(self._submit(messages), deadline)
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        """Send messages at once. Their replies can be pulled whenever they have come."""
+        ids = super().push_messages(messages)
+        self._in_flight |= zip(ids, self._submit(map(self._pushed.pop, ids)), strict=True)
+        return ids
+
+    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        done = [key for key in message_ids if self._in_flight[key].done.is_set()]
+        return [self._in_flight.pop(key).reply() for key in done]
+
+    def _submit(self, messages: Iterable[Message]) -> deque[Call]:
         requests, made = list(messages), dict[object, bytes]()
         calls = deque(Call.of(request, made) for request in requests)
         for call in calls:
@@ -103,7 +121,7 @@ class GrpcGrid(NamedGrid):
                 session.submit(call)
             else:
                 call.done.set()
-        return self._collect(calls, None if timeout is None else time.monotonic() + timeout)
+        return calls
 
     def _collect(self, calls: deque[Call], deadline: float | None) -> Iterator[Message]:
         while calls:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fedpareto.core.errors import blamed_on
 from fedpareto.core.settings.parts import UsersFunction
-from fedpareto.core.tensors import Tensor
+from fedpareto.core.tensors import Tensor, returned_vector
 
 from .base import Accumulator, Aggregator, Average, KeepsReplies, Replies
 
@@ -21,5 +21,7 @@ class OwnAggregator(UsersFunction, Aggregator):
     def _call(self, replies: Replies) -> Tensor:
         updates, function = replies.updates.double(), self.with_options
         with blamed_on("strategy.aggregator, which maps tensors (n, d) and (n,) to one of (d,),"):
-            found: Tensor = function(updates, replies.weights / replies.weights.sum())
-            return found.detach().reshape(updates.shape[1])
+            found = function(updates, replies.weights / replies.weights.sum())
+            if not (average := returned_vector(found, updates[0])).isfinite().all():
+                raise ValueError("it returned numbers that are not finite")
+        return average

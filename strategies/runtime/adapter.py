@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import DEFAULT_TTL, ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
@@ -32,6 +32,8 @@ class FlowerStrategy(Strategy):
 
     name: ClassVar[str]
     _rounds: Rounds
+    _patience: float = DEFAULT_TTL
+    """How long Flower's loop waits for replies."""
     _cohort: GridCohort
     _state: ServerState | None = None
     _evaluation: Exchange | None = None
@@ -49,12 +51,14 @@ class FlowerStrategy(Strategy):
         grid: Grid,
         initial_arrays: ArrayRecord,
         num_rounds: int = 3,
+        timeout: float = 3600,
         *args: Any,
         **kwargs: Any,
     ) -> Result:
         """Run Flower's own loop, and then hand every client the final model."""
         self.experiment, self._state = changed(self.experiment, rounds=num_rounds), None
-        result = super().start(grid, initial_arrays, num_rounds, *args, **kwargs)
+        self._patience = timeout or DEFAULT_TTL
+        result = super().start(grid, initial_arrays, num_rounds, timeout, *args, **kwargs)
         if self._state is not None:
             final = self._take(result.arrays or initial_arrays)
             closing, results = self._rounds.close(final, evaluate=False)
@@ -72,7 +76,9 @@ class FlowerStrategy(Strategy):
             self._rounds = Rounds(Federation(self.experiment, grid, run, initial=_tensors(arrays)))
         self._state = replace(self._take(arrays), round=server_round - 1)
         self._cohort = cohort = self._rounds.configure_train(self._state)
-        return cohort.messages(self._rounds.algorithm.local_work(server_round, cohort.setup))
+        return cohort.messages(
+            self._rounds.algorithm.local_work(server_round, cohort.setup), self._patience
+        )
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
@@ -92,7 +98,7 @@ class FlowerStrategy(Strategy):
     ) -> Iterable[Message]:
         self._state, due = self._take(arrays), self._rounds.evaluates(server_round)
         self._evaluation = self._rounds.configure_evaluate(self._state) if due else None
-        return self._evaluation.messages() if self._evaluation else []
+        return self._evaluation.messages(self._patience) if self._evaluation else []
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]

@@ -1,4 +1,8 @@
-"""The server trusts no reply: names, shapes, types and finiteness are checked before any use."""
+"""The one place where a client's reply is checked. The server trusts nothing about it.
+
+The transport limits its size, and `messages.py` the types and ranges of its fields. Here it is
+held against the request and the task. docs/deployment.md states the limits.
+"""
 
 import math
 from collections.abc import Iterable
@@ -7,15 +11,27 @@ import torch
 from torch import Tensor
 
 from fedpareto.core.errors import listing, printable
+from fedpareto.core.losses import ROW_LOSSES, SYNTHETIC
 from fedpareto.core.names import valid_name
 from fedpareto.core.protocol import messages
 from fedpareto.core.protocol.encoding import BadMessage
 from fedpareto.core.protocol.messages import Reply, Request
 from fedpareto.core.ramps import BINS
 from fedpareto.core.scores import Score
-from fedpareto.core.task import ObjectiveSpec
+from fedpareto.core.task import (
+    MOST_CATEGORIES,
+    MOST_CATEGORIES_IN_ALL,
+    ObjectiveSpec,
+    Schema,
+    is_shareable,
+)
 
 from ..state import RunSetup
+
+LARGEST = 1e100
+"""Far beyond float32's range, a sum or a square of the number would not be finite."""
+LONGEST_METRIC, MOST_INPUTS = 100, 2**28
+_MEANS = {"binary": {"brier"}, "multiclass": set(), "regression": {"mae"}}
 
 
 class NotFinite(BadMessage):
@@ -24,49 +40,53 @@ class NotFinite(BadMessage):
 
 def check(name: str, request: Request, reply: Reply, setup: RunSetup | None) -> None:
     """Raise BadMessage unless the reply is a proper answer. An empty `name` is not yet known."""
-    if isinstance(reply, messages.Description | messages.Joined):
-        _check_name(name, reply.name)
-    if isinstance(reply, messages.Counts) and isinstance(request, messages.Count):
-        sizes = {name: len(spec.classes) for name, spec in request.agreed.specs.items()}
-        _require(all(len(counts) == BINS for counts in reply.histograms.values()), "histograms")
-        _require(all(sizes.get(s) == len(counts) for s, counts in reply.classes.items()), "classes")
-    if setup is None:
-        return
-    layout = setup.task.layout
-    if isinstance(reply, messages.Joined) and isinstance(request, messages.Join):
-        slots = range(len(layout.parameters.slots))
-        _require(set(reply.reach) == set(reply.labelled) <= set(request.assigned), "objectives")
-        _require(all(rows <= reply.rows for rows in reply.labelled.values()), "row counts")
-        _require(all(at in slots for reach in reply.reach.values() for at in reach), "parameters")
-    if isinstance(reply, messages.Update | messages.Losses):
-        held = list(setup.clients[name].labelled)
-        if list(reply.losses) != held:
-            raise BadMessage(
-                printable(f"it answers for {listing(reply.losses)}, and holds {listing(held)}")
+    match request, reply, setup:
+        case messages.Describe(), messages.Description(), _:
+            _check_name(name, reply.name)
+            _check_description(request, reply)
+        case messages.Count(), messages.Counts(), _:
+            sizes = {
+                s: len(spec.classes) for s, spec in request.agreed.specs.items() if spec.classes
+            }
+            _require(all(len(counts) == BINS for counts in reply.histograms.values()), "histograms")
+            _require(
+                all(sizes.get(s) == len(counts) for s, counts in reply.classes.items()), "classes"
             )
-    if isinstance(reply, messages.Update) and isinstance(request, messages.Train):
-        width = request.sketch or layout.parameters.size
-        shapes = {"gradients": (len(reply.losses), width), "difference": (1, width)}
-        if request.returns == "nothing":
-            _require(not reply.updates.numel(), "updates")
-        else:
-            _check_vector(reply.updates, shapes[request.returns], layout.parameters.dtype)
-        _check_vector(reply.buffers, (layout.buffers.size,), layout.buffers.dtype)
-        _check_finite([*reply.losses.values(), reply.chosen_lambda or 0])
-    if isinstance(reply, messages.Combination):
-        _check_vector(reply.update, (layout.parameters.size,), layout.parameters.dtype)
-    if isinstance(reply, messages.Residuals):
-        _require(reply.sums.keys() <= setup.clients[name].labelled.keys(), "objectives")
-        for objective, sums in reply.sums.items():
-            lengths = set(map(len, (sums.means, sums.statistics, sums.curvatures)))
-            _require(lengths == {setup.task.specs[objective].outputs}, "sums")
-    if isinstance(reply, messages.Evaluation):
-        _require(reply.gains.keys() <= setup.clients[name].labelled.keys(), "objectives")
-        for by_objective in reply.scores.values():
-            _require(by_objective.keys() <= setup.clients[name].labelled.keys(), "objectives")
-            for objective, by_split in by_objective.items():
-                for score in by_split.values():
-                    _check_score(score, setup.task.specs[objective])
+        case messages.Join(), messages.Joined(), _:
+            _check_name(name, reply.name)
+            slots = range(len(request.task.layout.parameters.slots))
+            _require(set(reply.reach) == set(reply.labelled) <= set(request.assigned), "objectives")
+            _require(all(rows <= reply.rows for rows in reply.labelled.values()), "row counts")
+            _require(
+                all(at in slots for reach in reply.reach.values() for at in reach), "parameters"
+            )
+        case messages.Train(), messages.Update(), RunSetup():
+            _check_losses(reply.losses, list(setup.clients[name].labelled))
+            _check_update(request, reply)
+        case messages.Probe(), messages.Losses(), RunSetup():
+            _check_losses(reply.losses, list(setup.clients[name].labelled))  # a trial may overflow
+        case messages.Combine(), messages.Combination(), RunSetup():
+            _check_vector(
+                reply.update, setup.initial.parameters.shape, setup.initial.parameters.dtype
+            )
+        case messages.SumResiduals(), messages.Residuals(), RunSetup():
+            for objective, sums in reply.sums.items():
+                spec = _held(setup, name, objective, built_in=True)
+                lengths = set(map(len, (sums.means, sums.statistics, sums.curvatures)))
+                _require(lengths == {spec.outputs}, "sums")
+        case messages.Evaluate(), messages.Evaluation(), RunSetup():
+            closes = request.closing is not None
+            _require(
+                closes or not (reply.gains or reply.scores.keys() & {"constant", "alone"}), "models"
+            )
+            for objective in reply.gains:
+                _held(setup, name, objective, built_in=True)
+            for by_objective in reply.scores.values():
+                for objective, by_split in by_objective.items():
+                    for score in by_split.values():
+                        _check_score(score, _held(setup, name, objective))
+        case _:
+            _require(isinstance(reply, messages.Finished), "kind and the request")
 
 
 def _check_name(expected: str, claimed: str) -> None:
@@ -78,32 +98,96 @@ def _check_name(expected: str, claimed: str) -> None:
         raise BadMessage(f"it speaks under the name {claimed}")
 
 
+def _check_description(request: messages.Describe, reply: messages.Description) -> None:
+    _require(
+        reply.known is not None or "features" in request.settings.get("data", {}), "description"
+    )
+    for summary in reply.columns.values():
+        _check_words(summary.categories, MOST_CATEGORIES, "categories of one column")
+    if known := reply.known:
+        _check_schema(known)
+
+
+def _check_schema(schema: Schema) -> None:
+    _require(schema.features is None and len(schema.input_shape) <= 8, "inputs")
+    _require(0 < math.prod(schema.input_shape) <= MOST_INPUTS, "inputs")
+    _require(len(schema.specs) == len(schema.objectives), "objectives")
+    _check_words(list(schema.specs), MOST_CATEGORIES, "objectives")
+    for spec in schema.objectives:
+        _check_words(spec.classes, MOST_CATEGORIES_IN_ALL, "classes")
+        outputs = {"binary": (1, 2), "regression": (1, 0)}.get(
+            spec.kind, (spec.outputs, spec.outputs)
+        )
+        _require(spec.kind in SYNTHETIC or (spec.outputs, len(spec.classes)) == outputs, "classes")
+        _require(spec.kind != "custom" and spec.outputs > 0 and not spec.shares, "objectives")
+
+
+def _check_words(words: list[str], most: int, what: str) -> None:
+    if len(words) > most:
+        raise BadMessage(f"it has {len(words):,} {what}, and the limit is {most:,}")
+    if not all(map(is_shareable, words)):
+        raise BadMessage(f"one of its {what} is empty, too long, or holds control characters")
+
+
+def _held(setup: RunSetup, name: str, objective: str, *, built_in: bool = False) -> ObjectiveSpec:
+    _require(objective in setup.clients[name].labelled, "objectives")
+    _require(not built_in or setup.task.specs[objective].kind in ROW_LOSSES, "objectives")
+    return setup.task.specs[objective]
+
+
+def _check_losses(losses: Iterable[str], held: list[str]) -> None:
+    if list(losses) != held:
+        raise BadMessage(printable(f"it answers for {listing(losses)}, and holds {listing(held)}"))
+
+
+def _check_update(request: messages.Train, reply: messages.Update) -> None:
+    width = request.sketch or len(request.parameters)
+    if request.returns == "nothing":
+        _require(not reply.updates.numel(), "updates")
+    else:
+        rows = len(reply.losses) if request.returns == "gradients" else 1
+        _check_vector(reply.updates, (rows, width), request.parameters.dtype)
+    _check_vector(reply.buffers, request.buffers.shape, request.buffers.dtype)
+    _check_finite([*reply.losses.values(), reply.chosen_lambda or 0])
+
+
 def _check_vector(vector: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> None:
     if vector.shape != shape or vector.dtype != dtype:
         raise BadMessage(
             f"it has a {vector.dtype} vector of shape {tuple(vector.shape)}, where {dtype} of "
-            f"shape {shape} is due"
+            f"shape {tuple(shape)} is due"
         )
     if vector.numel():
-        _check_finite([float(vector.sum())])  # one NaN or infinity spoils the sum
+        _check_finite(map(float, vector.aminmax()))  # one NaN spoils both
 
 
 def _check_score(score: Score, spec: ObjectiveSpec) -> None:
-    _require(len(score.totals) == len(score.hits) == len(spec.classes), "class counts")
-    _require(all(h <= n for h, n in zip(score.hits, score.totals, strict=True)), "class counts")
-    _require(not spec.classes or sum(score.totals) == score.rows, "class counts")
-    _require("loss" in score.means and all(map(str.isprintable, score.means)), "metrics")
+    size, totals = len(spec.classes), score.totals
     _require(
-        not score.confusion
-        or list(map(len, score.confusion)) == [len(spec.classes)] * len(spec.classes),
+        len(totals) == len(score.hits) == size and sum(totals) == score.rows * bool(size),
         "class counts",
     )
+    _require(
+        all(hits <= rows for hits, rows in zip(score.hits, totals, strict=True)), "class counts"
+    )
+    _require([len(row) for row in score.confusion] in ([], [size] * size), "class counts")
+    binned = [sum(score.negatives.values()), sum(score.positives.values())]
+    _require(binned == (totals if spec.kind == "binary" else [0, 0]), "histograms")
+    if spec.kind in SYNTHETIC:
+        names = set(SYNTHETIC[spec.kind].metrics)
+    elif spec.kind == "custom":  # a run of the first release did not record their names
+        plain = [name for name in score.means if name.isprintable() and len(name) <= LONGEST_METRIC]
+        names = set(plain if spec.metrics is None else spec.metrics)
+    else:
+        names = _MEANS[spec.kind]
+    _require("loss" in score.means and score.means.keys() <= {"loss", *names}, "metrics")
     _check_finite([*score.means.values(), *(score.labels or ())])
+    _require(spec.kind not in _MEANS or min(score.means.values()) >= 0, "metrics")
+    _require(spec.kind != "binary" or score.means.get("brier", 0) <= 1, "metrics")
 
 
 def _check_finite(values: Iterable[float]) -> None:
-    """Far beyond float32's range, a sum or a square of the number would not be finite."""
-    if not all(math.isfinite(value) and abs(value) < 1e100 for value in values):
+    if not all(abs(value) < LARGEST for value in values):
         raise NotFinite("it holds numbers that are not finite")
 
 

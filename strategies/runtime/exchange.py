@@ -1,5 +1,6 @@
 """One exchange over a Flower Grid: typed requests out, checked replies back."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
@@ -28,11 +29,14 @@ class Exchange:
     names: Mapping[int, str]
     setup: RunSetup | None
     timeout: float
+    traffic: Counter[int]
+    """Gains the bytes of every reply, good or bad, by node."""
     received_bytes: int = 0
 
-    def messages(self) -> list[Message]:
+    def messages(self, patience: float = 0) -> list[Message]:
+        """On Flower a request expires when nobody waits for it, or a busy node would queue it."""
         shared: dict[int, Array] = {}
-        ttl = max(DEFAULT_TTL, self.timeout)
+        ttl = max(self.timeout, patience, DEFAULT_TTL * isinstance(self.grid, NamedGrid))
         return [
             Message(encoding.encode(request, shared), node, encoding.message_type(request), ttl=ttl)
             for node, request in self.requests.items()
@@ -51,19 +55,21 @@ class Exchange:
         for message in arrived:
             if (node := message.metadata.src_node_id) in due:
                 due.remove(node)
-                yield node, self._read(node, message, kind)
+                yield node, self.read(node, message, kind)
         for node in filter(due.__contains__, self.requests):
             yield node, Failure("timeout", "it did not answer in time")
 
-    def _read(self, node: int, message: Message, kind: type[ReplyT]) -> ReplyT | Failure:
+    def read(self, node: int, message: Message, kind: type[ReplyT]) -> ReplyT | Failure:
         if message.has_error():
-            reason = printable(message.error.reason or "it failed").rstrip(".")
+            self.traffic[node] += len((message.error.reason or "").encode())
+            reason = printable(message.error.reason or "it failed", 2000).rstrip(".")
             return Failure("refusal" if message.error.code == REFUSAL else "error", reason)
         try:
+            self.traffic[node] += (size := encoding.size_of(message.content))
             reply = encoding.decode(message.content, kind)
             check(self.names.get(node, ""), self.requests[node], reply, self.setup)
         except encoding.BadMessage as error:
             why = f"its reply was dropped: {error}"
             return Failure("not finite" if isinstance(error, NotFinite) else "malformed", why)
-        self.received_bytes += encoding.size_of(message.content)
+        self.received_bytes += size
         return reply

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from fedpareto.core.errors import listing
 from fedpareto.core.protocol.flower import NamedGrid
-from fedpareto.core.protocol.messages import Request
+from fedpareto.core.protocol.messages import Request, Update
 from fedpareto.core.settings import Experiment
 from fedpareto.core.warning_log import WarningLog
 
@@ -22,6 +23,10 @@ from .registry import POLL_SECONDS, ClientRegistry
 
 log = logging.getLogger(__name__)
 
+REST_ROUNDS = (2, 8, 32, 128, 512)
+"""How many rounds a client sits out after each timeout in a row."""
+GRACE_SECONDS = 10
+"""How long a round waits for a newcomer at most, so that a quick one misses nothing."""
 OFFLINE = Failure("offline", "it is not connected, or still busy")
 
 
@@ -49,33 +54,64 @@ class Federation:
         self.retained: Sequence[ServerState] = ()
         """Other states that the run may go back to, so that clients keep their models of them."""
         self._grid = grid
+        self._strikes: Counter[str] = Counter()
+        self._back_in: dict[str, int] = {}
+        self._round = 0
         self._registry = ClientRegistry(experiment, grid, run, self.warnings)
         self.setup = setup or self._registry.open(initial)
         if setup:
             self._registry.resume(setup, experiment.client_names or sorted(setup.clients))
             self.gather(len(self._holders()))
+            self.await_joining(self._registry.join_seconds)
 
     @property
     def quorum(self) -> int:
         """The replies that a round needs: `min_clients`, or else half of those asked."""
         holders = len(self._holders())
         asked = min(self.experiment.clients_per_round or holders, holders)
-        return min(self.experiment.min_clients or -(-asked // 2), holders)
+        return max(min(self.experiment.min_clients or -(-asked // 2), holders), 1)
 
-    def gather(self, least: int) -> tuple[list[str], dict[str, Failure]]:
-        """Let newcomers in; return who is at hand and who is not. Wait a timeout for `least`."""
-        deadline, told = time.monotonic() + self.experiment.timeout, False
+    @property
+    def traffic(self) -> Counter[str]:
+        """The bytes of all the replies that were read from each client."""
+        traffic: Counter[str] = Counter()
+        for node, size in self._registry.traffic.items():
+            traffic[self._registry.names.get(node, f"Node {node}")] += size
+        return traffic
+
+    def gather(self, least: int, round: int | None = None) -> tuple[list[str], dict[str, Failure]]:
+        """Let newcomers in; return who is at hand and who is not. Wait a timeout for `least`.
+
+        In a `round`, a client that was too slow of late rests, unless it is needed.
+        """
+        timeout, told = self.experiment.timeout, False
+        deadline, self._round = time.monotonic() + timeout, round or self._round
         while True:
-            self._registry.admit(self.setup)
+            if self._registry.admit(self.setup):
+                self.await_joining(min(timeout / 2, GRACE_SECONDS, deadline - time.monotonic()))
             online, nodes = set(self._grid.get_node_ids()), self._registry.nodes
             holders = self._holders()
             absent = {name: OFFLINE for name in holders if nodes.get(name) not in online}
             if len(holders) - len(absent) >= least or time.monotonic() > deadline:
-                return sorted(name for name in holders if name not in absent), absent
+                break
             if not told:
                 log.info("Waiting for %s.", listing(absent))
             told = True
             time.sleep(POLL_SECONDS)
+        for name, back in self._back_in.items():
+            if round and round < back and name in holders and len(holders) - len(absent) > least:
+                absent[name] = Failure("resting", f"it was too slow, and rests until round {back}")
+        return sorted(name for name in holders if name not in absent), absent
+
+    def await_joining(self, seconds: float) -> None:
+        """Wait so long at most for the newcomers that are at work on joining."""
+        deadline = time.monotonic() + seconds
+        while self._registry.joining and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS / 5)
+            self._registry.admit(self.setup)
+
+    def honest_holders(self) -> list[str]:
+        return [name for name in self._holders() if not self.setup.clients[name].corrupt]
 
     def idle_clients(self) -> list[str]:
         """The clients that have joined and hold no objective."""
@@ -95,7 +131,7 @@ class Federation:
     def prepare(self, requests: Mapping[str, Request]) -> Exchange:
         by_node = {self._registry.nodes[name]: requests[name] for name in sorted(requests)}
         names, timeout = self._registry.names, self.experiment.timeout
-        return Exchange(self._grid, by_node, names, self.setup, timeout)
+        return Exchange(self._grid, by_node, names, self.setup, timeout, self._registry.traffic)
 
     def receive(
         self,
@@ -106,11 +142,33 @@ class Federation:
     ) -> Iterator[tuple[str, ReplyT]]:
         """Yield checked replies lazily, in name order. Whoever gives none enters `failures`."""
         for node, outcome in exchange.replies(kind, arrived):
-            if isinstance(outcome, Failure):
-                failures[exchange.names[node]] = outcome
-            else:
-                yield exchange.names[node], outcome
+            name = exchange.names[node]
+            if not isinstance(outcome, Failure):
+                if isinstance(outcome, Update):
+                    self._strikes.pop(name, None)
+                    self._back_in.pop(name, None)
+                yield name, outcome
+                continue
+            failures[name] = outcome
+            if outcome.kind == "timeout":
+                self._rest(name)
         self.received_bytes += exchange.received_bytes
 
+    def _rest(self, name: str) -> None:
+        rounds = REST_ROUNDS[min(self._strikes[name], len(REST_ROUNDS) - 1)]
+        self._strikes[name] += 1
+        self._back_in[name] = self._round + 1 + rounds
+        if self._strikes[name] == 2:
+            self.warnings.add(
+                f"{name} keeps taking longer than timeout = {self.experiment.timeout:g} s, so it "
+                "is asked less and less often. To keep it in every round, raise timeout."
+            )
+
     def _holders(self) -> list[str]:
-        return [name for name, client in self.setup.clients.items() if client.labelled]
+        """A client that was removed from the federation is neither awaited nor counted."""
+        removed = self._grid.removed() if isinstance(self._grid, NamedGrid) else ()
+        removed = set(removed).difference(
+            map(self._registry.names.get, self._grid.get_node_ids()) if removed else ()
+        )
+        clients = self.setup.clients
+        return [name for name, client in clients.items() if client.labelled and name not in removed]

@@ -50,9 +50,9 @@ class GridCohort(Cohort):
         self._exchange: Exchange | None = None
         self._sketched: tuple[LocalWork, dict[str, Update]] | None = None
 
-    def messages(self, work: LocalWork) -> list[Message]:
+    def messages(self, work: LocalWork, patience: float) -> list[Message]:
         self._exchange = self._prepare(work)
-        return self._exchange.messages()
+        return self._exchange.messages(patience)
 
     def aggregate(self, work: LocalWork, accumulator: Accumulator) -> Aggregate:
         self._by_rows, self.losses, warnings = accumulator.by_rows, {}, []
@@ -171,7 +171,7 @@ class GridCohort(Cohort):
         if (answered := len(self.losses)) >= self._quorum:
             return
         broken = [name for name, failure in self.failures.items() if failure.kind == "not finite"]
-        if answered + len(broken) >= self._quorum:
+        if answered + len(broken) >= self._quorum and len(broken) > answered:
             raise Diverged(f"the updates of {listing(broken)} are not finite")
         absent = listing(f"{name} ({failure.reason})" for name, failure in self.failures.items())
         raise NoQuorum(

@@ -2,7 +2,9 @@
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from flwr.serverapp import Grid
 from torch import Tensor
@@ -12,16 +14,17 @@ from fedpareto.core.protocol import messages
 from fedpareto.core.protocol.flower import NamedGrid
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings import Experiment
+from fedpareto.core.task import Schema
 from fedpareto.core.warning_log import WarningLog
 
 from ..base import algorithm_of
 from ..cohort import Failure
 from ..state import ClientInfo, RunSetup
 from .costs import largest_message
-from .exchange import Exchange, ReplyT
+from .exchange import Exchange
 from .initial import draw_up
 from .roles import assign, choose_corrupt
-from .schema import agree, with_ramps
+from .schema import agree, odd_one_out, with_ramps
 
 log = logging.getLogger(__name__)
 
@@ -31,57 +34,63 @@ LEAST_JOIN_SECONDS = 120
 
 
 class ClientRegistry:
-    """Knows which node is which client, and takes each new node through its opening."""
+    """Knows which node is which client, and takes each new node through its opening.
+
+    `nodes` gives the newest node of each client that has joined.
+    """
 
     def __init__(self, experiment: Experiment, grid: Grid, run: str, warnings: WarningLog) -> None:
         self.nodes: dict[str, int] = {}
-        """The newest node of each client that has joined."""
         self.names: dict[int, str] = {}
+        self.traffic: Counter[int] = Counter()
+        self.join_seconds = max(experiment.timeout, LEAST_JOIN_SECONDS)
+        self.joining: dict[str, tuple[int, Exchange]] = {}
+        """The requests that late nodes are working on, by message id."""
         self._experiment = experiment
         self._grid = grid
-        self._run = run
         self._warnings = warnings
         self._job = ClientJob.of(experiment)
-        self._settings = self._job.encode()
+        self._offer: dict[str, Any] = {
+            "run": run,
+            "settings": self._job.encode(),
+            "work": self._job.work,
+        }
         self._settled: set[int] = set()
         self._described: set[int] = set()
-        self._refused: dict[str, str] = {}
+        self._refused: dict[str, tuple[float, str]] = {}
         self._assigned: dict[str, list[str]] = {}
         self._corrupt: set[str] = set()
+        self._since, self._told = time.monotonic(), 0
 
     def open(self, initial: Mapping[str, Tensor] | None) -> RunSetup:
-        """Wait for every expected client, fix the task, and have them all join."""
+        """Wait for the expected clients, fix the task, and have them all join."""
         expected, count = self._experiment.client_names, self._experiment.client_count
         if count is None:
             raise UserError("Set data.clients to the clients' names, or to how many to wait for.")
         described: dict[str, messages.Description] = {}
-        known, since, told = set(expected or ()), time.monotonic(), None
-        while len(described) < count:
-            for node, description in self._describe(self._strangers(described=True)).items():
+        known, schema = set(expected or ()), None
+        while schema is None:
+            request = messages.Describe(**self._offer)
+            fresh = [node for node in self._strangers() if node not in self._described]
+            for node, description in self._ask(dict.fromkeys(fresh, request), None):
                 if expected is None or description.name in known:
                     described[description.name] = description
                 else:
                     self._refuse(node, f"it is not expected.{suggest(description.name, known)}")
-            told = self._wait(since, told, count - len(described), known - described.keys())
-        schema, warnings = agree(self._experiment, described)
-        self._warnings.add(*warnings)
-        if self._job.model.is_tabular:
-            request = messages.Count(run=self._run, settings=self._settings, agreed=schema)
-            nodes = [
-                node
-                for node in self._strangers(described=False)
-                if self.names.get(node) in described
-            ]
-            counts = self._ask(dict.fromkeys(nodes, request), messages.Counts, None)
-            schema = with_ramps(schema, [reply for _, reply in counts])
+            if not self._wait(count - len(described), known - described.keys(), len(described)):
+                schema = self._agree(described)
         setup = draw_up(self._experiment, schema, initial)
         self.resume(setup, expected or sorted(described))
         self._require_holders(set().union(*self._assigned.values()), setup)
-        while absent := described.keys() - self.nodes.keys():
-            self.admit(setup)
+        absent = set(described)
+        while absent:
+            self._admit_now(setup)
             absent -= self.nodes.keys()
-            told = self._wait(since, told, len(absent), absent)
-        self._require_holders({name for s in setup.clients.values() for name in s.labelled}, setup)
+            if not self._wait(len(absent), absent, len(self.nodes)):
+                break
+        self._require_holders(
+            {s for client in setup.clients.values() for s in client.labelled}, setup
+        )
         return setup
 
     def resume(self, setup: RunSetup, clients: list[str]) -> None:
@@ -91,20 +100,65 @@ class ClientRegistry:
             most = max(map(len, self._assigned.values()))
             self._grid.expect(largest_message(algorithm_of(self._experiment), setup, most))
 
-    def admit(self, setup: RunSetup) -> None:
-        """Have every new node join."""
-        strangers = self._strangers(described=False)
-        self._describe([node for node in strangers if node not in self.names])
+    def admit(self, setup: RunSetup) -> bool:
+        """Take the newcomers a step further, without waiting. Return whether one was just asked."""
+        if self._in_process:
+            self._admit_now(setup)
+            return False
+        for message in self._grid.pull_messages(list(self.joining)) if self.joining else ():
+            node, exchange = self.joining.pop(message.metadata.reply_to_message_id)
+            kind = messages.REPLY_TO[type(exchange.requests[node])]
+            self._take(node, exchange.read(node, message, kind), setup)
+        if requests := self._next_requests(setup):
+            exchange = self._exchange(requests, setup)
+            ids = self._grid.push_messages(exchange.messages())
+            self.joining |= {
+                key: (node, exchange) for key, node in zip(ids, requests, strict=False) if key
+            }
+        return bool(requests)
+
+    @property
+    def _in_process(self) -> bool:
+        return isinstance(self._grid, NamedGrid) and self._grid.in_process
+
+    def _agree(self, described: dict[str, messages.Description]) -> Schema | None:
+        """Fix the schema. If one client alone keeps the others from agreeing, refuse that one."""
+        try:
+            schema, warnings = agree(self._experiment, described)
+        except UserError as error:
+            if self._in_process or (odd := odd_one_out(self._experiment, described)) is None:
+                raise
+            del described[odd]
+            for node in [node for node in self._strangers() if self.names.get(node) == odd]:
+                self._refuse(node, str(error))
+            self._refused.setdefault(odd, (time.monotonic(), str(error)))
+            return None
+        self._warnings.add(*warnings)
+        if not self._job.model.is_tabular:
+            return schema
+        nodes = {self.names[n]: n for n in self._strangers() if self.names.get(n) in described}
+        request = messages.Count(**self._offer, agreed=schema)
+        return with_ramps(
+            schema, [reply for _, reply in self._ask(dict.fromkeys(nodes.values(), request), None)]
+        )
+
+    def _admit_now(self, setup: RunSetup) -> None:
+        requests = self._next_requests(setup)
+        for kind in (messages.Describe, messages.Join):
+            list(self._ask({node: r for node, r in requests.items() if isinstance(r, kind)}, setup))
+
+    def _next_requests(self, setup: RunSetup) -> dict[int, messages.Request]:
+        """A node with no name is asked for it, and one with a name is invited."""
         open_to_all = self._experiment.data.source in ("table", "python")
-        requests = {}
-        for node in sorted(set(strangers) & self.names.keys(), key=self.names.__getitem__):
-            name = self.names[node]
-            if name in self._assigned or open_to_all:
+        requests: dict[int, messages.Request] = {}
+        for node in sorted(self._strangers(), key=lambda node: self.names.get(node, "")):
+            if (name := self.names.get(node)) is None:
+                requests[node] = messages.Describe(**self._offer)
+            elif name in self._assigned or open_to_all:
                 requests[node] = self._invitation(name, setup)
             else:
                 self._refuse(node, f"it is not expected.{suggest(name, self._assigned)}")
-        for node, joined in self._ask(requests, messages.Joined, setup):
-            self._register(node, joined, setup)
+        return requests
 
     def _invitation(self, name: str, setup: RunSetup) -> messages.Join:
         if name not in self._assigned:
@@ -112,13 +166,50 @@ class ClientRegistry:
             self._assigned[name] = assign(self._experiment, everyone, setup.objectives)[name]
         client = setup.clients.get(name)
         return messages.Join(
-            run=self._run,
-            settings=self._settings,
+            **self._offer,
             task=setup.task,
             assigned=list(client.labelled) if client and client.labelled else self._assigned[name],
             corrupt=client.corrupt if client else name in self._corrupt,
             **vars(setup.initial),
         )
+
+    def _strangers(self) -> list[int]:
+        """List the nodes that have not joined, and are not at it."""
+        busy = {node for node, _ in self.joining.values()}
+        nodes = [n for n in self._grid.get_node_ids() if n not in self._settled and n not in busy]
+        if isinstance(self._grid, NamedGrid):
+            self.names |= {node: name for node in nodes if (name := self._grid.name_of(node))}
+        return nodes
+
+    def _exchange(
+        self, requests: Mapping[int, messages.Request], setup: RunSetup | None
+    ) -> Exchange:
+        return Exchange(self._grid, requests, self.names, setup, self.join_seconds, self.traffic)
+
+    def _ask(
+        self, requests: Mapping[int, messages.Request], setup: RunSetup | None
+    ) -> Iterator[tuple[int, Any]]:
+        """Send requests of one kind, and yield the good replies."""
+        if requests:
+            kind = messages.REPLY_TO[type(next(iter(requests.values())))]
+            for node, outcome in self._exchange(requests, setup).replies(kind):
+                self._take(node, outcome, setup)
+                if not isinstance(outcome, Failure):
+                    yield node, outcome
+
+    def _take(self, node: int, outcome: messages.Reply | Failure, setup: RunSetup | None) -> None:
+        """A node that gives a bad reply is refused. A slow one is asked again."""
+        if isinstance(outcome, messages.Description):
+            self.names[node] = outcome.name
+            self._described.add(node)
+        elif isinstance(outcome, messages.Joined) and setup:
+            self._register(node, outcome, setup)
+        elif isinstance(outcome, Failure) and outcome.kind != "timeout":
+            needs = listing(self._job.capabilities) if outcome.kind == "error" else ""
+            hint = f" If it has an earlier release, upgrade it: this job needs {needs}." * bool(
+                needs
+            )
+            self._refuse(node, f"{outcome.reason:.{80 if needs else 2000}}.{hint}")
 
     def _register(self, node: int, joined: messages.Joined, setup: RunSetup) -> None:
         name, before, warn = joined.name, setup.clients.get(joined.name), self._warnings.add
@@ -135,62 +226,39 @@ class ClientRegistry:
         self.nodes[name] = node
         self._settled.add(node)
 
-    def _strangers(self, *, described: bool) -> list[int]:
-        """List the nodes that have not joined; with `described`, only those that said nothing."""
-        nodes = [node for node in self._grid.get_node_ids() if node not in self._settled]
-        if described:
-            nodes = [node for node in nodes if node not in self._described]
-        if isinstance(self._grid, NamedGrid):
-            self.names |= {node: name for node in nodes if (name := self._grid.name_of(node))}
-        return nodes
-
-    def _describe(self, nodes: list[int]) -> dict[int, messages.Description]:
-        request = messages.Describe(run=self._run, settings=self._settings)
-        descriptions = dict(self._ask(dict.fromkeys(nodes, request), messages.Description, None))
-        self.names |= {node: description.name for node, description in descriptions.items()}
-        self._described |= descriptions.keys()
-        return descriptions
-
-    def _ask(
-        self, requests: Mapping[int, messages.Request], kind: type[ReplyT], setup: RunSetup | None
-    ) -> Iterator[tuple[int, ReplyT]]:
-        """Yield the good replies. A node that gives a bad one is refused; a slow one is not."""
-        timeout = max(self._experiment.timeout, LEAST_JOIN_SECONDS)
-        exchange = Exchange(self._grid, requests, self.names, setup, timeout)
-        for node, outcome in exchange.replies(kind) if requests else ():
-            if not isinstance(outcome, Failure):
-                yield node, outcome
-            elif outcome.kind == "error" and (needs := listing(self._job.capabilities)):
-                self._refuse(node, f"this job needs {needs}, so upgrade it ({outcome.reason:.80}).")
-            elif outcome.kind != "timeout":
-                self._refuse(node, f"{outcome.reason}.")
-
     def _refuse(self, node: int, reason: str) -> None:
         name = self.names.get(node, f"Node {node}")
         self._warnings.add(f"{name} cannot join: {reason}")
-        self._refused[name] = reason
+        self._refused.setdefault(name, (time.monotonic(), reason))
         self._settled.add(node)
         if isinstance(self._grid, NamedGrid):
             self._grid.dismiss(node, reason)
 
-    def _wait(self, since: float, told: int | None, count: int, absent: set[str]) -> int | None:
-        """Pause for absent clients. A Flower node that fails stays failed, so give up on it."""
-        if not count:
-            return None
-        whom = listing(sorted(absent)) or f"{count} more"
+    def _wait(self, count: int, absent: set[str], present: int) -> bool:
+        """Pause for so many absent clients, and return whether to keep waiting.
+
+        Clients that were refused get a timeout to come back, if the others make a quorum. A
+        Flower node that fails stays failed, so give up on it.
+        """
+        if count <= 0:
+            return False
+        whom, now = listing(sorted(absent)) or f"{count} more", time.monotonic()
+        refused = [told for name, told in self._refused.items() if name in absent or not absent]
+        quorate = present >= (self._experiment.min_clients or count)
         if not isinstance(self._grid, NamedGrid):
-            all_tried = self._refused and len(self._refused) >= count
-            if all_tried or time.monotonic() - since > max(
-                self._experiment.timeout, LEAST_JOIN_SECONDS
-            ):
+            if len(self._refused) >= count or now - self._since > self.join_seconds:
                 reasons = "".join(
-                    f" {name}: {why}" for name, why in list(self._refused.items())[:1]
+                    f" {name}: {why}" for name, (_, why) in list(self._refused.items())[:1]
                 )
                 raise UserError(f"The run cannot start without {whom}.{reasons}")
-        if told != count and (told is None or count <= 3):
+        elif len(refused) >= count and quorate and now - max(refused)[0] > self._experiment.timeout:
+            self._warnings.add(f"The run starts without {whom}, which may still join later.")
+            return False
+        if self._told != count and (not self._told or count <= 3):
             log.info("Waiting for %s.", whom)
+        self._told = count
         time.sleep(POLL_SECONDS)
-        return count
+        return True
 
     def _require_holders(self, held: set[str], setup: RunSetup) -> None:
         if orphans := [name for name in setup.objectives if name not in held]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from flwr.app import Message
 
-from fedpareto.core.errors import Diverged, NoQuorum, listing
+from fedpareto.core.errors import Diverged, NoQuorum, listing, printable
 from fedpareto.core.offsets import constant_of, prior_of
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.messages import (
@@ -46,11 +46,16 @@ class Rounds:
         self.algorithm = algorithm_of(self.experiment)
         self._chooses_lambda = len(ClientJob.of(self.experiment).ditto_lambdas) > 1
         federation.warnings.add(*self.algorithm.warnings(federation.setup))
+        attack, clients = self.experiment.attack, federation.setup.clients.values()
+        if attack and attack.fraction and not any(client.corrupt for client in clients):
+            federation.warnings.add(
+                f"attack.fraction makes none of the {len(clients)} clients corrupt."
+            )
 
     def configure_train(self, state: ServerState) -> GridCohort:
         """Draw the clients of the round after `state`."""
         experiment, federation, round = self.experiment, self.federation, state.round + 1
-        chosen, absent = federation.gather(federation.quorum)
+        chosen, absent = federation.gather(federation.quorum, round)
         if experiment.clients_per_round:
             clients = federation.setup.clients
             holdings = {name: clients[name].labelled for name in chosen}
@@ -111,7 +116,7 @@ class Rounds:
         results = collect(federation.setup.task, replies)
         if not results.summary and any(f.kind == "not finite" for f in failures.values()):
             raise Diverged(f"the losses after round {state.round} are not finite")
-        honest = federation.setup.honest_holders()
+        honest = federation.honest_holders()
         absent = {n: failures.get(n, OFFLINE).reason for n in honest if n not in results.by_client}
         if len(results.by_client) < (quorum := min(federation.quorum, len(honest))):
             names = listing(f"{name} ({why})" for name, why in absent.items())
@@ -121,7 +126,7 @@ class Rounds:
                 federation.warnings.add(
                     f"{name} is not in the evaluation of round {state.round}: {why}."
                 )
-        cohort = GridCohort(federation, state, self._honest(0), {}, quorum=1)
+        cohort = GridCohort(federation, state, self._honest(0, state), {}, quorum=1)
         return replace(results, summary=results.summary | self.algorithm.evaluate(state, cohort))
 
     def close(self, state: ServerState, *, evaluate: bool) -> tuple[Closing | None, Results | None]:
@@ -137,6 +142,7 @@ class Rounds:
     def finish(self, state: ServerState, closing: Closing | None, results: Results | None) -> None:
         """Hand every client the final model."""
         federation = self.federation
+        federation.await_joining(self.experiment.timeout)
         present, failures = federation.gather(0)
         thresholds = results.summary.get("thresholds", {}) if results else {}
         requests = {
@@ -145,12 +151,13 @@ class Rounds:
             )
             for name in present + federation.idle_clients()
         }
-        list(federation.receive(federation.prepare(requests), Finished, failures))
+        for name, reply in federation.receive(federation.prepare(requests), Finished, failures):
+            federation.warnings.add(*(f"{name}: {printable(text)}" for text in reply.warnings))
         for name, failure in failures.items():
             federation.warnings.add(
                 f"{name} did not get the final model ({failure.reason}); --resume offers it again."
             )
-        unseen = [name for name in federation.setup.honest_holders() if name not in state.accepted]
+        unseen = [name for name in federation.honest_holders() if name not in state.accepted]
         if unseen and ClientJob.of(self.experiment).ditto_lambdas:
             federation.warnings.add(
                 f"{listing(unseen)} took part in no round, so the personal figures count the "
@@ -159,13 +166,13 @@ class Rounds:
 
     def _ask_honest(self, kind: type[AboutModel], state: ServerState, **more: Any) -> Exchange:
         federation = self.federation
-        names = self._honest(federation.quorum)
+        names = self._honest(federation.quorum, state)
         return federation.prepare(
             {n: kind(**federation.about_model(state, n), **more) for n in names}
         )
 
-    def _honest(self, least: int) -> list[str]:
-        present, _ = self.federation.gather(least)
+    def _honest(self, least: int, state: ServerState) -> list[str]:
+        present, _ = self.federation.gather(least, state.round)
         return [name for name in present if not self.federation.setup.clients[name].corrupt]
 
     def _require_sound(self, before: ServerState, state: ServerState, loss: float) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,13 @@ from fedpareto.core.losses import as_objective
 from fedpareto.core.protocol.messages import Counts, Description
 from fedpareto.core.ramps import knots_of
 from fedpareto.core.settings import Experiment
-from fedpareto.core.task import ColumnSummary, Feature, ObjectiveSpec, Schema
+from fedpareto.core.task import (
+    MOST_CATEGORIES_IN_ALL,
+    ColumnSummary,
+    Feature,
+    ObjectiveSpec,
+    Schema,
+)
 
 Summaries = Mapping[str, ColumnSummary]
 """One column's summaries, by client."""
@@ -34,11 +41,27 @@ def agree(
             found = as_objective(key, resolve(key, table.factory, Path(experiment.base_dir)))
             lower = list(found.lower_is_better)
             specs[name] = ObjectiveSpec(
-                name=name, kind="custom", outputs=found.outputs, lower_is_better=lower
+                name=name,
+                kind="custom",
+                outputs=found.outputs,
+                lower_is_better=lower,
+                metrics=list(found.metrics),
             )
     return Schema(
         input_shape=schema.input_shape, objectives=[*specs.values()], features=schema.features
     ), warnings
+
+
+def odd_one_out(experiment: Experiment, descriptions: Mapping[str, Description]) -> str | None:
+    """Return the one client without which two or more others agree, if there is just one."""
+    found = []
+    for name in descriptions if len(descriptions) > 2 else ():
+        with suppress(UserError):
+            agree(
+                experiment, {other: told for other, told in descriptions.items() if other != name}
+            )
+            found.append(name)
+    return found[0] if len(found) == 1 else None
 
 
 def with_ramps(schema: Schema, counts: Sequence[Counts]) -> Schema:
@@ -163,6 +186,10 @@ def _classes(summaries: Summaries) -> list[str]:
     for told in summaries.values():
         for category in told.categories:
             spellings.setdefault(identity(category), category)
+    if len(spellings) > MOST_CATEGORIES_IN_ALL:
+        raise UserError(
+            f"A column has over {MOST_CATEGORIES_IN_ALL:,} categories at all sites together."
+        )
     return sorted(spellings.values(), key=rank)
 
 

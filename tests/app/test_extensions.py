@@ -61,6 +61,9 @@ def test_an_own_rule_and_an_own_aggregator_share_the_options():
         "options": {"weight": 0.5, "row": 2},
     }
     assert position(train(bowls(THREE, local=ONE_STEP, strategy=strategy)).model) == [4.5]
+    assert position(
+        train(bowls(THREE, local=ONE_STEP, strategy=strategy | {"name": "fedavg"})).model
+    ) == [9]
     with pytest.raises(UserError, match="unexpected keyword argument 'rwo'"):
         train(bowls(THREE, strategy=strategy | {"options": {"weight": 1, "row": 0, "rwo": 0}}))
 
@@ -76,7 +79,8 @@ def test_options_without_an_own_function_get_the_warning():
         ({"strategy": {"aggregator": lambda updates, weights: updates}}, "strategy.aggregator"),
         ({"strategy": {"aggregator": lambda u, w: u[0], "sketch": 64}}, "needs whole updates"),
         ({"strategy": {"options": {"a": object()}}}, "only numbers, text"),
-        ({"attack": {"kind": lambda update, rng: None}}, "attack.kind, which maps"),
+        ({"strategy": {"aggregator": lambda u, w: u[0] * np.nan}}, "not finite"),
+        ({"attack": {"kind": lambda update, rng: None}}, "attack.kind, which.*a NoneType"),
     ],
 )
 def test_a_mistake_in_an_own_function_is_named(settings, words):
@@ -88,7 +92,7 @@ def test_an_own_attack_changes_the_update_of_a_client_that_trained_on_true_label
     settings = {"rounds": 1, "data": {"clients": 2}, "strategy": {"name": "fedavg"}}
     harmless = train(**settings, attack={"kind": lambda update, rng: update})
     assert flat(harmless.model).equal(flat(train(**settings).model))
-    attack = {"kind": lambda update, rng: -3 * update, "fraction": 0.25}
+    attack = {"kind": lambda update, rng: -3 * update.numpy(), "fraction": 0.25}
     clients = dict.fromkeys("pqrs", ("a", [[1]]))
     assert position(train(bowls(clients, local=ONE_STEP, attack=attack)).model) == [0]
 
@@ -96,7 +100,7 @@ def test_an_own_attack_changes_the_update_of_a_client_that_trained_on_true_label
 def test_an_own_attack_is_imported_only_if_the_operator_allows_it():
     settings = ClientJob.of(Experiment(attack={"kind": "os:getcwd"})).encode()
     with pytest.raises(UserError, match="--allow os:getcwd"):
-        Site("run", settings, Permissions(allow_attack=True))
+        Site(ClientJob.decode(settings), Permissions(allow_attack=True))
 
 
 @pytest.mark.slow

@@ -9,8 +9,9 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import TensorDataset
 
-from fedpareto import Experiment
+from fedpareto import Experiment, Objective
 from fedpareto.backends import memory
+from fedpareto.client.site import Permissions, Site
 from fedpareto.client.training import runtime, trainer
 from fedpareto.client.training.lanes import draw_batches
 from fedpareto.core.protocol.job import ClientJob
@@ -192,3 +193,19 @@ def test_batches_repeat_no_row_within_a_pass(count, steps, size):
     assert batches.shape == ((steps, size) if count > size else (1, count))
     first_pass = batches[: max(count // size, 1)].flatten()
     assert len(set(first_pass)) == len(first_pass) and 0 <= batches.min() <= batches.max() < count
+
+
+def test_a_tensor_that_a_loss_holds_follows_the_model_to_its_device():
+    criterion = nn.BCEWithLogitsLoss(pos_weight=torch.ones(3))
+    objective = Objective(
+        lambda output, batch: criterion(output, batch) + torch.ones(3) @ output[0]
+    )
+    output = torch.zeros(2, 3, device="meta")
+    with pytest.raises(RuntimeError, match="device"):
+        objective.loss(output, output)
+    assert runtime._on(torch.device("meta"), objective).loss(output, output).device.type == "meta"
+
+
+def test_a_sites_own_device_goes_over_the_servers():
+    job = ClientJob.of(Experiment(device="cuda:7"))
+    assert Site(job, Permissions(device="cpu")).job.device == "cpu"

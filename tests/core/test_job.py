@@ -34,7 +34,7 @@ def test_no_setting_of_the_servers_reaches_a_client():
 @pytest.mark.parametrize("file", FILES, ids=str)
 def test_a_job_arrives_whole(file):
     job = ClientJob.of(Experiment(file))
-    assert ClientJob.decode(job.encode()) == job
+    assert ClientJob.decode(job.encode(), job.work) == job
 
 
 @pytest.mark.parametrize("name", STRATEGIES)
@@ -42,6 +42,12 @@ def test_a_job_says_which_models_there_are(name):
     job = ClientJob.decode(ClientJob.of(Experiment(strategy={"name": name})).encode())
     expected = {"ditto": (True, (1,)), "local": (False, (0,))}.get(name, (True, ()))
     assert (job.global_model, job.ditto_lambdas) == expected
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_reading_a_job_imports_none_of_the_servers_code(name):
+    strategy = {"name": name, "rule": "absent:rule", "aggregator": "absent:aggregator"}
+    assert ClientJob.decode({"strategy": strategy}).work.steps >= 1
 
 
 def test_a_default_that_the_source_would_change_is_sent():

@@ -102,7 +102,7 @@ def test_a_new_certificate_is_for_the_sites_own_key(how):
     assert second.serial_number != first.serial_number and second.public_key() == request.key
     assert holders_of_keys() == {"authority", "server"}
     provision(KEYS, [], [], remove=["north"])
-    revoked = Credentials.read(KEYS / "server", "server").revoked()
+    revoked, _ = Credentials.read(KEYS / "server", "server").revoked()
     assert revoked == {str(first.serial_number), str(second.serial_number)}
 
 

@@ -152,11 +152,13 @@ def test_too_few_clients_end_the_run_after_a_bounded_wait(processes):
 def test_a_state_folder_of_another_run_is_refused_and_left_alone(processes):
     deployment = Deployment(processes, names=["a"], strategy={"name": "ditto"})
     deployment.unbroken()
-    before = {file: file.read_bytes() for file in Path("unbroken-state/a").iterdir()}
+    files = [file for file in Path("unbroken-state/a").iterdir() if file.name != "audit.jsonl"]
+    before = {file: file.read_bytes() for file in files}
     server = deployment.server()
     assert "belongs to another run" in deployment.client("a", state="unbroken-state").finish(2)
     server.says("a cannot join: The state folder")
-    assert {file: file.read_bytes() for file in Path("unbroken-state/a").iterdir()} == before
+    assert {file: file.read_bytes() for file in files} == before
+    assert len(list(Path("unbroken-state/a").iterdir())) == len(files) + 1
 
 
 def test_a_state_folder_that_cannot_be_written_is_said_at_the_start(processes):

@@ -6,6 +6,7 @@ import pytest
 
 from fedpareto.client.site import Permissions, Site
 from fedpareto.core.errors import UserError
+from fedpareto.core.protocol.job import ClientJob
 from tests.deployment import ANNOUNCING, HOLD, Deployment, in_round, reach_round
 from tests.problems import as_file, clinic, history_of, patients, write_rows
 
@@ -37,7 +38,7 @@ def test_a_client_imports_only_what_its_operator_allows(processes):
 )
 def test_no_other_code_that_the_server_names_is_imported(settings):
     with pytest.raises(UserError, match="--allow os:getcwd"):
-        Site("run", settings, Permissions())
+        Site(ClientJob.decode(settings), Permissions())
 
 
 @pytest.mark.parametrize(
@@ -46,14 +47,14 @@ def test_no_other_code_that_the_server_names_is_imported(settings):
 def test_a_path_that_the_server_names_is_not_followed(where):
     write_rows("t.csv", patients())
     data = {"source": "table", "features": ["age"], **where}
-    site = Site("run", {"data": data, "objectives": {"sick": "binary"}}, Permissions())
+    site = Site(ClientJob.decode({"data": data, "objectives": {"sick": "binary"}}), Permissions())
     with pytest.raises(UserError, match="Give a client --data"):
         site.source.describe("a")
 
 
 def test_an_attack_needs_the_operators_consent():
     with pytest.raises(UserError, match="--allow-attack"):
-        Site("run", {"attack": {}}, Permissions())
+        Site(ClientJob.decode({"attack": {}}), Permissions())
 
 
 def test_mismatches_are_caught_at_joining_and_the_server_waits_on(processes):

@@ -79,7 +79,7 @@ def test_the_health_service_answers_only_those_with_a_certificate_of_ours(proces
 def test_a_client_cannot_speak_under_anothers_name(processes):
     deployment = Deployment(processes, names=["a", "b"], tls=True)
     server = deployment.server()
-    lie = "import fedpareto.commands.deploying as d; d._client_name = lambda *_: 'b'"
+    lie = "import fedpareto.commands.site as d; d._client_name = lambda *_: 'b'"
     assert "cannot speak under the name b" in deployment.client("a", prelude=lie).finish(2)
     inside = """
         from fedpareto.data.sources.base import FixedSchema

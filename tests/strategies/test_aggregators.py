@@ -18,7 +18,7 @@ LOSSES = [5, 4, 1, 2, 9]
 
 
 def aggregate(name, updates, warnings=None):
-    accumulator = algorithm_of(Experiment(strategy={"aggregator": name})).accumulator(["a"])
+    accumulator = algorithm_of(Experiment(strategy={"aggregator": name})).accumulator(["a"], 1)
     for update, loss in zip(updates, LOSSES * 9, strict=False):
         accumulator.add(["a"], torch.tensor(np.array([update]), dtype=torch.float32), [1], [loss])
     [result] = accumulator.result(["a"]).tolist()

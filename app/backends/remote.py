@@ -1,0 +1,33 @@
+"""Serving an experiment to clients on other machines."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..core.callback import Callback
+from ..core.credentials import Credentials
+from ..core.settings import Experiment
+from ..report import reporting
+from ..server.folder import RunFolder
+from ..server.grpc.grid import GrpcGrid
+from ..server.loop import serve
+
+
+@dataclass(frozen=True)
+class Listener:
+    """An address that sites dial, run after run. `announce` hears when the port is open."""
+
+    address: str
+    credentials: Credentials | None
+    announce: Callable[[str], None]
+
+    def run(
+        self, experiment: Experiment, out: Path, resume: bool, callbacks: Sequence[Callback]
+    ) -> None:
+        with (
+            reporting(out),
+            RunFolder.claim(out, experiment, resume=resume) as folder,
+            GrpcGrid(self.address, self.credentials) as grid,
+        ):
+            self.announce(f"Listening on {self.address.rpartition(':')[0]}:{grid.port}.")
+            serve(experiment, grid, folder, callbacks)

@@ -1,0 +1,151 @@
+"""What a site's operator runs: `client` and `runs`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ..backends.stopping import Stopped, stop_with_stdin
+from ..core.errors import UserError, suggest
+from ..core.names import valid_name
+from ..report.terminal import complain, say, show_table
+from .options import Folder, Insecure, credentials_of, require_address
+
+if TYPE_CHECKING:
+    from ..core.credentials import Credentials
+
+FIRST_PAUSE, LONGEST_PAUSE = 1.0, 30.0
+"""A client that stays waits this long after a refusal, and twice as long after each further one."""
+
+
+def client(
+    server: Annotated[str, typer.Option(metavar="HOST:PORT")],
+    state: Annotated[Path, typer.Option(metavar="DIR", help="Where this client keeps its models.")],
+    credentials: Folder = None,
+    insecure: Insecure = False,
+    name: Annotated[str | None, typer.Option(help="The client's name, with --insecure.")] = None,
+    data: Annotated[Path | None, typer.Option(metavar="FILE", help="This client's data.")] = None,
+    allow: Annotated[
+        list[str] | None,
+        typer.Option(metavar="MODULE:NAME", help="Code that the server may name; repeatable."),
+    ] = None,
+    allow_attack: Annotated[
+        bool, typer.Option("--allow-attack", help="Take part in an experiment with an [attack].")
+    ] = False,
+    with_parent: Annotated[bool, typer.Option("--with-parent", hidden=True)] = False,
+    agreed: Annotated[
+        Path | None,
+        typer.Option(metavar="PATH", help="Take only this experiment, or those in this folder."),
+    ] = None,
+    stay: Annotated[
+        bool, typer.Option("--stay", help="Serve run after run; needs --agreed.")
+    ] = False,
+    device: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Train here, whatever the server says.")
+    ] = None,
+) -> None:
+    """Take part in a server's run."""
+    if with_parent:  # a one-machine run holds the other end of standard input
+        stop_with_stdin()
+    require_address("--server", server)
+    name = _client_name(credentials_of(credentials, insecure, "client"), name)
+    for option, path in (("--data", data), ("--agreed", agreed)):
+        if path is not None and not path.exists():
+            raise UserError(f"{option}: {path} does not exist.")
+    if stay and agreed is None:
+        raise UserError("--stay needs --agreed, so that the site takes only jobs that it knows.")
+    from ..client.agreement import Agreement
+    from ..client.connection import take_part
+    from ..client.home import SiteFolder
+    from ..client.site import Host, Permissions
+    from ..client.site_handler import SiteHandler
+    from ..client.state import MODEL
+    from ..client.training.runtime import choose_device
+    from ..core.credentials import Credentials
+    from ..core.settings import Experiment
+    from ..data.sources import Access
+    from ..report import write_report
+
+    if device is not None:
+        choose_device(Experiment(device=device).device)
+    agreement = Agreement(agreed) if agreed else None
+    if agreement and not agreement.experiments() and not stay:
+        raise UserError(f"--agreed: {agreed} holds no experiment file that can be read.")
+    folder = SiteFolder(state, name)
+    permissions = Permissions(Access(data), allow or (), allow_attack=allow_attack, device=device)
+    openings: dict[str, set[str]] = {}
+
+    def one_run() -> None:
+        handler = SiteHandler(folder, Host(permissions), agreement, stay, not stay, openings)
+        take_part(server, handler, Credentials.read(credentials, "client") if credentials else None)
+        say(f"The run has finished, and its model is in {state}.")
+        if not with_parent and (finished := handler.write_scores()):
+            say(f"The report is {write_report(finished.path)}")
+
+    try:
+        with folder.claim():
+            if stay:
+                _serve_for_ever(one_run)
+            if (state / MODEL).exists():
+                say(f"{state} holds a finished run, and can only rejoin that one to add rounds.")
+            one_run()
+    except Stopped:
+        say("Stopped. The same command rejoins the run.")
+        raise
+
+
+def runs(
+    state: Annotated[Path, typer.Argument(metavar="STATE", help="A client's state folder.")],
+    forget: Annotated[
+        str | None, typer.Option(metavar="RUN", help="Delete what is stored of this run.")
+    ] = None,
+) -> None:
+    """List the runs that this site took part in, and what left it for each."""
+    from ..client.home import SiteFolder
+    from ..report.site import runs_table
+
+    folder = SiteFolder(state)
+    header, rows = runs_table(folder)
+    if not rows:
+        raise UserError(f"{state} is no state folder of a client, or it has seen no run.")
+    if forget is None:
+        show_table(header, rows, text_columns=len(header) - 2)
+        return
+    stored = folder.runs()
+    if len(chosen := [run for run in stored if forget and run.startswith(forget)]) != 1:
+        hint = suggest(forget, stored) if stored else ""
+        raise UserError(
+            f"{state} stores {len(chosen) or 'no'} runs whose id starts with {forget!r}.{hint}"
+        )
+    folder.forget(chosen[0])
+    say(f"Deleted the models and results of run {chosen[0]}. The audit log stays.")
+
+
+def _serve_for_ever(one_run: Callable[[], None]) -> None:
+    pause = FIRST_PAUSE
+    while True:
+        try:
+            one_run()
+            pause = FIRST_PAUSE
+        except UserError as refusal:
+            complain("warning", f"{refusal} Trying again in {pause:g} s.")
+            time.sleep(pause)
+            pause = min(2 * pause, LONGEST_PAUSE)
+
+
+def _client_name(credentials: Credentials | None, given: str | None) -> str:
+    from ..core.credentials import name_in
+
+    name = name_in(credentials.parsed) if credentials else given
+    if name is None:
+        raise UserError("With --insecure, give the client a --name.")
+    if given not in (None, name):
+        raise UserError(f"These credentials belong to {name}, so --name cannot be {given}.")
+    try:
+        return valid_name(name)
+    except ValueError as error:
+        raise UserError(f"--name: {error}.") from error

@@ -1,0 +1,149 @@
+"""A site's own view: the page of one of its runs, and the list of them all."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..client.audit import AuditLog
+from ..client.disclosure import disclose
+from ..client.home import RUNS, SiteFolder
+from ..client.state import MODEL, RECORD, SCORES
+from ..core.errors import listing
+from ..core.gains import HEADLINE
+from ..core.protocol.job import ClientJob
+from ..core.protocol.messages import Describe
+from ..core.storage import read_json
+from .gains import MEANINGS, Finding, finding_of, gain_text, metric_name
+from .outcome import byte_size, number
+from .page import Grid, Page
+
+MODELS = {"global": "shared", "personal": "personal", "alone": "alone", "constant": "constant"}
+_NOT_SENT = ("job", "forgotten")
+
+
+def site_page(folder: Path) -> Page:
+    record = read_json(folder / RECORD)
+    home = folder.resolve().parents[1] if folder.resolve().parent.name == RUNS else folder
+    lines = [line for line in AuditLog(home).lines() if line["run"] == record["run"]]
+    sent = [line for line in lines if line["kind"] not in _NOT_SENT]
+    results = read_json(folder / SCORES) if (folder / SCORES).exists() else {}
+    total = f"{len(sent):,} messages left this site, with {byte_size(_bytes(sent))} in all."
+    page = Page(f"{record['name']} in run {record['run']}", f"{_verdict(results)} {total}")
+    page.warnings = list(dict.fromkeys(line["refused"] for line in lines if "refused" in line))
+    if results:
+        page.tables.append(_results(record, results))
+    opening = Describe.model_validate(record)
+    job = list(disclose(ClientJob.decode(opening.settings, opening.work)))
+    page.tables += [_sent(sent), Grid("What the job did here", [""], [[text] for text in job])]
+    page.appendix = [_every_metric(results)] if results else []
+    return page
+
+
+def runs_table(folder: SiteFolder) -> tuple[list[str], list[list[object]]]:
+    """List every run that the site was offered, or stores."""
+    by_run: dict[str, list[dict[str, Any]]] = {}
+    for line in folder.audit.lines():
+        by_run.setdefault(line["run"] or "-", []).append({**line, "content": None})
+    stored, rows = folder.runs(), list[list[object]]()
+    for run in {**by_run, **stored}:
+        lines = by_run.get(run, [])
+        sent, kinds = [line for line in lines if line["kind"] not in _NOT_SENT], Counter[str]()
+        kinds.update(line["kind"] for line in sent)
+        if run in stored:
+            status = "finished" if (stored[run].path / MODEL).exists() else "not finished"
+        else:
+            last = lines[-1]
+            status = (
+                "forgotten"
+                if last["kind"] == "forgotten"
+                else "refused"
+                if "refused" in last
+                else "offered"
+            )
+        began = lines[0]["time"][:16].replace("T", " ") if lines else "-"
+        held = listing(f"{count} {kind}" for kind, count in kinds.items())
+        rows.append([run, began, status, held or "no record", len(sent), byte_size(_bytes(sent))])
+    return ["run", "offered (UTC)", "status", "what left", "messages", "size"], rows
+
+
+def _bytes(lines: Iterable[Mapping[str, Any]]) -> int:
+    return sum(line["bytes"] for line in lines)
+
+
+def _verdict(results: Mapping[str, Any]) -> str:
+    if not results:
+        return "No results of this run are stored here."
+    findings: dict[Finding, list[str]] = {}
+    for label, gain in results["gains"].items():
+        findings.setdefault(finding_of(gain), []).append(label)
+    words = {Finding.BETTER: "better than", Finding.WORSE: "worse than"}
+    clear = [
+        f"{words[f]} training alone for {listing(findings[f])}" for f in words if f in findings
+    ]
+    if clear:
+        return f"On this site's test rows, the run's model is {', and '.join(clear)}."
+    if findings:
+        return "This site's test rows show no clear difference from training alone."
+    return "The run has finished."
+
+
+def _results(record: Mapping[str, Any], results: Mapping[str, Any]) -> Grid:
+    scores, rows, metrics = results["scores"], [], set()
+    models = [model for model in MODELS if model in scores]
+    for spec in record["task"]["objectives"]:
+        label, metric = spec["name"], HEADLINE.get(spec["kind"], "loss")
+        by_model = [scores[model].get(label, {}) for model in models]
+        if not any(by_model):
+            rows.append([label, "not recorded here", "", *[""] * len(models), "", ""])
+            continue
+        split = "test" if any("test" in splits for splits in by_model) else "train"
+        figures = [splits.get(split, {}) for splits in by_model]
+        count, gain = max(found.get("rows", 0) for found in figures), results["gains"].get(label)
+        finding = finding_of(gain).value if "alone" in scores else ""
+        values = [number(found.get(metric)) for found in figures]
+        rows.append(
+            [
+                label,
+                f"{split} {metric_name(metric)}",
+                f"{count:,}",
+                *values,
+                gain_text(gain),
+                finding,
+            ]
+        )
+        metrics.add(metric)
+    header = [
+        "label",
+        "metric",
+        "rows",
+        *map(MODELS.__getitem__, models),
+        "gain over alone (95%)",
+        "",
+    ]
+    meanings = " ".join(text for metric, text in MEANINGS.items() if metric in metrics)
+    caption = f"The gain is that of the personal model, if there is one. {meanings}"
+    return Grid("How each model does on this site's rows", header, rows, 2, caption)
+
+
+def _sent(lines: list[dict[str, Any]]) -> Grid:
+    by_kind: dict[tuple[str, str], list[dict[str, Any]]] = {}
+    for line in lines:
+        by_kind.setdefault((line["kind"], line["held"]), []).append(line)
+    rows = [[*kind, f"{len(alike):,}", byte_size(_bytes(alike))] for kind, alike in by_kind.items()]
+    caption = "No row and no personal model was sent. audit.jsonl lists every message."
+    return Grid(
+        "What left this site", ["message", "what it held", "times", "size"], rows, 2, caption
+    )
+
+
+def _every_metric(results: Mapping[str, Any]) -> Grid:
+    rows = [
+        [MODELS[model], label, f"{split} {metric_name(metric)}", number(value)]
+        for model, by_label in results["scores"].items()
+        for label, by_split in by_label.items()
+        for split, figures in by_split.items()
+        for metric, value in figures.items()
+        if metric != "rows"
+    ]
+    return Grid("Every metric", ["model", "label", "metric", "value"], rows, 3, folded=True)

@@ -1,0 +1,117 @@
+"""The experiments that a site has agreed to, and whether a job is one of them."""
+
+import logging
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from fedpareto.core.errors import NotAgreed, UserError, listing, printable
+from fedpareto.core.protocol.job import ClientJob
+from fedpareto.core.settings import Experiment
+from fedpareto.core.settings.relevance import unused_keys
+
+log = logging.getLogger(__name__)
+
+HARMLESS = ("device", "local.stack")
+"""These say how a site computes, and not what."""
+
+# The key of the file from which a part of the job follows.
+_FOLLOWS_FROM = {
+    "work.returns": "strategy.name",
+    "work.full_batch": "strategy.name",
+    "work.line_search": "strategy.name",
+    "work.steps": "local.steps",
+    "work.sketch": "strategy.sketch",
+    "work.schedule": "strategy.schedule",
+    "work.true_stationarity": "strategy.true_stationarity",
+    "global_model": "strategy.name",
+}
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """An experiment file, or a folder of them. It is read afresh for each job."""
+
+    path: Path
+
+    def experiments(self) -> dict[Path, Experiment]:
+        """One damaged file in a folder costs only that experiment."""
+        if not self.path.is_dir():
+            return {self.path: Experiment(self.path)}
+        found: dict[Path, Experiment] = {}
+        for file in sorted(self.path.iterdir()):
+            try:
+                found |= {file: Experiment(file)} if file.suffix.lower() == ".toml" else {}
+            except UserError as error:
+                log.warning("%s", error)
+        return found
+
+    def match(self, job: ClientJob) -> list[Experiment]:
+        """Return the agreed experiments that this job is, or raise with what differs."""
+        try:
+            agreed = self.experiments()
+        except UserError as error:
+            log.error("%s", error)
+            raise NotAgreed("The site's agreed experiment cannot be read.") from error
+        apart = {file: differences(job, experiment) for file, experiment in agreed.items()}
+        if not apart:
+            raise NotAgreed("The site's folder of agreed experiments holds none.")
+        if apart[nearest := min(apart, key=lambda file: len(apart[file]))]:
+            raise NotAgreed(
+                f"The job is not the agreed {nearest.name}: {listing(apart[nearest], 12)}."
+            )
+        return [agreed[file] for file in agreed if not apart[file]]
+
+
+def differences(job: ClientJob, agreed: Experiment) -> list[str]:
+    """Describe each key in which the job departs from the agreement, and may not."""
+    ours, theirs, free = _keys(ClientJob.of(agreed)), _keys(job), [*HARMLESS, *agreed.may_vary]
+    if {"strategy", "strategy.name"} & set(free):
+        free += ["personal"]  # Ditto and training alone bring their own
+        ours["work.steps"] = 1 if job.work.steps == 1 else job.local.steps
+    elif "model.name" not in free:  # so a key that has no effect cannot be given one
+        free += [
+            key for key in unused_keys(agreed) if key.startswith(("local.", "model.", "personal."))
+        ]
+    if agreed.client_count is None:  # the agreement leaves the other sites open
+        free += ["data.clients"]
+    found = []
+    for key in sorted(ours.keys() | theirs.keys()):
+        origin = _FOLLOWS_FROM.get(key, key)
+        varies = any(fnmatchcase(origin, p) or origin.startswith(f"{p}.") for p in free)
+        if key == "work.steps":
+            varies &= job.work.steps == job.local.steps
+        if ours.get(key) != theirs.get(key) and not varies:
+            name = key if origin == key else f"{origin} ({key.removeprefix('work.')})"
+            found.append(printable(f"{name} is {_change(theirs.get(key), ours.get(key))}", 200))
+    return found
+
+
+def _keys(job: ClientJob) -> dict[str, Any]:
+    def flat(tree: dict[str, Any], prefix: str) -> dict[str, Any]:
+        keys: dict[str, Any] = {}
+        for key, value in tree.items():
+            keys |= (
+                flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+            )
+        return keys
+
+    clients = job.client_names or job.client_count
+    if isinstance(clients, list) and job.data.source in ("table", "python"):
+        clients = sorted(clients)
+    keys = flat(job.model_dump(by_alias=True), "") | {"model.dropout": job.model.drops}
+    return keys | {"data.clients": clients}
+
+
+def _change(asked: Any, agreed: Any) -> str:
+    both_lists = isinstance(asked, list) and isinstance(agreed, list)
+    if both_lists and (added := [item for item in asked if item not in agreed]) and len(asked) > 3:
+        return (
+            f"longer by {listing(added)}"
+            if len(asked) > len(agreed)
+            else f"changed to hold {listing(added)}"
+        )
+    return " in place of ".join(
+        "unset" if value is None else f"{value!r:.70}" for value in (asked, agreed)
+    )

@@ -1,0 +1,70 @@
+"""In words: what a job reads and sends, and what a reply held."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from fedpareto.core.errors import listing
+from fedpareto.core.protocol import messages
+from fedpareto.core.protocol.job import ClientJob
+
+REPLIES: dict[type[messages.Reply], tuple[str, str]] = {
+    messages.Description: ("description", "each column's mean and spread, or its categories"),
+    messages.Counts: (
+        "counts",
+        "a coarse histogram of each number, and each label's rows by class",
+    ),
+    messages.Joined: ("joined", "the number of training rows, in all and with each label"),
+    messages.Update: ("update", "a round's losses, and its gradients or change of the model"),
+    messages.Combination: ("combination", "one mix of a round's gradients"),
+    messages.Losses: ("losses", "each objective's training loss at a trial model"),
+    messages.Residuals: (
+        "residuals",
+        "each label's mean, and how far the model is off on the whole",
+    ),
+    messages.Evaluation: (
+        "evaluation",
+        "metrics, and counts of rows by class and by predicted risk",
+    ),
+    messages.Finished: ("finished", "that the final model has arrived"),
+}
+"""Every kind of reply that can leave a site: its name in the audit log, and what it holds."""
+ERROR = ("error", "why a request failed or was refused; of an error in the data, only its kind")
+
+
+def content_of(reply: messages.Reply) -> dict[str, Any]:
+    """Return a reply's figures for the audit log. Vectors and histograms of scores are counted."""
+    content = reply.model_dump(mode="json", exclude_defaults=True)
+    for key, value in vars(reply).items():
+        if hasattr(value, "numel") and value.numel():
+            content[key] = f"{value.numel()} numbers"
+    for by_objective in content.get("scores", {}).values():
+        for score in (score for by_split in by_objective.values() for score in by_split.values()):
+            score |= {k: f"{len(score[k])} bins" for k in ("negatives", "positives") if k in score}
+    return content
+
+
+def disclose(job: ClientJob) -> Iterator[str]:
+    """Yield sentences that tell a site's operator what this job does here."""
+    data, work = job.data, job.work
+    if data.is_table:
+        labels = [table.column or name for name, table in job.objectives.items() if table.kind]
+        keys = [column for column in (data.group, data.split_by) if column]
+        yield f"It reads the columns {listing([*data.features, *keys], 500)}."
+        yield f"It reads the labels {listing(labels, 500) or 'of no column'}."
+        yield (
+            f"It sends each column's mean and spread{' and a histogram' * job.model.is_tabular}, "
+            f"and the names of the categories and classes that cover {data.min_count} rows or more."
+        )
+    else:
+        yield f"It reads the data source {data.source}, and sends the rows' shape and number."
+    if code := list(map(str, job.client_code.values())):
+        yield f"It runs this code here: {listing(code, 50)}."
+    sent = {"gradients": "gradients", "difference": "a change of the model", "nothing": "losses"}
+    rows = (
+        "all rows" if work.full_batch else f"at least {job.local.batch_size} rows, or all there are"
+    )
+    steps = f"{work.steps} step{'s' * (work.steps > 1)}"
+    yield f"In each of {job.rounds} rounds it sends {sent[work.returns]}, from {steps} on {rows}."
+    yield f"Every {job.evaluate_every} rounds it sends metrics, with counts by class and by risk."
+    if job.attack and job.attack.fraction:
+        yield "It may have this site corrupt its own updates, as an experiment."

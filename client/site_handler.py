@@ -1,0 +1,206 @@
+"""A real site's door: it vets each request, and logs each reply before it leaves."""
+
+import logging
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from flwr.app import Message
+
+from fedpareto.core.curves import bin_of, decided_at
+from fedpareto.core.errors import FedparetoError, NotAgreed, UserError, printable
+from fedpareto.core.gains import HEADLINE
+from fedpareto.core.names import valid_name
+from fedpareto.core.protocol import encoding, messages
+from fedpareto.core.protocol.flower import REFUSAL, error_reply
+from fedpareto.core.protocol.job import ClientJob
+from fedpareto.core.scores import metrics
+from fedpareto.core.settings import Experiment
+from fedpareto.core.storage import write_json
+
+from . import outgoing
+from .agreement import Agreement
+from .allowance import digest_of, spend
+from .disclosure import ERROR, REPLIES, content_of, disclose
+from .handler import MessageHandler
+from .home import SiteFolder
+from .site import Host, Permissions
+from .state import SCORES, StateFolder
+from .terms import Terms
+
+log = logging.getLogger(__name__)
+
+MOST_OPENINGS = 3
+"""How many differing openings a site answers. Their differences can give single rows away."""
+
+
+@dataclass
+class SiteHandler:
+    """Answers a server that the site need not trust, until one run has finished.
+
+    With `many_runs`, a new run gets a folder of its own under the site's, unless it is the first
+    and `top_first` is set. `refusal` says why this site cannot go on, once that is known.
+    """
+
+    folder: SiteFolder
+    host: Host
+    agreement: Agreement | None = None
+    many_runs: bool = False
+    top_first: bool = True
+    openings: dict[str, set[str]] = field(default_factory=dict)
+    """By kind, the different openings since a run last finished."""
+
+    def __post_init__(self) -> None:
+        self.name = self.folder.name
+        self.finished = False
+        self.refusal: FedparetoError | None = None
+        self._run = ""
+        self._handler: MessageHandler | None = None
+        self._terms: Terms | None = None
+        self._offered: tuple[str, ClientJob] | None = None
+        self._finish: messages.Finish | None = None
+
+    def reply(self, message: Message) -> Message:
+        """Answer a Flower message, with an error if need be."""
+        request = None
+        try:
+            request = encoding.decode_request(message.content)
+            reply = self._admit(request).answer(request)
+        except Exception as error:
+            return error_reply(message, self._fail(error, request), REFUSAL)
+        for warning in getattr(reply, "warnings", ()):
+            log.warning("%s: %s", self.name, warning)
+        content, (kind, held) = encoding.encode(reply), REPLIES[type(reply)]
+        details = {"round": request.round} if hasattr(request, "round") else {}
+        size = encoding.size_of(content)
+        self.folder.audit.write(
+            request.run, kind, size, **details, held=held, content=content_of(reply)
+        )
+        if isinstance(request, messages.Finish):
+            self.finished, self._finish = True, request
+            self.openings.clear()
+        return Message(content, reply_to=message)
+
+    def write_scores(self) -> StateFolder | None:
+        """Store how each model of the finished run does here, and return its folder."""
+        if self._finish is None or self._handler is None:
+            return None
+        client = self._handler.client(self._finish)
+        found = client.evaluate(self._finish, ["alone"] * client.site.job.data.is_table)
+        specs = client.join.task.specs
+        scores: dict[str, Any] = {}
+        for which, by_objective in found.scores.items():
+            for name, by_split in by_objective.items():
+                if threshold := self._finish.thresholds.get(which, {}).get(name):
+                    by_split = {s: decided_at(f, bin_of(threshold)) for s, f in by_split.items()}
+                figures = {
+                    s: {"rows": f.rows, **metrics(f, specs[name])} for s, f in by_split.items()
+                }
+                scores.setdefault(which, {})[name] = figures
+        gains = {
+            s: {"metric": HEADLINE[specs[s].kind], **g.figures()} for s, g in found.gains.items()
+        }
+        write_json(
+            client.state.path / SCORES,
+            {"round": self._finish.round, "scores": scores, "gains": gains},
+        )
+        return client.state
+
+    def _admit(self, request: messages.Request) -> MessageHandler:
+        """Return the handler of the request's run, or raise if the site may not answer."""
+        try:
+            valid_name(request.run)
+        except ValueError as error:
+            raise encoding.BadMessage("its run has no proper id") from error
+        state = self.folder.for_run(request.run, top_first=self.top_first, many=self.many_runs)
+        opening = request if isinstance(request, messages.Opening) else None
+        if opening is None and (self._handler is None or self._run != request.run):
+            record = state.record() or {}
+            if record.get("run") != request.run:
+                raise UserError(f"{self.name} has not joined this run.")
+            opening = messages.Describe.model_validate(record)
+        if opening is not None:
+            self._take_job(opening, state, offered=opening is request)
+        if self._terms:
+            self._terms.check(request)
+            spend(state.path, self._terms.job, request)
+        assert self._handler is not None
+        return self._handler
+
+    def _take_job(self, opening: messages.Opening, state: StateFolder, *, offered: bool) -> None:
+        job, host = ClientJob.decode(opening.settings, opening.work), self.host
+        is_new = self._offered != (opening.run, job)
+        if self.agreement:
+            agreed = self.agreement.match(job)
+            self._terms = Terms(job, agreed, self.name)
+            host = Host(_widened(host.permissions, agreed[0]))
+        if offered:
+            self._count_opening(opening, job)
+        if offered and (is_new or isinstance(opening, messages.Describe)):
+            details = {"agreed": self.agreement is not None, "held": list(disclose(job))}
+            self.folder.audit.write(opening.run, "job", 0, **details, settings=opening.settings)
+        if offered and is_new:
+            self._announce(opening.run, job)
+        if is_new or self._handler is None or self._handler.state.path != state.path:
+            self._handler = MessageHandler(self.name, host, state)
+        self._run, self._offered = opening.run, (opening.run, job)
+
+    def _count_opening(self, opening: messages.Opening, job: ClientJob) -> None:
+        """Count what decides an opening's answer: the job's view of the data, and any task."""
+        view = job.model_dump_json(include={"seed", "data", "objectives"})
+        ignored = (
+            "run",
+            "settings",
+            "work",
+            "assigned",
+            "corrupt",
+            "parameters",
+            "buffers",
+            "frozen",
+        )
+        if self.agreement and isinstance(opening, messages.Describe):
+            return
+        seen = self.openings.setdefault(type(opening).__name__, set())
+        digest = view + digest_of(opening, *ignored)
+        if len(seen | {digest}) > MOST_OPENINGS:
+            raise NotAgreed(
+                f"The server has opened {MOST_OPENINGS} runs that differ, and finished none. More "
+                "could give single rows away, so this client takes no other until it is "
+                "restarted. Ask the server's operator why."
+            )
+        seen.add(digest)
+
+    def _announce(self, run: str, job: ClientJob) -> None:
+        if self.agreement:
+            log.info("Run %s is an agreed job.", run)
+            return
+        log.info("The server offers run %s.", run)
+        for sentence in disclose(job):
+            log.info("  %s", printable(sentence, 5000))
+        log.info("  To take only a job that you have agreed to, add --agreed EXPERIMENT.toml.")
+
+    def _fail(self, error: Exception, request: messages.Request | None) -> str:
+        """Log a failure here, and return what the server is told of it."""
+        if isinstance(error, encoding.BadMessage):
+            error = self.refusal = UserError(f"The server's request cannot be used: {error}.")
+        elif isinstance(error, NotAgreed) or isinstance(request, messages.Opening):
+            self.refusal = error if isinstance(error, FedparetoError) else UserError(repr(error))
+        if error is not self.refusal:
+            log.error("%s: %s", self.name, error, exc_info=not isinstance(error, FedparetoError))
+        reason = outgoing.explain(error)
+        details: dict[str, Any] = {"refused": reason} if self.refusal else {"content": reason}
+        if isinstance(request, messages.Opening):
+            details["settings"] = request.settings
+        run = printable(request.run, 64) if request else None
+        self.folder.audit.write(run, ERROR[0], len(reason.encode()), held=ERROR[1], **details)
+        return reason
+
+
+def _widened(permissions: Permissions, agreed: Experiment) -> Permissions:
+    """Agreeing to an experiment allows the code and the attack that it names."""
+    if not agreed.client_code and agreed.attack is None:
+        return permissions
+    attack = permissions.allow_attack or agreed.attack is not None
+    return replace(
+        permissions, own_code=agreed.client_code, folder=Path(agreed.base_dir), allow_attack=attack
+    )

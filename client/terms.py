@@ -1,0 +1,168 @@
+"""The requests that an agreed job implies. Whatever is not listed here is refused.
+
+A request's field is either harmless, or has a check that the job decides.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fedpareto.core.errors import NotAgreed, listing, printable
+from fedpareto.core.labels import identity
+from fedpareto.core.protocol import messages
+from fedpareto.core.protocol.job import ClientJob
+from fedpareto.core.ramps import QUANTILES
+from fedpareto.core.schedules import decay
+from fedpareto.core.settings import Experiment
+from fedpareto.core.task import MOST_CATEGORIES_IN_ALL, Schema
+
+HARMLESS = {
+    *("run", "parameters", "buffers", "frozen"),  # the model's values are the server's to choose
+    *("accepted", "keep", "thresholds"),  # they say what the site stores
+    *("exact_losses", "participants"),  # losses over all rows tell less than those of a batch
+    *("task_specific", "shared", "own"),  # any mix of a round's updates tells no more than they do
+}
+"""The fields that may have any value. The job's `settings` and `work` are matched beforehand."""
+
+Verdicts = dict[str, bool]
+
+
+@dataclass(frozen=True)
+class Terms:
+    """A job that this site has agreed to, and the agreed experiments that it matches."""
+
+    job: ClientJob
+    agreed: Sequence[Experiment]
+    name: str
+
+    def check(self, request: messages.Request) -> None:
+        """Raise unless the job implies this request."""
+        kind = type(request).__name__
+        verdicts = _CHECKS[type(request)](self, request) if type(request) in _CHECKS else None
+        if verdicts is None:
+            raise NotAgreed(f"The agreed job implies no request of the kind {kind}.")
+        if isinstance(request, messages.Opening):
+            verdicts |= {"settings": True, "work": True}
+        fields = type(request).model_fields
+        if wrong := [key for key in fields if key not in HARMLESS and not verdicts.get(key)]:
+            values = {key: getattr(request, key) for key in wrong}
+            shown = (
+                f"{k} = {v!r:.60}" if isinstance(v, int | float | str | list) else k
+                for k, v in values.items()
+            )
+            raise NotAgreed(
+                printable(f"The agreed job implies no {kind} with this {listing(shown)}.")
+            )
+
+    def _describe(self, request: messages.Describe) -> Verdicts:
+        return {}
+
+    def _count(self, request: messages.Count) -> Verdicts | None:
+        return {"agreed": self._fits(request.agreed)} if self.job.model.is_tabular else None
+
+    def _join(self, request: messages.Join) -> Verdicts:
+        attack = self.job.attack
+        return {
+            "task": self._fits(request.task) and self._has_thresholds(request.task),
+            "assigned": all(
+                s in request.task.specs and self._may_hold(s) for s in request.assigned
+            ),
+            "corrupt": not request.corrupt or bool(attack and attack.fraction),
+        }
+
+    def _train(self, request: messages.Train) -> Verdicts:
+        job, work = self.job, self.job.work
+        due: dict[str, Any] = {"returns": "gradients", "steps": 1, "full_batch": True, "sketch": 0}
+        due |= {"personal": False, "lr": 0.0}
+        if not (is_measurement(request) and work.true_stationarity):
+            round = min(max(request.round, 1), job.rounds)
+            factor = decay(work.schedule, round, job.rounds, steps=1, exact=work.full_batch).local
+            due = {key: getattr(work, key) for key in ("returns", "steps", "full_batch", "sketch")}
+            due |= {"personal": bool(job.ditto_lambdas), "lr": job.local.lr * factor}
+        return {key: getattr(request, key) == value for key, value in due.items()} | {
+            "lr": math.isclose(request.lr, due["lr"]),
+            "batch_size": request.batch_size <= (job.local.round_rows or 0),
+            **self._in_run(request),
+        }
+
+    def _combine(self, request: messages.Combine) -> Verdicts | None:
+        return self._in_run(request) if self.job.work.sketch else None
+
+    def _probe(self, request: messages.Probe) -> Verdicts | None:
+        # The first release numbers a probe by the round before.
+        return (
+            {"round": 0 <= request.round <= self.job.rounds} if self.job.work.line_search else None
+        )
+
+    def _sum_residuals(self, request: messages.SumResiduals) -> Verdicts | None:
+        return self._in_run(request) if self.job.offsets or self.job.baselines else None
+
+    def _with_closing(self, request: messages.Evaluate | messages.Finish) -> Verdicts:
+        closes = self.job.offsets or bool(self.job.baselines)
+        return {"closing": closes or request.closing is None, **self._in_run(request)}
+
+    def _in_run(self, request: messages.AboutModel | messages.Combine) -> Verdicts:
+        return {"round": 1 <= request.round <= self.job.rounds}
+
+    def _may_hold(self, objective: str) -> bool:
+        def allows(experiment: Experiment) -> bool:
+            table, rule = experiment.objectives.get(objective), experiment.data.assignment
+            if table and table.clients is not None and self.name not in table.clients:
+                return False
+            fixed = (
+                rule
+                if isinstance(rule, dict) and "data.assignment" not in experiment.may_vary
+                else None
+            )
+            return fixed is None or objective in fixed.get(self.name, ())
+
+        return any(map(allows, self.agreed))
+
+    def _fits(self, schema: Schema) -> bool:
+        """A table's task has the agreed columns and kinds. Other sources are checked on joining."""
+        data = self.job.data
+        if not data.is_table:
+            return schema.features is None
+        categorical, features = set(map(identity, data.categorical)), schema.features or []
+        kinds = {name: table.kind or "custom" for name, table in self.job.objectives.items()}
+        return (
+            [(f.name, f.categories is not None) for f in features]
+            == [(name, identity(name) in categorical) for name in data.features]
+            and all(
+                len(f.knots) <= len(QUANTILES) and f.width <= MOST_CATEGORIES_IN_ALL
+                for f in features
+            )
+            and schema.input_shape == (sum(feature.width for feature in features),)
+            and sorted((spec.name, spec.kind) for spec in schema.objectives)
+            == sorted(kinds.items())
+            and all(
+                max(spec.outputs, len(spec.classes)) <= MOST_CATEGORIES_IN_ALL
+                for spec in schema.objectives
+            )
+        )
+
+    def _has_thresholds(self, schema: Schema) -> bool:
+        agreed = {name: table.threshold for name, table in self.job.objectives.items()}
+        return all(
+            ("balanced" if spec.balanced else spec.threshold) == (agreed.get(spec.name) or 0.5)
+            for spec in schema.objectives
+        )
+
+
+def is_measurement(request: messages.Request) -> bool:
+    """Tell the full gradients of `true_stationarity` from a round's training."""
+    return isinstance(request, messages.Train) and request.lr == 0
+
+
+_CHECKS: dict[type[messages.Request], Callable[[Terms, Any], Verdicts | None]] = {
+    messages.Describe: Terms._describe,
+    messages.Count: Terms._count,
+    messages.Join: Terms._join,
+    messages.Train: Terms._train,
+    messages.Combine: Terms._combine,
+    messages.Probe: Terms._probe,
+    messages.SumResiduals: Terms._sum_residuals,
+    messages.Evaluate: Terms._with_closing,
+    messages.Finish: Terms._with_closing,
+}
