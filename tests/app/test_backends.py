@@ -59,6 +59,7 @@ def assert_same_as_memory(case, launch):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_grpc_gives_the_memory_back_ends_model(case, cli):
     assert_same_as_memory(case, lambda file: cli("run", file, "--out=run", "--backend=grpc"))
 

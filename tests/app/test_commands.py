@@ -15,6 +15,7 @@ def test_help_answers_without_importing_torch():
     assert "predict" in done.stdout and "typer" in done.stderr and "torch" not in done.stderr
 
 
+@pytest.mark.slow
 def test_the_demo_learns_both_digits_over_grpc(cli):
     output = cli("demo")
     assert min(figure(summary_of("runs/demo"), name) for name in ("left", "right")) >= 0.92

@@ -123,6 +123,7 @@ sys.addaudithook(spy)
 """
 
 
+@pytest.mark.slow
 def test_four_hospital_processes_open_only_their_own_files_and_match_memory(
     hospitals, processes, cli
 ):

@@ -13,6 +13,7 @@ from tests.problems import as_file, figure, summary_of, train
 from tests.processes import wait_until
 
 
+@pytest.mark.slow
 def test_compare_tabulates_a_grid_and_goes_on_where_it_stopped(processes, cli):
     Path("e.toml").write_text("rounds = 2\n[data]\nclients = 3\n[strategy]\nname = 'ditto'")
     command = ["compare", "e.toml", "--out=c", "--vary=model.hidden=[4],[4,4]", "--seeds=2"]
@@ -46,12 +47,14 @@ def test_a_study_killed_while_it_made_its_folder_can_start_again(processes):
         processes.start(*command, prelude=prelude).finish(-signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_a_diverged_run_is_counted_and_the_others_go_on(cli):
     Path("e.toml").write_text("rounds = 3\n[data]\nclients = 2")
     assert "0 (1 diverged)" in cli("compare", "e.toml", "--out=c", "--vary=local.lr=0.1,1e30")
     assert "local.lrr" in cli("compare", "e.toml", "--out=d", "--vary=local.lrr=1,2", status=2)
 
 
+@pytest.mark.slow
 def test_a_front_keeps_each_model_and_a_point_can_be_steered_on(cli):
     file = as_file(Experiment(rounds=150, data={"source": "fonseca-fleming"}))
     cli("front", file, "--out=f", "--points=3")

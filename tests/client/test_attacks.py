@@ -89,6 +89,7 @@ def test_auto_leaves_a_poisoned_global_model_and_follows_a_helpful_one():
 
 
 @pytest.mark.parametrize(("clients", "fraction", "best"), [(8, 0.0, 2.133), (16, 0.5, 1.185)])
+@pytest.mark.slow
 def test_ditto_has_its_least_error_and_spread_at_the_closed_form_lambda(clients, fraction, best):
     problem = {"sigma": 0.8, "samples": 30, "tau": 0.1, "tau_corrupt": 0.5, "clients": clients}
     assert best_lambda(**problem, corrupt=int(clients * fraction)) == pytest.approx(best, abs=1e-3)

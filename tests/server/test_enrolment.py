@@ -59,6 +59,7 @@ def read(der):
     return SigningRequest.read(Path("r.pem"))
 
 
+@pytest.mark.slow
 def test_both_sides_print_the_fingerprint_and_only_the_site_holds_the_key(cli):
     at_site = cli("enrol", "--name", "north", "--out", SITE)
     signed = cli("provision", "--host", "localhost", "--sign", SITE / "request.pem", "--out", KEYS)

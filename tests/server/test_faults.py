@@ -53,6 +53,7 @@ def test_a_bad_reply_is_dropped_and_its_client_named(processes, fields, words):
 
 
 @pytest.mark.parametrize("action", [DIE, "os.kill(os.getpid(), signal.SIGSTOP)"])
+@pytest.mark.slow
 def test_the_only_holder_of_an_objective_dies_or_hangs_and_the_rest_go_on(processes, action):
     deployment = Deployment(processes, data={"assignment": "identity"}, timeout=4)
     server = deployment.server()
@@ -63,6 +64,7 @@ def test_the_only_holder_of_an_objective_dies_or_hangs_and_the_rest_go_on(proces
     assert history[-1]["weights"] == {"left": 1} and "b" in history[-1]["missed"]
 
 
+@pytest.mark.slow
 def test_a_ditto_client_that_is_killed_and_restarted_has_the_unbroken_personal_model(processes):
     deployment = Deployment(processes, **DITTO)
     deployment.unbroken()
@@ -78,6 +80,7 @@ def test_a_ditto_client_that_is_killed_and_restarted_has_the_unbroken_personal_m
     "strategy",
     [{"name": "ditto"}, {"rule": "epsilon-constraint", "limits": {"left": 1.0}, "sketch": 64}],
 )
+@pytest.mark.slow
 def test_a_server_killed_mid_round_and_mid_write_resumes_to_the_unbroken_run(processes, strategy):
     deployment = Deployment(processes, tls=True, strategy=strategy, personal={}, rounds=8)
     deployment.unbroken()
@@ -99,6 +102,7 @@ def test_a_server_killed_mid_round_and_mid_write_resumes_to_the_unbroken_run(pro
     assert_equals_unbroken(deployment)
 
 
+@pytest.mark.slow
 def test_a_server_killed_before_its_first_checkpoint_resumes(processes):
     deployment = Deployment(processes)
     clients = deployment.clients()
@@ -109,6 +113,7 @@ def test_a_server_killed_before_its_first_checkpoint_resumes(processes):
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
+@pytest.mark.slow
 def test_a_signal_stops_either_side_cleanly(processes, number, status):
     deployment = Deployment(processes, **DITTO)
     server = deployment.server()
@@ -141,6 +146,7 @@ def test_clients_wait_for_the_server_and_one_rejoins_under_its_name(processes):
     assert history_of("run")[-1]["clients"] == 3
 
 
+@pytest.mark.slow
 def test_too_few_clients_end_the_run_after_a_bounded_wait(processes):
     deployment = Deployment(processes, min_clients=3, timeout=1.5)
     server = deployment.server()
@@ -149,6 +155,7 @@ def test_too_few_clients_end_the_run_after_a_bounded_wait(processes):
     assert summary_of("run")["rounds"] == 1
 
 
+@pytest.mark.slow
 def test_a_state_folder_of_another_run_is_refused_and_left_alone(processes):
     deployment = Deployment(processes, names=["a"], strategy={"name": "ditto"})
     deployment.unbroken()

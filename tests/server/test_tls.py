@@ -34,6 +34,7 @@ def test_provision_writes_private_keys_and_adds_clients_without_touching_others(
 
 
 @pytest.mark.parametrize("other_authority", [True, False])
+@pytest.mark.slow
 def test_another_authority_or_no_certificate_is_refused_on_both_sides(processes, other_authority):
     deployment = Deployment(processes, names=["a"], tls=True)
     provision(Path("other"), ["127.0.0.1"], ["a"])

@@ -99,6 +99,7 @@ def test_the_line_search_takes_the_largest_step_that_meets_armijo():
 
 
 @pytest.mark.parametrize(("name", "rate"), [("fmgda", 1.0), ("fsmgda", 0.5)])
+@pytest.mark.slow
 def test_the_true_measure_falls_at_the_corollaries_rates(name, rate):
     rng = np.random.default_rng(0)
     centres = {"p": ("a", 0), "q": ("a", 2), "r": ("b", -3)}
@@ -127,6 +128,7 @@ def test_the_true_measure_falls_at_the_corollaries_rates(name, rate):
 
 
 @pytest.mark.parametrize("rule", ["linear", "chebyshev", "wc-mgda"])
+@pytest.mark.slow
 def test_with_too_small_a_model_the_preference_moves_the_losses(rule):
     losses = []
     for left in (0.2, 0.5, 0.8):
