@@ -29,10 +29,10 @@ log = logging.getLogger(__name__)
 HOST = "127.0.0.1"
 START_SECONDS = 120
 _COMPONENTS = """
-from .. import Experiment
-from .relay import Relay
-from ..client import client_app
-from ..server.app import app_with_callbacks
+from fedpareto import Experiment
+from fedpareto.backends.relay import Relay
+from fedpareto.client import client_app
+from fedpareto.server.app import app_with_callbacks
 
 experiment = Experiment({file!r})
 client = client_app(experiment, {clients!r})
