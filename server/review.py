@@ -32,13 +32,16 @@ class ResultReview(Callback):
         if trial or (self.experiment.attack and self.experiment.attack.fraction):
             return Verdict()
         model = "global" if summary["global"] else "personal"
-        warnings = list(self._trends(history, model)) if "kept_round" not in summary else []
+        warnings = list(self._trends(history, model, summary.get("kept_round")))
         if self.task.features is not None and self.scores.exists():
             curves = read_json(self.scores).get("curves", {}).get(model, {})
             warnings += self._uses(summary[model], curves)
         return Verdict(warnings=warnings)
 
-    def _trends(self, history: Sequence[Line], model: str) -> Iterator[str]:
+    def _trends(self, history: Sequence[Line], model: str, kept: int | None) -> Iterator[str]:
+        """Keeping the best round mends a rise. If that is the last, more rounds may still help."""
+        if kept not in (None, len(history)):
+            return
         rising, falling = {}, []
         for name in self.task.specs:
             train, test = (_losses(history, model, name, split) for split in ("train", "test"))
@@ -51,7 +54,7 @@ class ResultReview(Callback):
             earlier = [loss for round, loss in curve.items() if round <= 0.8 * len(history)]
             if earlier and _last(curve) < (1 - FALL) * min(earlier):
                 falling.append(name)
-        if rising:
+        if rising and kept is None:
             names = listing(f"{name} (since round {round})" for name, round in rising.items())
             yield (
                 f"The test loss is rising for {names}: the model is learning its training rows by "

@@ -113,7 +113,9 @@ class Worth:
             yield "NEW", f"Can now predict a label that it lacks ({len(self.new)})", _cut(news)
 
     def discrepancies(self) -> Iterator[str]:
-        """Explain the labels whose figure within sites is far from that of all rows together."""
+        """Explain the averages that one site sways, or that all rows together do not bear out."""
+        if swayed := [text for label in self.labels if (text := self._swayed(label))]:
+            yield f"One site accounts for most of the gain on {listing(swayed, 3)}."
         apart = [
             f"{whole.label} has {fixed(whole.shared)} shared and {fixed(whole.alone)} alone"
             for whole, label in zip(self.together, self.labels, strict=True)
@@ -124,6 +126,23 @@ class Worth:
                 "These figures are averages over sites, and a site with few rows can sway them."
                 f" On all sites' rows together, {listing(apart, 3)}."
             )
+
+    def _swayed(self, label: Comparison) -> str | None:
+        """Name the site without which a clear gain would be halved, and too small to count."""
+        gains = {
+            site: c.gain
+            for site, found in self.sites.items()
+            for c in found
+            if c.label == label.label and c.gain
+        }
+        if not label.gain or label.finding is not Finding.BETTER or len(gains) < 2:
+            return None
+        weights = {site: gain["rows"] * gain["variance"] for site, gain in gains.items()}
+        top = max(gains, key=lambda site: weights[site] * gains[site]["gain"])
+        del weights[top]
+        rest = fmean([gains[site]["gain"] for site in weights], list(weights.values()))
+        small = rest < min(SMALL, label.gain["gain"] / 2)
+        return f"{label.label} ({rest:+.3f} without {top})" if small else None
 
     @property
     def caution(self) -> str:

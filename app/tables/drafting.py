@@ -12,7 +12,7 @@ from string import Template
 
 import tomli_w
 
-from ..core.errors import UserError, listing, suggest
+from ..core.errors import UserError, listing, printable, suggest
 from ..core.labels import identity, tidy
 from ..data.tables.numbers import MISSING, parse_number
 from ..data.tables.sheets import open_sheet
@@ -43,9 +43,19 @@ class _Column:
         return sum(parse_number(value) is not None for value in self.values) > len(self.values) / 2
 
     @property
-    def is_identifier(self) -> bool:
+    def is_named_as_identifier(self) -> bool:
         words = re.sub(r"[_-]|(?<=[a-z])(?=[A-Z])", " ", self.name).casefold().split()
-        if {"id", "mrn"} & set(words) or words == ["patient"]:
+        return bool({"id", "mrn"} & set(words)) or words == ["patient"]
+
+    @property
+    def may_group_rows(self) -> bool:
+        """Whether it names many people, and some of them in several rows."""
+        repeats = self.most_at_a_site > FEW_CLASSES and not self.unique_at_each_site
+        return repeats and self.is_named_as_identifier
+
+    @property
+    def is_identifier(self) -> bool:
+        if self.is_named_as_identifier:
             return True
         if self.is_numeric:
             # Sites may each number their patients from 1.
@@ -99,6 +109,14 @@ def draft(template: str, files: Sequence[Path], labels: Sequence[str], folder: P
     log.info("Objectives: %s.", listing((f"{n} ({kind})" for n, kind in objectives.items()), 50))
     if left_out:
         log.info("%s: %s.", _LEFT_OUT, listing(left_out, 50))
+    for column in columns.values():
+        if column.may_group_rows:
+            log.warning(
+                "Some rows have the same %s. If they are one person's, add group = %s under "
+                "[data]. Otherwise the model is tested on people whom it has trained on, and "
+                "the report flatters it.",
+                *(printable(column.name), printable(json.dumps(column.name, ensure_ascii=False))),
+            )
     return _fill(
         template,
         features=[column.name for column in features],

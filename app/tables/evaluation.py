@@ -15,7 +15,7 @@ from ..core.gains import HEADLINE
 from ..core.offsets import Floats
 from ..core.scores import score_of
 from ..core.storage import draft_of, is_vacant, write_atomic, write_json
-from ..core.task import ObjectiveSpec
+from ..core.task import ObjectiveSpec, Task
 from ..data.rows import Index
 from ..data.tables.columns import Table
 from ..data.tables.encoding import encode_labels
@@ -24,6 +24,7 @@ from ..loading import Run, choose_model
 from ..report import write_report
 from ..report.evaluation import EVALUATION, KIND
 from ..server.folder import SCORES
+from ..server.review import beats_a_constant
 from .bootstrap import FEW_OF_A_CLASS, estimates
 from .importance import importances
 from .prediction import Predictor, column_of
@@ -91,6 +92,7 @@ def evaluate_file(run: Run, file: Path, out: Path, client: str | None, by: str |
         found[name] = about | whole | {"groups": parts}
     if not found:
         raise UserError(" ".join([f"{file} has no label to score the model on.", *notes]))
+    notes += _useless(predictor.task, found)
     for name, drops in (importances(predictor, x, labels) if labels else {}).items():
         found[name]["importance"] = drops
     out.mkdir(parents=True, exist_ok=True)
@@ -120,10 +122,8 @@ def _read(
             notes.append(f"{name} is not scored: the file has no column {wanted[name]!r}.{hint}")
         else:
             columns[name] = wanted[name]
-    if any(
-        file.resolve() == Path(run.experiment.base_dir, path).resolve()
-        for path in (data.files or {}).values()
-    ):
+    trained_on = filter(None, [data.path, *(data.files or {}).values()])
+    if any(file.resolve() == Path(run.experiment.base_dir, path).resolve() for path in trained_on):
         notes.append("The run trained on this file, so these figures flatter the model.")
     numeric = [column for name, column in columns.items() if not predictor.task.specs[name].classes]
     words = [column for name, column in columns.items() if predictor.task.specs[name].classes]
@@ -150,6 +150,20 @@ def _left_out(table: Table, column: str, label: _Label) -> Iterator[str]:
         yield (
             f"{name} has a class that the model does not know in {strange.sum():,} rows, which are "
             f"left out: {listing(classes)}. It knows {listing(map(repr, label.spec.classes))}."
+        )
+
+
+def _useless(task: Task, found: Mapping[str, Any]) -> Iterator[str]:
+    """Hold each label against a constant, as a run does. Too few rows have their own flag."""
+    useless = []
+    for name, figures in found.items():
+        values = {metric: estimate["value"] for metric, estimate in figures["scores"].items()}
+        if not (figures["few"] or beats_a_constant(task.specs[name], values, figures["curves"])):
+            useless.append(name)
+    if useless:
+        yield (
+            f"The model is no better than a constant for {listing(useless, 50)}, as far as this "
+            "file can show. Do not use those predictions on rows like these."
         )
 
 

@@ -128,3 +128,17 @@ def test_a_run_that_cannot_answer_says_why(data, baselines, words, capsys):
     train(clinic({"a": patients()}, data, objectives=objectives, baselines=baselines), "run")
     show_conclusion(Path("run"))
     assert words in capsys.readouterr().out and "Unknown:" in text_of("run/report.html")
+
+
+@pytest.mark.parametrize(
+    ("large", "notes"),
+    [(0.01, ["One site accounts for most of the gain on y (+0.010 without small)."]), (0.05, [])],
+)
+def test_a_gain_that_rests_on_one_site_is_given_without_it(large, notes):
+    def compared(size, rows):
+        found = gain(size - 0.02, size + 0.02, rows) | {"variance": 1}
+        return [Comparison("y", "auc", 0.5, 0.7, 0.7 + size, found)]
+
+    sites = {"large": compared(large, 900), "small": compared(0.25, 100)}
+    overall = compared(0.9 * large + 0.025, 1000)
+    assert list(Worth("test", overall, overall, sites, {}).discrepancies()) == notes

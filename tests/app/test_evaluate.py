@@ -155,3 +155,21 @@ def test_it_replaces_only_an_evaluation_and_warns_of_a_training_file(run, capsys
     assert (run / "scores.json").read_bytes() == before
     evaluate(run, run.parent / "a.csv", Path("out"))
     assert "trained on this file" in capsys.readouterr().err
+
+
+def test_a_label_that_the_model_cannot_predict_in_this_file_is_named(run):
+    header, *rows = patients(200, 7)
+    assert not scored(run, [header, *rows])["warnings"]
+    for row in rows:
+        row[3] = {"yes": "no", "no": "yes"}[row[3]]
+    [warning] = scored(run, [header, *rows])["warnings"]
+    assert "no better than a constant for sick, as" in warning
+
+
+def test_the_one_file_of_a_simulation_is_a_training_file_too():
+    header, *rows = patients(60)
+    file = write_rows("all.csv", [[*header, "site"], *([*row, "a"] for row in rows)])
+    data = {"source": "table", "path": file, "split_by": "site", "features": ["age"]}
+    run = train(fedpareto.Experiment(data=data, objectives={"sick": "binary"}, rounds=1), "run")
+    evaluate(run.path, Path(file), Path("out"))
+    assert "trained on this file" in Path("out/evaluation.json").read_text()

@@ -283,3 +283,19 @@ def test_the_hospitals_overfitting_and_their_silent_class_are_flagged(data_file)
 def test_what_cannot_work_is_refused_with_the_reason(changes, words):
     with pytest.raises(UserError, match=words):
         Experiment(**changes)
+
+
+def test_a_run_whose_best_round_is_its_last_is_told_to_go_on():
+    sites, data = {"a": patients(200)}, {"validation_fraction": 0.2}
+    slow = clinic(sites, data, rounds=20, evaluate_every=5, local={"lr": 0.01}, keep="best")
+    summary = train(slow).summary
+    assert summary["kept_round"] == 20
+    assert "still improving at the end, for sick" in " ".join(summary["warnings"])
+
+
+@pytest.mark.parametrize(("people", "warned"), [(20, True), (60, False), (3, False)])
+def test_a_draft_warns_of_patients_with_several_rows(people, warned, caplog):
+    header, *rows = site(60, 0)
+    table = [[*header, "Patient ID"], *([*row, f"p{at % people}"] for at, row in enumerate(rows))]
+    assert drafted({"a": table}).data.group is None
+    assert ('group = "Patient ID"' in caplog.text) is warned
