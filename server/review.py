@@ -42,23 +42,31 @@ class ResultReview(Callback):
         """Keeping the best round mends a rise. If that is the last, more rounds may still help."""
         if kept not in (None, len(history)):
             return
-        rising, falling = {}, []
+        rising, unlearned, falling = dict[str, int](), dict[str, int](), []
         for name in self.task.specs:
             train, test = (_losses(history, model, name, split) for split in ("train", "test"))
             if (
                 test
                 and _last(test) > (1 + RISE) * test[best := min(test, key=test.__getitem__)] >= 0
             ):
-                rising[name] = best
+                both = best in train and _last(train) > (1 + RISE) * train[best] >= 0
+                (unlearned if both else rising)[name] = best
             curve = test or train
             earlier = [loss for round, loss in curve.items() if round <= 0.8 * len(history)]
             if earlier and _last(curve) < (1 - FALL) * min(earlier):
                 falling.append(name)
         if rising and kept is None:
-            names = listing(f"{name} (since round {round})" for name, round in rising.items())
             yield (
-                f"The test loss is rising for {names}: the model is learning its training rows by "
-                'heart. Set keep = "best" with data.validation_fraction = 0.15, or lower rounds.'
+                f"The test loss is rising for {_since(rising)}: the model is learning its training "
+                'rows by heart. Set keep = "best" with data.validation_fraction = 0.15, or lower '
+                "rounds."
+            )
+        if unlearned and kept is None:
+            yield (
+                f"The test loss is rising for {_since(unlearned)}, and so is the training loss: "
+                "the model is losing what it had learned. Leave out any label that it cannot "
+                'predict, lower the weight decay or the learning rate, or set keep = "best" with '
+                "data.validation_fraction = 0.15."
             )
         if falling and self.task.features is not None:
             yield f"The model is still improving at the end, for {listing(falling)}. Raise rounds."
@@ -109,6 +117,10 @@ def beats_a_constant(
 def _losses(history: Sequence[Line], model: str, name: str, split: str) -> dict[int, float]:
     found = ((line["round"], line.get(model, {}).get(name, {}).get(split)) for line in history)
     return {round: figures["loss"]["pooled"] for round, figures in found if figures}
+
+
+def _since(rounds: Mapping[str, int]) -> str:
+    return listing(f"{name} (since round {round})" for name, round in rounds.items())
 
 
 def _last(curve: Mapping[int, float]) -> float:

@@ -299,3 +299,12 @@ def test_a_draft_warns_of_patients_with_several_rows(people, warned, caplog):
     table = [[*header, "Patient ID"], *([*row, f"p{at % people}"] for at, row in enumerate(rows))]
     assert drafted({"a": table}).data.group is None
     assert ('group = "Patient ID"' in caplog.text) is warned
+
+
+def test_a_loss_that_rises_on_training_rows_too_is_not_called_overfitting():
+    """Each step multiplies x's distance from all rows by -1.1."""
+    sets = [torch.utils.data.TensorDataset(torch.tensor([[8.0]]).double())] * 2
+    base = bowls({"p": ("a", [[0]])}, rounds=12, evaluate_every=1, local={"steps": 1, "lr": 2.1})
+    summary = train(changed(base, data={"factory": lambda name: sets})).summary
+    [warning] = [text for text in summary["warnings"] if "test loss is rising" in text]
+    assert "(since round 1), and so is the training loss" in warning and "heart" not in warning
