@@ -10,7 +10,7 @@ import numpy as np
 from fedpareto.core.callback import Callback
 from fedpareto.core.errors import UserError
 from fedpareto.core.settings.parts import Part
-from fedpareto.core.settings.sections import BY_OBJECTIVE, NotNegative
+from fedpareto.core.settings.sections import BY_OBJECTIVE, NotNegative, Share
 
 from ..jacobian import Jacobian
 from ..maths.minnorm import Floats, median_scales
@@ -88,9 +88,9 @@ class Rule(Part):
         weights[taking_part], state = self.weights(scaled, losses, state, context)
         if not np.isfinite(weights).all():
             raise UserError(f"strategy.rule gave weights that are not finite, for losses {losses}.")
-        return Weighting(weights, self._coefficients(weights * scales), state)
+        return Weighting(weights, self._coefficients(weights * scales, gram), state)
 
-    def _coefficients(self, scaled: Floats) -> Floats:
+    def _coefficients(self, scaled: Floats, gram: Floats) -> Floats:
         return scaled
 
     def _moves_shared(self, jacobian: Jacobian) -> Any:
@@ -101,12 +101,17 @@ class ByLength(Rule):
     """A rule that goes by the updates' lengths. The others aim at the losses as they are."""
 
     normalize: bool | Literal["convex"] = False
+    min_length: Share = 0.0
 
     @property
     def normalizes(self) -> bool:
         return bool(self.normalize)
 
-    def _coefficients(self, scaled: Floats) -> Floats:
+    def _coefficients(self, scaled: Floats, gram: Floats) -> Floats:
+        """A vanishing update would take all of a convex sum, and stop the others from training."""
+        lengths = np.sqrt(np.diag(gram))
+        if self.normalize and (floor := self.min_length * lengths.mean()):
+            scaled = scaled * np.minimum(lengths / floor, 1)
         return shares(scaled) if self.normalize == "convex" else scaled
 
     def _moves_shared(self, jacobian: Jacobian) -> Any:

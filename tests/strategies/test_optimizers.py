@@ -44,6 +44,14 @@ def test_convex_weights_are_solved_at_unit_length_and_their_coefficients_sum_to_
     assert position(run.model) == pytest.approx([0.75, 0.25 * 3])
 
 
+def test_a_vanishing_update_does_not_stop_the_others():
+    clients = {"p": ("a", [[0.001, 0]]), "q": ("b", [[0, 3.999]])}
+    strategy = {"normalize": "convex", "min_length": 0.25}
+    run = train(bowls(clients, local={"steps": 1, "lr": 1}, strategy=strategy))
+    share = (1 / 3.999) / (1 / 3.999 + 1 / 0.5)  # the first counts as a quarter of the mean, 2
+    assert position(run.model) == pytest.approx([0.001 * (1 - share), 3.999 * share], rel=1e-5)
+
+
 @pytest.mark.parametrize("sketch", [0, 4096])
 def test_a_regression_is_divided_by_twice_its_running_mean_and_heads_by_the_objectives(sketch):
     base = clinic({"a": patients()}, rounds=1, local={"steps": 1, "lr": 0.1})
