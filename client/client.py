@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fedpareto.core.errors import UserError
+from fedpareto.core.errors import EXPLOSION, UserError
 from fedpareto.core.layout import ModelState
 from fedpareto.core.protocol import messages
 from fedpareto.core.protocol.messages import AboutModel, Join, Train, Update
@@ -58,6 +58,8 @@ class Client:
 
     def joined(self) -> messages.Joined:
         splits = self.splits
+        if splits.lambdas and not self.site.job.attack:  # under attack, a bad model is a result
+            self.state.set_aside(self._has_diverged)
         return messages.Joined(
             name=self.name,
             rows=len(splits.train),
@@ -171,6 +173,19 @@ class Client:
         )
         self._untold += [text for text in warnings if text not in self._untold]
         return model or initial
+
+    def _has_diverged(self, model: Personal) -> bool:
+        """Huge weights alone may be right, so the loss must also be worse than at the start."""
+        initial = Personal(self._initial.parameters, self._initial.buffers)
+        if model.parameters.shape != initial.parameters.shape:
+            return False
+        if model.parameters.abs().max() <= EXPLOSION * initial.parameters.abs().max().clamp(1):
+            return False
+        now, first = (
+            sum(losses_of(self._score(m, self.splits.train, losses_only=True)).values())
+            for m in (model, initial)
+        )
+        return math.isnan(now) or now > first
 
     def _told(self) -> list[str]:
         told, self._untold = self._untold, []

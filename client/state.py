@@ -4,7 +4,8 @@ A personal model is stored under the round that made it. The one that the server
 stays until a later one is accepted, so a round that is played twice starts from the same place.
 """
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -28,6 +29,8 @@ SCORES, REPORT, DATA = "scores.json", "report.html", "data.json"
 _STASH, _STARTED = "sketched.safetensors", "started"
 ASKED, _PERSONAL = "asked.json", "personal-*.safetensors"
 _OTHER_FILES = (INITIAL, SCORES, REPORT, DATA, ASKED, _STASH, ".*.part")
+_ROUNDS_UNDONE = 2
+"""A run that diverges takes back the round that showed it, and the one before."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,13 @@ class StateFolder:
         path = self._personal_path(round)
         return Personal(**read_tensors(path)[0]) if path.exists() else None
 
+    def set_aside(self, has_diverged: Callable[[Personal], bool]) -> None:
+        """Move the personal models that have diverged out of the way, so that none is built on."""
+        for path in map(self._personal_path, self._stored_rounds()):
+            with suppress(UserError):  # a damaged one is named when it is needed
+                if has_diverged(Personal(**read_tensors(path)[0])):
+                    path.replace(_aside(path, "diverged"))
+
     def resume_personal(
         self, accepted: int, round: int, size: int
     ) -> tuple[Personal | None, list[str]]:
@@ -83,19 +93,21 @@ class StateFolder:
 
         If it is not the one that the server names, the newest sound one is stored in its place.
         """
-        try:
-            if model := self.personal(accepted):
+        with suppress(UserError):
+            if (model := self.personal(accepted)) and len(model.parameters) == size:
                 return model, []
+        path = self._personal_path(accepted)
+        if path.exists():
+            trouble = "is damaged, and was set aside"
+            path.replace(_aside(path, "damaged"))
+        elif _aside(path, "diverged").exists():
+            trouble = "has diverged, and was set aside"
+        else:
             trouble = "is missing, as when the server's run folder is an older copy"
-        except UserError:
-            path, trouble = self._personal_path(accepted), "is damaged, and was set aside"
-            path.rename(path.with_name(f"damaged-{path.name}"))
-        stored = sorted(
-            (int(p.stem.partition("-")[2]) for p in self.path.glob(_PERSONAL)), reverse=True
-        )
-        if not accepted and max(stored, default=0) <= round:
+        stored = self._stored_rounds()
+        if not accepted and max(stored, default=0) <= round + _ROUNDS_UNDONE:
             return None, []
-        told = f"its {self._personal_path(accepted).name} {trouble}."
+        told = f"its {path.name} {trouble}."
         for other in stored:
             with suppress(UserError):
                 if (model := self.personal(other)) and len(model.parameters) == size:
@@ -156,10 +168,21 @@ class StateFolder:
         write_atomic(self._personal_path(round), tensor_bytes(vars(model), {}), sync=sync)
 
     def _prune(self, *kept: int) -> None:
-        for path in set(self.path.glob(_PERSONAL)) - set(map(self._personal_path, kept)):
-            path.unlink()
+        for round in set(self._stored_rounds()).difference(kept):
+            self._personal_path(round).unlink()
+
+    def _stored_rounds(self) -> list[int]:
+        """List the personal models' rounds, newest first. An operator's own copies do not count."""
+        found = (
+            re.fullmatch("personal-(0|[1-9][0-9]*)", p.stem) for p in self.path.glob(_PERSONAL)
+        )
+        return sorted((int(match[1]) for match in found if match), reverse=True)
 
     def taken(self, why: str) -> UserError:
         return UserError(
             f"The state folder {self.path} {why}. It is left as it is; choose another --state."
         )
+
+
+def _aside(path: Path, why: str) -> Path:
+    return path.with_name(f"{why}-{path.name}")

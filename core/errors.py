@@ -9,6 +9,9 @@ from contextlib import contextmanager
 
 _LIBRARY = re.compile(r"[/\\](site-packages|fedpareto)[/\\]|contextlib|^<")
 
+EXPLOSION = 1e3
+"""By what factor a loss or the largest weight must grow to count as diverged."""
+
 
 class FedparetoError(Exception):
     """A failure whose text says all that the user needs."""

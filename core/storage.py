@@ -3,7 +3,8 @@
 import json
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -88,6 +89,15 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
             return {name: file.get_tensor(name).clone() for name in file.keys()}, notes  # noqa: SIM118
     except (OSError, KeyError, ValueError, safetensors.SafetensorError) as error:
         raise unreadable(path, error) from error
+
+
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Name the file if it can be read, and yet lacks what is taken from it."""
+    try:
+        yield
+    except (KeyError, TypeError, ValueError) as error:
+        raise unreadable(path, ValueError("it does not hold what it should")) from error
 
 
 def _versioned(path: Path, content: object) -> dict[str, Any]:

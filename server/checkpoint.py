@@ -6,8 +6,16 @@ from typing import Any
 
 from torch import Tensor
 
+from fedpareto.core.errors import UserError
 from fedpareto.core.layout import ModelState
-from fedpareto.core.storage import read_json, read_tensors, tensor_bytes, write_atomic, write_json
+from fedpareto.core.storage import (
+    blaming,
+    read_json,
+    read_tensors,
+    tensor_bytes,
+    write_atomic,
+    write_json,
+)
 from fedpareto.core.task import Task
 from fedpareto.strategies.state import ClientInfo, RunSetup, ServerState
 
@@ -44,16 +52,28 @@ class Checkpoints:
         place = self._folder.checkpoint
         if not (place / STATE).exists():
             return None
-        stored = read_json(self._folder.path / TASK)
-        clients = {name: ClientInfo.model_validate(c) for name, c in stored["clients"].items()}
-        initial = ModelState(**read_tensors(place / INITIAL)[0])
-        setup = RunSetup(Task.model_validate(stored["task"]), initial, clients, stored["reach"])
+        with blaming(place / INITIAL):
+            initial = ModelState(**read_tensors(place / INITIAL)[0])
+        with blaming(task := self._folder.path / TASK):
+            stored = read_json(task)
+            clients = {name: ClientInfo.model_validate(c) for name, c in stored["clients"].items()}
+            setup = RunSetup(Task.model_validate(stored["task"]), initial, clients, stored["reach"])
         self._saved_clients = dict(clients)
         tensors, notes = read_tensors(place / STATE)
-        state, proven, best = (
-            _unpack(role, tensors, notes) for role in ("progress", "proven", "best")
-        )
+        with blaming(place / STATE):
+            state, proven, best = (
+                _unpack(role, tensors, notes) for role in ("progress", "proven", "best")
+            )
         assert state is not None
+        if (
+            not len(state.parameters)
+            == len(initial.parameters)
+            == setup.task.layout.parameters.size
+        ):
+            raise UserError(
+                f"{task}, {place / INITIAL} and {place / STATE} are not of one model. Restore them "
+                "from one copy of this run's folder."
+            )
         if "traffic" not in notes and self._folder.summary().get("status") == "diverged":
             state = self._before_divergence(setup, state)
         return Checkpoint(

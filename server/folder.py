@@ -14,10 +14,12 @@ from fedpareto.core.errors import UserError, cannot_write, listing
 from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.export import filled_in, flatten, to_toml
 from fedpareto.core.storage import (
+    blaming,
     draft_of,
     is_vacant,
     read_json,
     read_tensors,
+    unreadable,
     write_atomic,
     write_json,
 )
@@ -50,9 +52,10 @@ class RunFolder:
     def claim(cls, path: Path, experiment: Experiment, *, resume: bool) -> Iterator["RunFolder"]:
         """Make a new run folder or reopen one, for this process alone.
 
-        A new folder is removed again if a mistake keeps its run from starting.
+        A new folder is removed again if a mistake keeps its run from starting. One that held a run
+        stays, since the sites know its id.
         """
-        folder, existed = cls(path), path.exists()
+        folder, existed, held_run = cls(path), path.exists(), (path / EXPERIMENT).exists()
         is_new = folder.require_usable(experiment, resume=resume)
         try:
             folder.checkpoint.mkdir(parents=True, exist_ok=True)
@@ -71,7 +74,7 @@ class RunFolder:
                 write_atomic(path / EXPERIMENT, to_toml(experiment).encode())
                 yield folder
         except UserError:
-            if is_new and not (path / TASK).exists():
+            if not held_run and not (path / TASK).exists():
                 (path / EXPERIMENT).unlink()
                 for part in (path / CLIENTS, folder.checkpoint):
                     shutil.rmtree(part, ignore_errors=True)
@@ -92,7 +95,7 @@ class RunFolder:
         if is_vacant(path, self.checkpoint, self._lock, self._identity, *drafts):
             return True
         is_run, trained = self._identity.is_file(), self._holds_training()
-        if resume and not is_run and (self.checkpoint / STATE).exists():
+        if resume and not is_run and (trained or (self.checkpoint / STATE).exists()):
             read_json(self._identity)  # names the file
         if not is_run or (trained and not resume):
             also = ", or add --resume to go on with its run" if is_run else ""
@@ -139,8 +142,12 @@ class RunFolder:
         if (metrics.exists() and metrics.stat().st_size) or self._model_round():
             return True
         with suppress(UserError):
-            return state.exists() and bool(read_tensors(state)[1]["progress"]["round"])
+            return state.exists() and bool(self._saved_round())
         return True
+
+    def _saved_round(self) -> int:
+        with blaming(state := self.checkpoint / STATE):
+            return int(read_tensors(state)[1]["progress"]["round"])
 
     def _model_round(self) -> int:
         with suppress(UserError):
@@ -150,13 +157,15 @@ class RunFolder:
     def _require_whole(self) -> None:
         """Raise, before anything is touched, unless the files are sound and belong together."""
         (
-            read_json(self._identity),
+            self.run,
             read_json(self.path / TASK),
             read_tensors(self.checkpoint / INITIAL),
         )
-        round = read_tensors(self.checkpoint / STATE)[1]["progress"]["round"]
+        round = self._saved_round()
+        with blaming(self.path / METRICS):
+            lines = len({line["round"] for line in self.history()} & set(range(1, round + 1)))
         mend = "Restore it from a newer copy, or start a new run with start_from."
-        if (lines := len(self.history())) < round:
+        if lines < round:
             raise UserError(
                 f"{self.path / METRICS} has {lines} of the run's {round} rounds. {mend}"
             )
@@ -178,11 +187,14 @@ class RunFolder:
 
     @property
     def run(self) -> str:
-        return str(read_json(self._identity)["run"])
+        with blaming(self._identity):
+            return str(read_json(self._identity)["run"])
 
     def settings(self) -> dict[str, Any]:
         """Return the settings that the run last had, by dotted key, as this release reads them."""
-        return flatten(filled_in(Experiment(self.path / EXPERIMENT)))
+        if not (file := self.path / EXPERIMENT).exists():
+            raise unreadable(file, FileNotFoundError("there is no such file"))
+        return flatten(filled_in(Experiment(file)))
 
     def history(self) -> list[dict[str, Any]]:
         """Read the lines of metrics. One that is still being written is left out."""

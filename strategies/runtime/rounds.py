@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from flwr.app import Message
 
-from fedpareto.core.errors import Diverged, NoQuorum, listing, printable
+from fedpareto.core.errors import EXPLOSION, Diverged, NoQuorum, listing, printable
 from fedpareto.core.offsets import constant_of, prior_of
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.messages import (
@@ -33,8 +33,6 @@ from .evaluation import Results, collect
 from .exchange import Exchange
 from .federation import OFFLINE, Federation
 from .grid_cohort import GridCohort
-
-EXPLOSION = 1e3
 
 
 class Rounds:

@@ -12,6 +12,7 @@ from fedpareto import Experiment
 from fedpareto.core.errors import Diverged, FedparetoError, NoQuorum, UserError
 from fedpareto.core.protocol import messages
 from fedpareto.core.settings.export import changed
+from fedpareto.core.storage import read_tensors, tensor_bytes
 from fedpareto.server.callbacks import OnRound
 from tests.problems import (
     bowls,
@@ -92,6 +93,42 @@ def test_after_divergence_the_kept_models_are_what_a_resume_builds_on(ward, depl
     mine = personal() if deployed else flat(fedpareto.load("run").personal_model("a"))
     assert (mine - flat(expected.personal_model("a"))).abs().max() < 1e-4
     assert (flat(fedpareto.load("run").model) - flat(expected.model)).abs().max() < 1e-4
+
+
+def test_sites_drop_the_personal_models_of_rounds_that_were_taken_back(ward, monkeypatch):
+    from fedpareto.strategies.base import Algorithm
+
+    expected, descend = train(ward), Algorithm.descend
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            Algorithm, "descend", lambda s, state, d, eta, setup: descend(s, state, d, 1e5, setup)
+        )
+        with pytest.raises(Diverged, match="keeps the model of round 0"):
+            play(ward, False)
+    with pytest.raises(UserError, match=r"model\.hidden"):  # a second mistake keeps the run's id
+        play(changed(ward, model={"hidden": [10**9]}), False)
+    assert "personal-0" not in str(play(ward)["warnings"])
+    assert (personal() - flat(expected.personal_model("a"))).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("deployed", [False, True])
+def test_a_lower_rate_mends_a_run_whose_personal_models_alone_diverged(ward, deployed):
+    def run(lr, resume):
+        experiment = changed(ward, local={"lr": lr}, personal={"lambda": 10}, rounds=12)
+        return play(experiment, resume) if deployed else train(experiment, "run", resume).summary
+
+    with pytest.raises(Diverged, match="not finite"):
+        run(10, False)
+    summary = run(0.01, True)
+    assert summary["status"] == "finished" and "has diverged, and was" in str(summary["warnings"])
+    assert summary["personal"]["sick"]["train"]["loss"]["worst"] < 1
+
+
+def test_a_personal_model_whose_large_weights_are_right_is_built_on():
+    # Each step halves the distance to 8,000.
+    far = bowls({"p": ("a", [[8000]])}, local={"steps": 1, "lr": 0.5}, personal={"lambda": 0})
+    train(far, "run")
+    assert train(changed(far, rounds=2), "run", True).personal_model("p").x.tolist() == [6000]
 
 
 @pytest.mark.parametrize(
@@ -213,6 +250,47 @@ def test_a_resume_after_any_damage_is_sound_or_names_the_file_and_loses_nothing(
     unbroken = flat(fedpareto.load(home / "8/state/a").personal_model("a"))
     assert personal().equal(unbroken) or path.name in str(summary["warnings"])
     assert len(history_of("run")) == summary["rounds"]
+
+
+def rewrite(old, new):
+    return lambda path: path.write_text(path.read_text().replace(old, new, 1))
+
+
+def shorten(path):
+    tensors, notes = read_tensors(path)
+    path.write_bytes(tensor_bytes(tensors | {"parameters": tensors["parameters"][1:]}, notes))
+
+
+@pytest.mark.parametrize(
+    ("file", "harm"),
+    [
+        ("checkpoint", shutil.rmtree),
+        ("task.json", rewrite('"reach"', '"react"')),
+        ("checkpoint/run.json", rewrite('"run"', '"rum"')),
+        ("metrics.jsonl", rewrite('"round"', '"sound"')),
+        ("metrics.jsonl", rewrite('"round": 2', '"round": 1')),
+        ("checkpoint/state.safetensors", lambda path: shutil.copy("run/model.safetensors", path)),
+        ("checkpoint/state.safetensors", shorten),
+        ("checkpoint/initial.safetensors", shorten),
+    ],
+)
+def test_a_file_that_reads_well_and_holds_something_else_is_named(played, file, harm):
+    shutil.copytree(played[1] / "6", ".", dirs_exist_ok=True)
+    harm(path := Path("run", file))
+    before = contents("run", "state")
+    with pytest.raises(UserError, match=path.name):
+        play(played[0])
+    assert contents("run", "state") == before
+
+
+def test_a_personal_model_of_another_size_is_set_aside_and_an_operators_copy_stays(played):
+    shutil.copytree(played[1] / "6", ".", dirs_exist_ok=True)
+    copy = shutil.copy(
+        path := Path("state/a/personal-6.safetensors"), "state/a/personal-6 copy.safetensors"
+    )
+    shorten(path)
+    assert f"{path.name} is damaged" in play(played[0])["warnings"][0]
+    assert Path(copy).exists() and path.with_name(f"damaged-{path.name}").exists()
 
 
 def test_a_full_disk_is_no_mistake_of_the_users(ward, monkeypatch):
