@@ -67,11 +67,12 @@ class Agreement:
 def differences(job: ClientJob, agreed: Experiment) -> list[str]:
     """Describe each key in which the job departs from the agreement, and may not."""
     ours, theirs, free = _keys(ClientJob.of(agreed)), _keys(job), [*HARMLESS, *agreed.may_vary]
+    unused: list[str] = []
     if {"strategy", "strategy.name"} & set(free):
         free += ["personal"]  # Ditto and training alone bring their own
         ours["work.steps"] = 1 if job.work.steps == 1 else job.local.steps
     elif "model.name" not in free:  # so a key that has no effect cannot be given one
-        free += [
+        unused = [
             key for key in unused_keys(agreed) if key.startswith(("local.", "model.", "personal."))
         ]
     if agreed.client_count is None:  # the agreement leaves the other sites open
@@ -82,6 +83,9 @@ def differences(job: ClientJob, agreed: Experiment) -> list[str]:
         varies = any(fnmatchcase(origin, p) or origin.startswith(f"{p}.") for p in free)
         if key == "work.steps":
             varies &= job.work.steps == job.local.steps
+        if key.startswith("objectives."):  # an objective's name may hold dots, and so pose as a key
+            varies &= key.endswith(".threshold")
+        varies |= key in unused  # which frees the key alone, and no work that follows from it
         if ours.get(key) != theirs.get(key) and not varies:
             name = key if origin == key else f"{origin} ({key.removeprefix('work.')})"
             found.append(printable(f"{name} is {_change(theirs.get(key), ours.get(key))}", 200))

@@ -18,11 +18,11 @@ SPARE_ROUNDS, SPARE_EVALUATIONS = 10, 5
 """What a run may ask beyond its plan, as a resumed or stopped one does. A long run gets more."""
 
 
-def spend(folder: Path, job: ClientJob, request: messages.Request) -> None:
+def spend(folder: Path, job: ClientJob, request: messages.Request, joined: str) -> None:
     """Count a request against its run, and raise if the run has had all that it agreed on.
 
-    A request that is repeated exactly is free, since so is its answer. The count is kept on disk,
-    for a site may restart.
+    A request that is repeated exactly is free, since so is its answer. That holds only after the
+    same `Join`, whose digest is `joined`. The count is kept on disk, for a site may restart.
     """
     if not isinstance(request, messages.AboutModel) or isinstance(request, messages.Finish):
         return
@@ -37,7 +37,8 @@ def spend(folder: Path, job: ClientJob, request: messages.Request) -> None:
         kind, due = f"closing {kind}", request.round == job.rounds
     asked = read_json(folder / ASKED) if (folder / ASKED).exists() else {}
     last = asked.get(kind, {"round": -1, "times": 0, "extra": 0, "digest": ""})
-    if (digest := digest_of(request, "accepted", "keep", "participants")) == last["digest"]:
+    digest = joined + digest_of(request, "accepted", "keep", "participants")
+    if digest == last["digest"]:
         return
     times = last["times"] + 1 if request.round <= last["round"] else 1
     extra = last["extra"] + (not due or request.round < last["round"] or times > each)

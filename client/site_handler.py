@@ -54,7 +54,8 @@ class SiteHandler:
         self.name = self.folder.name
         self.finished = False
         self.refusal: FedparetoError | None = None
-        self._run = ""
+        self._joined = ("", "")
+        """The run and the digest of the stored `Join`, if that was vetted since any opening."""
         self._handler: MessageHandler | None = None
         self._terms: Terms | None = None
         self._offered: tuple[str, ClientJob] | None = None
@@ -113,19 +114,25 @@ class SiteHandler:
         except ValueError as error:
             raise encoding.BadMessage("its run has no proper id") from error
         state = self.folder.for_run(request.run, top_first=self.top_first, many=self.many_runs)
-        opening = request if isinstance(request, messages.Opening) else None
-        if opening is None and (self._handler is None or self._run != request.run):
-            record = state.record() or {}
-            if record.get("run") != request.run:
-                raise UserError(f"{self.name} has not joined this run.")
-            opening = messages.Describe.model_validate(record)
-        if opening is not None:
-            self._take_job(opening, state, offered=opening is request)
+        if isinstance(request, messages.Opening):
+            self._joined = ("", "")
+            self._take_job(request, state, offered=True)
+        elif self._joined[0] != request.run:
+            self._take_stored_job(request.run, state)
         if self._terms:
             self._terms.check(request)
-            spend(state.path, self._terms.job, request)
+            spend(state.path, self._terms.job, request, self._joined[1])
         assert self._handler is not None
         return self._handler
+
+    def _take_stored_job(self, run: str, state: StateFolder) -> None:
+        """Answers follow from the stored `Join`, which need not be the job last offered."""
+        if (state.record() or {}).get("run") != run or (join := state.recall()) is None:
+            raise UserError(f"{self.name} has not joined this run.")
+        self._take_job(join, state, offered=False)
+        if self._terms:
+            self._terms.check(join)
+        self._joined = (run, digest_of(join) if self._terms else "")
 
     def _take_job(self, opening: messages.Opening, state: StateFolder, *, offered: bool) -> None:
         job, host = ClientJob.decode(opening.settings, opening.work), self.host
@@ -143,7 +150,7 @@ class SiteHandler:
             self._announce(opening.run, job)
         if is_new or self._handler is None or self._handler.state.path != state.path:
             self._handler = MessageHandler(self.name, host, state)
-        self._run, self._offered = opening.run, (opening.run, job)
+        self._offered = (opening.run, job)
 
     def _count_opening(self, opening: messages.Opening, job: ClientJob) -> None:
         """Count what decides an opening's answer: the job's view of the data, and any task."""

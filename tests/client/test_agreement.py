@@ -212,6 +212,53 @@ def test_a_server_cannot_ask_more_often_than_agreed_even_after_a_restart(kind, a
     assert "more often than" in replies[-1]
 
 
+def first_of(kinds, experiment):
+    """The first request of each kind that `a` gets in a run at sites with no agreement."""
+    deploy(experiment, grid := SiteGrid(sites_of(experiment, state="elsewhere")))
+    return [next(r for name, r in grid.requests if name == "a" and type(r) is k) for k in kinds]
+
+
+def test_joining_again_with_another_model_buys_no_more_evaluations():
+    experiment = agreed(strategy={"name": "ditto"}, rounds=1)
+    join, evaluate = first_of([messages.Join, messages.Evaluate], experiment)
+    handler, replies = site("a", "site-0.csv", "agreed.toml"), []
+    for n in range(7):  # an untrained personal model is the one that came with the Join
+        ask(handler, join.model_copy(update={"parameters": join.parameters + n}))
+        replies.append(ask(handler, evaluate.model_copy(update={"accepted": 0})))
+    assert [isinstance(reply, str) for reply in replies] == [False] * 6 + [True]
+
+
+def test_an_agreed_offer_does_not_revive_another_job_that_was_joined_before():
+    experiment = agreed(rounds=1)
+    greedy = changed(experiment, local={"batch_size": 1})
+    join, request = first_of([messages.Join, messages.Train], greedy)
+    assert not isinstance(ask(site("a", "site-0.csv"), join), str)
+    handler = site("a", "site-0.csv", "agreed.toml")
+    assert not isinstance(ask(handler, offer(experiment, join.run)), str)
+    assert "local.batch_size is 1 in place of 16" in ask(handler, request)
+
+
+@pytest.mark.parametrize("strategy", ["smgda", "mgda"])
+def test_steps_that_a_strategy_ignores_are_free_but_its_work_is_not(strategy):
+    experiment = agreed(strategy={"name": strategy})
+    job = ClientJob.of(changed(experiment, local={"steps": 10**6}))
+    assert not agreement.differences(job, experiment)
+    job = job.model_copy(update={"work": job.work.model_copy(update={"steps": 10**6})})
+    assert agreement.differences(job, experiment) == [
+        "local.steps (steps) is 1000000 in place of 1"
+    ]
+
+
+def test_an_objective_cannot_pose_as_a_key_that_may_vary():
+    experiment = agreed(may_vary=["objectives.sick.threshold"])
+    handler = site("a", "site-0.csv", "agreed.toml")
+    other = changed(experiment, objectives={"sick": {"kind": "binary", "threshold": 0.3}})
+    assert not isinstance(ask(handler, offer(other)), str)
+    label = {"kind": "multiclass", "column": "name"}
+    greedy = changed(experiment, objectives={"sick.threshold": label})
+    assert "column is 'name' in place of unset" in ask(handler, offer(greedy))
+
+
 def test_a_site_is_not_made_to_hold_an_objective_that_it_was_not_agreed_to_hold():
     experiment = agreed(
         objectives={"sick": "binary", "days": {"kind": "regression", "clients": ["b"]}}
