@@ -46,8 +46,8 @@ class Client:
         self.state = state
         self.attack = site.attack if join.corrupt else None
         self._initial = ModelState(join.parameters, join.buffers, join.frozen)
-        self.trainer = site.trainer(join.task, self._initial)
         self.splits = hold(name, site, join, bool(self.attack and self.attack.corrupts_labels))
+        self.trainer = site.trainer(join.task, self._initial)
         self._untold = watch_data(site.job, join, self.splits.train.store, state)
         """Warnings that the next reply carries."""
         self.closer = Closer(self.trainer.runtime, self.splits)

@@ -104,6 +104,8 @@ def _session(channel: grpc.Channel, handler: SiteHandler) -> tuple[bool, grpc.Ca
             if not answered:
                 log.info("%s is connected.", handler.name)
             answered = True
+            if handler.finished or handler.refusal:
+                continue
             outbox.put(flower.to_bytes(app(request, context)))
             if handler.finished or handler.refusal:
                 outbox.put(None)  # the server ends the stream once it has read the last reply
