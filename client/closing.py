@@ -89,7 +89,7 @@ class Closer:
         if not len(test):
             return None
         shared = outputs_of(self.runtime, model.parameters, model.buffers, test, spec.name)
-        return gain_of(spec, shared.numpy(), alone.numpy(), _labels(test, spec))
+        return gain_of(spec, shared.numpy(), alone.numpy(), _labels(test, spec), test.people)
 
     def _specs(self) -> Iterator[ObjectiveSpec]:
         specs = (self.runtime.task.specs[name] for name in self.splits.objectives)

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import numpy as np
 import scipy
+from numpy.typing import NDArray
 from pydantic import Field
 
 from .offsets import Floats
@@ -38,17 +39,33 @@ class Gain(Record):
         return {**known, "gain": gain, "low": gain - reach, "high": gain + reach}
 
 
-def gain_of(spec: ObjectiveSpec, shared: Floats, alone: Floats, labels: Floats) -> Gain | None:
-    """Compare two models' outputs, row by row. None means that the rows are too few to tell."""
+def gain_of(
+    spec: ObjectiveSpec,
+    shared: Floats,
+    alone: Floats,
+    labels: Floats,
+    people: NDArray[np.int64] | None = None,
+) -> Gain | None:
+    """Compare two models' outputs, row by row. None means that the rows are too few to tell.
+
+    `people` numbers each row's person. One person's rows are not independent, so they are summed.
+    """
+    people = np.arange(len(labels)) if people is None else people
+    owners = [people[labels == 1], people[labels == 0]] if spec.kind == "binary" else [people]
+    counts = [len(np.unique(part)) for part in owners]
     first, second = (metric_samples(spec, outputs, labels) for outputs in (shared, alone))
-    if (freedom := min(map(len, first), default=0) - 1) < 1:
+    if (freedom := min(counts) - 1) < 1 or not first:
         return None
     differences = [a - b for a, b in zip(first, second, strict=True)]
     variance = float(labels.var()) if spec.kind == "regression" else 1.0
     if spec.kind == "regression":  # the variance is uncertain too
         spread = np.square(labels - labels.mean()) / variance
         differences[0] -= differences[0].mean() * spread
-    error = math.sqrt(sum(part.var(ddof=1) / len(part) for part in differences))
+    influences = [
+        (part - part.mean()) / len(part) * math.sqrt(count / (count - 1))
+        for part, count in zip(differences, counts, strict=True)
+    ]
+    error = float(np.linalg.norm(np.bincount(np.concatenate(owners), np.concatenate(influences))))
     return Gain(
         rows=len(labels),
         shared=float(first[0].mean()),

@@ -19,12 +19,14 @@ class Labelled:
     """Inputs with one column of labels per objective, NaN where a label is missing.
 
     Many clients may share one. `decode` turns stored inputs, such as file numbers, into real ones.
+    `people` numbers each row's person, if one may have several.
     """
 
     x: Tensor
     y: Tensor
     names: Sequence[str]
     decode: Callable[[Tensor], Tensor] | None = None
+    people: Index | None = None
 
     @property
     def stackable(self) -> bool:
@@ -94,6 +96,11 @@ class Rows:
         known = ~np.isnan(self.store.y.numpy()[self.index])
         columns = np.flatnonzero(~known.all(0)).tolist()
         return {self.store.names[column]: known[:, column] for column in columns}
+
+    @property
+    def people(self) -> Index:
+        known = self.store.people if isinstance(self.store, Labelled) else None
+        return self.index if known is None else known[self.index]
 
     def labels(self, objective: str) -> NDArray[Any]:
         """Return a built-in objective's labels for the whole store, to be indexed as it is."""

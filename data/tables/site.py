@@ -122,7 +122,7 @@ class SiteTable:
             for side in (self.train, self.validation, self.test):
                 if not self._enough(side[~np.isnan(values[side])]):
                     values[side] = np.nan
-        store = labelled_store(x, labels)
+        store = replace(labelled_store(x, labels), people=self._people)
         train, validation, test = (Rows(store, s) for s in (self.train, self.validation, self.test))
         return ClientData(train, test, warnings, validation)
 

@@ -144,6 +144,16 @@ def test_a_gains_interval_covers_the_true_gain_19_times_in_20(spec):
     assert gain_of(spec, shared, other, y).shared == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("spec", [BINARY, NUMBER, THREE])
+def test_repeating_each_persons_row_does_not_narrow_the_interval(spec):
+    rng = np.random.default_rng(1)
+    y = rng.normal(size=60) if spec is NUMBER else rng.integers(len(spec.classes), size=60)
+    once = [*rng.normal(size=(2, 60, 3 if spec is THREE else 1)), y]
+    repeated = [np.repeat(values, 8, axis=0) for values in (*once, np.arange(60))]
+    expected = gain_of(spec, *once).figures() | {"rows": 480}
+    assert gain_of(spec, *repeated).figures() == pytest.approx(expected)
+
+
 def test_too_few_rows_give_no_gain_and_sites_are_averaged_by_rows():
     assert gain_of(BINARY, np.ones((9, 1)), np.ones((9, 1)), np.eye(9)[0]) is None
     assert gain_of(NUMBER, np.ones((9, 1)), np.ones((9, 1)), np.ones(9)) is None
