@@ -163,6 +163,6 @@ def predict_file(path: Path, file: Path, out: Path, client: str | None, *, share
 def choose_model(run: Run, client: str | None, *, shared: bool = False) -> tuple[Predictor, str]:
     """Return the model that a command uses, and its name in words."""
     client = None if shared else client or run._default_client()
-    return run._predictor(
-        client
-    ), f"the personal model of {client}" if client else "the global model"
+    name = f"the personal model of {client}" if client else "the global model"
+    which = f" from run {run.path.name}" * (run._owner is not None and run.path.parent.name == RUNS)
+    return run._predictor(client), name + which

@@ -61,7 +61,7 @@ class Exchange:
 
     def read(self, node: int, message: Message, kind: type[ReplyT]) -> ReplyT | Failure:
         if message.has_error():
-            self.traffic[node] += len((message.error.reason or "").encode())
+            self.traffic[node] += len((message.error.reason or "").encode(errors="replace"))
             reason = printable(message.error.reason or "it failed", 2000).rstrip(".")
             return Failure("refusal" if message.error.code == REFUSAL else "error", reason)
         try:
