@@ -131,7 +131,10 @@ def _sent(lines: list[dict[str, Any]]) -> Grid:
     for line in lines:
         by_kind.setdefault((line["kind"], line["held"]), []).append(line)
     rows = [[*kind, f"{len(alike):,}", byte_size(_bytes(alike))] for kind, alike in by_kind.items()]
-    caption = "No row and no personal model was sent. audit.jsonl lists every message."
+    caption = (
+        "No row and no personal model was sent, though a dishonest server could work out rows "
+        "from updates. audit.jsonl lists every message."
+    )
     return Grid(
         "What left this site", ["message", "what it held", "times", "size"], rows, 2, caption
     )
