@@ -17,6 +17,7 @@ from fedpareto.core.models import build_model
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.data.sources import Access, open_source
 from fedpareto.strategies import min_norm
+from fedpareto.strategies.base import algorithm_of
 
 
 class PlainLoop:
@@ -57,7 +58,7 @@ class PlainLoop:
                 row += self.x - self.train(self.x, batches, objective)
         updates = sums / (len(self.clients) * self.local.lr)
         weights = torch.from_numpy(min_norm(updates.cpu()).weights).to(updates)
-        self.x = self.x - self.experiment.strategy.lr * weights @ updates
+        self.x = self.x - algorithm_of(self.experiment).server_lr * weights @ updates
 
     def ditto(self):
         sizes = np.array([len(x) for x, _ in self.clients])
