@@ -22,7 +22,7 @@ $(INSTALLED): pyproject.toml $(CONSTRAINTS)
 	touch $@
 
 .venv/extras: pyproject.toml constraints.txt | $(INSTALLED)
-	$(PIP) --editable '.[lint,ray,datasets]' --config-settings editable_mode=strict
+	$(PIP) --editable '.[lint,ray,datasets,adapters]' --config-settings editable_mode=strict
 	touch $@
 
 demo: install

@@ -16,6 +16,7 @@ from fedpareto.data.rows import Index, Rows
 
 from .closing import Closer
 from .data_watch import watch_data
+from .mixing import mixture_of, weigh_heads
 from .scoring import losses_of, score
 from .site import Site
 from .splits import hold
@@ -83,10 +84,13 @@ class Client:
             return Lane(recipe, *start, rows, drawn[rows], (*seed, *objectives), client=self.name)
 
         shared, personal = [], []
-        if request.returns == "gradients":
+        if request.returns in ("gradients", "sketches"):
             shared = [lane((name,), rows, True) for name, rows in splits.by_objective.items()]
         elif request.returns == "difference":
             shared = [lane(splits.objectives, splits.train, False)]
+        elif request.returns == "mixture":
+            shared = [mixed := lane(splits.objectives, splits.train, False)]
+            mixed.recipe = mixed.recipe._replace(mixture=mixture_of(request, splits, self._reach))
         if request.personal:
             v = self._personal(request)
             for pull in splits.lambdas:
@@ -105,8 +109,11 @@ class Client:
             losses = self.probe(request).losses
         updates, buffers = torch.zeros(0), request.buffers
         if shared:
-            if request.returns == "difference":
+            if request.returns in ("difference", "mixture"):
                 updates = shared[0].vector.sub_(request.parameters)[None]
+                if request.mix:
+                    heads = self.trainer.runtime.layout.parameters.views(updates)
+                    weigh_heads(heads, request, self.splits, self._reach)
             else:
                 updates = torch.stack([outcome.vector for outcome in shared])
             if len(buffers):

@@ -21,7 +21,7 @@ HARMLESS = {
     *("run", "parameters", "buffers", "frozen"),  # the model's values are the server's to choose
     *("accepted", "keep", "thresholds"),  # they say what the site stores
     *("exact_losses", "participants"),  # losses over all rows tell less than those of a batch
-    *("task_specific", "shared", "own"),  # any mix of a round's updates tells no more than they do
+    *("task_specific", "shared", "own", "mix"),  # a mix of updates tells no more than they do
 }
 """The fields that may have any value. The job's `settings` and `work` are matched beforehand."""
 

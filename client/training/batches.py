@@ -43,7 +43,7 @@ class BatchLoader:
         self, runtime: ModelRuntime, lanes: Sequence[Lane], *, as_one: bool = False
     ) -> None:
         self._runtime = runtime
-        recipe = lanes[0].recipe
+        self.recipe = recipe = lanes[0].recipe
         steps = max(len(lane.batches) for lane in lanes)
         self._width = width = max(lane.batches.shape[1] for lane in lanes)
         self._pieces = -(-width // runtime.piece_rows) if recipe.full_batch else 1

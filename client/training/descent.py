@@ -27,16 +27,19 @@ def descend(
 
     `totals` gains Δ, the sum of the gradients. `anchors` pairs each parameter's w with lambda.
     """
+    mixture = recipe.mixture
     for step in range(recipe.steps):
         gradients = gradients_at(step)
         with torch.no_grad():
             for at, (v, gradient) in enumerate(zip(parameters, gradients, strict=True)):
-                if gradient is not None and weight_decay:
-                    gradient = gradient.add(v, alpha=weight_decay)
+                lr = recipe.lr * (mixture.rates[at] if mixture else 1)
+                decay = weight_decay * (mixture.decays[at] if mixture else 1)
+                if gradient is not None and decay:
+                    gradient = gradient.add(v, alpha=decay)
                 if anchors is not None:
                     w, pull = anchors[at]
                     v.lerp_(w, recipe.lr * pull)
                 if gradient is not None:
-                    v.sub_(gradient, alpha=recipe.lr)
+                    v.sub_(gradient, alpha=lr)
                     if totals is not None:
                         totals[at].add_(gradient)

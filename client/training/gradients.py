@@ -42,15 +42,22 @@ class Differentiator:
 
     def __call__(self, step: int) -> Gradients:
         total: Gradients = [None] * len(self._parameters)
+        mixture = self._loader.recipe.mixture
         for piece in self._loader.pieces(step):
             output = self._forward(piece, *self._runtime.arguments(piece.batch, self._objectives))
             losses = [self._loss(name, output, piece) for name in self._objectives]
             if step == 0:
                 self.first_losses.append(torch.stack(losses, -1).detach())
-            mean = losses[0] if len(losses) == 1 else torch.stack(losses).mean(0)
+            if mixture:
+                mean = losses[0].new_tensor(mixture.weights) @ torch.stack(losses)
+            else:
+                mean = losses[0] if len(losses) == 1 else torch.stack(losses).mean(0)
             if mean.requires_grad:
                 part = torch.autograd.grad(mean.sum(), self._parameters, allow_unused=True)
                 total = list(map(_add, total, part))
+        if mixture:
+            pairs = zip(total, mixture.gradients, strict=True)
+            return [g if g is None or factor == 1 else g * factor for g, factor in pairs]
         return total
 
     def _loss(self, name: str, output: Any, piece: Piece) -> Tensor:

@@ -10,6 +10,19 @@ from torch import Tensor
 from fedpareto.data.rows import Index, Rows
 
 
+class Mixture(NamedTuple):
+    """A lane whose loss weighs its objectives, and whose parameters step at their own rates.
+
+    There is one of the `weights` for each objective. The others have an entry for each parameter
+    tensor, and multiply its gradient, its weight decay and its learning rate.
+    """
+
+    weights: tuple[float, ...]
+    gradients: tuple[float, ...]
+    decays: tuple[float, ...]
+    rates: tuple[float, ...]
+
+
 class Recipe(NamedTuple):
     """What lanes must have in common to run as one stack."""
 
@@ -18,13 +31,14 @@ class Recipe(NamedTuple):
     lr: float
     sum_gradients: bool
     full_batch: bool
+    mixture: Mixture | None = None
 
 
 @dataclass(slots=True)
 class Lane:
     """`batches` has a row of positions in `rows` for each step, or one row for all steps.
 
-    With an `anchor`, each step also ditto_lambdas the parameters toward it, by `pull`.
+    With an `anchor`, each step also pulls the parameters toward it, by `pull`.
     """
 
     recipe: Recipe

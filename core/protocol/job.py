@@ -10,7 +10,7 @@ from ..settings.parts import strategy_of
 from ..settings.sections import Attack, Model, Personal, Shared
 from .work import WorkPlan
 
-CAPABILITIES: dict[str, Callable[[Shared], object]] = {
+CAPABILITIES: dict[str, Callable[["ClientJob"], object]] = {
     "own-attack": lambda job: "attack.kind" in job.client_code,
     "tabular": lambda job: job.model.is_tabular,
     "dropout": lambda job: job.model.drops,
@@ -20,6 +20,19 @@ CAPABILITIES: dict[str, Callable[[Shared], object]] = {
     "offsets": lambda job: job.personal and job.personal.kind == "offsets",
     "baselines": lambda job: job.baselines,
     "thresholds": lambda job: any(table.threshold for table in job.objectives.values()),
+    "table-options": lambda job: (
+        job.data.missing or job.data.encoding or job.data.sheet or job.data.optional
+    ),
+    "declared-columns": lambda job: job.data.ranges or job.data.categories,
+    "collate": lambda job: job.data.collate,
+    "local-optimizer": lambda job: (
+        job.local.optimizer != "sgd" or job.local.momentum or job.local.clip
+    ),
+    "eval-batches": lambda job: job.local.eval_batch_size,
+    "local-frozen": lambda job: job.model.frozen != "sent",
+    "weights-first": lambda job: job.work.returns == "mixture",
+    "secure-sum": lambda job: job.masked,
+    "differential-privacy": lambda job: job.noisy,
 }
 """What this release's clients can do and the first release's cannot, and which jobs need it."""
 NEEDS = "needs_a_newer_release"
@@ -48,6 +61,10 @@ class ClientJob(Shared):
             tables["data"].setdefault("clients", list(experiment.data.files))
         if experiment.model.drops == Model(name=experiment.model.name).drops:
             remove(tables, "model.dropout")
+        if not experiment.private:
+            remove(tables, "privacy")
+        if experiment.noisy:  # what is withheld for being rare would tell that it is
+            tables["data"]["min_count"] = 1
         for key in _SERVERS_OWN:
             remove(tables, key)
         for objective in tables["objectives"].values():

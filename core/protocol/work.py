@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, FiniteFloat
 
 from ..record import Record
 from ..schedules import Schedule
@@ -10,8 +10,21 @@ from ..schedules import Schedule
 MOST_PROBES = 25
 """How many step sizes a line search may try in one round."""
 
-Returns = Literal["gradients", "difference", "nothing"]
+Returns = Literal["gradients", "difference", "nothing", "sketches", "mixture"]
 TaskSpecific = Annotated[list[bool], Field(alias="private")]
+
+
+class Mix(Record):
+    """One loss from several: the work of a weights-first round.
+
+    A pair of `coefficients` says how an objective counts on the shared parameters, and on its own
+    head. Shared parameters step at `shared_lr`. With `by_rows`, an objective also counts by the
+    share of the client's rows that have its label.
+    """
+
+    coefficients: dict[str, tuple[FiniteFloat, FiniteFloat]]
+    shared_lr: Annotated[FiniteFloat, Field(gt=0)]
+    by_rows: bool
 
 
 class LocalWork(Record):
@@ -19,11 +32,14 @@ class LocalWork(Record):
 
     Attributes:
         returns: Each objective's summed gradients, the change of the model, or only the losses.
+            A weights-first round asks for sketches of one gradient each, and then for the change
+            from steps on a mixture of the losses.
         exact_losses: Report the losses over all rows, and not those of the first batch.
         personal: Also take Ditto's steps on the personal model.
         batch_size: This client's, where it is above the job's.
         sketch: Keep the updates, and send this many numbers of each.
-        task_specific: For a sketch, flags the parameter tensors that only one objective reaches.
+        task_specific: Flags the parameter tensors that count as one objective's own head.
+        mix: What a mixture is made of.
     """
 
     returns: Returns
@@ -35,6 +51,7 @@ class LocalWork(Record):
     batch_size: Annotated[int, Field(ge=0)] = 0
     sketch: int = 0
     task_specific: TaskSpecific = []
+    mix: Mix | None = None
 
 
 class WorkPlan(Record):
@@ -47,3 +64,8 @@ class WorkPlan(Record):
     schedule: Schedule
     line_search: bool
     true_stationarity: bool
+    weigh_every: Annotated[int, Field(ge=0)] = 0
+    """In a weights-first run, the rounds between weighings; 0 if it needs none."""
+
+    def weighs(self, round: int) -> bool:
+        return bool(self.weigh_every) and (round - 1) % self.weigh_every == 0

@@ -61,7 +61,7 @@ class Source(NamedTuple):
 
 
 DEALT = "partition sizes classes_per_client alpha min_rows"
-TABULAR = "features categorical standardize test_fraction split"
+TABULAR = "features categorical standardize test_fraction split ranges categories"
 SOURCES = {
     "multi-digits": Source("data.sources.digits:multi_digits", DEALT),
     "digit-grid": Source("data.sources.digits:digit_grid", DEALT),
@@ -72,8 +72,11 @@ SOURCES = {
     "heart-disease": Source("data.sources.heart_disease:HeartDisease", TABULAR),
     "celeba": Source("data.sources.celeba:celeba", f"{DEALT} test_fraction path"),
     "leaf": Source("data.sources.leaf:Leaf", "path test_fraction"),
-    "table": Source("data.sources.table:OwnTables", f"{TABULAR} path files split_by group decimal"),
-    "python": Source("data.sources.datasets:OwnDatasets", "factory split"),
+    "table": Source(
+        "data.sources.table:OwnTables",
+        f"{TABULAR} path files split_by group decimal missing encoding sheet optional",
+    ),
+    "python": Source("data.sources.datasets:OwnDatasets", "factory collate split"),
     "fonseca-fleming": Source("data.sources.synthetic:FonsecaFleming"),
     "point-estimation": Source(
         "data.sources.synthetic:PointEstimation", "samples dimensions sigma tau tau_corrupt"

@@ -27,6 +27,14 @@ def unused_keys(experiment: Settings) -> dict[str, str]:
     only_if(model.name in ("mlp", "tabular"), "model.hidden", f"model {model.name}")
     only_if(model.name not in ("linear", "point"), "model.dropout", f"model {model.name}")
 
+    only_if(model.factory is not None, "model.frozen", f"model {model.name}")
+    only_if(experiment.local.optimizer == "sgd", "local.momentum", "an optimizer other than sgd")
+
+    only_if(experiment.masked, "privacy.min_sites privacy.absent privacy.peers", "no secure_sum")
+    noise = "privacy.delta privacy.rate privacy.clip privacy.rows"
+    only_if(experiment.noisy, noise, "no privacy.epsilon")
+    only_if(not experiment.noisy, "local.round_rows", "privacy.epsilon")
+
     parts, members = strategy.with_members(), strategy.members()
     for part in parts:
         only_if(False, part.ignores, part.label)

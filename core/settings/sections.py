@@ -44,12 +44,34 @@ def _device(value: str) -> str:
     return value
 
 
+def _rising(ends: list[float]) -> list[float]:
+    if len(ends) != 2 or not ends[0] < ends[1]:
+        raise ValueError("each range should be [lowest, highest]")
+    return ends
+
+
+def _as_text(value: Any) -> Any:
+    """A code or a mark may be written as a number."""
+    return str(value) if type(value) in (int, float) else value
+
+
+def _text_encoding(name: str) -> str:
+    try:
+        b"x".decode(name, "replace")
+    except LookupError:
+        raise ValueError('it should name an encoding, such as "utf-8" or "cp1250"') from None
+    return name
+
+
 Code = Annotated[Any, BeforeValidator(_reference)]
 Name = Annotated[str, AfterValidator(valid_name)]
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0, le=1e30)]
 NotNegative = Annotated[float, Field(ge=0, le=1e30)]
 Share = Annotated[float, Field(ge=0, lt=1)]
+Cell = Annotated[str, BeforeValidator(_as_text)]
+Range = Annotated[list[Annotated[float, Field(ge=-1e30, le=1e30)]], AfterValidator(_rising)]
+Fingerprint = Annotated[str, Field(pattern="^sha256:[0-9a-f]{64}$")]
 
 BY_OBJECTIVE = "by objective"
 """Marks a key whose entries must name objectives."""
@@ -57,6 +79,7 @@ BY_OBJECTIVE = "by objective"
 MAX_CLIENTS = 100_000
 DEFAULT_CLIENTS, MNIST_WRITERS = 10, 539
 DEFAULT_LAMBDA = 1.0
+LOCAL_OPTIMIZERS = ("sgd", "adamw")
 
 
 class Section(BaseModel):
@@ -110,8 +133,15 @@ class Data(Section):
     split: Literal["random", "stable"] = "random"
     standardize: bool = True
     decimal: Literal[".", ","] | None = None
+    missing: list[Cell] = []
+    encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
+    sheet: str | None = None
+    optional: list[str] = []
+    ranges: dict[str, Range] = {}
+    categories: dict[str, Annotated[list[Cell], Field(min_length=1)]] = {}
 
     factory: Code = None
+    collate: Code = None
 
     samples: Count = 30
     dimensions: Count = 1
@@ -145,6 +175,7 @@ class Model(Section):
     hidden: list[Count] = [64]
     dropout: Share | None = None
     factory: Code = None
+    frozen: Literal["sent", "local"] = "sent"
 
     @property
     def is_tabular(self) -> bool:
@@ -164,6 +195,10 @@ class Local(Section):
     batch_size: Count = 64
     round_rows: Count | None = None
     weight_decay: NotNegative = 0.0
+    optimizer: Annotated[Any, one_of(LOCAL_OPTIMIZERS, or_code=True)] = "sgd"
+    momentum: Share = 0.0
+    clip: Positive | None = None
+    eval_batch_size: Count | None = None
     stack: bool = True
 
 
@@ -184,6 +219,18 @@ class Attack(OpenSection):
     fraction: Share = 0.5
 
 
+class Privacy(Section):
+    secure_sum: bool = False
+    min_sites: Annotated[int, Field(ge=2)] = 3
+    absent: Annotated[int, Field(ge=0)] = 0
+    peers: dict[Name, Fingerprint] = {}
+    epsilon: Annotated[float, Field(ge=0.01, le=1e4)] | None = None
+    delta: Annotated[float, Field(ge=1e-12, le=0.01)] = 1e-5
+    rate: Annotated[float, Field(ge=1e-6, le=1)] = 0.05
+    clip: Annotated[float, Field(ge=1e-6, le=1e6)] = 1.0
+    rows: Count | dict[Name, Count] = {}
+
+
 class Shared(Section):
     """The settings that the server and its clients both have."""
 
@@ -199,6 +246,21 @@ class Shared(Section):
     local: Local = Local()
     personal: Personal | None = None
     attack: Annotated[pydantic.SerializeAsAny[Attack], BeforeValidator(Attack.parse)] | None = None
+    privacy: Privacy | None = None
+
+    @property
+    def noisy(self) -> bool:
+        """Whether the run has differential privacy."""
+        return self.privacy is not None and self.privacy.epsilon is not None
+
+    @property
+    def masked(self) -> bool:
+        """Whether the run has secure sums."""
+        return self.privacy is not None and self.privacy.secure_sum
+
+    @property
+    def private(self) -> bool:
+        return self.noisy or self.masked
 
     @property
     def client_names(self) -> list[str] | None:
@@ -224,6 +286,9 @@ class Shared(Section):
     def client_code(self) -> dict[str, Any]:
         """The user's code that clients run, by the key that names it."""
         code = {"model.factory": self.model.factory, "data.factory": self.data.factory}
+        code["data.collate"] = self.data.collate
+        if self.local.optimizer not in list(LOCAL_OPTIMIZERS):
+            code["local.optimizer"] = self.local.optimizer
         code |= {f"objectives.{name}": table.factory for name, table in self.objectives.items()}
         if self.attack and self.attack.kind not in list(registry.ATTACKS):
             code["attack.kind"] = self.attack.kind

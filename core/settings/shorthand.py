@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
+from ..labels import identity
+
 _HEART_FEATURES = "age sex cp trestbps chol fbs restecg thalach exang oldpeak"
 _SOURCE_DEFAULTS: dict[str, dict[str, Any]] = {
     "table": {"data": {"min_count": 5}},
@@ -51,9 +53,21 @@ def expand(settings: Mapping[str, Any]) -> dict[str, Any]:
         defaults = _SOURCE_DEFAULTS.get(str(data.get("source")), {})
         replaced = {key: full[key] for key in ("objectives", "model") if key in full}
         full = merge(defaults, full) | replaced
+        full["data"] = _with_declared_categories(full["data"])
     if isinstance(objectives := full.get("objectives"), dict):
         full["objectives"] = {name: _objective(value) for name, value in objectives.items()}
     return full
+
+
+def _with_declared_categories(data: dict[str, Any]) -> dict[str, Any]:
+    """A feature whose categories are declared is categorical."""
+    features, declared = data.get("features"), data.get("categories")
+    listed = data.get("categorical", [])
+    if not (isinstance(features, list) and isinstance(declared, dict) and isinstance(listed, list)):
+        return data
+    more = set(map(identity, map(str, declared))) - set(map(identity, map(str, listed)))
+    added = [name for name in features if identity(str(name)) in more]
+    return data | {"categorical": listed + added} if added else data
 
 
 def _objective(value: Any) -> Any:

@@ -10,6 +10,7 @@ from .sections import Settings, Shared
 VARIABLE = (
     *("rounds", "evaluate_every", "baselines", "device", "objectives.*.threshold"),
     *("local.lr", "local.steps", "local.weight_decay", "local.stack"),
+    *("local.momentum", "local.clip", "local.eval_batch_size"),
     *("model.name", "model.hidden", "model.dropout", "data.assignment"),
     *("strategy", "strategy.*", "personal", "personal.*", "attack", "attack.*"),
     *(key for key in Settings.model_fields if key not in Shared.model_fields),
