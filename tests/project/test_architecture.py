@@ -22,7 +22,7 @@ MATHS = ["*.py", "maths/*.py", "rules/*.py", "aggregators/*.py"]
 PUBLIC = {
     "fedpareto": "Experiment Objective load run",
     "fedpareto.strategies": "FMGDA FSMGDA Ditto best_lambda min_norm",
-    "fedpareto.client": "client_app",
+    "fedpareto.client": "client_app proximal",
     "fedpareto.server": "server_app",
     "fedpareto.pareto": "dominates hypervolume ideal nadir non_dominated "
     "stationarity weakly_non_dominated",
