@@ -39,6 +39,13 @@ def knots_of(counts: NDArray[np.int64]) -> list[float]:
     return knots
 
 
+def even_knots(low: float, high: float) -> list[float]:
+    """Space the knots over a declared range. One from a whole number to the next is a flag's."""
+    two_valued = high - low == 1 and low == round(low)
+    knots: list[float] = [] if two_valued else np.linspace(-1, 1, len(QUANTILES)).tolist()
+    return knots
+
+
 def ramps(z: NDArray[np.float64], knots: list[float]) -> NDArray[np.float64]:
     """Return a row for each ramp, which rises from −1 at one knot to 1 at the next."""
     low, high = np.array(knots[:-1])[:, None], np.array(knots[1:])[:, None]

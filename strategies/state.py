@@ -62,7 +62,8 @@ class ServerState:
 
     `accepted` gives each client's last round that counted. `first_loss` is the typical loss of
     round 1, by which divergence is judged. `moments` is the server's optimiser's state, and
-    `loss_means` the running mean of each regression's loss.
+    `loss_means` the running mean of each regression's loss. `weighing` is what a weights-first
+    run keeps between its weighings.
     """
 
     round: int
@@ -73,3 +74,4 @@ class ServerState:
     first_loss: float | None = None
     moments: Mapping[str, Tensor] = field(default_factory=dict)
     loss_means: Mapping[str, float] = field(default_factory=dict)
+    weighing: Mapping[str, Any] = field(default_factory=dict)

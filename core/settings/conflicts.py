@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ..errors import suggest
+from .declared import declaration_conflicts
 from .parts import strategy_of
 from .sections import BY_OBJECTIVE, Settings
 from .variation import variation_conflicts
@@ -16,6 +17,7 @@ def conflicts(experiment: Settings, objectives: Sequence[str] | None = None) -> 
     yield from variation_conflicts(experiment)
     if experiment.data.is_table:
         yield from _table(experiment)
+        yield from declaration_conflicts(experiment)
     if objectives:
         yield from _strangers(experiment, objectives)
     for part in strategy_of(experiment).with_members():

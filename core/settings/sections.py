@@ -10,6 +10,7 @@ import pydantic
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from ..imports import LIVE_OBJECT
+from ..labels import identity, tidy
 from ..names import valid_name
 from ..objective import Objective
 from . import registry
@@ -152,6 +153,16 @@ class Data(Section):
     @property
     def is_table(self) -> bool:
         return self.source in ("table", "heart-disease")
+
+    def range_of(self, column: str) -> list[float] | None:
+        return {identity(key): ends for key, ends in self.ranges.items()}.get(identity(column))
+
+    def categories_of(self, column: str) -> list[str] | None:
+        declared = {identity(key): values for key, values in self.categories.items()}
+        return list(map(tidy, declared.get(identity(column), ()))) or None
+
+    def declares(self, column: str) -> bool:
+        return bool(self.range_of(column) or self.categories_of(column))
 
 
 class ObjectiveSettings(Section):

@@ -83,6 +83,8 @@ class SiteTable:
                 rows = self.train[self.table.known(feature.name)[self.train]]
                 z = (self.table.numbers[feature.name][rows] - feature.offset) / feature.scale
                 found.gaps.extend([feature.name] * (len(rows) < len(self.train)))
+                if self._data.declares(feature.name):
+                    continue
                 if self._enough(rows) and ((z > z.min()) & (z < z.max())).any():
                     least = self._data.min_count
                     found.histograms[feature.name] = histogram(z, self._people[rows], least)
@@ -110,15 +112,18 @@ class SiteTable:
         warnings = list(self.table.doubts)
         warnings += [
             f"column {column} looks like an identifier, so none of its values is shared."
-            if self.is_identifier(column)
-            else f"column {column} has categories too rare to share; they count as missing."
+            if self.is_identifier(column) and not self._data.declares(column)
+            else f"column {column} has categories {self._unknown(column)}; they count as missing."
             for column in unknown
         ]
+        warnings += self._beyond_ranges()
         labels = {}
         for name, column in label_columns(self._job).items():
             labels[name] = values = encode_labels(self.table, column, schema.specs[name])
             if (np.isnan(values) & self.table.known(column)).any():
-                warnings.append(f"{name} has classes too rare to share; their rows are left out.")
+                warnings.append(
+                    f"{name} has classes {self._unknown(column)}; their rows are left out."
+                )
             for side in (self.train, self.validation, self.test):
                 if not self._enough(side[~np.isnan(values[side])]):
                     values[side] = np.nan
@@ -126,13 +131,24 @@ class SiteTable:
         train, validation, test = (Rows(store, s) for s in (self.train, self.validation, self.test))
         return ClientData(train, test, warnings, validation)
 
+    def _unknown(self, column: str) -> str:
+        declared = self._data.declares(column)
+        return "that data.categories does not list" if declared else "too rare to share"
+
+    def _beyond_ranges(self) -> Iterator[str]:
+        for column, values in self.table.numbers.items():
+            if ends := self._data.range_of(column):
+                low, high = ends
+                if (abs(values - (low + high) / 2) > high - low).any():
+                    yield f"column {column} has values far outside its range in data.ranges."
+
     def _enough(self, rows: Index) -> bool:
         people = len(rows) if self._data.group is None else len(np.unique(self._people[rows]))
         return people >= self._data.min_count
 
     def _summary(self, column: str) -> ColumnSummary:
         rows = self.train[self.table.known(column)[self.train]]
-        if not self._enough(rows) or self.is_identifier(column):
+        if self._data.declares(column) or not self._enough(rows) or self.is_identifier(column):
             return ColumnSummary()
         moments, shared = None, []
         if column in self.table.numbers:

@@ -138,9 +138,8 @@ class ClientRegistry:
             return schema
         nodes = {self.names[n]: n for n in self._strangers() if self.names.get(n) in described}
         request = messages.Count(**self._offer, agreed=schema)
-        return with_ramps(
-            schema, [reply for _, reply in self._ask(dict.fromkeys(nodes.values(), request), None)]
-        )
+        counts = [reply for _, reply in self._ask(dict.fromkeys(nodes.values(), request), None)]
+        return with_ramps(self._experiment, schema, counts)
 
     def _admit_now(self, setup: RunSetup) -> None:
         requests = self._next_requests(setup)

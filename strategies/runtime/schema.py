@@ -13,7 +13,7 @@ from fedpareto.core.imports import resolve
 from fedpareto.core.labels import identity, rank
 from fedpareto.core.losses import as_objective
 from fedpareto.core.protocol.messages import Counts, Description
-from fedpareto.core.ramps import knots_of
+from fedpareto.core.ramps import even_knots, knots_of
 from fedpareto.core.settings import Experiment
 from fedpareto.core.task import (
     MOST_CATEGORIES_IN_ALL,
@@ -64,8 +64,11 @@ def odd_one_out(experiment: Experiment, descriptions: Mapping[str, Description])
     return found[0] if len(found) == 1 else None
 
 
-def with_ramps(schema: Schema, counts: Sequence[Counts]) -> Schema:
-    """Add the tabular model's inputs and the classes' shares, from the clients' counts."""
+def with_ramps(experiment: Experiment, schema: Schema, counts: Sequence[Counts]) -> Schema:
+    """Add the tabular model's inputs and the classes' shares, from the clients' counts.
+
+    Differential privacy leaves no counts, so any number may be missing.
+    """
     features, objectives = [], []
     for feature in schema.features or ():
         if feature.categories is None and feature.used:
@@ -73,7 +76,9 @@ def with_ramps(schema: Schema, counts: Sequence[Counts]) -> Schema:
                 told.histograms[feature.name] for told in counts if feature.name in told.histograms
             ]
             knots = knots_of(np.sum(parts, 0)) if parts else []
-            flag = any(feature.name in told.gaps for told in counts)
+            if ends := experiment.data.range_of(feature.name):
+                knots = even_knots(*ends)
+            flag = experiment.noisy or any(feature.name in told.gaps for told in counts)
             feature = feature.model_copy(update={"cut": True, "flag": flag, "knots": knots})
         features.append(feature)
     for spec in schema.objectives:
@@ -121,6 +126,11 @@ def _feature(
     experiment: Experiment, name: str, summaries: Summaries, warnings: list[str]
 ) -> Feature:
     data = experiment.data
+    if categories := data.categories_of(name):
+        return Feature(name=name, categories=categories)
+    if ends := data.range_of(name):
+        middle, reach = _middle_and_reach(*ends)
+        return Feature(name=name, fill=middle, offset=middle, scale=reach)
     used = any(told.moments or told.categories for told in summaries.values())
     if not used:
         warnings.append(
@@ -141,22 +151,26 @@ def _objective(
 ) -> ObjectiveSpec:
     settings, least = experiment.objectives[name], experiment.data.min_count
     summaries = {c: told for c, told in summaries.items() if c in (settings.clients or summaries)}
-    if not summaries:
+    column = settings.column or name
+    if not summaries and not experiment.noisy:
         raise UserError(
             f"Nobody holds the objective {name}: no client's table has a column "
-            f"{settings.column or name!r}. Check its spelling in [objectives]."
+            f"{column!r}. Check its spelling in [objectives]."
         )
     if settings.kind == "regression":
         mean, spread = _mean_and_spread(summaries) if experiment.data.standardize else (0.0, 1.0)
+        if ends := experiment.data.range_of(column):
+            mean, spread = _middle_and_reach(*ends)
         return ObjectiveSpec(
             name=name, kind="regression", outputs=1, mean=mean, scale=spread or 1.0
         )
-    classes = _classes(summaries)
+    classes = experiment.data.categories_of(column) or _classes(summaries)
     if len(classes) < 2:
         raise UserError(
             f"Nobody holds the objective {name}: it needs two classes that each cover {least} "
             f"training rows at some client (data.min_count), and has {listing(classes) or 'none'}. "
-            'If its labels are measurements, make it "regression".'
+            "If its classes are rare, list them in [data.categories]. If its labels are "
+            'measurements, make it "regression".'
         )
     if settings.kind == "binary" and len(classes) > 2:
         found = "; ".join(f"{c} has {listing(told.categories)}" for c, told in summaries.items())
@@ -191,6 +205,11 @@ def _classes(summaries: Summaries) -> list[str]:
             f"A column has over {MOST_CATEGORIES_IN_ALL:,} categories at all sites together."
         )
     return sorted(spellings.values(), key=rank)
+
+
+def _middle_and_reach(low: float, high: float) -> tuple[float, float]:
+    """A declared range is scaled to [−1, 1]."""
+    return (low + high) / 2, (high - low) / 2
 
 
 def _mean_and_spread(summaries: Summaries) -> Sequence[float]:
