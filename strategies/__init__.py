@@ -8,7 +8,7 @@ from .ditto import best_lambda
 from .maths.minnorm import min_norm
 
 if TYPE_CHECKING:
-    from .runtime.adapter import FMGDA, FSMGDA, Ditto
+    from .runtime.forms import FMGDA, FSMGDA, Ditto
 
 __all__ = ["FMGDA", "FSMGDA", "Ditto", "best_lambda", "min_norm"]
-__getattr__ = on_first_use(__name__, dict.fromkeys(__all__, ".runtime.adapter"))
+__getattr__ = on_first_use(__name__, dict.fromkeys(__all__, ".runtime.forms"))

@@ -122,23 +122,5 @@ class FlowerStrategy(Strategy):
         return replace(state, parameters=model.parameters, buffers=model.buffers)
 
 
-class FMGDA(FlowerStrategy):
-    """Each client sums K full gradients per objective; the server finds one step for all."""
-
-    name = "fmgda"
-
-
-class FSMGDA(FMGDA):
-    """FMGDA on mini-batches."""
-
-    name = "fsmgda"
-
-
-class Ditto(FlowerStrategy):
-    """FedAvg, while each client also trains a personal model, pulled toward the global one."""
-
-    name = "ditto"
-
-
 def _tensors(arrays: ArrayRecord) -> dict[str, torch.Tensor]:
     return {name: torch.from_numpy(array.numpy()) for name, array in arrays.items()}

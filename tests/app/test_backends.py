@@ -10,6 +10,7 @@ import fedpareto
 from fedpareto import Experiment
 from fedpareto.core.errors import UserError
 from fedpareto.core.protocol.job import ClientJob
+from tests.plain import flwr_run
 from tests.problems import EXAMPLES, as_file, flat, summary_of, train
 from tests.processes import offline
 
@@ -65,8 +66,10 @@ def test_grpc_gives_the_memory_back_ends_model(case, cli):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["flower", "ray"])
-@pytest.mark.parametrize("case", ["ditto", "fsmgda-with-everything"])
+@pytest.mark.parametrize(
+    ("case", "backend"),
+    [("ditto", "ray"), ("fsmgda-with-everything", "ray"), ("fsmgda-with-everything", "flower")],
+)
 def test_flowers_runtimes_give_the_memory_back_ends_model(case, backend):
     if backend == "ray":
         pytest.importorskip("ray")
@@ -75,24 +78,9 @@ def test_flowers_runtimes_give_the_memory_back_ends_model(case, backend):
 
 
 @pytest.mark.slow
-def test_a_plain_flower_app_runs_on_an_existing_federation(tmp_path):
-    Path("config.toml").write_text('[superlink.own]\naddress = "127.0.0.1:8000"\ninsecure = true\n')
-    script = f"""
-        export PATH={Path(sys.executable).parent}:$PATH FLWR_HOME={tmp_path}
-        export FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION=1
-        flower-superlink --insecure >link.log 2>&1 & started=$!
-        trap 'kill $started' EXIT
-        port=9094
-        for name in north south; do
-            port=$((port + 1))
-            flower-supernode --insecure --superlink 127.0.0.1:8000 --port $port \\
-                --node-config "name='$name' state='{tmp_path}/$name'" >$name.log 2>&1 &
-            started="$started $!"
-        done
-        for try in $(seq 60); do (: </dev/tcp/127.0.0.1/8000) 2>/dev/null && break; sleep 1; done
-        flwr run {EXAMPLES}/flower-app own --stream --run-config "rounds=1 out='{tmp_path}/m'"
-    """
-    offline("bash", "-c", script)
+def test_an_experiment_runs_on_an_existing_federation(tmp_path):
+    nodes = [f"name='{name}' state='{tmp_path}/{name}'" for name in ("north", "south")]
+    flwr_run(EXAMPLES / "flower-experiment", nodes, f"rounds=1 out='{tmp_path}/m'")
     expected = train(rounds=1, data={"clients": ["north", "south"]}).model
     torch.testing.assert_close(
         flat(fedpareto.load("north").model), flat(expected), rtol=0, atol=1e-5

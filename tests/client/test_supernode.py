@@ -48,5 +48,5 @@ def test_a_node_refuses_another_job_and_serves_the_agreed_one_twice(caplog):
 
 
 def test_the_example_declares_the_keys_that_the_manual_passes():
-    project = tomllib.loads((EXAMPLES / "flower-app/pyproject.toml").read_text(encoding="utf-8"))
+    project = tomllib.loads((EXAMPLES / "flower-experiment/pyproject.toml").read_text("utf-8"))
     assert {"out", "resume"} <= project["tool"]["flwr"]["app"]["config"].keys()

@@ -1,4 +1,4 @@
-"""A plain Flower app: Flower's own loop runs fedpareto's strategy.
+"""An Experiment on a Flower federation: Flower's own loop, with fedpareto's strategy and clients.
 
 For checkpoints and a run folder, use `server = fedpareto.server.server_app(experiment)` instead.
 """
