@@ -1,7 +1,9 @@
 """When two spellings in a table mean the same column or the same class."""
 
+import functools
 import re
 import unicodedata
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 
 _NUMBER = re.compile(r"[+-]?(\d{1,30}([.,]\d{0,30})?|[.,]\d{1,30})", re.ASCII)
@@ -17,9 +19,18 @@ def tidy(text: str) -> str:
     return plain.rstrip("0").rstrip(".") if "." in plain else plain
 
 
+@functools.lru_cache(2**17)
 def identity(text: str) -> str:
     """Return what all spellings of one name or class have in common."""
     return tidy(text).casefold()
+
+
+def matching(names: Iterable[str], columns: Sequence[str]) -> set[str]:
+    """Return the columns that the names stand for. Case counts only where it tells two apart."""
+    exact = {tidy(column): column for column in columns}
+    loose = {identity(column): column for column in columns}
+    found = (exact.get(tidy(name), loose.get(identity(name))) for name in names)
+    return {column for column in found if column is not None}
 
 
 def rank(text: str) -> tuple[float, str]:

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from ..core.errors import UserError, listing
 from ..core.labels import identity
 from ..core.losses import ROW_LOSSES, prediction_of
+from ..core.settings.sections import Data
 from ..core.task import Feature, ObjectiveSpec, Task
 from ..data.tables.columns import Table, read_columns
 from ..data.tables.encoding import encode_features
@@ -42,7 +43,7 @@ class Predictor:
 
     model: nn.Module
     task: Task
-    decimal: str | None
+    data: Data | str | None
     thresholds: Mapping[str, float]
     held: Collection[str]
     fallback: nn.Module | None = None
@@ -112,7 +113,8 @@ class Predictor:
         """Read the features, and these further columns."""
         numeric = [*(f.name for f in self.features if f.categories is None), *numeric]
         words = [*(f.name for f in self.features if f.categories is not None), *words]
-        return read_columns(sheet, numeric, words, self.decimal)
+        decimal = self.data.decimal if isinstance(self.data, Data) else self.data
+        return read_columns(sheet, numeric, words, decimal)
 
     def encode(self, table: Table) -> tuple[Tensor, list[str]]:
         """Return the model's inputs, and a warning for each column with unknown categories."""

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 
 from ..errors import listing, suggest
-from ..labels import identity
+from ..labels import identity, matching, tidy
 from .sections import Shared
 
 
 def columns_by_kind(job: Shared) -> tuple[list[str], list[str]]:
     """Return a table's features and labels: the columns of numbers, and those of categories."""
-    categorical = set(map(identity, job.data.categorical))
-    numbers = [name for name in job.data.features if identity(name) not in categorical]
-    words = [name for name in job.data.features if identity(name) in categorical]
+    categorical = matching(job.data.categorical, job.data.features)
+    numbers = [name for name in job.data.features if name not in categorical]
+    words = [name for name in job.data.features if name in categorical]
     for name, table in job.objectives.items():
         if table.kind:
             classes = table.kind in ("binary", "multiclass")
@@ -20,16 +20,37 @@ def columns_by_kind(job: Shared) -> tuple[list[str], list[str]]:
 
 
 def declaration_conflicts(job: Shared) -> Iterator[str]:
+    yield from _names(job)
+    yield from _declared(job)
+
+
+def _names(job: Shared) -> Iterator[str]:
+    """Names that differ by case may be two columns. Only the file can tell."""
+    data = job.data
+    features, keys = set(map(tidy, data.features)), set(map(identity, data.features))
+    if not features or len(features) < len(data.features):
+        yield "data.features must list the input columns, each once."
+    for key, names in (("categorical", data.categorical), ("optional", data.optional)):
+        for name in names:
+            if identity(name) not in keys:
+                yield f"data.{key} names {name!r}, which is not in data.features."
+    for name, objective in job.objectives.items():
+        if objective.kind and tidy(objective.column or name) in features:
+            yield f"The label of objectives.{name} is also in data.features; take it out there."
+
+
+def _declared(job: Shared) -> Iterator[str]:
     data, (numbers, words) = job.data, columns_by_kind(job)
     for key, declared, columns, kind in (
         ("ranges", data.ranges, numbers, "numbers"),
         ("categories", data.categories, words, "categories"),
     ):
+        known = set(map(identity, columns))
         for name in declared:
-            if identity(name) not in map(identity, columns):
+            if identity(name) not in known:
                 hint = suggest(name, columns) if columns else ""
                 yield f"data.{key} names {name!r}, which is no feature or label of {kind}.{hint}"
-        if len(set(map(identity, declared))) < len(declared):
+        if len(matching(declared, columns)) < sum(identity(name) in known for name in declared):
             yield f"data.{key} names a column twice."
     for name, values in data.categories.items():
         if len(set(map(identity, values)) - {""}) < len(values):

@@ -155,11 +155,17 @@ class Data(Section):
         return self.source in ("table", "heart-disease")
 
     def range_of(self, column: str) -> list[float] | None:
-        return {identity(key): ends for key, ends in self.ranges.items()}.get(identity(column))
+        return self._entry(self.ranges, column)
 
     def categories_of(self, column: str) -> list[str] | None:
-        declared = {identity(key): values for key, values in self.categories.items()}
-        return list(map(tidy, declared.get(identity(column), ()))) or None
+        return list(map(tidy, self._entry(self.categories, column) or ())) or None
+
+    def _entry(self, declared: dict[str, list[Any]], column: str) -> list[Any] | None:
+        """Letter case is ignored, unless the key is another feature's own name."""
+        if column in declared:
+            return declared[column]
+        alike = (key for key in declared if identity(key) == identity(column))
+        return next((declared[key] for key in alike if key not in self.features), None)
 
     def declares(self, column: str) -> bool:
         return bool(self.range_of(column) or self.categories_of(column))
