@@ -29,6 +29,13 @@ from .plain_model import PlainModel
 log = logging.getLogger("flwr")  # `flwr run --stream` shows this one
 
 FLOWERS_KEYWORDS = list(inspect.signature(FedAvg).parameters)
+CLIENTS_WORK = {
+    "sketch": "send sketches of their updates",
+    "weights_first": "train on a weighted sum of their losses",
+    "weigh_every": "train on a weighted sum of their losses",
+    "privacy": "protect their updates before sending them",
+}
+"""Settings that the server cannot honour alone, and what clients would have to do."""
 
 
 class PlainStrategy(FedAvg):
@@ -44,6 +51,11 @@ class PlainStrategy(FedAvg):
         known = [*FLOWERS_KEYWORDS, "buffers", "lr", "optimizer", "aggregator"]
         known += ["objectives", "rounds", "rule", *registry.fields_of("rule")] * several
         known += ["lam"] * (not several) + [*registry.fields_of("aggregator")]
+        for key in (key for key in keywords if key in CLIENTS_WORK):
+            raise UserError(
+                f"{key} needs clients that {CLIENTS_WORK[key]}, and your own ClientApp does not. "
+                "Leave it out, or pass an Experiment and use fedpareto.client.client_app()."
+            )
         for key in (key for key in keywords if key not in known):
             raise UserError(f"{type(self).__name__} takes no keyword {key}.{suggest(key, known)}")
         keywords = {key: value for key, value in keywords.items() if value is not None}
