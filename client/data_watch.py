@@ -57,7 +57,7 @@ def _arrays(job: ClientJob, store: Store) -> list[NDArray[Any]]:
         tensors = store.dataset.tensors if store.stackable else ()
         return [tensor.detach().cpu().double().numpy() for tensor in tensors]
     users_files = job.data.is_table or job.data.source == "leaf"
-    return [store.x.numpy(), store.y.numpy()] if users_files else []
+    return [store.x.numpy(), store.y.numpy()] if users_files and not store.decode else []
 
 
 def _columns(join: Join, store: Store) -> dict[str, NDArray[np.float64]]:

@@ -1,5 +1,6 @@
 """What a run learns from its clients at the start, and then holds fixed."""
 
+import math
 import unicodedata
 from functools import cached_property
 from typing import Annotated, Literal
@@ -102,6 +103,10 @@ class Moments(Record):
     count: Annotated[Size, Field(ge=1)]
     mean: Annotated[float, Field(ge=-2e30, le=2e30)]
     squares: Annotated[float, Field(ge=0, le=1e80)]
+
+    @property
+    def spread(self) -> float:
+        return math.sqrt(self.squares / self.count)
 
 
 class ColumnSummary(Record):

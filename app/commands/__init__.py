@@ -20,6 +20,7 @@ app = typer.Typer(
 )
 for _command in (
     training.demo,
+    preparing.describe,
     preparing.init,
     preparing.check,
     training.run,

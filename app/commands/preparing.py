@@ -1,47 +1,117 @@
-"""`init` and `check`."""
+"""`init`, `describe` and `check`."""
 
 from importlib import resources
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..core.errors import UserError, suggest
-from ..report.terminal import say
+from ..core.errors import UserError, printable, suggest
+from ..report.terminal import complain, say, show_table
 from .options import ExperimentFile, Set
 
+if TYPE_CHECKING:
+    from ..core.settings import Experiment
+    from ..data.tables.cells import Reading
+
+EXPERIMENT = Path("experiment.toml")
 TEMPLATES = {
     file.name.removesuffix(".toml"): file
     for file in sorted(resources.files("fedpareto.templates").iterdir(), key=str)
     if file.name.endswith(".toml")
 }
+Missing = Annotated[
+    list[str] | None, typer.Option(metavar="MARK", help="Stands for a missing value; repeatable.")
+]
+Encoding = Annotated[str | None, typer.Option(metavar="NAME", help="As in cp1250, if not UTF-8.")]
+SheetName = Annotated[str | None, typer.Option(metavar="NAME", help="A workbook's sheet.")]
+Decimal = Annotated[str | None, typer.Option(metavar="MARK", help="The decimal mark, . or ,")]
 
 
 def init(
-    template: Annotated[str, typer.Argument(help=f"One of: {', '.join(TEMPLATES)}.")],
+    template: Annotated[str, typer.Argument(help=f"One of: {', '.join(TEMPLATES)}, sample.")],
     files: Annotated[
-        list[Path] | None, typer.Argument(help="For `table`: one file per client, to draft from.")
+        list[Path] | None, typer.Argument(help="For `table`: each client's file or description.")
     ] = None,
     label: Annotated[
         list[str] | None, typer.Option(metavar="COLUMN", help="A column to predict; repeatable.")
     ] = None,
-    out: Annotated[Path, typer.Option(metavar="FILE")] = Path("experiment.toml"),
+    out: Annotated[Path, typer.Option(metavar="FILE", help="For `sample`, a folder.")] = EXPERIMENT,
+    private: Annotated[bool, typer.Option("--private", help="With differential privacy.")] = False,
+    epsilon: Annotated[
+        float | None, typer.Option(min=0.01, max=1e4, help="With --private; 3 by default.")
+    ] = None,
+    missing: Missing = None,
+    encoding: Encoding = None,
+    sheet: SheetName = None,
+    decimal: Decimal = None,
 ) -> None:
-    """Write a commented experiment file."""
-    if template not in TEMPLATES:
-        raise UserError(f"There is no template {template!r}.{suggest(template, TEMPLATES)}")
+    """Write a commented experiment file or, with `sample`, three sites' tables to try."""
+    if template not in (choices := [*TEMPLATES, "sample"]):
+        raise UserError(f"There is no template {template!r}.{suggest(template, choices)}")
+    about_files = label or private or missing or encoding or sheet or decimal
+    if (files and template != "table") or (about_files and not files):
+        raise UserError("To draft from files: fedpareto init table FILE... [--label COLUMN].")
+    if epsilon is not None and not private:
+        raise UserError("--epsilon goes with --private.")
+    if template == "sample":
+        from ..tables.sample import write_sample
+
+        written = write_sample(Path() if out == EXPERIMENT else out)
+        say(f"Wrote {', '.join(written)}.")
+        say("The data is Breast Cancer Wisconsin, by Wolberg, Mangasarian and Street (CC BY 4.0).")
+        return
     if out.exists():
         raise UserError(f"{out} already exists, and is never overwritten. Choose another --out.")
-    if (files and template != "table") or (label and not files):
-        raise UserError("To draft from files: fedpareto init table FILE... [--label COLUMN].")
     text = TEMPLATES[template].read_text(encoding="utf-8")
     if template == "table":
-        from ..tables.drafting import draft, example
+        from ..tables.drafting import draft, example, survey
+        from ..tables.private_draft import EPSILON, draft_private
 
-        text = draft(text, files, label or [], out.parent) if files else example(text)
+        if files:
+            reading = _reading(missing, encoding, sheet, decimal)
+            found = survey(files, label or [], reading, out.parent)
+            text = draft_private(*found, epsilon or EPSILON) if private else draft(text, *found)
+        else:
+            text = example(text)
     out.parent.mkdir(parents=True, exist_ok=True)
     out.write_text(text, encoding="utf-8")
     say(f"Wrote {out}. Look it over, and then: fedpareto check {out}")
+
+
+def describe(
+    file: Annotated[Path, typer.Argument(help="This site's table.")],
+    out: Annotated[Path, typer.Option(metavar="SITE.json", help="Its name becomes the site's.")],
+    min_count: Annotated[int, typer.Option(min=1, help="Withhold what covers fewer rows.")] = 5,
+    missing: Missing = None,
+    encoding: Encoding = None,
+    sheet: SheetName = None,
+    decimal: Decimal = None,
+) -> None:
+    """At a site: describe a table's columns, for `init table` to draft from."""
+    from ..tables.description import describe_file, in_words, write_description
+
+    description = describe_file(file, _reading(missing, encoding, sheet, decimal), min_count)
+    write_description(description, out)
+    for note in description.notes:
+        say(printable(f"{file}: {note}"))
+    rows = ([column.name, column.kind, in_words(column)] for column in description.columns)
+    show_table(["column", "kind", "what the description tells"], rows, text_columns=3)
+    say(f"Wrote {out}, of {description.rows:,} rows. Send it to whoever drafts the experiment.")
+
+
+def _reading(
+    missing: list[str] | None, encoding: str | None, sheet: str | None, decimal: str | None
+) -> "Reading":
+    from ..data.tables.cells import Reading
+
+    if decimal not in (None, ".", ","):
+        raise UserError(f"--decimal should be . or , and not {decimal!r}.")
+    try:
+        b"x".decode(encoding or "utf-8", "replace")
+    except LookupError:
+        raise UserError("--encoding should name an encoding, such as utf-8 or cp1250.") from None
+    return Reading(decimal, missing or [], encoding, sheet)
 
 
 def check(
@@ -56,11 +126,26 @@ def check(
 ) -> None:
     """Validate; show who holds which objective, and the upload per round."""
     from ..core.settings.experiment import load_experiment
+    from ..core.settings.export import warnings_for
 
     settings = load_experiment(experiment, set_ or [])
-    from ..tables import checking
+    for text in warnings_for(settings) if data is None else ():
+        complain("warning", text)
+    if data is not None:
+        from ..tables.site_check import check_site
 
-    if data is None:
-        checking.check(settings)
+        check_site(settings, data, name or data.stem)
+    elif _has_files_elsewhere(settings):
+        from ..tables.site_check import check_apart
+
+        check_apart(settings, experiment)
     else:
-        checking.check_site(settings, data, name or data.stem)
+        from ..tables import checking
+
+        checking.check(settings)
+
+
+def _has_files_elsewhere(settings: "Experiment") -> bool:
+    data = settings.data
+    lacking = set(settings.client_names or ()) - set(data.files)
+    return data.source == "table" and data.path is None and bool(lacking)

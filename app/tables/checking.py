@@ -1,22 +1,17 @@
 """What `fedpareto check` shows."""
 
-from collections.abc import Mapping
-from pathlib import Path
-
 from ..backends.inspection import inspect, with_clients
-from ..core.errors import UserError, listing
-from ..core.protocol.job import ClientJob
+from ..core.errors import listing
 from ..core.settings import Experiment
-from ..core.settings.export import warnings_for
-from ..data.sources import Access, Source
+from ..data.sources import Source
 from ..data.sources.table import OwnTables
-from ..data.tables.site import SiteTable, label_columns
 from ..report.outcome import byte_size
-from ..report.terminal import complain, say, show_table
+from ..report.terminal import say, show_table
 from ..strategies.aggregators.base import KeepsReplies
 from ..strategies.base import algorithm_of
 from ..strategies.runtime.costs import upload_bytes
 from ..strategies.state import RunSetup
+from .site_check import show_tables
 
 MOST_CLIENTS, MOST_OBJECTIVES = 20, 8
 SITES_ABREAST, MOST_SITES = 8, 200
@@ -24,73 +19,25 @@ SITES_ABREAST, MOST_SITES = 8, 200
 
 def check(experiment: Experiment) -> None:
     """Open the run without training, and show the data, the matrix A and the costs."""
-    for text in warnings_for(experiment):
-        complain("warning", text)
     experiment = with_clients(experiment)
 
-    def show_tables(source: Source) -> None:
+    def preview(source: Source) -> None:
         if not isinstance(source, OwnTables):
             return
-        names = experiment.client_names or []
+        source.on_demand, names = True, experiment.client_names or []
         for at in range(0, min(len(names), MOST_SITES), SITES_ABREAST):
             abreast = names[at : at + SITES_ABREAST]
-            _show_tables(experiment, {name: source.site(name) for name in abreast})
+            show_tables(experiment, {name: source.site(name) for name in abreast})
         if len(names) > MOST_SITES:
             say(f"These are the first {MOST_SITES} of {len(names):,} sites; all are checked.")
 
-    setup = inspect(experiment, show_tables)
+    setup = inspect(experiment, preview)
     for spec in setup.task.objectives if experiment.data.is_table else ():
         if spec.classes:
             say(f"The classes of {spec.name} are {listing(spec.classes, 20)}.")
     _show_holdings(setup)
     _show_costs(experiment, setup)
     say("The experiment is ready to run.")
-
-
-def check_site(experiment: Experiment, file: Path, name: str) -> None:
-    """Check one site's file alone, and show exactly what it would tell the server."""
-    if experiment.data.source != "table":
-        raise UserError('--data checks a site\'s own table, so it needs data.source = "table".')
-    site = OwnTables(ClientJob.of(experiment), Access(file)).site(name)
-    _show_tables(experiment, {name: site})
-    for text in site.table.doubts:
-        complain("warning", text)
-    summaries = site.summaries()
-    say("On joining, this site tells the server:")
-    show_table(
-        ["column", "summary of the training rows"],
-        (
-            [
-                column,
-                f"{m.count} values, mean {m.mean:.6g}, spread {(m.squares / m.count) ** 0.5:.6g}",
-            ]
-            if (m := summary.moments)
-            else [column, listing(summary.categories, 30) or "nothing"]
-            for column, summary in summaries.items()
-        ),
-        text_columns=2,
-    )
-    held = [
-        objective
-        for objective, column in label_columns(experiment).items()
-        if (summary := summaries.get(column)) and (summary.moments or summary.categories)
-    ]
-    say(f"{file} can be used. It has enough labels for: {listing(held, 50) or 'no objective'}.")
-
-
-def _show_tables(experiment: Experiment, sites: Mapping[str, SiteTable]) -> None:
-    tables = [site.table for site in sites.values()]
-    rows: list[list[object]] = [
-        ["rows", *map(len, tables)],
-        ["test rows", *(len(site.test) for site in sites.values())],
-    ]
-    for feature in experiment.data.features:
-        if any(missing := [int((~table.known(feature)).sum()) for table in tables]):
-            rows.append([f"missing {feature}", *missing])
-    for objective, column in label_columns(experiment).items():
-        counts = [table.known(column).sum() if column in table else "no column" for table in tables]
-        rows.append([f"labels for {objective}", *counts])
-    show_table(["", *sites], rows)
 
 
 def _show_holdings(setup: RunSetup) -> None:

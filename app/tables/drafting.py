@@ -1,192 +1,189 @@
-"""Drafting an experiment file from the user's tables."""
+"""Drafting an experiment file from the sites' tables, or from their descriptions."""
 
-import itertools
 import json
 import logging
 import os
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from string import Template
 
 import tomli_w
 
-from ..core.errors import UserError, listing, printable, suggest
-from ..core.labels import identity, tidy
-from ..data.tables.numbers import MISSING, parse_number
-from ..data.tables.sheets import open_sheet
-from ..data.tables.site import FEW_CATEGORIES
+from ..core.errors import UserError, listing, printable
+from ..core.names import valid_name
+from ..data.tables.cells import Reading
+from .description import MIN_COUNT, Description, describe_file, read_description
+from .planning import Plan, plan
 
 log = logging.getLogger(__name__)
 
-SAMPLE_ROWS = 20_000
-FEW_CLASSES = 10
 PRIOR_ROWS = 20
 """The weight decay is that of a fixed prior on the weights, so it fades as the rows grow."""
 ROUNDS_PER_PASS, LEAST_ROUND_ROWS, MOST_ROUND_ROWS = 20, 512, 8192
-_LEFT_OUT = "Left out, as identifiers, constant or not in every file"
+MOST_WARNINGS = 20
 
 
-@dataclass
-class _Column:
-    name: str
-    sites: int = 0
-    filled: int = 0
-    most_at_a_site: int = 0
-    unique_at_each_site: bool = True
-    values: set[str] = field(default_factory=set)
-
-    @property
-    def is_numeric(self) -> bool:
-        """A stray word among numbers leaves a column numeric, so that `check` points it out."""
-        return sum(parse_number(value) is not None for value in self.values) > len(self.values) / 2
-
-    @property
-    def is_named_as_identifier(self) -> bool:
-        words = re.sub(r"[_-]|(?<=[a-z])(?=[A-Z])", " ", self.name).casefold().split()
-        return bool({"id", "mrn"} & set(words)) or words == ["patient"]
-
-    @property
-    def may_group_rows(self) -> bool:
-        """Whether it names many people, and some of them in several rows."""
-        repeats = self.most_at_a_site > FEW_CLASSES and not self.unique_at_each_site
-        return repeats and self.is_named_as_identifier
-
-    @property
-    def is_identifier(self) -> bool:
-        if self.is_named_as_identifier:
-            return True
-        if self.is_numeric:
-            # Sites may each number their patients from 1.
-            unique = self.unique_at_each_site and self.most_at_a_site > 3 * FEW_CATEGORIES
-            unique |= len(self.values) == self.filled > 5 * FEW_CATEGORIES
-            return unique and all(map(str.isdigit, self.values))
-        return len(self.values) > max(FEW_CATEGORIES, self.filled**0.5)
-
-    @property
-    def kind(self) -> str:
-        # Sites that spell two classes differently then get an error, and not four classes.
-        if 2 in (len(self.values), self.most_at_a_site):
-            return "binary"
-        if not self.is_numeric:
-            return "multiclass"
-        # Whole numbers are codes, unless they run up from 0 without a gap, as counts do.
-        whole = not any("." in value for value in self.values) and len(self.values) <= FEW_CLASSES
-        counts = self.values == set(map(str, range(len(self.values))))
-        return "multiclass" if whole and not counts else "regression"
-
-
-def draft(template: str, files: Sequence[Path], labels: Sequence[str], folder: Path) -> str:
-    """Fill the template in. Labels default to the last column, and any that a file lacks."""
-    clients = {file.stem: os.path.relpath(file, folder) for file in files}
-    if len(clients) < len(files):
+def survey(
+    files: Sequence[Path], labels: Sequence[str], reading: Reading, folder: Path
+) -> tuple[Plan, dict[str, str]]:
+    """Return the plan, and the paths from `folder` of the tables that are on this machine."""
+    if len({file.stem for file in files}) < len(files):
         raise UserError("The clients are named after their files, so give each file its own name.")
-    columns, rows = _survey(files)
-    for label in labels:
-        if identity(label) not in columns:
-            names = [column.name for column in columns.values()]
-            hint = " Repeat --label for each column." if "," in label else suggest(label, names)
-            raise UserError(f"No file has a column {label!r}.{hint}")
-    usable = {
-        key: column
-        for key, column in columns.items()
-        if len(column.values) > 1 and not column.is_identifier
+    sites, paths = {}, {}
+    for file in files:
+        try:
+            name = valid_name(file.stem)
+        except ValueError as error:
+            raise UserError(f"The clients are named after their files, and {error}.") from error
+        if file.suffix.lower() == ".json":
+            sites[name] = read_description(file)
+            file = file.parent / Path(sites[name].file).name
+        else:
+            sites[name] = describe_file(file, reading, labels=tuple(labels))
+            for note in sites[name].notes:
+                log.info("%s: %s", file, printable(note))
+        if file.is_file():
+            paths[name] = os.path.relpath(file, folder)
+    if len(set(paths.values())) < len(paths):  # each site described its own export.csv
+        paths = {file.stem: paths[file.stem] for file in files if file.suffix.lower() != ".json"}
+    found = plan(sites, labels)
+    _announce(found)
+    return found, paths
+
+
+def draft(template: str, found: Plan, paths: Mapping[str, str]) -> str:
+    """Fill the table template in."""
+    rare = {
+        label.name: label.classes
+        for label in found.labels
+        if label.kind != "regression" and len(label.categories) < 2 <= len(label.classes)
     }
-    partial = [key for key, column in usable.items() if column.sites < len(files)]
-    chosen = list(map(identity, labels)) or [*list(usable)[-1:], *partial]
-    objectives = {columns[key].name: columns[key].kind for key in chosen}
-    features = [
-        column for key, column in usable.items() if key not in chosen and key not in partial
-    ]
-    if not features:
-        raise UserError("Beside the labels, these files have no column in common to learn from.")
-    left_out = [
-        column.name
-        for column in columns.values()
-        if column not in features and column.name not in objectives
-    ]
-    log.info("Objectives: %s.", listing((f"{n} ({kind})" for n, kind in objectives.items()), 50))
-    if left_out:
-        log.info("%s: %s.", _LEFT_OUT, listing(left_out, 50))
-    for column in columns.values():
-        if column.may_group_rows:
-            log.warning(
-                "Some rows have the same %s. If they are one person's, add group = %s under "
-                "[data]. Otherwise the model is tested on people whom it has trained on, and "
-                "the report flatters it.",
-                *(printable(column.name), printable(json.dumps(column.name, ensure_ascii=False))),
-            )
+    declared = "\n# These classes are too rare for a site to name, so they are declared:\n"
+    declared += f"[data.categories]\n{entries(rare)}\n"
     return _fill(
         template,
-        features=[column.name for column in features],
-        categorical=[column.name for column in features if not column.is_numeric],
-        files=clients,
-        objectives=objectives,
-        rows=rows,
-        left_out=left_out,
+        data_fields(found, paths) | {"declared": declared if rare else ""},
+        {label.name: label.kind for label in found.labels},
+        found.rows,
     )
-
-
-def _fill(
-    template: str,
-    *,
-    features: Sequence[str],
-    categorical: Sequence[str],
-    files: dict[str, str],
-    objectives: dict[str, str],
-    rows: int,
-    left_out: Sequence[str] = (),
-) -> str:
-    note = f"# {_LEFT_OUT}: {_value(left_out)}\n"
-    return Template(template).substitute(
-        features=_value(features),
-        categorical=_value(categorical),
-        left_out=note if left_out else "",
-        files=tomli_w.dumps(files).strip(),
-        objectives="\n".join(map(_objective_line, objectives, objectives.values())),
-        round_rows=min(max(rows // ROUNDS_PER_PASS, LEAST_ROUND_ROWS), MOST_ROUND_ROWS),
-        weight_decay=f"{PRIOR_ROWS / (rows * len(objectives)):.3g}",
-    )
-
-
-def _objective_line(name: str, kind: str) -> str:
-    """At a probability of one half, a rare yes would never be predicted."""
-    line = tomli_w.dumps({name: kind}).strip()
-    balanced = '{ kind = "binary", threshold = "balanced" }'
-    return line.removesuffix('"binary"') + balanced if kind == "binary" else line
-
-
-def _value(names: Sequence[str]) -> str:
-    return json.dumps(list(names), ensure_ascii=False)
-
-
-def _survey(files: Sequence[Path]) -> tuple[dict[str, _Column], int]:
-    """Return the columns, going by each file's first rows, and how many rows there are in all."""
-    columns, count = dict[str, _Column](), 0
-    for file in files:
-        sheet = open_sheet(file, [])
-        rows = [cells for _, cells in itertools.islice(sheet.rows, SAMPLE_ROWS)]
-        count += len(rows) + sum(1 for _ in sheet.rows)
-        for name, cells in zip(sheet.header, zip(*rows, strict=True), strict=False):
-            if name.strip():
-                column = columns.setdefault(identity(name), _Column(tidy(name)))
-                values = [value for value in map(identity, cells) if value not in MISSING]
-                column.sites += 1
-                column.filled += len(values)
-                column.most_at_a_site = max(column.most_at_a_site, len(set(values)))
-                column.unique_at_each_site &= len(set(values)) == len(values)
-                column.values.update(values)
-    return columns, count
 
 
 def example(template: str) -> str:
     """Fill the table template in with names for the user to replace."""
-    return _fill(
-        template,
-        features=["age", "sex", "cp", "chol"],
-        categorical=["cp"],
-        files={"north": "north.csv", "south": "south.csv"},
-        objectives={"disease": "binary", "thal": "multiclass", "ca": "regression"},
-        rows=1000,
+    fields = {
+        "disagreements": "",
+        "columns": _columns(["age", "sex", "cp", "chol"], ["cp"]),
+        "min_count": str(MIN_COUNT),
+        "group": _value("patient"),
+        "files": _files({"north": "north.csv", "south": "south.csv"}),
+        "declared": "",
+    }
+    objectives = {"disease": "binary", "thal": "multiclass", "ca": "regression"}
+    return _fill(template, fields, objectives, 1000)
+
+
+def data_fields(found: Plan, paths: Mapping[str, str]) -> dict[str, str]:
+    """Return the parts of a draft that follow from the tables, as TOML."""
+    categorical = [column.name for column in found.features if not column.is_numeric]
+    lines = [_columns([column.name for column in found.features], categorical)]
+    if found.optional:
+        lines += ["# The features that some sites lack:", f"optional = {_value(found.optional)}"]
+    lines += (_comment(text) for text in _left_out(found))
+    lines += (f"{key} = {_value(value)}" for key, value in _settings(found.sites.values()).items())
+    if len(paths) < len(found.sites):
+        lines.append(f"clients = {_value(list(found.sites))}")
+    notes = "".join(_comment(text, "# - ") + "\n" for text in found.disagreements)
+    return {
+        "disagreements": notes and f"\n# Where the sites disagree:\n{notes}\n",
+        "columns": "\n".join(lines),
+        "min_count": str(max(MIN_COUNT, *(site.min_count for site in found.sites.values()))),
+        "group": _value([*found.groups, "patient"][0]),
+        "files": _files(paths),
+    }
+
+
+def entries(table: Mapping[str, object], remark: str = "") -> str:
+    """Write a table's entries, one on each line."""
+    keys = (tomli_w.dumps({key: 0}).removesuffix(" = 0\n") for key in table)
+    lines = zip(keys, map(_value, table.values()), strict=True)
+    return "\n".join(f"{key} = {value}{remark}" for key, value in lines)
+
+
+def _fill(template: str, fields: Mapping[str, str], kinds: Mapping[str, str], rows: int) -> str:
+    return Template(template).substitute(
+        fields,
+        objectives="\n".join(map(_objective_line, kinds, kinds.values())),
+        round_rows=min(max(rows // ROUNDS_PER_PASS, LEAST_ROUND_ROWS), MOST_ROUND_ROWS),
+        weight_decay=f"{PRIOR_ROWS / (rows * len(kinds)):.3g}",
     )
+
+
+def _announce(found: Plan) -> None:
+    kinds = (f"{label.name} ({label.kind})" for label in found.labels)
+    log.info("Objectives: %s.", printable(listing(kinds, 50), 5000))
+    for text in _left_out(found):
+        log.info("%s", printable(text, 5000))
+    for text in found.disagreements[:MOST_WARNINGS]:
+        log.warning("%s", printable(text))
+    if len(found.disagreements) > MOST_WARNINGS:
+        log.warning("The draft lists all %d disagreements.", len(found.disagreements))
+    for name in found.groups:
+        log.warning(
+            "Some rows have the same %s. If they are one person's, add group = %s under "
+            "[data]. Otherwise the model is tested on people whom it has trained on, and "
+            "the report flatters it.",
+            *(printable(name), printable(_value(name))),
+        )
+
+
+def _left_out(found: Plan) -> Iterator[str]:
+    for reason in dict.fromkeys(found.left_out.values()):
+        names = (name for name, why in found.left_out.items() if why == reason)
+        yield f"Left out, as {reason}: {listing(names, 50)}."
+
+
+def _settings(sites: Iterable[Description]) -> dict[str, str | list[str]]:
+    """Gather the options that the sites needed to read their files."""
+    merged: dict[str, str | list[str]] = {}
+    for site in sites:
+        for key, value in site.settings.items():
+            if key == "missing":
+                merged[key] = list(dict.fromkeys([*merged.get(key, []), *value]))
+            elif merged.setdefault(key, value) != value:
+                raise UserError(
+                    f"One site read its file with --{key} {merged[key]!r:.60} and another with "
+                    f"{value!r:.60}, but data.{key} holds for all. Save the files alike."
+                )
+    return merged
+
+
+def _columns(features: Sequence[str], categorical: Sequence[str]) -> str:
+    return (
+        f"features = {_value(features)}\n"
+        "# The features that are categories, also if they are written as numbers:\n"
+        f"categorical = {_value(categorical)}"
+    )
+
+
+def _files(paths: Mapping[str, str]) -> str:
+    if not paths:
+        return "# Each site passes its own file, with --data."
+    note = "# These paths serve runs on one machine; a deployed client passes --data."
+    return f"{note}\n[data.files]\n{entries(paths)}"
+
+
+def _objective_line(name: str, kind: str) -> str:
+    """At a probability of one half, a rare yes would never be predicted."""
+    line = entries({name: kind})
+    balanced = '{ kind = "binary", threshold = "balanced" }'
+    return line.removesuffix('"binary"') + balanced if kind == "binary" else line
+
+
+def _comment(text: str, lead: str = "# ") -> str:
+    plain = printable(text, 5000)
+    return textwrap.fill(plain, 100, initial_indent=lead, subsequent_indent="#   ")
+
+
+def _value(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -7,7 +7,7 @@ import logging
 import math
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +21,11 @@ from ..core.labels import identity
 from ..core.losses import ROW_LOSSES, prediction_of
 from ..core.settings.sections import Data
 from ..core.task import Feature, ObjectiveSpec, Task
+from ..data.tables.cells import Reading, Sheet
 from ..data.tables.columns import Table, read_columns
-from ..data.tables.encoding import encode_features
-from ..data.tables.sheets import WORKBOOKS, Sheet, open_sheet
+from ..data.tables.encoding import encode_features, far_values, unknown_categories
+from ..data.tables.numbers import parse_number
+from ..data.tables.sheets import PARQUET, WORKBOOKS, open_sheet
 from .spreadsheets import write_csv
 
 log = logging.getLogger(__name__)
@@ -50,7 +52,7 @@ class Predictor:
 
     def predict(self, rows: Any) -> Columns:
         if isinstance(rows, str | os.PathLike):
-            return self._from_sheet(self.open(Path(rows)))
+            return self._from_table(self.read(self.open(Path(rows))))
         if self.task.features is None:
             try:
                 x = torch.as_tensor(rows)
@@ -61,31 +63,26 @@ class Predictor:
             return self._from_inputs(x)
         if not hasattr(rows, "itertuples"):
             raise UserError("This run was trained on tables; give a file or a pandas DataFrame.")
-        cells = rows.astype(object).where(rows.notna(), "").itertuples(index=False)
-        lines = enumerate((list(map(str, row)) for row in cells), 1)
-        return self._from_sheet(Sheet("The DataFrame", list(map(str, rows)), lines))
+        return self._from_table(self.read(_sheet_of(rows, self.reading)))
 
     def annotate(self, file: Path, out: Path) -> None:
         """Write the file's rows in order, each followed by its predictions."""
-        columns, sheet = self.predict(file), self.open(file)
+        table = self.read(sheet := self.open(file))
+        columns = self._from_table(table)
         _require_free(out, file, list(columns))
         taken = {identity(cell) for cell in sheet.header}
         if clash := [name for name in columns if identity(name) in taken]:
             raise UserError(f"{file} already has a column {clash[0]}; use the original table.")
-        width, added = len(sheet.header), zip(*columns.values(), strict=True)
-        numeric = {
-            sheet.find(feature.name) for feature in self.features if feature.categories is None
-        }
+        numeric = [(sheet.require(n), table.numbers[n]) for n in {*table.numbers} - table.absent]
 
-        def with_points(cells: list[str]) -> list[str]:
-            return [
-                cell.replace(",", ".") if at in numeric else cell for at, cell in enumerate(cells)
-            ]
+        def annotated(row: int, cells: list[str]) -> list[object]:
+            cells = [cell.lstrip(" ") for cell in cells]
+            for at, values in numeric:
+                cells[at] = _with_a_point(cells[at], float(values[row]))
+            return [*cells, *(answers[row] for answers in columns.values())]
 
-        rows = (
-            [*with_points(cells + [""] * width)[:width], *answers]
-            for (_, cells), answers in zip(sheet.rows, added, strict=True)
-        )
+        kept = itertools.compress(sheet.rows(), np.isin(sheet.lines, table.lines))
+        rows = itertools.starmap(annotated, enumerate(kept))
         write_csv(out, itertools.chain([[*sheet.header, *columns]], rows))
 
     @property
@@ -106,24 +103,34 @@ class Predictor:
             if spec.kind in ROW_LOSSES and (spec.name in self.held or self.fallback is not None)
         ]
 
+    @property
+    def reading(self) -> Reading:
+        return Reading.of(self.data) if isinstance(self.data, Data) else Reading(self.data)
+
     def open(self, file: Path) -> Sheet:
-        return open_sheet(file, [feature.name for feature in self.features])
+        return open_sheet(file, [feature.name for feature in self.features], self.reading)
 
     def read(self, sheet: Sheet, numeric: Sequence[str] = (), words: Sequence[str] = ()) -> Table:
         """Read the features, and these further columns."""
         numeric = [*(f.name for f in self.features if f.categories is None), *numeric]
         words = [*(f.name for f in self.features if f.categories is not None), *words]
-        decimal = self.data.decimal if isinstance(self.data, Data) else self.data
-        return read_columns(sheet, numeric, words, decimal)
+        return read_columns(sheet, numeric, words)
 
     def encode(self, table: Table) -> tuple[Tensor, list[str]]:
-        """Return the model's inputs, and a warning for each column with unknown categories."""
-        x, unknown = encode_features(table, self.features)
-        return torch.from_numpy(x), [
-            f"{table.origin}, line {listing(table.lines[rows])}, column {column!r}: a category "
-            "that training never saw counts as missing."
-            for column, rows in unknown.items()
-        ]
+        """Return the model's inputs, and warnings of what it cannot be trusted with."""
+        warnings = [f"{table.origin}: {doubt}" for doubt in table.doubts]
+        if table.absent:
+            lacking = listing(sorted(table.absent))
+            warnings.append(f"{table.origin} lacks {lacking}, which counts as missing.")
+        for find, fault in (
+            (unknown_categories, "a category that training never saw counts as missing."),
+            (far_values, "the value is far from those of training. Check it and its unit."),
+        ):
+            warnings += [
+                f"{table.origin}, line {listing(table.lines[rows])}, column {column!r}: {fault}"
+                for column, rows in find(table, self.features).items()
+            ]
+        return torch.from_numpy(encode_features(table, self.features)), warnings
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         """Return the raw outputs for one batch, each under the name of its first column."""
@@ -157,8 +164,8 @@ class Predictor:
             raise UserError("This model returns no tensor with a row per input; call its `.model`.")
         return found
 
-    def _from_sheet(self, sheet: Sheet) -> Columns:
-        x, warnings = self.encode(self.read(sheet))
+    def _from_table(self, table: Table) -> Columns:
+        x, warnings = self.encode(table)
         for warning in warnings:
             log.warning("%s", warning)
         return self._from_inputs(x)
@@ -185,9 +192,30 @@ def logit(probability: float) -> float:
     return math.log(probability / (1 - probability))
 
 
+def _sheet_of(frame: Any, reading: Reading) -> Sheet:
+    """A DataFrame gets an answer for each of its rows, so none is left out as a total."""
+    cells = list(frame.astype(object).where(frame.notna(), "").itertuples(index=False))
+    rows = enumerate((list(map(str, row)) for row in cells), 1)
+    sheet = Sheet.of_rows("The DataFrame", list(map(str, frame)), rows, reading)
+    columns = enumerate(zip(*cells, strict=True))
+    typed = {at: np.array([isinstance(cell, float) for cell in own]) for at, own in columns}
+    return replace(sheet, typed=typed, only_data=True)
+
+
+def _with_a_point(cell: str, value: float) -> str:
+    """Write a number with a decimal point, and with no mark for thousands."""
+    if math.isnan(value):
+        return cell
+    pointed = cell.replace(",", ".")
+    if cell.isdigit() or pointed == repr(value):
+        return pointed
+    number = parse_number(pointed)
+    return pointed if number and number.value == value else repr(value).removesuffix(".0")
+
+
 def _require_free(out: Path, file: Path, added: list[str]) -> None:
     """Only earlier predictions are replaced, so that a slip cannot cost a site its table."""
-    if out.suffix.lower() in (*WORKBOOKS, ".xls"):
+    if out.suffix.lower() in (*WORKBOOKS, *PARQUET):
         raise UserError(f"Predictions are written as CSV; name the file {out.with_suffix('.csv')}.")
     if not out.is_file():
         return

@@ -3,8 +3,8 @@
 from fedpareto.core.errors import UserError, suggest
 
 from ..downloads import fetch
+from ..tables.cells import Reading, Sheet
 from ..tables.columns import Table
-from ..tables.sheets import Sheet
 from ..tables.site import read_table
 from .table import OwnTables
 
@@ -29,4 +29,5 @@ class HeartDisease(OwnTables):
         content = fetch("heart-disease", f"{URL}processed.{name}.data", _CHECKSUMS[name])
         rows = [line.split(",") for line in content.decode().split()]
         graded = ([*cells, "no" if grade == "0" else "yes"] for *cells, grade in rows)
-        return read_table(Sheet(name, HEADER.split(), enumerate(graded, 1)), self.job)
+        sheet = Sheet.of_rows(name, HEADER.split(), enumerate(graded, 1), Reading())
+        return read_table(sheet, self.job)

@@ -8,16 +8,24 @@ from fedpareto.core.errors import DataError, suggest
 from fedpareto.core.labels import identity, rank
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.messages import Counts, Description
+from fedpareto.core.settings.declared import columns_by_kind
 from fedpareto.core.task import Schema
 
-from ..rows import ClientData
+from ..rows import ClientData, Index
 from ..tables.columns import Table
 from ..tables.sheets import open_sheet
-from ..tables.site import SiteTable, read_table
+from ..tables.site import SiteTable, label_columns, read_table, reading_of
 from .base import Access, Source
+
+_HANDED_ON: dict[str, Table] = {}
+"""The table that was read to name the clients, until the run's own source takes it."""
 
 
 class OwnTables(Source):
+    """With `on_demand`, rows are encoded only as they are taken. That suits a run of no rounds."""
+
+    on_demand = False
+
     def __init__(self, job: ClientJob, access: Access) -> None:
         super().__init__(job, access)
         self._sites: dict[str, SiteTable] = {}
@@ -29,15 +37,17 @@ class OwnTables(Source):
         return self.site(name).counts(schema)
 
     def load(self, name: str, schema: Schema) -> ClientData:
-        data = self.site(name).encode(schema)
+        data = self.site(name).encode(schema, on_demand=self.on_demand)
         del self._sites[name]  # the raw columns are no longer needed
         return data
 
     def clients(self) -> int | list[str]:
-        column = self.job.data.split_by
-        return (
-            sorted(self._pooled.words[column].spellings, key=rank) if column else super().clients()
-        )
+        if not (column := self.job.data.split_by):
+            return super().clients()
+        table = self._pooled
+        _HANDED_ON.clear()
+        _HANDED_ON[self._request()] = table
+        return sorted(table.words[column].spellings, key=rank)
 
     def site(self, name: str) -> SiteTable:
         if name not in self._sites:
@@ -48,19 +58,33 @@ class OwnTables(Source):
         column = self.job.data.split_by
         if column is None:
             return self._read(name)
-        owners = self._pooled.words[column]
-        keys = [identity(owner) for owner in owners.spellings]
-        if identity(name) not in keys:
+        if identity(name) not in self._rows:
             raise DataError(
                 f"{self._pooled.origin} has no row whose {column} is {name!r}."
-                + suggest(name, owners.spellings)
+                + suggest(name, self._pooled.words[column].spellings)
             )
-        return self._pooled.select(np.flatnonzero(owners.codes == keys.index(identity(name))))
+        return self._pooled.select(self._rows[identity(name)])
+
+    @cached_property
+    def _rows(self) -> dict[str, Index]:
+        """Each client's rows in the one file."""
+        owners = self._pooled.words[self.job.data.split_by or ""]
+        parts = np.split(owners.codes.argsort(kind="stable"), np.bincount(owners.codes).cumsum())
+        return dict(zip(map(identity, owners.spellings), parts, strict=False))
 
     @cached_property
     def _pooled(self) -> Table:
-        return self._read("")
+        return _HANDED_ON.pop(self._request(), None) or self._read("")
+
+    def _request(self) -> str:
+        """All that the one file's table depends on."""
+        file, job = self.access.file_of(), self.job
+        state = (file.stat().st_mtime_ns, file.stat().st_size) if file.is_file() else None
+        data = job.data.model_dump(exclude={"clients"})
+        return repr(
+            (file.absolute(), state, data, label_columns(job), columns_by_kind(job), job.noisy)
+        )
 
     def _read(self, name: str) -> Table:
-        sheet = open_sheet(self.access.file_of(name), self.job.data.features)
-        return read_table(sheet, self.job)
+        file, job = self.access.file_of(name), self.job
+        return read_table(open_sheet(file, job.data.features, reading_of(job)), job)

@@ -1,21 +1,23 @@
 """A table's columns, as numbers or as categories."""
 
-import itertools
-from array import array
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedpareto.core.labels import identity, tidy
+from fedpareto.core.errors import DataError, listing
+from fedpareto.core.labels import identity, matching, tidy
 
-from ..rows import Index
-from .numbers import MISSING, NumberReader
-from .sheets import Sheet
+from .cells import Flags, Index, Sheet
+from .missing import LIKELY_MISSING, MISSING, is_error
+from .numbers import Numbers, parse_number, scan, settle
+from .totals import summary_rows
 
-CHUNK_ROWS = 256  # more rows would fall out of the cache before their columns are read
 ABSENT, UNKNOWN = -1, -2
+FEW_CATEGORIES = 20
+_TOTAL = re.compile(r"(grand )?(totals?|sum):?")
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,19 @@ class Words:
 
 @dataclass(frozen=True)
 class Table:
+    """The columns that were read from a file.
+
+    `doubts` are warnings that may reach the server, so they quote no value. `notes` say how the
+    file was read, and stay on this machine. `absent` has the optional features that it lacks.
+    """
+
     origin: str
     lines: Index
     numbers: dict[str, NDArray[np.float64]]
     words: dict[str, Words]
     doubts: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    absent: frozenset[str] = frozenset()
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -55,56 +65,134 @@ class Table:
         return np.zeros(len(self), bool)
 
     def select(self, rows: Index) -> "Table":
-        return Table(
-            self.origin,
-            self.lines[rows],
-            {name: values[rows] for name, values in self.numbers.items()},
-            {name: replace(words, codes=words.codes[rows]) for name, words in self.words.items()},
-            self.doubts,
+        return replace(
+            self,
+            lines=self.lines[rows],
+            numbers={name: values[rows] for name, values in self.numbers.items()},
+            words={name: replace(own, codes=own.codes[rows]) for name, own in self.words.items()},
         )
 
 
-class _Vocabulary(dict[str, int]):
-    """Numbers the distinct values of a column as they come. The first spelling stands for all."""
+def read_columns(sheet: Sheet, numeric: Sequence[str], categorical: Sequence[str]) -> Table:
+    """Read the named columns, without any rows of totals. An optional one may be absent."""
+    names = [*numeric, *categorical]
+    absent = {n for n in matching(sheet.reading.optional, names) if sheet.find(n) is None}
+    positions = {name: sheet.require(name) for name in names if name not in absent}
+    scanned = {
+        positions[name]: scan(sheet, positions[name]) for name in numeric if name in positions
+    }
+    notes, doubts = [*sheet.notes, *settle(sheet, scanned)], list(sheet.doubts)
+    kept = data_rows(sheet, scanned)
+    rows, numbers, words = np.flatnonzero(kept), {}, {}
+    lines = sheet.lines[rows]
+    for at, column in scanned.items():
+        _refuse_other_cells(sheet, at, column, kept)
+        odd = {kind: flagged[rows] for kind, flagged in column.odd.items()}
+        doubts += _doubts(sheet, at, odd, lines)
+        if "limit" in odd:
+            notes.append(
+                f"In column {sheet.header[at]!r}, {odd['limit'].sum():,} of the values are written "
+                "with < or >. Each counts as its limit."
+            )
+    for name in numeric:
+        values = np.full(len(kept), np.nan) if name in absent else scanned[positions[name]].values
+        numbers[name] = values if len(rows) == len(kept) else values[rows]
+    for name in categorical:
+        words[name] = Words(np.full(len(rows), ABSENT), [])
+        if name not in absent:
+            words[name], odd = read_words(sheet, positions[name], rows)
+            doubts += _doubts(sheet, positions[name], odd, lines)
+    doubts += [
+        f"line {line} sums up the other rows, and is left out." for line in sheet.lines[~kept]
+    ]
+    told = tuple(dict.fromkeys(doubts))
+    return Table(sheet.origin, lines, numbers, words, told, tuple(notes), frozenset(absent))
 
-    def __init__(self) -> None:
-        self.spellings: list[str] = []
-        self._codes = dict.fromkeys(MISSING, ABSENT)
 
-    def __missing__(self, cell: str) -> int:
-        key = identity(cell)
-        if key not in self._codes:
-            self._codes[key] = len(self.spellings)
-            self.spellings.append(tidy(cell))
-        self[cell] = self._codes[key]
-        return self[cell]
+def read_words(sheet: Sheet, at: int, rows: Index) -> tuple[Words, dict[str, Flags]]:
+    """Number the values in some rows of a column as they come, and flag odd cells as `scan` does.
+
+    A value's first spelling stands for all.
+    """
+    encoded = sheet.text(at, rows if len(rows) < len(sheet.lines) else None).dictionary_encode()
+    cells, indices = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+    known = dict.fromkeys([*MISSING, *map(identity, sheet.reading.missing)], ABSENT)
+    spellings, codes, errors = list[str](), np.full(len(cells), ABSENT), []
+    for index, cell in enumerate(cells):
+        if (key := (spelling := tidy(cell)).casefold()) not in known:
+            if key[0] in "#e" and is_error(key):
+                errors.append(index)
+                continue
+            known[key] = len(spellings)
+            spellings.append(spelling)
+        codes[index] = known[key]
+    words, odd = Words(codes[indices], spellings), {"error": np.isin(indices, errors)}
+    marks = [mark for mark in LIKELY_MISSING if known.get(mark, ABSENT) >= 0]
+    others = [spelling for spelling in spellings if spelling.casefold() not in marks]
+    if len(marks) == 1 and len(others) > 1 and all(map(parse_number, others)):
+        odd["category"] = words.codes == known[marks[0]]
+    return words, odd
 
 
-def read_columns(
-    sheet: Sheet, numeric: Sequence[str], categorical: Sequence[str], decimal: str | None
-) -> Table:
-    """Read the named columns, a chunk of rows at a time."""
-    positions = {name: sheet.require(name) for name in (*numeric, *categorical)}
-    reader = NumberReader(sheet, decimal)
-    vocabularies = {name: _Vocabulary() for name in categorical}
-    numbers = {name: array("d") for name in numeric}
-    codes = {name: array("q") for name in categorical}
-    all_lines = array("q")
-    while chunk := list(itertools.islice(sheet.rows, CHUNK_ROWS)):
-        lines, rows = zip(*chunk, strict=True)
-        all_lines.extend(lines)
-        cells = list(zip(*rows, strict=True))
-        for name, values in numbers.items():
-            values.frombytes(reader.read(name, lines, cells[positions[name]]).tobytes())
-        for name, known in vocabularies.items():
-            codes[name].extend(map(known.__getitem__, cells[positions[name]]))
-    reader.settle()
-    return Table(
-        sheet.origin,
-        np.asarray(all_lines),
-        {name: np.asarray(values) for name, values in numbers.items()},
-        {
-            name: Words(np.asarray(codes[name]), known.spellings)
-            for name, known in vocabularies.items()
-        },
-    )
+def data_rows(sheet: Sheet, columns: Mapping[int, Numbers]) -> Flags:
+    """Flag all rows but those of totals at the top or the foot. Any other footer is refused."""
+    kept = np.ones(count := len(sheet.lines), bool)
+    if sheet.only_data or not count:
+        return kept
+    totals = summary_rows([column.values for column in columns.values()])
+    outermost = totals in ([0], list(range(count - len(totals), count)))
+    if totals and (sheet.reading.strict or not outermost):
+        raise DataError(
+            f"{sheet.origin}, line {sheet.lines[totals[0]]}: this row sums up other rows. Delete "
+            "it, and any others of its kind."
+        )
+    kept[totals] = False
+    _refuse_footer(sheet, int(np.flatnonzero(kept)[-1]))
+    return kept
+
+
+def _refuse_footer(sheet: Sheet, row: int) -> None:
+    if any(column.type != "string" for column in sheet.columns):
+        return  # a typed file has no room for notes
+    lead, *rest = (column[row].as_py() or "" for column in sheet.columns)
+    is_note = any(map(str.strip, sheet.header[2:])) and not "".join(rest).strip()
+    if (is_note and any(map(str.isalpha, lead))) or _TOTAL.fullmatch(identity(lead)):
+        raise DataError(f"{sheet.place(0, row)} looks like a footer. Delete that row.")
+
+
+def _refuse_other_cells(sheet: Sheet, at: int, column: Numbers, kept: Flags) -> None:
+    """Refuse a word among numbers, and numbers of which only some have a unit."""
+    if (words := column.odd.get("word", False) & kept).any():
+        raise DataError(
+            f"{sheet.place(at, int(words.argmax()))} is not a plain number. Correct it, add it to "
+            "data.missing if it marks a missing value, or list the column in data.categorical if "
+            "it holds words."
+        )
+    if column.units:
+        unit, rows = max(column.units.items(), key=lambda pair: pair[1].sum())
+        others = kept & ~rows & (np.abs(column.values) > 0)
+        if others.any() and (rows := rows & kept).any():
+            odd = others if others.sum() <= rows.sum() else rows
+            raise DataError(
+                f"{sheet.place(at, int(odd.argmax()))} is ambiguous, since only some numbers in "
+                f"this column have {unit!r}. Write them all alike."
+            )
+
+
+def _doubts(sheet: Sheet, at: int, odd: Mapping[str, Flags], lines: Index) -> Iterator[str]:
+    column = f"column {tidy(sheet.header[at])}"
+    if at in sheet.gaps:
+        yield f"{column}: {sheet.gaps[at]}. Such a cell counts as missing."
+    for kind, rows in odd.items():
+        if kind in ("word", "limit") or not rows.any():
+            continue
+        place = f"{column}, line {listing(lines[rows], 3)}"
+        if kind == "error":
+            yield f"{place}: a spreadsheet's error counts as missing."
+        elif kind == "category":
+            yield (
+                f"{place}: a mark among numbers counts as a category of its own. If it stands for "
+                "a missing value, add it to data.missing."
+            )
+        else:
+            yield f"{place}: {kind!r} counts as missing. If that is right, add it to data.missing."

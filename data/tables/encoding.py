@@ -11,16 +11,17 @@ from fedpareto.core.task import Feature, ObjectiveSpec
 from ..rows import Index
 from .columns import UNKNOWN, Table
 
+FAR = 10
+"""In standard deviations."""
 
-def encode_features(
-    table: Table, features: Sequence[Feature]
-) -> tuple[NDArray[np.float32], dict[str, Index]]:
-    """Return the inputs, and the rows of each column that have a category which is not known.
+
+def encode_features(table: Table, features: Sequence[Feature]) -> NDArray[np.float32]:
+    """Return the model's inputs.
 
     A missing number becomes the federation's mean. A missing or unknown category sets no input.
     """
     x = np.zeros((sum(feature.width for feature in features), len(table)), np.float32)
-    unknown, at = {}, 0
+    at = 0
     for feature in features:
         if feature.categories is None:
             values = np.nan_to_num(table.numbers[feature.name], nan=feature.fill)
@@ -32,10 +33,33 @@ def encode_features(
             codes = table.words[feature.name].recoded(feature.categories)
             rows = np.flatnonzero(codes >= 0)
             x[at + codes[rows], rows] = 1
-            if len(strange := np.flatnonzero(codes == UNKNOWN)):
-                unknown[feature.name] = strange
         at += feature.width
-    return np.ascontiguousarray(x.T), unknown
+    return np.ascontiguousarray(x.T)
+
+
+def unknown_categories(table: Table, features: Sequence[Feature]) -> dict[str, Index]:
+    """Return the rows of each column that have a category which is not known."""
+    found = {
+        feature.name: np.flatnonzero(
+            table.words[feature.name].recoded(feature.categories) == UNKNOWN
+        )
+        for feature in features
+        if feature.categories is not None
+    }
+    return {name: rows for name, rows in found.items() if len(rows)}
+
+
+def far_values(table: Table, features: Sequence[Feature]) -> dict[str, Index]:
+    """Return the rows of each column that have a number far from all that training saw."""
+    found = {}
+    for feature in features:
+        if feature.categories is None and feature.used:
+            values, scaled = table.numbers[feature.name], (feature.offset, feature.scale) != (0, 1)
+            spread = feature.scale if scaled else FAR * max(abs(feature.fill), 1)
+            far = (abs(values - feature.fill) > FAR * spread) & (values != 0) & (values != 1)
+            if far.any():  # a rare flag lies many spreads from its mean, and is no surprise
+                found[feature.name] = np.flatnonzero(far)
+    return found
 
 
 def encode_labels(table: Table, column: str, spec: ObjectiveSpec) -> NDArray[np.float64]:

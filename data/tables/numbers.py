@@ -1,95 +1,211 @@
-"""Numbers as people write them, with a decimal point or a decimal comma."""
+"""Numbers as each locale writes them."""
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
-from pydantic import TypeAdapter
 
 from fedpareto.core.errors import DataError
+from fedpareto.core.labels import identity
 
-from .sheets import Sheet
+from .cells import Flags, Index, Sheet, flags
+from .missing import LIKELY_MISSING, MISSING, is_error
 
-MISSING = frozenset(["", "?", "na", "n/a", "#n/a", "nan", "null"])
-LARGEST = 1e30
+LARGEST, GLANCE = 1e30, 200
+OTHER_MARK = {".": ",", ",": "."}
 
-_AS_NAN = {spelling: "nan" for word in MISSING for spelling in (word, word.upper())}
-_FLOATS = TypeAdapter(list[float])  # three times as fast as `float`
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
-
-
-def parse_number(cell: str) -> float | None:
-    """Return a cell's number, NaN if it is missing, or None if it holds something else."""
-    text = cell.strip().casefold()
-    if text in MISSING:
-        return math.nan
-    try:
-        value = float(text.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
-    except ValueError:
-        return None
-    return value if abs(value) <= LARGEST and "_" not in text else None
+_BLANKS = ["", ".", "?", "NA", "N/A", "#N/A", "NULL", "null"]
+_PLAIN = r"^[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?$"
+_TWO_WAYS = r"^[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}$"
+_ASCII = str.maketrans("−–’٫٬·\xa0\u202f\u2009≤≥，．％", "--'.'.   <>,.%")
+_DRESSED = re.compile(
+    r"(?P<limit>[<>]=?)? ?(?P<sign>[+-]?)(?P<before>[$€£¥₹]?) ?(?P<late>-?)"
+    r"(?P<digits>[\d.,][\d.,' ]*?)(?P<power>e[+-]?\d+)? ?(?P<after>[%$€£¥₹]?)"
+)
+_UNGROUPED = re.compile(r"\d+([.,]?)\d*|([.,])\d+")
+_GROUPED = re.compile(
+    r"(?!0)(\d{1,3}([.,' ])\d{3}(?:\2\d{3})*|\d{1,2}(?:,\d\d)+,\d{3})(?:([.,])(\d+))?"
+)
 
 
-class NumberReader:
-    """Reads one file's numbers, and gathers the evidence for its decimal mark.
+class Number(NamedTuple):
+    """One cell's number. `mark` is the decimal mark that it shows to be in use, if any.
 
-    `1,234` may be a decimal or a thousand. It is a decimal only if the same file has a number
-    such as `2,5` that can be nothing else, or if `decimal` says so.
+    With `two_ways`, as in `1,234`, the mark may as well set off a thousand, and `value` takes it
+    for a decimal mark. A `limit` was written as in `<0.01`.
     """
 
-    def __init__(self, sheet: Sheet, decimal: str | None) -> None:
-        self._origin = sheet.origin
-        self._assumed = decimal or (None if sheet.delimiter == ";" else ".")
-        self._first: dict[str, str] = {}
-        self._proven: set[str] = set()
+    value: float
+    mark: str = ""
+    two_ways: bool = False
+    unit: str = ""
+    limit: bool = False
 
-    def read(self, column: str, lines: Sequence[int], cells: Sequence[str]) -> NDArray[np.float64]:
-        text = "\0".join(cells)
-        for mark in ".,":
-            if mark not in self._proven and mark in text:
-                self._weigh(mark, column, lines, cells)
-        plain = text.replace(",", ".").split("\0") if "," in text else cells
-        try:
-            values = np.array(_FLOATS.validate_python(list(map(_AS_NAN.get, plain, plain))), float)
-            if "_" not in text and not (abs(values) > LARGEST).any():
-                return values
-        except ValueError:
-            pass
-        return np.array([self._one(column, *pair) for pair in zip(lines, cells, strict=True)])
 
-    def settle(self) -> None:
-        """Raise unless the whole file has one decimal mark, beyond doubt."""
-        if len(self._first) == 2:
-            doubtful = [mark for mark in self._first if mark not in self._proven]
-            raise DataError(
-                f"{self._first[(doubtful or list(self._first))[-1]]} is ambiguous, since this file "
-                "has numbers with a point and numbers with a comma. Use one decimal mark, and no "
-                "thousands separator."
-            )
-        for mark, place in self._first.items():
-            if mark not in self._proven and mark != self._assumed:
+def parse_number(cell: str) -> Number | None:
+    parts = _DRESSED.fullmatch(cell.strip().translate(_ASCII).lower()) if len(cell) < 400 else None
+    if parts is None or (parts["sign"] and parts["late"]) or (parts["before"] and parts["after"]):
+        return None
+    digits, two_ways = parts["digits"], False
+    if plain := _UNGROUPED.fullmatch(digits):
+        mark, digits = plain[1] or plain[2] or "", digits.replace(",", ".")
+        two_ways = not parts["power"] and re.match(_TWO_WAYS, digits) is not None
+    elif (grouped := _GROUPED.fullmatch(digits)) and grouped[3] != (between := grouped[2] or ","):
+        mark = grouped[3] or OTHER_MARK.get(between, "")
+        digits = f"{grouped[1].replace(between, '')}.{grouped[4] or ''}"
+    else:
+        return None
+    value = float(f"{parts['sign']}{parts['late']}{digits}{parts['power'] or ''}")
+    unit = parts["before"] or parts["after"]
+    return (
+        Number(value, mark, two_ways, unit, bool(parts["limit"])) if abs(value) <= LARGEST else None
+    )
+
+
+@dataclass
+class Numbers:
+    """One column's numbers, NaN where a cell has none, and what else its cells showed.
+
+    `proven` has the marks that can only be decimal marks. The other fields flag rows: `two_ways`
+    by the mark, `units` by the unit, and `odd` by "word", "limit", "error" or a likely blank.
+    """
+
+    values: NDArray[np.float64]
+    proven: set[str] = field(default_factory=set)
+    two_ways: dict[str, Flags] = field(default_factory=dict)
+    units: dict[str, Flags] = field(default_factory=dict)
+    odd: dict[str, Flags] = field(default_factory=dict)
+
+
+def scan(sheet: Sheet, at: int) -> Numbers:
+    """Read a column. Plain numbers are converted by pyarrow, and each other spelling once by us."""
+    text, own = sheet.text(at), sheet.reading.missing
+    blank = pc.is_in(text, pa.array([*_BLANKS, *own], text.type))
+    plain = ~flags(blank)
+    values = _converted(text, plain)
+    if values is None or (np.abs(values) > LARGEST).any():
+        text = pc.utf8_trim_whitespace(text)
+        filled, plain = plain, plain & flags(pc.match_substring_regex(text, _PLAIN))
+        values = _converted(text, plain)
+        assert values is not None
+        plain &= ~(huge := np.abs(values) > LARGEST)
+        values[huge] = np.nan
+        found = Numbers(values)
+        _read_others(found, text, np.flatnonzero(filled & ~plain), set(map(identity, own)))
+    else:
+        found = Numbers(values)
+    _weigh(found, text, plain & ~sheet.stored_numbers(at), thorough=sheet.reading.strict)
+    return found
+
+
+def _converted(text: Any, chosen: Flags) -> NDArray[np.float64] | None:
+    """Convert the chosen cells, with either decimal mark, or return None if one is not plain."""
+    _, offsets, letters = text.buffers()
+    pointed = pa.py_buffer(letters.to_pybytes().replace(b",", b"."))
+    valid = pa.py_buffer(np.packbits(chosen, bitorder="little"))
+    try:
+        numbers = pa.Array.from_buffers(text.type, len(text), [valid, offsets, pointed])
+        return np.array(numbers.cast(pa.float64()).to_numpy(zero_copy_only=False))
+    except pa.ArrowInvalid:
+        return None
+
+
+def _weigh(found: Numbers, text: Any, written: Flags, *, thorough: bool) -> None:
+    """Note what the plain cells say of the decimal mark. A glance at the first ones often does."""
+    letters = text.buffers()[2].to_pybytes()
+    marks = [mark for mark in ".," if mark.encode() in letters and written.any()]
+    for mark in marks:
+        hurried = len(marks) == 1 and not (thorough or found.proven - {mark})
+        for count in (GLANCE, len(text)) if hurried else (len(text),):
+            marked = flags(pc.match_substring(text[:count], mark)) & written[:count]
+            two_ways = flags(pc.match_substring_regex(text[:count], _TWO_WAYS)) & marked
+            if (marked & ~two_ways).any():
+                found.proven.add(mark)
+                if hurried:
+                    break
+        else:
+            if two_ways.any():
+                found.two_ways[mark] = two_ways | found.two_ways.get(mark, False)
+
+
+def _read_others(found: Numbers, text: Any, rows: Index, own_marks: Collection[str]) -> None:
+    encoded = text.take(rows).dictionary_encode()
+    codes, cells = encoded.indices.to_numpy(), encoded.dictionary.to_pylist()
+    values, kinds = np.full(len(cells), np.nan), dict[tuple[str, str], list[int]]()
+    for code, cell in enumerate(cells):
+        key = identity(cell) if own_marks else cell.casefold()
+        if key in MISSING or key in own_marks:
+            continue
+        if (number := parse_number(cell)) is None:
+            kind = key if key in LIKELY_MISSING else "error" if is_error(key) else "word"
+            kinds.setdefault(("odd", kind), []).append(code)
+            continue
+        values[code] = number.value
+        if number.two_ways:
+            kinds.setdefault(("two_ways", number.mark), []).append(code)
+        elif number.mark:
+            found.proven.add(number.mark)
+        if number.unit:
+            kinds.setdefault(("units", number.unit), []).append(code)
+        if number.limit:
+            kinds.setdefault(("odd", "limit"), []).append(code)
+    found.values[rows] = values[codes]
+    for (part, kind), members in kinds.items():
+        getattr(found, part)[kind] = marked = np.zeros(len(text), bool)
+        marked[rows[np.isin(codes, members)]] = True
+
+
+def settle(sheet: Sheet, columns: dict[int, Numbers]) -> Iterator[str]:
+    """Decide the cells that can be read two ways, and blank the codes of `data.missing`.
+
+    Yields a note for each column whose marks are taken to set off thousands.
+    """
+    proven = {mark for column in columns.values() for mark in column.proven}
+    codes = _codes(sheet.reading.missing)
+    for at, column in columns.items():
+        for mark, rows in column.two_ways.items():
+            decimal = _decimal_mark(sheet, at, column, mark, proven)
+            if decimal is None:
                 raise DataError(
-                    f"{place} is ambiguous: it may be a decimal or a thousand. Remove thousands "
-                    f'separators or, if it is a decimal, set data.decimal = "{mark}".'
+                    f"{sheet.place(at, int(rows.argmax()))} is ambiguous: it may be a decimal or a "
+                    f'thousand. Set data.decimal = "{mark}" if it is a decimal, or '
+                    f'"{OTHER_MARK[mark]}" if it is a thousand.'
                 )
+            if decimal != mark:
+                column.values[rows] = np.round(column.values[rows] * 1000)
+                yield f"In column {sheet.header[at]!r}, {mark!r} sets off thousands."
+        if codes:
+            column.values[np.isin(column.values, codes)] = math.nan
 
-    def _weigh(self, mark: str, column: str, lines: Sequence[int], cells: Sequence[str]) -> None:
-        for line, cell in zip(lines, cells, strict=True):
-            if mark in cell:
-                self._first.setdefault(mark, self._place(column, line, cell))
-                if not _GROUPED.fullmatch(cell.strip()):
-                    self._proven.add(mark)
-                    return
 
-    def _one(self, column: str, line: int, cell: str) -> float:
-        if (value := parse_number(cell)) is None:
-            raise DataError(
-                f"{self._place(column, line, cell)} is not a plain number. Correct it, leave it "
-                "blank if it is missing, or list the column in data.categorical if it holds words."
-            )
-        return value
+def _codes(marks: Sequence[str]) -> list[float]:
+    return [number.value for number in map(parse_number, marks) if number and not number.limit]
 
-    def _place(self, column: str, line: int, cell: str) -> str:
-        return f"{self._origin}, line {line}, column {column!r}: {cell!r:.60}"
+
+def _decimal_mark(
+    sheet: Sheet, at: int, column: Numbers, mark: str, in_file: set[str]
+) -> str | None:
+    """Return the decimal mark for a column's cells such as `1,234`, or None if it is in doubt."""
+    declared, other = sheet.reading.decimal, OTHER_MARK[mark]
+    usual = "." if mark == "." and sheet.delimiter != ";" else None
+    if sheet.reading.strict:
+        return declared or (None if other in in_file else usual)
+    shown = column.proven or in_file
+    if declared == mark or shown == {mark}:
+        return mark
+    if declared:
+        return declared
+    if shown:  # whoever sets off thousands does so in the whole column
+        ungrouped = pc.match_substring_regex(sheet.text(at), r"^[^0-9.,]*[1-9][0-9]{3}")
+        grouping = not (flags(ungrouped) & ~sheet.stored_numbers(at)).any()
+        return other if shown == {other} and grouping else None
+    rest = np.abs(column.values[~column.two_ways[mark]])
+    # Beside 950, the cell 1.200 is more likely a thousand than a decimal with its zeros kept.
+    ends_in_zero = np.round(column.values[column.two_ways[mark]] * 1000) % 10 == 0
+    return None if (rest >= 100).any() and ends_in_zero.any() else usual

@@ -6,22 +6,22 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from fedpareto.core.errors import DataError
 from fedpareto.core.labels import identity, rank
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.messages import Counts
 from fedpareto.core.ramps import histogram
+from fedpareto.core.settings.declared import columns_by_kind
 from fedpareto.core.settings.sections import Shared
 from fedpareto.core.task import MOST_CATEGORIES, ColumnSummary, Moments, Schema, is_shareable
 
 from ..rows import ClientData, Index, Rows, labelled_store
-from .columns import Table, read_columns
-from .encoding import encode_features, encode_labels
-from .sheets import Sheet
+from .cells import Reading, Sheet
+from .columns import FEW_CATEGORIES, Table, read_columns
+from .encoding import encode_features, encode_labels, unknown_categories
 from .splitting import split_table
-
-FEW_CATEGORIES = 20
 
 
 def label_columns(job: Shared) -> dict[str, str]:
@@ -29,33 +29,41 @@ def label_columns(job: Shared) -> dict[str, str]:
     return {name: table.column or name for name, table in job.objectives.items() if table.kind}
 
 
+def reading_of(job: Shared) -> Reading:
+    return Reading.of(job.data, strict=job.noisy)
+
+
 def read_table(sheet: Sheet, job: ClientJob) -> Table:
-    """Read the columns that the experiment uses. Only label columns may be absent."""
+    """Read the columns that the experiment uses. Labels and optional features may be absent."""
     data = job.data
-    categorical = set(map(identity, data.categorical))
-    numeric = [name for name in data.features if identity(name) not in categorical]
-    words = [name for name in data.features if identity(name) in categorical]
-    for name, column in label_columns(job).items():
-        if sheet.find(column) is not None:
-            (numeric if job.objectives[name].kind == "regression" else words).append(column)
+    labels = [column for column in label_columns(job).values() if sheet.find(column) is not None]
+    owners = {sheet.find(column): column for column in labels}
+    for name in data.features:
+        if (at := sheet.find(name)) is not None and owners.setdefault(at, name) != name:
+            raise DataError(
+                f"{sheet.origin} has one column for both {owners[at]!r} and {name!r}. Take one of "
+                "them out of data.features."
+            )
+    present = {*data.features, *labels}
+    numeric, words = ([name for name in names if name in present] for names in columns_by_kind(job))
     keys = [column for column in (data.group, data.split_by) if column]
-    table = read_columns(sheet, numeric, words + keys, data.decimal)
+    table = read_columns(sheet, numeric, words + keys)
     for column in keys:
         if len(blank := table.lines[table.words[column].codes < 0]):
             raise DataError(
                 f"{table.origin}, line {blank[0]}, column {column!r}: it needs a value."
             )
-    return replace(table, doubts=tuple(_near_misses(sheet, table, job)))
+    return replace(table, doubts=(*table.doubts, *_near_misses(sheet, table, job)))
 
 
 def _near_misses(sheet: Sheet, table: Table, job: ClientJob) -> Iterator[str]:
-    """A misspelt header would otherwise pass for a label that the site does not record."""
+    """A misspelt header would otherwise pass for a column that the site does not record."""
     used = set(map(identity, (*table.numbers, *table.words)))
     spare = {identity(cell): cell for cell in sheet.header if identity(cell) not in used}
-    for column in label_columns(job).values():
-        near = difflib.get_close_matches(identity(column), spare, n=1, cutoff=0.8)
-        if near and column not in table:
-            yield f"it has no column {column!r}; if {spare[near[0]]!r} is that label, rename it."
+    lacking = [(column, "label") for column in label_columns(job).values() if column not in table]
+    for column, role in lacking + [(column, "feature") for column in sorted(table.absent)]:
+        if near := difflib.get_close_matches(identity(column), spare, n=1, cutoff=0.8):
+            yield f"it has no column {column!r}; if {spare[near[0]]!r} is that {role}, rename it."
 
 
 class SiteTable:
@@ -106,15 +114,15 @@ class SiteTable:
             return distinct > MOST_CATEGORIES
         return distinct > min(MOST_CATEGORIES, max(FEW_CATEGORIES, math.sqrt(len(self.table))))
 
-    def encode(self, schema: Schema) -> ClientData:
-        assert schema.features is not None
-        x, unknown = encode_features(self.table, schema.features)
+    def encode(self, schema: Schema, *, on_demand: bool = False) -> ClientData:
+        table, features = self.table, schema.features
+        assert features is not None
         warnings = list(self.table.doubts)
         warnings += [
             f"column {column} looks like an identifier, so none of its values is shared."
             if self.is_identifier(column) and not self._data.declares(column)
             else f"column {column} has categories {self._unknown(column)}; they count as missing."
-            for column in unknown
+            for column in unknown_categories(table, features)
         ]
         warnings += self._beyond_ranges()
         labels = {}
@@ -127,7 +135,14 @@ class SiteTable:
             for side in (self.train, self.validation, self.test):
                 if not self._enough(side[~np.isnan(values[side])]):
                     values[side] = np.nan
+        x = np.empty((len(table), 0)) if on_demand else encode_features(table, features)
         store = replace(labelled_store(x, labels), people=self._people)
+        if on_demand:
+
+            def decode(rows: torch.Tensor) -> torch.Tensor:
+                return torch.from_numpy(encode_features(table.select(rows.numpy()), features))
+
+            store = replace(store, x=torch.arange(len(table)), decode=decode)
         train, validation, test = (Rows(store, s) for s in (self.train, self.validation, self.test))
         return ClientData(train, test, warnings, validation)
 

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from fedpareto.core.disagreement import rival_codes, rival_units
 from fedpareto.core.errors import UserError, listing
 from fedpareto.core.imports import resolve
-from fedpareto.core.labels import identity, rank
+from fedpareto.core.labels import identity, matching, rank
 from fedpareto.core.losses import as_objective
 from fedpareto.core.protocol.messages import Counts, Description
 from fedpareto.core.ramps import even_knots, knots_of
@@ -108,8 +109,10 @@ def _from_columns(
             if column in told.columns
         }
 
+    categorical = matching(experiment.data.categorical, experiment.data.features)
     features = [
-        _feature(experiment, name, summaries(name), warnings) for name in experiment.data.features
+        _feature(experiment, name, name in categorical, summaries(name), warnings)
+        for name in experiment.data.features
     ]
     objectives = [
         _objective(experiment, name, summaries(table.column or name), warnings)
@@ -123,7 +126,7 @@ def _from_columns(
 
 
 def _feature(
-    experiment: Experiment, name: str, summaries: Summaries, warnings: list[str]
+    experiment: Experiment, name: str, categorical: bool, summaries: Summaries, warnings: list[str]
 ) -> Feature:
     data = experiment.data
     if categories := data.categories_of(name):
@@ -137,9 +140,10 @@ def _feature(
             f"Feature {name} is not used: no client has values of it that cover {data.min_count} "
             "rows (data.min_count) and do not look like identifiers."
         )
-    if identity(name) in map(identity, data.categorical):
+    if categorical:
         warnings += _rival_codes(f"Feature {name}", summaries)
         return Feature(name=name, categories=_classes(summaries))
+    warnings += _rival_units(f"Feature {name}", summaries)
     mean, spread = _mean_and_spread(summaries)
     if not data.standardize:
         return Feature(name=name, used=used, fill=mean)
@@ -158,6 +162,7 @@ def _objective(
             f"{column!r}. Check its spelling in [objectives]."
         )
     if settings.kind == "regression":
+        warnings += _rival_units(f"Objective {name}", summaries)
         mean, spread = _mean_and_spread(summaries) if experiment.data.standardize else (0.0, 1.0)
         if ends := experiment.data.range_of(column):
             mean, spread = _middle_and_reach(*ends)
@@ -183,16 +188,11 @@ def _objective(
 
 
 def _rival_codes(column: str, summaries: Summaries) -> Iterator[str]:
-    """Two sites with no value in common, as with M and F against 1 and 2, may mean the same."""
-    coded = {client: told.categories for client, told in summaries.items() if told.categories[1:]}
-    codes = {frozenset(map(identity, values)): client for client, values in coded.items()}
-    largest = max(codes, key=len, default=frozenset())
-    if rivals := [client for values, client in codes.items() if values.isdisjoint(largest)]:
-        both = "; ".join(f"{c} has {listing(coded[c])}" for c in (codes[largest], rivals[0]))
-        yield (
-            f"{column} has no value in common between two sites ({both}), so each value counts as "
-            "its own. If they mean the same, spell them alike."
-        )
+    return rival_codes(column, {client: told.categories for client, told in summaries.items()})
+
+
+def _rival_units(column: str, summaries: Summaries) -> Iterator[str]:
+    return rival_units(column, {c: told.moments for c, told in summaries.items() if told.moments})
 
 
 def _classes(summaries: Summaries) -> list[str]:

@@ -74,7 +74,7 @@ def test_init_keeps_a_label_binary_that_sites_spell_differently(cli):
     coded = [[{"yes": "1", "no": "0"}.get(cell, cell) for cell in row] for row in patients()]
     files = write_rows("a.csv", patients()), write_rows("b.csv", [row[:-1] for row in coded])
     output = cli("init", "table", *files, "--label=sick")
-    assert "sick (binary)" in output and "not in every file: days" in output
+    assert "sick (binary)" in output and "Column days is missing at b" in output
 
 
 def test_check_shows_rows_gaps_and_labels_and_a_site_can_check_alone(cli):

@@ -11,19 +11,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedpareto.core.errors import DataError
-from fedpareto.data.tables import sheets
+from fedpareto.data.tables.cells import MAX_BYTES, Reading
 from fedpareto.data.tables.columns import read_columns
+from fedpareto.data.tables.delimited import DELIMITERS
 from fedpareto.data.tables.sheets import open_sheet
 
 CLEAN = "age,dose,ward\n63,2.5,süd\n41,?,north\n70,0.125,süd\n"
 SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
 
 
-def read(content, name="t.csv", decimal=None):
+def read(content, name="t.csv", **reading):
     if content is not None:
         Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    sheet = open_sheet(Path(name), ["age", "dose", "ward"])
-    table = read_columns(sheet, ["age", "dose"], ["ward"], decimal)
+    sheet = open_sheet(Path(name), ["age", "dose", "ward"], Reading(**reading))
+    table = read_columns(sheet, ["age", "dose"], ["ward"])
     ward = table.words["ward"]
     doses = [None if np.isnan(dose) else dose for dose in table.numbers["dose"]]
     return list(table.numbers["age"]), doses, [ward.spellings[code] for code in ward.codes]
@@ -81,13 +82,14 @@ def test_a_workbook_gives_the_clean_result_from_whichever_sheet_holds_it():
         (CLEAN.replace("41", "forty"), "line 3, column 'age': 'forty'"),
         (CLEAN.replace("41", "inf"), "line 3, column 'age'"),
         (CLEAN.replace("41", "4_1"), "line 3, column 'age'"),
-        (CLEAN.replace("41", '"1,234"'), "line 3, column 'age': '1,234' is ambiguous"),
+        ('age,dose,ward\n"1,234",1.5,a\n2500,1,b\n', "line 2, column 'age': '1,234' is ambiguous"),
+        ("age,dose,ward\n950,1,a\n1.200,1,b\n", "line 3, column 'age': '1.200' is ambiguous"),
         ("age;dose;ward\n1;1,234;a\n", "line 2, column 'dose': '1,234' is ambiguous"),
         ("age;dose;ward\n1.234;1;a\n", "line 2, column 'age': '1.234' is ambiguous"),
-        (SEMICOLONS.replace("41", "1.041"), "line 3, column 'age': '1.041' is ambiguous"),
+        (CLEAN.replace("41", "41%"), "line 3, column 'age': '41%' is ambiguous"),
         (CLEAN.replace("north", '"north'), "line 3: a quotation mark"),
         (CLEAN.replace("dose", "dosis"), "no column 'dose'. Did you mean 'dosis'?"),
-        ("age,dose,ward,Age\n1,2,a,3\n", "2 columns named 'age'"),
+        ("age,dose,ward,age\n1,2,a,3\n", "2 columns named 'age'"),
         ("age,dose,ward\n", "no rows"),
         ("", "no header"),
         (bytes(range(256)), "no text table"),
@@ -110,7 +112,7 @@ def test_the_decimal_setting_settles_what_the_file_leaves_open():
 
 def test_a_file_past_the_limit_is_refused_unread():
     with Path("t.csv").open("wb") as file:
-        file.truncate(sheets.MAX_BYTES + 1)
+        file.truncate(MAX_BYTES + 1)
     with pytest.raises(DataError, match="over the limit of 1 GiB"):
         read(None)
 
@@ -121,7 +123,7 @@ def test_a_file_past_the_limit_is_refused_unread():
         min_size=1,
         max_size=8,
     ),
-    delimiter=st.sampled_from(sheets.DELIMITERS),
+    delimiter=st.sampled_from(DELIMITERS),
     mark=st.sampled_from(".,"),
     ending=st.sampled_from(["\n", "\r\n"]),
 )

@@ -1,0 +1,84 @@
+"""What `fedpareto check` shows of the sites' tables."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..core.errors import UserError, listing, printable
+from ..core.protocol.job import ClientJob
+from ..core.settings import Experiment
+from ..data.sources import Access
+from ..data.sources.table import OwnTables
+from ..data.tables.missing import suspected_code
+from ..data.tables.site import SiteTable, label_columns
+from ..report.terminal import complain, say, show_table
+
+
+def check_apart(experiment: Experiment, path: Path) -> None:
+    """Check what can be checked where some sites' files are not at hand."""
+    for name, file in experiment.data.files.items():
+        check_site(experiment, experiment.locate(file), name)
+    away = [name for name in experiment.client_names or () if name not in experiment.data.files]
+    say(f"The settings are valid. The files of {printable(listing(away))} are not named here.")
+    say(f"Each site checks its own with: fedpareto check {path} --data FILE")
+
+
+def check_site(experiment: Experiment, file: Path, name: str) -> None:
+    """Check one site's file alone, and show exactly what it would tell the server."""
+    if experiment.data.source != "table":
+        raise UserError('--data checks a site\'s own table, so it needs data.source = "table".')
+    site = OwnTables(ClientJob.of(experiment), Access(file)).site(name)
+    show_tables(experiment, {name: site})
+    for text in site.table.doubts:
+        complain("warning", text)
+    summaries = site.summaries()
+    say("On joining, this site tells the server:")
+    show_table(
+        ["column", "summary of the training rows"],
+        (
+            [
+                column,
+                f"{m.count} values, mean {m.mean:.6g}, spread {m.spread:.6g}",
+            ]
+            if (m := summary.moments)
+            else [column, listing(summary.categories, 30) or "nothing"]
+            for column, summary in summaries.items()
+        ),
+        text_columns=2,
+    )
+    held = [
+        objective
+        for objective, column in label_columns(experiment).items()
+        if (summary := summaries.get(column)) and (summary.moments or summary.categories)
+    ]
+    say(f"{file} can be used. It has enough labels for: {listing(held, 50) or 'no objective'}.")
+
+
+def show_tables(experiment: Experiment, sites: Mapping[str, SiteTable]) -> None:
+    tables = [site.table for site in sites.values()]
+    rows: list[list[object]] = [
+        ["rows", *map(len, tables)],
+        ["test rows", *(len(site.test) for site in sites.values())],
+    ]
+    for feature in experiment.data.features:
+        missing = [
+            "no column" if feature in table.absent else int((~table.known(feature)).sum())
+            for table in tables
+        ]
+        if any(missing):
+            rows.append([f"missing {feature}", *missing])
+    for objective, column in label_columns(experiment).items():
+        counts = [table.known(column).sum() if column in table else "no column" for table in tables]
+        rows.append([f"labels for {objective}", *counts])
+    show_table(["", *sites], rows)
+    for line in dict.fromkeys(
+        f"{table.origin}: {note}" for table in tables for note in table.notes
+    ):
+        say(printable(line))
+    for name, table in zip(sites, tables, strict=True):
+        for column, values in table.numbers.items():
+            if (code := suspected_code(values)) is not None:
+                text = (
+                    f"{name}: column {column} has {code:.0f}, apart from all its other values. If "
+                    'that means "not measured", add it to data.missing.'
+                )
+                complain("warning", printable(text))

@@ -1,0 +1,168 @@
+"""A table as every kind of file gives it: a header above columns of cells."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from fedpareto.core.errors import DataError, suggest
+from fedpareto.core.labels import identity, tidy
+from fedpareto.core.settings.sections import Data
+
+MAX_BYTES = 2**30
+MOST_COLUMNS, LONGEST_CELL = 100_000, 1_000_000
+BATCH_CELLS = 200_000
+
+Index = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+Row = tuple[int, list[str]]
+"""A line's number in the file, and its cells."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The keys that say how to read a file.
+
+    If `strict`, no row may change how another is read, as differential privacy requires. What
+    would be inferred from other rows is then refused.
+    """
+
+    decimal: str | None = None
+    missing: Sequence[str] = ()
+    encoding: str | None = None
+    sheet: str | None = None
+    optional: Sequence[str] = ()
+    strict: bool = False
+
+    @classmethod
+    def of(cls, data: Data, *, strict: bool = False) -> Self:
+        return cls(data.decimal, data.missing, data.encoding, data.sheet, data.optional, strict)
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """A table with one Arrow column for each name in its header, and each row's line in the file.
+
+    `typed` flags the cells of a column that a workbook stores as numbers. `gaps` says why some
+    cells of a column only seem blank. `notes` and `doubts` are as in a `Table`. With
+    `only_data`, no row is taken for a total or a note.
+    """
+
+    origin: str
+    header: list[str]
+    lines: Index
+    columns: list[Any]
+    reading: Reading = field(default_factory=Reading)
+    delimiter: str = ","
+    typed: dict[int, Flags] = field(default_factory=dict)
+    gaps: dict[int, str] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    doubts: tuple[str, ...] = ()
+    only_data: bool = False
+
+    @classmethod
+    def of_rows(cls, origin: str, header: list[str], rows: Iterable[Row], reading: Reading) -> Self:
+        rows, lines, chunks = iter(rows), list[int](), [list[Any]() for _ in header]
+        while batch := list(itertools.islice(rows, max(BATCH_CELLS // len(header), 100))):
+            lines += [line for line, _ in batch]
+            columns = itertools.zip_longest(*(cells for _, cells in batch), fillvalue="")
+            padded = itertools.chain(columns, itertools.repeat([""] * len(batch)))
+            for parts, cells in zip(chunks, padded, strict=False):
+                parts.append(pa.array(cells, pa.string()))
+        whole = [pa.chunked_array(parts, pa.string()) for parts in chunks]
+        return cls(origin, header, np.array(lines, np.int64), whole, reading)
+
+    def find(self, name: str) -> int | None:
+        """Return a column's position. Letter case counts only where it tells two columns apart."""
+        found = self._positions.get(identity(name), [])
+        if len(found) > 1:
+            found = [at for at in found if tidy(self.header[at]) == tidy(name)] or found
+        if len(found) > 1:
+            raise DataError(f"{self.origin} has {len(found)} columns named {name!r}; keep one.")
+        return found[0] if found else None
+
+    def require(self, name: str) -> int:
+        if (position := self.find(name)) is None:
+            raise DataError(f"{self.origin} has no column {name!r}.{suggest(name, self.header)}")
+        return position
+
+    def text(self, at: int, rows: Index | None = None) -> Any:
+        """Return a column, or some rows of it, as one Arrow array of text without nulls."""
+        column = self.columns[at] if rows is None else self.columns[at].take(rows)
+        try:
+            text = column.cast(pa.large_string())
+        except pa.ArrowException as error:
+            raise DataError(
+                f"{self.origin}, column {self.header[at]!r}: it holds {column.type}, which is "
+                "neither numbers nor text."
+            ) from error
+        return (text.fill_null("") if text.null_count else text).combine_chunks()
+
+    def stored_numbers(self, at: int) -> Flags:
+        """Flag the cells that the file stores as numbers, whose point is always a decimal point."""
+        kind = self.columns[at].type
+        numeric = pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+        return self.typed.get(at, np.full(len(self.lines), numeric))
+
+    def rows(self) -> Iterator[list[str]]:
+        step = max(BATCH_CELLS // len(self.header), 100)
+        for start in range(0, len(self.lines), step):
+            part = replace(self, columns=[column.slice(start, step) for column in self.columns])
+            cells = (part.text(at).to_pylist() for at in range(len(self.header)))
+            yield from map(list, zip(*cells, strict=True))
+
+    def without_empty_rows(self) -> "Sheet":
+        empty = np.arange(len(self.lines))
+        for at in range(len(self.header)):
+            text = self.text(at, empty if at else None)
+            empty = empty[flags(pc.equal(pc.utf8_trim_whitespace(text), ""))]
+            if not len(empty):
+                return self
+        kept = np.ones(len(self.lines), bool)
+        kept[empty] = False
+        mask = pa.array(kept)
+        return replace(
+            self,
+            lines=self.lines[kept],
+            columns=[column.filter(mask) for column in self.columns],
+            typed={at: typed[kept] for at, typed in self.typed.items()},
+        )
+
+    def place(self, at: int, row: int) -> str:
+        """Name a cell and quote it, for a message that stays on this machine."""
+        cell = self.text(at, np.array([row]))[0].as_py()
+        return f"{self.origin}, line {self.lines[row]}, column {self.header[at]!r}: {cell!r:.60}"
+
+    @cached_property
+    def _positions(self) -> dict[str, list[int]]:
+        positions: dict[str, list[int]] = {}
+        for at, name in enumerate(self.header):
+            positions.setdefault(identity(name), []).append(at)
+        return positions
+
+
+def flags(mask: Any) -> Flags:
+    found: Flags = mask.fill_null(False).to_numpy(zero_copy_only=False)
+    return found
+
+
+def refuse_if_large(origin: object, size: int) -> None:
+    if size > MAX_BYTES:
+        raise DataError(
+            f"{origin} holds {size:,} bytes, over the limit of 1 GiB for a table. Leave out unused "
+            "columns, or load it through data.factory."
+        )
+
+
+def refuse_if_wide(origin: object, columns: int) -> None:
+    if columns > MOST_COLUMNS:
+        raise DataError(
+            f"{origin} has {columns:,} columns, over the limit of {MOST_COLUMNS:,}. Leave out "
+            "unused ones."
+        )

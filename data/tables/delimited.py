@@ -1,0 +1,196 @@
+"""CSV and its kin. pyarrow reads the rows; Python's reader takes those that it cannot."""
+
+import codecs
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from fedpareto.core.errors import DataError
+
+from .cells import LONGEST_CELL, Reading, Row, Sheet, refuse_if_large
+from .headers import HEADER_WITHIN, Header, Wanted, find_header, require_header
+
+DELIMITERS = ",;\t|"
+BLOCK_BYTES = 2**23
+_LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n|$)")
+_UNCLOSED = 'a quotation mark (") is not closed properly.'
+_TOO_LONG = f"a cell is longer than the limit of {LONGEST_CELL:,} characters."
+
+
+class _Broken(list[str]):
+    """Stands for the cells of a record that cannot be read. Above the header that is harmless."""
+
+    def __init__(self, fault: str) -> None:
+        self.fault = fault
+
+
+def _counts(cells: list[str]) -> bool:
+    return isinstance(cells, _Broken) or any(map(str.strip, cells))
+
+
+def read_delimited(path: Path, wanted: Wanted, reading: Reading) -> Sheet:
+    refuse_if_large(path, path.stat().st_size)
+    origin, (content, notes) = str(path), _as_utf_8(path, reading)
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
+    delimiter, top, header = _layout(origin, content, wanted)
+    require_header(origin, header, wanted)
+    below = [row for row in top[header.at + 1 :] if _counts(row[1])]
+    names = header.cells
+    if _has_row_names(content, names, below):
+        names = ["", *names]
+    sheet = _by_arrow(origin, content, delimiter, names, below[0]) if below else None
+    if sheet is None:
+        records = itertools.islice(_records(content, delimiter), header.at + 1, None)
+        sheet = Sheet.of_rows(origin, names, _even(origin, names, records), reading)
+    return replace(sheet, reading=reading, delimiter=delimiter, notes=notes)
+
+
+def _as_utf_8(path: Path, reading: Reading) -> tuple[bytes, tuple[str, ...]]:
+    content, encoding = path.read_bytes(), reading.encoding
+    if not (reading.strict and encoding) and b"\0" not in content and _is_utf_8(content):
+        return content.removeprefix(codecs.BOM_UTF8), ()
+    if encoding or reading.strict:
+        try:
+            text: str | None = content.decode(encoding or "utf-8")
+        except UnicodeError as error:
+            line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
+            raise DataError(
+                f"{path}, line {line}: this is not {encoding or 'UTF-8'}. Name the file's encoding "
+                "in data.encoding, or save it as UTF-8."
+            ) from error
+        note = f"It is read as {encoding}, as data.encoding says."
+    else:
+        from bs4.dammit import UnicodeDammit
+
+        found = UnicodeDammit(content, user_encodings=["utf-8", "cp1252"])
+        text = found.unicode_markup
+        note = f"It is read as {found.original_encoding}. If letters look wrong, set data.encoding."
+    if text is None or "\0" in text:
+        raise DataError(f"{path} is no text table. Save it as CSV in UTF-8, or as .xlsx.")
+    return text.removeprefix("\ufeff").encode(), (note,)
+
+
+def _is_utf_8(content: bytes) -> bool:
+    try:
+        return content.isascii() or bool(content.decode())
+    except UnicodeDecodeError:
+        return False
+
+
+def _layout(origin: str, content: bytes, wanted: Wanted) -> tuple[str, list[Row], Header]:
+    """Return the delimiter, the first rows and the header. Spaces are the last resort."""
+
+    def attempt(delimiter: str) -> tuple[str, list[Row], Header]:
+        top = list(itertools.islice(_records(content, delimiter), HEADER_WITHIN + 1))
+        return delimiter, top, find_header(origin, top[:HEADER_WITHIN], wanted)
+
+    best = max(map(attempt, DELIMITERS), key=lambda found: found[2].merit)
+    if len(best[2].cells) < 2 and not best[2].complete:
+        return max(best, attempt(" "), key=lambda found: found[2].merit)
+    return best
+
+
+def _has_row_names(content: bytes, header: list[str], below: list[Row]) -> bool:
+    """R's `write.table` quotes the header, and leaves the column of row numbers out of it."""
+    longer = all(len(cells) == len(header) + 1 and cells[0].isdigit() for _, cells in below)
+    return (
+        longer
+        and re.match(rb'"[^\r\n]*[\r\n]+"\d+"', content) is not None
+        and any(cells[-1] for _, cells in below)
+    )
+
+
+def _records(content: bytes, delimiter: str) -> Iterator[Row]:
+    lines = io.TextIOWrapper(io.BytesIO(content), encoding="utf-8", newline="")
+    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
+    while True:
+        line = reader.line_num + 1
+        try:
+            yield line, next(reader)
+        except csv.Error as error:
+            too_long = "field limit" in str(error) and reader.line_num == line
+            yield line, _Broken(_TOO_LONG if too_long else _UNCLOSED)
+        except StopIteration:
+            return
+
+
+def _even(origin: str, header: list[str], rows: Iterator[Row]) -> Iterator[Row]:
+    """Skip empty rows, and refuse broken and ragged ones."""
+    first: Row | None = None
+    for line, cells in rows:
+        if isinstance(cells, _Broken):
+            raise DataError(f"{origin}, line {line}: {cells.fault}")
+        if not any(map(str.strip, cells)):
+            continue
+        first = first or (line, cells)
+        # A separator at the end of every row is harmless; one more in a single row shifts cells.
+        short = any(map(str.strip, header[len(cells) :]))
+        if short or len(cells) != len(first[1]) or any(cells[len(header) :]):
+            odd = first if len(cells) == len(header) else (line, cells)
+            raise DataError(
+                f"{origin}, line {odd[0]}, column {min(len(odd[1]), len(header)) + 1}: the row has "
+                f"{len(odd[1])} cells and the header has {len(header)}. Mend the row, or delete "
+                "it if it is a note or a footer."
+            )
+        yield line, cells
+
+
+def _by_arrow(
+    origin: str, content: bytes, delimiter: str, header: list[str], first: Row
+) -> Sheet | None:
+    """Read the rows from `first` on, or return None where they are not all plain and even."""
+    line, width = first[0], len(first[1])
+    if delimiter == " " or not width or any(map(str.strip, header[width:])):
+        return None
+    start = next(itertools.islice(_LINE.finditer(content), line - 1, None)).start()
+    stop = len(content) - (len(end := content[-4096:]) - len(end.rstrip(b"\r\n")))
+    body, quoted = pa.py_buffer(content)[start:stop], content.find(b'"', start) >= 0
+    if quoted and not _is_well_quoted(body, delimiter):
+        return None
+    names = list(map(str, range(width)))
+    try:
+        columns = pyarrow.csv.read_csv(
+            pa.BufferReader(body),
+            pyarrow.csv.ReadOptions(column_names=names, block_size=BLOCK_BYTES),
+            pyarrow.csv.ParseOptions(
+                delimiter=delimiter, newlines_in_values=quoted, ignore_empty_lines=False
+            ),
+            pyarrow.csv.ConvertOptions(
+                check_utf8=False, column_types=dict.fromkeys(names, pa.string())
+            ),
+        ).columns
+    except pa.ArrowInvalid:
+        return None
+    longest = [pc.max(pc.binary_length(column)).as_py() for column in columns]
+    if max(longest) > LONGEST_CELL or any(longest[len(header) :]):
+        return None
+    spans = np.ones(count := len(columns[0]), np.int64)
+    if quoted and _line_breaks(content, start, stop) >= count:
+        for column in columns:
+            spans += pc.count_substring_regex(column, r"\r\n|\r|\n").to_numpy()
+    columns += [pa.chunked_array([pa.repeat("", count)])] * (len(header) - width)
+    sheet = Sheet(origin, header, line + spans.cumsum() - spans, columns[: len(header)])
+    return sheet.without_empty_rows()
+
+
+def _line_breaks(content: bytes, start: int, stop: int) -> int:
+    feeds, returns = content.count(b"\n", start, stop), content.count(b"\r", start, stop)
+    return feeds + returns - (returns and content.count(b"\r\n", start, stop))
+
+
+def _is_well_quoted(body: pa.Buffer, delimiter: str) -> bool:
+    """pyarrow lets a stray quotation mark swallow the rows after it, without a word."""
+    ends = rf"{delimiter}\r\n"
+    cell = rf'(?:"(?:[^"]|"")*"| *(?:[^" {ends}][^{ends}]*)?)'
+    offsets = pa.py_buffer(np.array([0, body.size], np.int64))
+    whole = pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, body])
+    return bool(pc.match_substring_regex(whole, rf"^{cell}(?:[{ends}]{cell})*$")[0].as_py())
