@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 from .core.imports import on_first_use
 
 if TYPE_CHECKING:
-    from .core.objective import Objective
+    from .core.objective import Metric, Objective
     from .core.settings import Experiment
     from .loading import load
     from .running import run
 
-__all__ = ["Experiment", "Objective", "load", "run"]
+__all__ = ["Experiment", "Metric", "Objective", "load", "run"]
 
 # Flower and Ray read these when they are imported, and every process that we start inherits them.
 os.environ.update(
@@ -23,6 +23,7 @@ __getattr__ = on_first_use(
     __name__,
     {
         "Experiment": ".core.settings",
+        "Metric": ".core.objective",
         "Objective": ".core.objective",
         "load": ".loading",
         "run": ".running",

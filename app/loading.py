@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from .core.settings import Experiment
 from .core.settings.export import changed
 from .core.storage import read_json, read_tensors
 from .core.task import Task
+from .inputs import predict_own
 from .server.folder import CLIENTS, EXPERIMENT, MODEL, SUMMARY, TASK, RunFolder
 from .tables.prediction import Predictor
 
@@ -108,11 +109,19 @@ class Run:
         """Predict every objective, and return the columns that `fedpareto predict` adds.
 
         Args:
-            rows: For a run on tables, a file or a pandas DataFrame. Otherwise a tensor of inputs.
+            rows: For a run on tables, a file or a pandas DataFrame. Otherwise a tensor of inputs,
+                or for your own model and data also a nest of tensors, or a dataset.
             client: Whose personal model to use. By default a run folder uses the global model,
                 and a state folder its personal model if it has one.
         """
-        return self._predictor(client or self._default_client()).predict(rows)
+        predictor = self._predictor(client or self._default_client())
+        data, local = self.experiment.data, self.experiment.local
+        own = data.source == "python" and self.experiment.model.factory is not None
+        if not own or isinstance(rows, str | os.PathLike):
+            return predictor.predict(rows)
+        collate = partial(resolve, "data.collate", data.collate, Path(self.experiment.base_dir))
+        size = local.eval_batch_size or local.batch_size
+        return predict_own(predictor, rows, size, collate if data.collate else None)
 
     def _default_client(self) -> str | None:
         return self._owner if self._job.personal else None
@@ -127,9 +136,7 @@ class Run:
         if client is not None:
             thresholds |= {name: p for name, p in found.get("personal", {}).items() if name in held}
         fallback = self.model if client is not None and self._job.global_model else None
-        return Predictor(
-            model, self._task, self.experiment.data.decimal, thresholds, held, fallback
-        )
+        return Predictor(model, self._task, self.experiment.data, thresholds, held, fallback)
 
     def _global_state(self) -> ModelState:
         try:
@@ -144,8 +151,9 @@ class Run:
         model = build_model(
             self.experiment, self._task, resolve("model.factory", reference, folder)
         )
+        self._task.layout.require_local(model)
         try:
-            model.load_state_dict(self._task.layout.state_dict(state))
+            self._task.layout.load(model, state)
         except RuntimeError as error:
             raise UserError(f"model.factory no longer builds this run's model: {error}") from error
         return model.cpu().eval()

@@ -47,15 +47,25 @@ class Client:
         self.state = state
         self.attack = site.attack if join.corrupt else None
         self._initial = ModelState(join.parameters, join.buffers, join.frozen)
-        self.splits = hold(name, site, join, bool(self.attack and self.attack.corrupts_labels))
+        corrupts = bool(self.attack and self.attack.corrupts_labels)
+        self.splits = hold(name, site, join, corrupts)
         self.trainer = site.trainer(join.task, self._initial)
+        unlabelled = [
+            objective
+            for objective, rows in self.splits.by_objective.items()
+            if not self.trainer.has_labels(objective, self._initial, rows)
+        ]
+        if unlabelled and not site.job.noisy:
+            self.splits = hold(name, site, join, corrupts, unlabelled)
         self._untold = watch_data(site.job, join, self.splits.train.store, state)
         """Warnings that the next reply carries."""
         self.closer = Closer(self.trainer.runtime, self.splits)
-        self._reach = {
-            objective: self.trainer.traits(objective, self._initial, rows).reach
+        traits = {
+            objective: self.trainer.traits(objective, self._initial, rows)
             for objective, rows in self.splits.by_objective.items()
         }
+        self._reach = {objective: found.reach for objective, found in traits.items()}
+        self._remarks = list(dict.fromkeys(text for t in traits.values() for text in t.warnings))
 
     def joined(self) -> messages.Joined:
         splits = self.splits
@@ -66,7 +76,7 @@ class Client:
             rows=len(splits.train),
             labelled={name: len(rows) for name, rows in splits.by_objective.items()},
             reach=self._reach,
-            warnings=(self._told() + splits.warnings)[:100],
+            warnings=(self._told() + splits.warnings + self._remarks)[:100],
         )
 
     def plan(self, request: Train) -> Plan:
@@ -79,7 +89,14 @@ class Client:
         def lane(objectives: tuple[str, ...], rows: Rows, sum_gradients: bool) -> Lane:
             if rows not in drawn:  # objectives with the same rows share their batches
                 drawn[rows] = draw_batches(len(rows), request.steps, size, rng)
-            recipe = Recipe(objectives, request.steps, request.lr, sum_gradients, size is None)
+            recipe = Recipe(
+                objectives,
+                request.steps,
+                request.lr,
+                sum_gradients,
+                size is None,
+                raw=sum_gradients and request.returns == "sketches",
+            )
             start = (request.parameters, request.buffers)
             return Lane(recipe, *start, rows, drawn[rows], (*seed, *objectives), client=self.name)
 
@@ -107,6 +124,9 @@ class Client:
         losses = dict(zip(self.splits.objectives, first, strict=True))
         if request.exact_losses:
             losses = self.probe(request).losses
+        elif any(map(math.isnan, first)) and self.trainer.runtime.has_users_code:
+            exact = self.probe(request).losses  # the first batch may have had no label
+            losses = {s: exact[s] if math.isnan(loss) else loss for s, loss in losses.items()}
         updates, buffers = torch.zeros(0), request.buffers
         if shared:
             if request.returns in ("difference", "mixture"):
@@ -136,7 +156,8 @@ class Client:
 
     def probe(self, request: AboutModel) -> messages.Losses:
         scores = self._score(request, self.splits.train, losses_only=True)
-        return messages.Losses(losses=losses_of(scores))
+        unknown = dict.fromkeys(self.splits.objectives, math.nan)
+        return messages.Losses(losses=unknown | losses_of(scores))
 
     def evaluate(
         self, request: messages.Evaluate | messages.Finish, also: Sequence[str] = ()

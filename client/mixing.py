@@ -29,7 +29,7 @@ def mixture_of(request: Train, splits: ClientSplits, reach: Reach) -> Mixture:
     for at, is_head in enumerate(request.task_specific):
         names = [name for name in splits.objectives if at in reach[name]]
         if is_head and names:
-            slots.append((own[names[0]] / weights[names[0]], own[names[0]], 1.0))
+            slots.append((1 / weights[names[0]], 1.0, own[names[0]]))
         else:
             slots.append(
                 (1.0, sum(map(weights.__getitem__, names)), request.mix.shared_lr / request.lr)

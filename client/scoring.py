@@ -8,13 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedpareto.core.errors import DataError, blamed_on
+from fedpareto.core.errors import DataError, UserError, blamed_on
 from fedpareto.core.losses import prediction_of
+from fedpareto.core.objective import Metric
 from fedpareto.core.scores import Score, pool, score_of
 from fedpareto.core.seeds import torch_seeded
 from fedpareto.data.rows import Rows
 
 from .training.runtime import ModelRuntime
+from .training.unlabelled import has_no_label
 
 
 @torch.no_grad()
@@ -29,19 +31,16 @@ def score(
 ) -> dict[str, Score]:
     """Score each objective on the rows that have its label; one with no such rows is left out."""
     pieces: dict[str, list[Score]] = {}
+    own = {
+        name: _OwnScores(name, runtime, losses_only=losses_only)
+        for name in objectives
+        if name in runtime.custom
+    }
     with torch_seeded("score"):
         for size, batch, output in _forward(runtime, parameters, buffers, rows, objectives):
             for name in objectives:
-                found: Score | None
-                if objective := runtime.custom.get(name):
-                    measures = {
-                        "loss": objective.loss,
-                        **({} if losses_only else objective.metrics),
-                    }
-                    with blamed_on(f"Scoring {name}", DataError):
-                        means = {key: float(f(output, batch)) for key, f in measures.items()}
-                    defined = {k: v for k, v in means.items() if k == "loss" or math.isfinite(v)}
-                    found = Score(rows=size, means=defined)
+                if name in own:
+                    found = own[name].add(size, output, batch)
                 else:
                     outputs, labels = prediction_of(output, name).cpu(), batch[1][name].cpu()
                     found = score_of(
@@ -49,7 +48,60 @@ def score(
                     )
                 if found:
                     pieces.setdefault(name, []).append(found)
-    return {name: pool(parts) if parts[1:] else parts[0] for name, parts in pieces.items()}
+            del output  # or two pieces' outputs would be held at once
+        scores = {name: pool(parts) if parts[1:] else parts[0] for name, parts in pieces.items()}
+        for name in own.keys() & scores.keys():
+            scores[name].means.update(own[name].over_the_split())
+    return {name: scores[name] for name in objectives if name in scores}
+
+
+class _OwnScores:
+    """Scores one of the user's objectives piece by piece, and gathers what its `Metric`s need."""
+
+    def __init__(self, name: str, runtime: ModelRuntime, *, losses_only: bool) -> None:
+        self._name = name
+        self._runtime = runtime
+        self._objective = runtime.custom[name]
+        metrics = {} if losses_only else self._objective.metrics
+        self._means = {key: f for key, f in metrics.items() if not isinstance(f, Metric)}
+        self._wholes = {key: f for key, f in metrics.items() if isinstance(f, Metric)}
+        self._collected: dict[str, list[list[Tensor]]] = {key: [] for key in self._wholes}
+
+    def add(self, size: int, output: Any, batch: Any) -> Score | None:
+        """Return a piece's means, unless it has no label."""
+        objective = self._objective
+        with blamed_on(f"Scoring {self._name}", DataError):
+            loss = float(objective.loss(output, batch))
+            if self._runtime.is_users(self._name) and has_no_label(objective, loss, output, batch):
+                return None
+            if objective.penalty:
+                loss += float(objective.penalty(self._runtime.replica.module))
+            means = {key: float(f(output, batch)) for key, f in self._means.items()}
+            for key, metric in self._wholes.items():
+                found = metric.collect(output, batch)
+                parts = found if isinstance(found, tuple | list) else [found]
+                self._collected[key].append(
+                    [torch.as_tensor(t).to("cpu", copy=True) for t in parts]
+                )
+        return Score(rows=size, means={"loss": loss, **_defined(means)})
+
+    def over_the_split(self) -> dict[str, float]:
+        values = {}
+        for key, metric in self._wholes.items():
+            columns = list(zip(*self._collected[key], strict=True))
+            for parts in columns:
+                if not parts[0].dim() or len({part.shape[1:] for part in parts}) > 1:
+                    raise UserError(
+                        f"The metric {key} of {self._name} must collect tensors that can be joined "
+                        "along their first axis. Flatten or pad those of ragged rows."
+                    )
+            with blamed_on(f"The metric {key} of {self._name}", DataError):
+                values[key] = float(metric.compute(*map(torch.cat, columns)))
+        return _defined(values)
+
+
+def _defined(metrics: Mapping[str, float]) -> dict[str, float]:
+    return {name: value for name, value in metrics.items() if math.isfinite(value)}
 
 
 @torch.no_grad()
@@ -76,9 +128,12 @@ def _forward(
     objectives: Sequence[str],
 ) -> Iterator[tuple[int, Any, Any]]:
     """Yield each piece's size, its batch and the model's output."""
-    if count := -(-len(rows) // runtime.piece_rows):
+    if count := -(-len(rows) // runtime.scoring_rows(rows.store)):
         module = runtime.load(parameters, buffers, training=False).module
         for index in np.array_split(rows.index, count):
             store, at = runtime.resident(rows.store, torch.from_numpy(index))
-            batch = runtime.to_device(store.take(at))
-            yield len(index), batch, module(*runtime.arguments(batch, objectives))
+            with blamed_on(f"Scoring a batch of {len(index)} (local.eval_batch_size)", DataError):
+                batch = runtime.to_device(store.take(at))
+                args, kwargs = runtime.call(batch, objectives)
+                outputs = [module(*args, **kwargs)]
+            yield len(index), batch, outputs.pop()

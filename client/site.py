@@ -9,7 +9,7 @@ from typing import Any
 
 from fedpareto.core.errors import DataError, UserError
 from fedpareto.core.imports import LIVE_OBJECT, resolve
-from fedpareto.core.layout import Layout, ModelState
+from fedpareto.core.layout import ModelState
 from fedpareto.core.losses import SYNTHETIC, as_objective
 from fedpareto.core.models import build_model
 from fedpareto.core.protocol.job import ClientJob
@@ -76,7 +76,8 @@ class Site:
 
     @cached_property
     def source(self) -> Source:
-        return open_source(self.job, self._access)
+        data = self.job.data.model_copy(update={"collate": self._code.get("data.collate")})
+        return open_source(self.job.model_copy(update={"data": data}), self._access)
 
     @cached_property
     def attack(self) -> Attack | None:
@@ -92,17 +93,19 @@ class Site:
         if self._trainer is None or self._trainer.runtime.task != task:
             with _kept_here():
                 model = build_model(self.job, task, self._code.get("model.factory"))
-            if Layout.of(model).model_dump() != task.layout.model_dump():
+            if not task.layout.fits(model):
                 raise UserError(
                     "This client builds a model with other parameters than the server's. Give "
                     "both the same code for model.factory."
                 )
-            model.load_state_dict(task.layout.state_dict(initial))
+            task.layout.require_local(model)
+            task.layout.load(model, initial)
             custom = {s.name: SYNTHETIC[s.kind] for s in task.objectives if s.kind in SYNTHETIC}
             for name in self.job.objectives:
                 if (key := f"objectives.{name}") in self._code:
                     custom[name] = as_objective(key, self._code[key])
-            self._trainer = Trainer(ModelRuntime(self.job, task, model, custom))
+            optimizer = self._code.get("local.optimizer")
+            self._trainer = Trainer(ModelRuntime(self.job, task, model, custom, optimizer))
         return self._trainer
 
     def sketcher(self, request: Train) -> Sketcher:

@@ -1,5 +1,6 @@
 """Which objectives a client holds, and which of its rows serve what."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -35,12 +36,18 @@ class ClientSplits:
         return {"train": self.train, "validation": self.validation, "test": self.test}
 
 
-def hold(name: str, site: Site, join: Join, corrupt_data: bool) -> ClientSplits:
-    """A client holds each assigned objective for which it has enough labels."""
+def hold(
+    name: str, site: Site, join: Join, corrupt_data: bool, unlabelled: Collection[str] = ()
+) -> ClientSplits:
+    """A client holds each assigned objective for which it has enough labels.
+
+    Only its own loss can tell that an own objective is `unlabelled`.
+    """
     job, source, task = site.job, site.source, join.task
     known = source.describe(name).known if task.features is None else None
+    any_shape = job.data.source == "python" and job.model.factory is not None
     if known and (
-        known.input_shape != task.input_shape
+        (known.input_shape != task.input_shape and not any_shape)
         or any(task.specs.get(spec.name) != spec for spec in known.objectives)
     ):
         raise DataError(
@@ -52,7 +59,8 @@ def hold(name: str, site: Site, join: Join, corrupt_data: bool) -> ClientSplits:
         data = _with_validation(data, job, name)
     assert data.validation is not None
     least = job.data.min_count
-    held = tuple(s for s in join.assigned if len(data.train.labelled([s])) >= least)
+    assigned = [s for s in join.assigned if s not in unlabelled]
+    held = tuple(s for s in assigned if len(data.train.labelled([s])) >= least)
     train = data.train.labelled(held) if held else data.train.subset(data.train.index[:0])
     held_back, lambdas = train.subset(train.index[:0]), job.ditto_lambdas
     if len(lambdas) > 1:
@@ -63,8 +71,13 @@ def hold(name: str, site: Site, join: Join, corrupt_data: bool) -> ClientSplits:
         else:
             lambdas = (min(lambdas, key=lambda pull: abs(pull - DEFAULT_LAMBDA)),)
     by_objective = {objective: train.labelled([objective]) for objective in held}
+    warnings = data.warnings + [
+        f"its loss of {objective} is NaN or a constant 0 on every batch, as when no row has that "
+        "label, so it does not hold that objective."
+        for objective in unlabelled
+    ]
     return ClientSplits(
-        held, by_objective, train, held_back, data.validation, data.test, lambdas, data.warnings
+        held, by_objective, train, held_back, data.validation, data.test, lambdas, warnings
     )
 
 

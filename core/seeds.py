@@ -1,6 +1,7 @@
 """Randomness as a pure function of the run's seed and a purpose."""
 
 import hashlib
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -21,10 +22,17 @@ def generator(*keys: int | str) -> np.random.Generator:
 
 @contextmanager
 def torch_seeded(*keys: int | str) -> Iterator[None]:
-    """Seed torch's global generators for a block, and leave the caller's as they were."""
+    """Seed the global generators of torch, numpy and Python for a block, and then restore them."""
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    seed, numpys, pythons = derive(*keys), np.random.get_state(legacy=False), random.getstate()
     with torch.random.fork_rng(devices):
-        torch.default_generator.manual_seed(derive(*keys))
+        torch.default_generator.manual_seed(seed)
         if devices:
-            torch.cuda.manual_seed_all(derive(*keys))
-        yield
+            torch.cuda.manual_seed_all(seed)
+        np.random.seed(seed % 2**32)
+        random.seed(seed)
+        try:
+            yield
+        finally:
+            np.random.set_state(numpys)
+            random.setstate(pythons)

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import TensorDataset, default_collate
+from torch.utils.data import Subset, TensorDataset, default_collate
+
+from fedpareto.core.errors import DataError, UserError
 
 Index = NDArray[np.int64]
 
@@ -32,6 +34,11 @@ class Labelled:
     def stackable(self) -> bool:
         return self.decode is None
 
+    @property
+    def form(self) -> object:
+        """What the stores of one stack must have in common. A run's sources see to it here."""
+        return None
+
     def take(self, index: Tensor) -> Any:
         x, y = self.x.index_select(0, index), self.y.index_select(0, index)
         labels = dict(zip(self.names, y.unbind(1), strict=True))
@@ -44,35 +51,55 @@ class FromDataset:
 
     dataset: Any
     partners: Tensor | None = None
+    collate: Callable[[list[Any]], Any] | None = None
 
     @property
     def stackable(self) -> bool:
         """Only a plain TensorDataset is sure to draw no random numbers."""
-        return type(self.dataset) is TensorDataset
+        return type(self.dataset) is TensorDataset and self.collate is None
+
+    @cached_property
+    def form(self) -> object:
+        """What the stores of one stack must have in common."""
+        return tuple((tensor.shape[1:], tensor.dtype) for tensor in self.dataset.tensors)
 
     def take(self, index: Tensor) -> Any:
         batch = self._collate(index)
         if self.partners is None:
             return batch
         others = self._collate(self.partners[index])
-        if isinstance(batch, Mapping):
+        if isinstance(batch, tuple | list):
+            return [batch[0], *others[1:]]
+        if isinstance(batch, Mapping) and "x" in batch:
             return {**others, "x": batch["x"]}
-        return [batch[0], *others[1:]]
+        if not isinstance(batch, Mapping) or "labels" not in batch:
+            raise UserError(
+                'The attack cannot tell the labels of these items. Put them under "labels", or '
+                'the input under "x", or make each item (input, labels).'
+            )
+        return {**batch, "labels": others["labels"]}
 
     def _collate(self, index: Tensor) -> Any:
         if self.stackable:
             return list(self.dataset[index])
-        return default_collate([self.dataset[row] for row in index.tolist()])
+        rows, fetch = index.tolist(), getattr(self.dataset, "__getitems__", None)
+        # A subclass of Subset inherits a __getitems__ that would skip its own __getitem__.
+        if fetch is None or isinstance(self.dataset, Subset):
+            items = [self.dataset[row] for row in rows]
+        else:
+            items = fetch(rows)
+        if self.collate:
+            return self.collate(items)
+        try:
+            return default_collate(items)
+        except (RuntimeError, TypeError, KeyError) as error:
+            raise DataError(
+                f"The dataset's items cannot be stacked into a batch ({error}). Set data.collate "
+                "to a function that pads or joins them, as a DataLoader's collate_fn does."
+            ) from error
 
 
 Store = Labelled | FromDataset
-
-
-def inputs_of(batch: Any) -> Any:
-    """Return the part of a batch that goes into the model."""
-    if isinstance(batch, Mapping):
-        return batch["x"]
-    return batch if isinstance(batch, Tensor) else batch[0]
 
 
 @dataclass(frozen=True, eq=False)

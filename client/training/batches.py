@@ -45,8 +45,9 @@ class BatchLoader:
         self._runtime = runtime
         self.recipe = recipe = lanes[0].recipe
         steps = max(len(lane.batches) for lane in lanes)
-        self._width = width = max(lane.batches.shape[1] for lane in lanes)
-        self._pieces = -(-width // runtime.piece_rows) if recipe.full_batch else 1
+        self.width = width = max(lane.batches.shape[1] for lane in lanes)
+        most = runtime.gradient_rows(lanes[0].rows.store) if recipe.full_batch else width
+        self.piece_count = -(-width // most)
 
         index = np.empty((steps, len(lanes), width), np.int64)
         padded = any(lane.batches.shape[1] < width for lane in lanes)
@@ -94,7 +95,7 @@ class BatchLoader:
 
     def pieces(self, step: int) -> Iterator[Piece]:
         step %= self._shape[0]
-        edges = [self._width * at // self._pieces for at in range(self._pieces + 1)]
+        edges = [self.width * at // self.piece_count for at in range(self.piece_count + 1)]
         for start, stop in itertools.pairwise(edges):
             parts = [(store, index[step, :, start:stop].flatten()) for store, index in self._runs]
             if self._labels:
@@ -111,7 +112,7 @@ class BatchLoader:
             yield Piece(
                 self._runtime.to_device(batch),
                 shape,
-                1 / self._width,
+                1 / self.width,
                 weights,
                 self._mask(start, stop),
             )

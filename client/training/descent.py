@@ -4,38 +4,39 @@ This is the only definition of a training step. Its tensors are one lane's, or h
 axis of lanes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from .lanes import Recipe
-
-Gradients = Sequence[Tensor | None]
-"""One per parameter; None for a parameter that the loss does not reach."""
+from .optimizers import Anchors, GradientSource, Stepping, optimise
 
 
 def descend(
     parameters: Sequence[Tensor],
-    gradients_at: Callable[[int], Gradients],
+    gradients_at: GradientSource,
     recipe: Recipe,
-    weight_decay: float,
+    stepping: Stepping,
     totals: Sequence[Tensor] | None,
-    anchors: Sequence[tuple[Tensor, Tensor]] | None,
+    anchors: Anchors | None,
 ) -> None:
     """Take K steps in place: v ← v − η_L (∇F(v) + lambda (v − w)).
 
     `totals` gains Δ, the sum of the gradients. `anchors` pairs each parameter's w with lambda.
     """
+    if not (stepping.is_plain or recipe.measures):
+        optimise(parameters, gradients_at, recipe, stepping, totals, anchors)
+        return
     mixture = recipe.mixture
     for step in range(recipe.steps):
         gradients = gradients_at(step)
         with torch.no_grad():
             for at, (v, gradient) in enumerate(zip(parameters, gradients, strict=True)):
                 lr = recipe.lr * (mixture.rates[at] if mixture else 1)
-                decay = weight_decay * (mixture.decays[at] if mixture else 1)
+                decay = stepping.weight_decay * (mixture.decays[at] if mixture else 1)
                 if gradient is not None and decay:
-                    gradient = gradient.add(v, alpha=decay)
+                    gradient = gradient.to_dense().add(v, alpha=decay)
                 if anchors is not None:
                     w, pull = anchors[at]
                     v.lerp_(w, recipe.lr * pull)

@@ -24,7 +24,10 @@ class Mixture(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    """What lanes must have in common to run as one stack."""
+    """What lanes must have in common to run as one stack.
+
+    A `raw` lane returns the gradient itself, whatever the optimiser.
+    """
 
     objectives: tuple[str, ...]
     steps: int
@@ -32,6 +35,11 @@ class Recipe(NamedTuple):
     sum_gradients: bool
     full_batch: bool
     mixture: Mixture | None = None
+    raw: bool = False
+
+    @property
+    def measures(self) -> bool:
+        return self.raw or not self.lr
 
 
 @dataclass(slots=True)

@@ -1,61 +1,130 @@
-"""A trial step that finds out what the user's model and losses do, before any real training."""
+"""Finding out how the user's model and losses may be run, before any real training."""
 
+import random
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
-from fedpareto.core.errors import DataError, UserError, blamed_on
-from fedpareto.core.layout import ModelState
-from fedpareto.core.losses import prediction_of
+from fedpareto.core.copying import overlapping
+from fedpareto.core.errors import DataError, blamed_on, listing
 from fedpareto.core.seeds import torch_seeded
-from fedpareto.data.rows import Rows
 
-from .batches import BatchLoader
-from .gradients import Differentiator
-from .lanes import Lane, Recipe
+from .lanes import Lane
 from .runners import run_alone, run_stacked
 from .runtime import ModelRuntime
+from .trial import Trial
 
-TRIAL_ROWS = 8
+MOST_STACKED_BYTES = {"cpu": 16 * 2**20, "cuda": 256 * 2**20}
+"""A step that holds more than this gains nothing from a stack."""
 
 
 @dataclass(frozen=True)
 class Traits:
     """What a step on one objective does.
 
-    `reach` lists the parameters in its autograd graph. `paddable` means that no row's loss
-    depends on the other rows of its batch.
+    `reach` lists the parameters in its autograd graph. A `random` step must not run beside
+    another. `paddable` means that no row's loss depends on the other rows of its batch.
     """
 
     reach: list[int]
     random: bool
     stackable: bool
     paddable: bool
+    warnings: list[str]
 
 
-def probe_model(runtime: ModelRuntime, objective: str, state: ModelState, rows: Rows) -> Traits:
-    recipe = Recipe((objective,), steps=1, lr=0.0, sum_gradients=True, full_batch=False)
-    batch = np.arange(TRIAL_ROWS)[None] % len(rows)
-    lane = Lane(recipe, state.parameters, state.buffers, rows, batch, seed=())
-    with torch_seeded("trial"):
-        before = _random_state(runtime)
-        reach = _reach_or_explain(runtime, lane)
-        random = not torch.equal(before, _random_state(runtime)) or not rows.store.stackable
+def probe_model(runtime: ModelRuntime, trial: Trial) -> Traits:
+    lane, module = trial.lane, runtime.replica.module
+    [objective] = lane.recipe.objectives
+    with torch_seeded("trial"), blamed_on(f"A step on {objective}", DataError):
+        draws, before = _random_state(runtime), _unshared_state(runtime)
         vector, buffers, _ = run_alone(runtime, lane)
-        if random or not torch.equal(buffers[0].cpu(), state.buffers):
-            return Traits(reach, random, stackable=False, paddable=False)
-        longer = replace(lane, batches=np.c_[batch, batch[:, :3]])
-        stackable = _stack_agrees(runtime, [lane, lane], vector[0])
-        paddable = objective not in runtime.custom and _stack_agrees(
-            runtime, [lane, longer], vector[0]
+        after = _unshared_state(runtime)
+        moved = [name for name, value in before.items() if after.get(name, value) != value]
+        hooked = any(m._forward_hooks or m._forward_pre_hooks for m in module.modules())
+        is_random = draws != _random_state(runtime) or not lane.rows.store.stackable
+        # A hook may hand its result on through a variable that threads would share.
+        is_random |= hooked or bool(moved) or runtime.stepping.is_own
+        stackable = paddable = False
+        if not is_random and buffers[0].cpu().equal(lane.buffers) and _may_stack(runtime, lane):
+            longer = replace(lane, batches=np.c_[lane.batches, lane.batches[:, :3]])
+            stackable = _stack_agrees(runtime, [lane, lane], vector[0])
+            paddable = objective not in runtime.custom and _stack_agrees(
+                runtime, [lane, longer], vector[0]
+            )
+    return Traits(trial.reach, is_random, stackable, paddable, _warnings(module, trial, moved))
+
+
+def _warnings(module: nn.Module, trial: Trial, moved: list[str]) -> list[str]:
+    warnings = []
+    if trial.strays:
+        warnings.append(
+            f"the loss of {trial.lane.recipe.objectives[0]} reads parameters outside the copy of "
+            "the model that trains, and they have no effect on it and never change. Give a term "
+            "on the model's weights as Objective(penalty=...), and put a loss's own parameters "
+            "into the model."
         )
-    return Traits(reach, random, stackable, paddable)
+    if hooked := _with_gradient_hooks(module):
+        warnings.append(
+            f"the gradient hook on {listing(hooked, 3)} runs on a copy of the model, and sees "
+            "each piece of a large batch apart. To bound a step's gradient, set local.clip."
+        )
+    if moved:
+        warnings.append(
+            f"the model changes {listing(moved, 3)} as it trains, which is neither averaged nor "
+            "stored. Keep it in a persistent buffer, with register_buffer."
+        )
+    return warnings
 
 
-def _random_state(runtime: ModelRuntime) -> torch.Tensor:
+def _with_gradient_hooks(module: nn.Module) -> list[str]:
+    named = module.named_parameters()
+    return [name for name, p in named if p._backward_hooks or p._post_accumulate_grad_hooks]
+
+
+def _may_stack(runtime: ModelRuntime, lane: Lane) -> bool:
+    """A stack holds its parameters outside the model, where hooks and penalties miss them."""
+    module, objective = runtime.replica.module, runtime.custom.get(lane.recipe.objectives[0])
+    held = runtime.row_bytes.get(lane.rows.store, 0) * runtime.job.local.batch_size
+    return not (
+        runtime.stepping.inexact
+        or (objective and objective.penalty)
+        or _with_gradient_hooks(module)
+        or overlapping(module)
+        or held > MOST_STACKED_BYTES["cpu" if runtime.device.type == "cpu" else "cuda"]
+    )
+
+
+def _random_state(runtime: ModelRuntime) -> object:
     on_card = [torch.cuda.get_rng_state(runtime.device)] if runtime.device.type == "cuda" else []
-    return torch.cat([torch.get_rng_state(), *on_card])
+    _, keys, place, *_ = np.random.get_state()
+    torchs = torch.cat([torch.get_rng_state(), *on_card]).numpy().tobytes()
+    return torchs, np.asarray(keys).tobytes(), place, random.getstate()
+
+
+def _unshared_state(runtime: ModelRuntime) -> dict[str, str]:
+    """Sum up the model's numbers that no message carries: counters, and frozen parameters."""
+    if runtime.job.model.factory is None:
+        return {}
+    found: dict[str, Any] = {}
+    for path, part in runtime.replica.module.named_modules():
+        own: dict[str, Any] = {k: v for k, v in vars(part).items() if type(v) in (int, float)}
+        own |= {key: part._buffers.get(key) for key in getattr(part, _NOT_STORED, ())}
+        own |= {k: p for k, p in part.named_parameters(recurse=False) if not p.requires_grad}
+        found |= {f"{path}.{key}".lstrip("."): value for key, value in own.items()}
+    return {name: repr(_checksum(value)) for name, value in found.items()}
+
+
+_NOT_STORED = "_non_persistent_buffers_set"
+
+
+def _checksum(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return value.sum().item() if value.is_floating_point() and value.itemsize > 1 else value.numel()
 
 
 def _stack_agrees(runtime: ModelRuntime, lanes: list[Lane], expected: torch.Tensor) -> bool:
@@ -64,38 +133,3 @@ def _stack_agrees(runtime: ModelRuntime, lanes: list[Lane], expected: torch.Tens
     except Exception:  # vmap refuses much that is fine in a loop, each with its own error
         return False
     return bool((found - expected).norm() <= 1e-2 * expected.norm())
-
-
-def _reach_or_explain(runtime: ModelRuntime, lane: Lane) -> list[int]:
-    if runtime.channels_last:
-        try:
-            return _reach(runtime, lane)
-        except RuntimeError:  # a model that calls `view` on its features needs the plain order
-            runtime.drop_channels_last()
-    step = f"A step on {lane.recipe.objectives[0]}, with rows of shape {runtime.task.input_shape},"
-    with blamed_on(step, DataError):
-        return _reach(runtime, lane)
-
-
-def _reach(runtime: ModelRuntime, lane: Lane) -> list[int]:
-    [name] = lane.recipe.objectives
-    replica = runtime.load(lane.parameters, lane.buffers, training=True)
-    expected = (TRIAL_ROWS, runtime.task.specs[name].outputs)
-
-    def forward(_: object, *arguments: object) -> object:
-        output = replica.module(*arguments)
-        if name not in runtime.custom and (shape := prediction_of(output, name).shape) != expected:
-            raise UserError(
-                f"The model's output for {name} has shape {tuple(shape)}, and should be "
-                f"(rows, outputs) = {expected}."
-            )
-        return output
-
-    loader = BatchLoader(runtime, [lane])
-    gradients = Differentiator(runtime, loader, [name], replica.parameters, forward, stacked=False)(
-        0
-    )
-    reach = [at for at, gradient in enumerate(gradients) if gradient is not None]
-    if not reach:
-        raise UserError(f"The loss of {name} depends on no trainable parameter of the model.")
-    return reach

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedpareto.core.layout import Segment
+from fedpareto.core.layout import Segment, as_real
 
 from .batches import BatchLoader, Piece
 from .descent import descend
@@ -23,8 +23,9 @@ def run_alone(runtime: ModelRuntime, lane: Lane) -> Block:
     recipe, segment = lane.recipe, runtime.layout.parameters
     replica = runtime.load(lane.parameters, lane.buffers, training=True)
 
-    def forward(piece: Piece, *arguments: Any) -> Any:
-        return replica.module(*arguments, **({} if piece.mask is None else {"mask": piece.mask[0]}))
+    def forward(piece: Piece, /, *args: Any, **kwargs: Any) -> Any:
+        mask = {} if piece.mask is None else {"mask": piece.mask[0]}
+        return replica.module(*args, **kwargs, **mask)
 
     gradients = Differentiator(
         runtime,
@@ -38,14 +39,17 @@ def run_alone(runtime: ModelRuntime, lane: Lane) -> Block:
     views, anchors = segment.views(vector), None
     if lane.anchor is not None:
         pull = vector.new_full((), lane.pull)
-        anchors = [(w, pull) for w in segment.views(runtime.to_device(lane.anchor))]
-    totals = views if recipe.sum_gradients else None
-    decay = runtime.job.local.weight_decay
-    descend(replica.parameters, gradients, recipe, decay, totals, anchors)
-    if totals is None:
-        torch._foreach_copy_(views, [tensor.detach() for tensor in replica.parameters])
-    buffers = runtime.layout.buffers.pack(replica.buffers())
-    return vector[None], buffers[None], torch.stack(gradients.first_losses).sum(0)
+        anchors = [(w, pull) for w in segment.tensors(runtime.to_device(lane.anchor))]
+    totals = None
+    if recipe.sum_gradients:
+        pairs = zip(views, replica.parameters, strict=True)
+        totals = [
+            torch.view_as_complex(view.clone()) if v.is_complex() else view for view, v in pairs
+        ]
+    descend(replica.parameters, gradients, recipe, runtime.stepping, totals, anchors)
+    if totals is None or not segment.uniform:
+        torch._foreach_copy_(views, [as_real(t.detach()) for t in totals or replica.parameters])
+    return vector[None], runtime.trained_buffers(replica)[None], gradients.first_losses
 
 
 def run_stacked(runtime: ModelRuntime, lanes: Sequence[Lane]) -> Block:
@@ -65,6 +69,8 @@ def run_stacked(runtime: ModelRuntime, lanes: Sequence[Lane]) -> Block:
     model = stacked_forward(module, named, tied=bool(runtime.layout.aliases))
 
     def forward(piece: Piece, x: Tensor, *rest: Any) -> Any:
+        if any(isinstance(more, Tensor) for more in rest):
+            raise TypeError("A stack takes one input.")
         return model(x.unflatten(0, piece.shape), piece.mask, *rest)
 
     recipe = first.recipe
@@ -80,9 +86,9 @@ def run_stacked(runtime: ModelRuntime, lanes: Sequence[Lane]) -> Block:
         pulls = runtime.to_device(torch.tensor([lane.pull for lane in lanes], dtype=stack.dtype))
         views = segment.views(runtime.to_device(anchor))
         anchors = [(w, pulls.view(-1, *[1] * w.dim())) for w in views]
-    descend(parameters, gradients, recipe, runtime.job.local.weight_decay, totals, anchors)
+    descend(parameters, gradients, recipe, runtime.stepping, totals, anchors)
     buffers = first.buffers.expand(len(lanes), -1)
-    return vectors, buffers, torch.stack(gradients.first_losses).sum(0)
+    return vectors, buffers, gradients.first_losses
 
 
 def _run_by_head(runtime: ModelRuntime, lanes: Sequence[Lane]) -> Block:
@@ -105,9 +111,8 @@ def _run_by_head(runtime: ModelRuntime, lanes: Sequence[Lane]) -> Block:
 
     loader, sums = BatchLoader(runtime, lanes, as_one=True), torch.zeros_like(stack)
     gradients = Differentiator(runtime, loader, [name], parameters, forward, stacked=True)
-    decay = runtime.job.local.weight_decay
-    descend(parameters, gradients, first.recipe, decay, segment.views(sums), None)
+    descend(parameters, gradients, first.recipe, runtime.stepping, segment.views(sums), None)
     vectors = stack.new_zeros(len(lanes), len(x))
     vectors[:, : trunk.size] = sums[:, : trunk.size]
     vectors.scatter_(1, places, sums[:, trunk.size :])
-    return vectors, first.buffers.expand(len(lanes), -1), torch.stack(gradients.first_losses).sum(0)
+    return vectors, first.buffers.expand(len(lanes), -1), gradients.first_losses

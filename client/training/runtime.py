@@ -1,6 +1,5 @@
 """The model, the losses and the device that all of a process's clients work with."""
 
-import copy
 import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -11,21 +10,28 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from fedpareto.core.copying import copy_of, overlapping
 from fedpareto.core.errors import UserError
 from fedpareto.core.layout import Segment
 from fedpareto.core.losses import ROW_LOSSES
 from fedpareto.core.models import MultiHead
-from fedpareto.core.objective import Objective
+from fedpareto.core.models.calling import Call, Caller, inputs_of
+from fedpareto.core.models.constants import is_unchanged
+from fedpareto.core.modes import kept_in_eval, set_mode
+from fedpareto.core.objective import Metric, Objective
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.task import Task
-from fedpareto.data.rows import Labelled, Store, inputs_of
+from fedpareto.data.rows import Labelled, Store
 
 from .lanes import Recipe
+from .optimizers import Stepping
 
 T = TypeVar("T")
 PIECE_NUMBERS = 2**19
+SCORING_BYTES, GRADIENT_BYTES = 2**26, 2**30
+"""What a training step would hold for the rows that are scored, or differentiated, at once."""
 
 
 @dataclass(frozen=True)
@@ -35,16 +41,26 @@ class Replica:
     module: nn.Module
     parameters: list[Tensor]
     buffer_names: list[str]
+    resting: list[nn.Module]
 
     def buffers(self) -> dict[str, Tensor]:
-        return {name: self.module.get_buffer(name) for name in self.buffer_names}
+        named = dict(self.module.named_buffers(remove_duplicate=False)) if self.buffer_names else {}
+        return {name: named[name] for name in self.buffer_names}
 
 
 class ModelRuntime:
-    """A run's model and losses on a device, with a copy of the model for each thread."""
+    """A run's model and losses on a device, with a copy of the model for each thread.
+
+    `row_bytes` is what a step of the user's code was seen to hold for one row of a store.
+    """
 
     def __init__(
-        self, job: ClientJob, task: Task, model: nn.Module, custom: Mapping[str, Objective]
+        self,
+        job: ClientJob,
+        task: Task,
+        model: nn.Module,
+        custom: Mapping[str, Objective],
+        optimizer: Callable[..., Any] | None = None,
     ) -> None:
         self.job = job
         self.task = task
@@ -56,7 +72,29 @@ class ModelRuntime:
         self.input_size = max(math.prod(task.input_shape), 1)
         self.piece_rows = max(128, PIECE_NUMBERS // self.input_size)
         self.convolutional = any(isinstance(m, nn.modules.conv._ConvNd) for m in model.modules())
-        self.channels_last = self.convolutional
+        self.channels_last = self.convolutional and not (optimizer or overlapping(model))
+        own_model, local = job.model.factory is not None, job.local
+        self.has_users_code = own_model or any(map(self.is_users, task.specs))
+        self.calls_backward = own_model  # checkpointing and some hooks need that of autograd
+        self.stepping = Stepping(
+            local.weight_decay,
+            optimizer or local.optimizer,
+            local.momentum,
+            local.clip,
+            inexact=not self.layout.parameters.uniform,
+        )
+        self.row_bytes: dict[Store, int] = {}
+        self._caller = Caller(model, casts=not own_model or job.data.source != "python")
+        buffers = dict(model.named_buffers())
+        fixed = [slot.name for slot in self.layout.frozen.slots]
+        fixed += self.layout.local.names if self.layout.local else []
+        self._constants = {
+            name: buffers[name]
+            for name in fixed
+            if name in buffers
+            and buffers[name].layout == torch.strided
+            and not buffers[name].is_quantized
+        }
         self.head_width = model.width if isinstance(model, MultiHead) else 0
         self._model = model
         self._local = threading.local()
@@ -65,16 +103,24 @@ class ModelRuntime:
     @property
     def replica(self) -> Replica:
         if not hasattr(self._local, "replica"):
-            module = copy.deepcopy(self._model).to(self.device).train()
+            shares = self.job.model.frozen == "local"
+            module = copy_of(self._model, share_frozen=shares).to(self.device)
+            set_mode(module, resting := kept_in_eval(module), training=True)
+            named = dict(module.named_parameters(remove_duplicate=False))
             for tensor in module.parameters():
-                if self.channels_last and tensor.dim() == 4:
+                if (
+                    self.channels_last
+                    and tensor.dim() == 4
+                    and (tensor.requires_grad or not shares)
+                ):
                     # A plain `to` would keep the strides of a weight with one input channel.
                     fast = torch.empty_like(tensor, memory_format=torch.channels_last)
                     tensor.data = fast.copy_(tensor.data)
             self._local.replica = Replica(
                 module,
-                [module.get_parameter(slot.name) for slot in self.layout.parameters.slots],
+                [named[slot.name] for slot in self.layout.parameters.slots],
                 [slot.name for slot in self.layout.buffers.slots],
+                resting,
             )
         replica: Replica = self._local.replica
         return replica
@@ -101,37 +147,96 @@ class ModelRuntime:
         heads = {s: (sum(sizes[:at]), Segment(slots=slots[at : at + 2])) for s, at in places}
         return Segment(slots=slots[:depth]), heads
 
-    def drop_channels_last(self) -> None:
-        self.channels_last = False
+    def is_users(self, objective: str) -> bool:
+        return self.task.specs[objective].kind == "custom"
+
+    def fall_back(self) -> bool:
+        """After a failed trial, give up one liberty that may have caused it, if any is left."""
+        if self.channels_last:  # a model that calls `view` on its features needs the plain order
+            self.channels_last = False
+        elif not self._caller.casts:
+            self._caller.casts = True
+        else:
+            return False
+        self.forget_replicas()
+        return True
+
+    def forget_replicas(self) -> None:
         self._local = threading.local()
+
+    def gradient_rows(self, store: Store) -> int:
+        """Return how many rows of a full batch are differentiated at once."""
+        return self._rows_within(GRADIENT_BYTES, store, min(self.job.local.batch_size, 2))
+
+    def scoring_rows(self, store: Store) -> int:
+        local = self.job.local
+        return local.eval_batch_size or self._rows_within(SCORING_BYTES, store, local.batch_size)
+
+    def _rows_within(self, budget: int, store: Store, least: int) -> int:
+        if self.job.local.batch_size == 1 and not (store.stackable or isinstance(store, Labelled)):
+            return 1  # such items may not go together at all
+        return min(max(budget // max(self.row_bytes.get(store, 0), 1), least), self.piece_rows)
+
+    def trained_buffers(self, replica: Replica) -> Tensor:
+        """Pack a copy's buffers after training, which must have left the constant ones alone."""
+        buffers = replica.buffers()
+        for slot in self.layout.buffers.slots:
+            if buffers[slot.name].shape != slot.shape:
+                raise UserError(
+                    f"The model's buffer {slot.name} changes its shape. Call the model once on a "
+                    "batch before you hand it over, or register a cache with persistent=False."
+                )
+        now = dict(replica.module.named_buffers()) if self._constants else {}
+        for name, constant in self._constants.items():
+            if not is_unchanged(now[name], constant):
+                raise UserError(
+                    f"The model's buffer {name} was taken for a constant, and training changed "
+                    f"it. To have it averaged, write to it as self.{name.rpartition('.')[2]}"
+                    ".copy_(...) in a method of its module, and leave that module in train()."
+                )
+        return self.layout.buffers.pack(buffers)
 
     def load(self, parameters: Tensor | None, buffers: Tensor, *, training: bool) -> Replica:
         """Put a state into this thread's copy of the model. A stack brings its own parameters."""
         replica = self.replica
         with torch.no_grad():
             if parameters is not None:
-                views = self.layout.parameters.views(self.to_device(parameters))
+                views = self.layout.parameters.tensors(self.to_device(parameters))
                 torch._foreach_copy_(replica.parameters, views)
             if targets := list(replica.buffers().values()):
-                torch._foreach_copy_(
-                    targets, list(self.layout.buffers.unpack(self.to_device(buffers)).values())
-                )
+                values = self.layout.buffers.unpack(self.to_device(buffers)).values()
+                for target, value in zip(targets, values, strict=True):
+                    target.detach_().copy_(value)  # a buffer may still hang on an earlier graph
         if replica.module.training != training:
-            replica.module.train(training)
+            set_mode(replica.module, replica.resting, training=training)
         return replica
 
-    def arguments(self, batch: Any, objectives: Sequence[str]) -> tuple[Any, ...]:
+    def call(self, batch: Any, objectives: Sequence[str]) -> Call:
         """Return what to call the model with. A built-in model skips the heads not in use."""
+        if not isinstance(self._model, MultiHead):
+            torch.clear_autocast_cache()  # under the caller's autocast, it has stale weights
+            return self._caller.for_batch(batch)
         x = inputs_of(batch)
         if x.is_floating_point():
             x = x.to(self.layout.parameters.dtype)
         own_heads = all(self.task.specs[name].kind in ROW_LOSSES for name in objectives)
-        return (x, objectives) if own_heads and isinstance(self._model, MultiHead) else (x,)
+        return (x, objectives) if own_heads else (x,), {}
+
+    def arguments(self, batch: Any, objectives: Sequence[str]) -> tuple[Any, ...]:
+        """Return the positional part of `call`, which is all of it for an input of one tensor."""
+        return self.call(batch, objectives)[0]
 
     def to_device(self, tree: T) -> T:
+        """Move the tensors of a nest, and the objects that move their own, such as graphs."""
         if self.device.type == "cpu":
             return tree
-        moved: T = tree_map_only(Tensor, lambda t: t.to(self.device, non_blocking=True), tree)
+
+        def move(leaf: Any) -> Any:
+            if isinstance(leaf, Tensor):
+                return leaf.to(self.device, non_blocking=True)
+            return leaf.to(self.device) if hasattr(leaf, "to") else leaf
+
+        moved: T = tree_map(move, tree, is_leaf=lambda part: hasattr(part, "to"))
         return moved
 
     def resident(self, store: Store, index: Tensor) -> tuple[Store, Tensor]:
@@ -157,15 +262,19 @@ class _MovingTensors(TorchFunctionMode):
 
 
 def _on(device: torch.device, objective: Objective) -> Objective:
-    def moving(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-        def call(output: Any, batch: Any) -> Any:
+    def moving(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
             with _MovingTensors():
-                return function(output, batch)
+                return function(*arguments)
 
         return function if device.type == "cpu" else call
 
-    metrics = {name: moving(metric) for name, metric in objective.metrics.items()}
-    return replace(objective, loss=moving(objective.loss), metrics=metrics)
+    metrics = {
+        name: replace(f, collect=moving(f.collect)) if isinstance(f, Metric) else moving(f)
+        for name, f in objective.metrics.items()
+    }
+    penalty = objective.penalty and moving(objective.penalty)
+    return replace(objective, loss=moving(objective.loss), metrics=metrics, penalty=penalty)
 
 
 def choose_device(setting: str) -> torch.device:

@@ -1,9 +1,11 @@
 """Deciding how lanes run. The choice follows from the model and the lanes, never from a timing."""
 
 import functools
+import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from dataclasses import replace
 
 import torch
 
@@ -16,6 +18,7 @@ from .lanes import Lane, Outcome
 from .probe import Traits, probe_model
 from .runners import Block, run_alone, run_stacked
 from .runtime import ModelRuntime
+from .trial import Trial, try_step
 
 STACK_BYTES = {"cpu": 8 * 2**20, "cuda": 512 * 2**20}
 """How much of parameters and inputs one stack holds. On a CPU, more only falls out of the cache."""
@@ -28,15 +31,33 @@ class Trainer:
 
     def __init__(self, runtime: ModelRuntime) -> None:
         self.runtime = runtime
+        self._tried = False
         self._traits: dict[str, Traits] = {}
+        self._trials: dict[tuple[str, Rows], Trial] = {}
+
+    def has_labels(self, objective: str, state: ModelState, rows: Rows) -> bool:
+        """Try the user's code on a client's rows. Only an own loss knows what its labels are."""
+        return not self.runtime.has_users_code or self._trial(objective, state, rows).labelled
 
     def traits(self, objective: str, state: ModelState, rows: Rows) -> Traits:
         if objective not in self._traits:
-            self._traits[objective] = probe_model(self.runtime, objective, state, rows)
+            trial = self._trial(objective, state, rows)
+            self._traits[objective] = probe_model(self.runtime, trial)
         return self._traits[objective]
+
+    def _trial(self, objective: str, state: ModelState, rows: Rows) -> Trial:
+        if (objective, rows) not in self._trials:
+            runtime, self._tried = self.runtime, True
+            self._trials[objective, rows] = trial = try_step(runtime, objective, state, rows)
+            if trial.edits:
+                runtime.stepping = replace(runtime.stepping, inexact=True)
+        return self._trials[objective, rows]
 
     def run(self, lanes: Sequence[Lane]) -> list[Outcome]:
         """Train the lanes, and return their outcomes in the same order."""
+        if self._tried and self.runtime.job.model.factory is not None:
+            self.runtime.forget_replicas()  # the trials may have left their marks on the model
+        self._tried = False
         jobs = self._jobs(lanes)
         cores = torch.get_num_threads()
         # Lanes that draw random numbers take turns, since torch has one generator for all threads.
@@ -51,6 +72,9 @@ class Trainer:
         for job, (vectors, buffers, losses) in zip(jobs, blocks, strict=True):
             rows = map(Outcome, vectors.cpu().unbind(), buffers.cpu().unbind(), losses.tolist())
             outcomes.update(zip(job, rows, strict=True))
+        for at in (at for job in jobs if job[1:] and self.runtime.has_users_code for at in job):
+            if any(map(math.isnan, outcomes[at].losses)):  # alone, it can leave a batch out
+                [outcomes[at]] = self.run([lanes[at]])
         return [outcomes[at] for at in range(len(lanes))]
 
     def _run_job(self, lanes: Sequence[Lane]) -> Block:
@@ -80,7 +104,8 @@ class Trainer:
         for group in groups.values():
             rows = min(max(lanes[at].batches.shape[1] for at in group), runtime.piece_rows)
             lane_bytes = 4 * (runtime.layout.parameters.size + rows * runtime.input_size)
-            most = max(STACK_BYTES["cpu" if on_cpu else "cuda"] // lane_bytes, 1)
+            held = rows * runtime.row_bytes.get(lanes[group[0]].rows.store, 0)
+            most = max(STACK_BYTES["cpu" if on_cpu else "cuda"] // max(lane_bytes, held // 8), 1)
             count = -(-len(group) // most)
             jobs += [
                 group[len(group) * at // count : len(group) * (at + 1) // count]
@@ -99,7 +124,8 @@ class Trainer:
             small = width <= max(local.batch_size, min(local.round_rows or 0, SMALL_BATCH))
             width = 0 if small else width.bit_length()
         kind = self.runtime.head_kind(lane.recipe)
-        return (lane.recipe._replace(objectives=()) if kind else lane.recipe), kind, width
+        recipe = lane.recipe._replace(objectives=()) if kind else lane.recipe
+        return recipe, kind, width, lane.rows.store.form
 
     def _abilities(self, objectives: Sequence[str]) -> tuple[bool, bool]:
         traits = [self._traits[name] for name in objectives]

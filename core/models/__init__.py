@@ -10,9 +10,10 @@ from ..errors import UserError, blamed_on
 from ..offsets import constant_of
 from ..seeds import torch_seeded
 from ..settings.sections import Shared
-from ..task import Schema
+from ..task import Schema, Task
 from . import trunks
 from .heads import MultiHead
+from .own import has_wrapped_names, materialize, unwrapped
 from .point import Point
 from .resnet import resnet18
 
@@ -33,8 +34,12 @@ def build_model(
             return _with_shares(_built_in(experiment, schema.input_shape, outputs), schema)
         with blamed_on(f"model.factory, called as build({schema.input_shape}, {outputs}),"):
             model = factory(schema.input_shape, outputs)
-    if not isinstance(model, nn.Module):
-        raise UserError(f"model.factory must return a torch module, and returned {model!r:.60}.")
+        if not isinstance(model, nn.Module):
+            raise UserError(f"model.factory must return a torch module, not {model!r:.60}.")
+        # The first release stored a wrapped module under the wrapper's names.
+        if not (isinstance(schema, Task) and has_wrapped_names(model, schema.layout)):
+            model = unwrapped(model)
+        materialize(model, schema.input_shape)
     return model
 
 

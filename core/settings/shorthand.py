@@ -1,12 +1,12 @@
 """Short ways to write settings, spelt out before validation."""
 
-import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sized
 from pathlib import PurePath
 from typing import Any
 
 from ..labels import identity
 
+_DATASET_KEYS = ("collate", "validation_fraction", "split", "min_count", "assignment")
 _HEART_FEATURES = "age sex cp trestbps chol fbs restecg thalach exang oldpeak"
 _SOURCE_DEFAULTS: dict[str, dict[str, Any]] = {
     "table": {"data": {"min_count": 5}},
@@ -43,11 +43,11 @@ def expand(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Turn Python objects into tables, and add the defaults that depend on the source."""
     full: dict[str, Any] = _plain(settings)
     if callable(model := full.get("model")):
-        is_module = hasattr(model, "state_dict") and not isinstance(model, type)
-        full["model"] = {"factory": (lambda *_: copy.deepcopy(model)) if is_module else model}
+        full["model"] = model = {"factory": model}
+    if isinstance(model, dict) and _is_module(model.get("factory")):
+        model["factory"] = _copier(model["factory"], share_frozen=model.get("frozen") == "local")
     if isinstance(data := full.get("data"), dict):
-        if data and all(map(_is_dataset, data.values())):
-            data = {"clients": list(data), "factory": data.__getitem__}
+        data = _with_datasets(data)
         if data.get("factory") is not None:
             full["data"] = data = {"source": "python", **data}
         defaults = _SOURCE_DEFAULTS.get(str(data.get("source")), {})
@@ -57,6 +57,27 @@ def expand(settings: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(objectives := full.get("objectives"), dict):
         full["objectives"] = {name: _objective(value) for name, value in objectives.items()}
     return full
+
+
+def _is_module(value: Any) -> bool:
+    return hasattr(value, "state_dict") and not isinstance(value, type)
+
+
+def _copier(module: Any, *, share_frozen: bool) -> Callable[..., Any]:
+    """Return a factory of copies, so that the caller's module stays as it is."""
+    from ..copying import copy_of
+
+    return lambda *_: copy_of(module, share_frozen=share_frozen)
+
+
+def _with_datasets(data: dict[str, Any]) -> dict[str, Any]:
+    """Datasets by client become a factory. The keys that apply to them may stand beside them."""
+    keys = {k: v for k, v in data.items() if k in _DATASET_KEYS and not _is_dataset(v)}
+    sets = {name: value for name, value in data.items() if name not in keys}
+    given = [value for value in sets.values() if not isinstance(value, list) or value]
+    if given and all(map(_is_dataset, given)):
+        return {"clients": list(sets), "factory": sets.__getitem__, **keys}
+    return data
 
 
 def _with_declared_categories(data: dict[str, Any]) -> dict[str, Any]:
@@ -80,7 +101,7 @@ def _is_dataset(value: Any) -> bool:
     """Tell a dataset, or a pair of a training and a test set, from a setting's value."""
     if isinstance(value, list):
         return bool(value) and not isinstance(value[0], str | int | float)
-    return hasattr(value, "__len__") and not isinstance(value, str | dict)
+    return isinstance(value, Sized | Iterable) and not isinstance(value, str | dict)
 
 
 def _plain(value: Any, depth: int = 3) -> Any:

@@ -20,7 +20,7 @@ MAY_IMPORT = {
 }
 MATHS = ["*.py", "maths/*.py", "rules/*.py", "aggregators/*.py"]
 PUBLIC = {
-    "fedpareto": "Experiment Objective load run",
+    "fedpareto": "Experiment Metric Objective load run",
     "fedpareto.strategies": "FMGDA FSMGDA Ditto best_lambda min_norm",
     "fedpareto.client": "client_app proximal",
     "fedpareto.server": "server_app",

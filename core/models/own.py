@@ -1,0 +1,60 @@
+"""Making the user's module ready for a run: no wrapper around it, and every shape known."""
+
+import itertools
+
+import torch
+from torch import nn
+
+from ..errors import UserError
+from ..layout import Layout
+
+_COMPILED = "_orig_mod"
+_PARALLEL = nn.DataParallel | nn.parallel.DistributedDataParallel
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Return the module inside `torch.compile` or `DataParallel`, with its plain names."""
+    if isinstance(model, _PARALLEL):
+        return unwrapped(model.module)
+    if (inner := dict(model.named_children()).get(_COMPILED)) is not None:
+        return unwrapped(inner)
+    for path, _ in reversed(list(model.named_modules(remove_duplicate=False))):
+        if path.endswith(f".{_COMPILED}"):
+            model.set_submodule(path.removesuffix(f".{_COMPILED}"), model.get_submodule(path))
+    return model
+
+
+def inner_name(name: str) -> str:
+    """Return the name that a wrapped module's tensor has in the module inside."""
+    return name.replace(f"{_COMPILED}.", "").removeprefix("module.")
+
+
+def has_wrapped_names(model: nn.Module, layout: Layout) -> bool:
+    wrapped = any(inner_name(name) != name for name in layout.names)
+    return wrapped and model.state_dict().keys() >= set(layout.names)
+
+
+def materialize(model: nn.Module, shape: tuple[int, ...]) -> None:
+    """Give lazy layers their shapes by a call on zeros. The server has no real rows."""
+    if any(tensor.is_meta for tensor in model.parameters()):
+        raise UserError("The model is on the meta device. Give it values, as `to_empty` does.")
+    modes, failure = {m: m.training for m in model.modules()} if _lazy(model) else {}, ""
+    for dtype in (torch.float32, torch.int64, torch.float64):
+        if _lazy(model):
+            try:
+                with torch.no_grad():
+                    model.eval()(torch.zeros(2, *shape, dtype=dtype))
+            except Exception as error:
+                failure = failure or f" ({type(error).__name__}: {error})"
+    for module, training in modes.items():
+        module.training = training
+    if name := _lazy(model):
+        raise UserError(
+            f"The model's {name} is lazy, and a call on zeros of shape {(2, *shape)} did not "
+            f"settle its shape{failure}. Call the model once on a batch before you hand it over."
+        )
+
+
+def _lazy(model: nn.Module) -> str | None:
+    tensors = itertools.chain(model.named_parameters(), model.named_buffers())
+    return next((name for name, tensor in tensors if nn.parameter.is_lazy(tensor)), None)
