@@ -53,7 +53,7 @@ class Client:
         unlabelled = [
             objective
             for objective, rows in self.splits.by_objective.items()
-            if not self.trainer.has_labels(objective, self._initial, rows)
+            if not self.trainer.has_labels(objective, self._initial, rows, name)
         ]
         if unlabelled and not site.job.noisy:
             self.splits = hold(name, site, join, corrupts, unlabelled)

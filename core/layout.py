@@ -126,8 +126,8 @@ class Layout(Record):
             if not _fits_a_vector(tensor):
                 if kind == "parameters":
                     raise UserError(f"The parameter {name} is sparse; make it dense, or freeze it.")
-                kind = "local"
-            if kind == "local" or (kind == "frozen" and frozen_local):
+                kind = "unsendable"
+            if kind == "unsendable" or (kind == "frozen" and frozen_local):
                 local.append(name)
             elif first_names.setdefault(id(tensor), name) != name:
                 aliases[name] = first_names[id(tensor)]

@@ -59,6 +59,10 @@ class Lane:
     pull: float = 0.0
     client: str = ""
 
+    @property
+    def step_name(self) -> str:
+        return f"A step of {self.client}, on a batch of {self.batches.shape[1]},"
+
 
 @dataclass(slots=True)
 class Outcome:

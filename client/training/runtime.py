@@ -103,7 +103,7 @@ class ModelRuntime:
     @property
     def replica(self) -> Replica:
         if not hasattr(self._local, "replica"):
-            shares = self.job.model.frozen == "local"
+            shares = self.job.model.frozen != "sent"
             module = copy_of(self._model, share_frozen=shares).to(self.device)
             set_mode(module, resting := kept_in_eval(module), training=True)
             named = dict(module.named_parameters(remove_duplicate=False))

@@ -35,9 +35,12 @@ class Trainer:
         self._traits: dict[str, Traits] = {}
         self._trials: dict[tuple[str, Rows], Trial] = {}
 
-    def has_labels(self, objective: str, state: ModelState, rows: Rows) -> bool:
+    def has_labels(self, objective: str, state: ModelState, rows: Rows, client: str) -> bool:
         """Try the user's code on a client's rows. Only an own loss knows what its labels are."""
-        return not self.runtime.has_users_code or self._trial(objective, state, rows).labelled
+        if not self.runtime.has_users_code:
+            return True
+        # Where the code has run on another client's rows, the fault lies with these.
+        return self._trial(objective, state, rows, client * (objective in self._traits)).labelled
 
     def traits(self, objective: str, state: ModelState, rows: Rows) -> Traits:
         if objective not in self._traits:
@@ -45,10 +48,12 @@ class Trainer:
             self._traits[objective] = probe_model(self.runtime, trial)
         return self._traits[objective]
 
-    def _trial(self, objective: str, state: ModelState, rows: Rows) -> Trial:
+    def _trial(self, objective: str, state: ModelState, rows: Rows, client: str = "") -> Trial:
         if (objective, rows) not in self._trials:
             runtime, self._tried = self.runtime, True
-            self._trials[objective, rows] = trial = try_step(runtime, objective, state, rows)
+            self._trials[objective, rows] = trial = try_step(
+                runtime, objective, state, rows, client
+            )
             if trial.edits:
                 runtime.stepping = replace(runtime.stepping, inexact=True)
         return self._trials[objective, rows]
@@ -82,9 +87,8 @@ class Trainer:
             if len(lanes) > 1:
                 return run_stacked(self.runtime, lanes)
             [lane] = lanes
-            step = f"A step of {lane.client}, on a batch of {lane.batches.shape[1]},"
             seeded = torch_seeded(*lane.seed) if self._is_random(lane) else nullcontext()
-            with blamed_on(step, DataError), seeded:
+            with blamed_on(lane.step_name, DataError), seeded:
                 return run_alone(self.runtime, lane)
 
     def _is_random(self, lane: Lane) -> bool:

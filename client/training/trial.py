@@ -39,12 +39,19 @@ class Trial:
     edits: bool
 
 
-def try_step(runtime: ModelRuntime, objective: str, state: ModelState, rows: Rows) -> Trial:
-    """Step on the first batch that has a label for the objective, or on the last if none has."""
+def try_step(
+    runtime: ModelRuntime, objective: str, state: ModelState, rows: Rows, client: str = ""
+) -> Trial:
+    """Step on the first batch that has a label for the objective, or on the last if none has.
+
+    A failure is blamed on the `client`, if one is named.
+    """
     recipe = Recipe((objective,), steps=1, lr=0.0, sum_gradients=True, full_batch=False)
     with torch_seeded("trial"):
         for batch in _batches(runtime, rows):
-            lane = Lane(recipe, state.parameters, state.buffers, rows, batch[None], seed=())
+            lane = Lane(
+                recipe, state.parameters, state.buffers, rows, batch[None], (), client=client
+            )
             if (trial := _step_or_explain(runtime, lane)).labelled:
                 break
     if trial.labelled and not trial.reach:
@@ -71,7 +78,7 @@ def _batches(runtime: ModelRuntime, rows: Rows) -> Iterator[Index]:
 
 def _step_or_explain(runtime: ModelRuntime, lane: Lane) -> Trial:
     step = f"A step on {lane.recipe.objectives[0]}, with rows of shape {runtime.task.input_shape},"
-    with blamed_on(step, DataError):
+    with blamed_on(lane.step_name if lane.client else step, DataError):
         while True:
             try:
                 return _step(runtime, lane)

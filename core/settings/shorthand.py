@@ -45,7 +45,9 @@ def expand(settings: Mapping[str, Any]) -> dict[str, Any]:
     if callable(model := full.get("model")):
         full["model"] = model = {"factory": model}
     if isinstance(model, dict) and _is_module(model.get("factory")):
-        model["factory"] = _copier(model["factory"], share_frozen=model.get("frozen") == "local")
+        model["factory"] = _copier(
+            model["factory"], share_frozen=model.get("frozen", "sent") != "sent"
+        )
     if isinstance(data := full.get("data"), dict):
         data = _with_datasets(data)
         if data.get("factory") is not None:

@@ -38,7 +38,7 @@ def draw_up(experiment: Experiment, schema: Schema, given: Mapping[str, Tensor] 
     factory = resolve("model.factory", experiment.model.factory, Path(experiment.base_dir))
     model = build_model(experiment, schema, factory)
     constants, built = constant_buffers(model, schema.input_shape), tensors_of(model)
-    layout = Layout.of(model, constants, frozen_local=experiment.model.frozen == "local")
+    layout = Layout.of(model, constants, frozen_local=experiment.model.frozen != "sent")
     given = {inner_name(name): tensor for name, tensor in (given or {}).items()} | dict(given or {})
     if started and started.local:
         started.require_local(model)
