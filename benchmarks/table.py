@@ -1,6 +1,7 @@
 """`fedpareto check` on a million rows and 50 columns, against pyarrow reading the same file.
 
-Times are of the CPU, summed over threads. Start-up is what `check` takes on a hundred rows.
+Times are of the CPU, summed over threads, and the better of two. Start-up is
+what `check` takes on a hundred rows.
 """
 
 import io
@@ -18,6 +19,7 @@ from fedpareto import Experiment
 from .measuring import in_fresh_process
 
 ROWS, COLUMNS, BLOCK = 1_000_000, 50, 20_000
+REPEATS = 2
 NAMES = [f"x{at}" for at in range(COLUMNS - 1)]
 
 
@@ -60,8 +62,9 @@ def main():
             small.write_text(top + "".join(rows.splitlines(True)[:100]))
             with large.open("w") as stream:
                 stream.writelines([top, *[rows] * (ROWS // BLOCK)])
-            arrow, (start, _) = arrow_seconds(large, *marks), check(small, model)
-            seconds, megabytes = check(large, model)
+            arrow = min(arrow_seconds(large, *marks) for _ in range(REPEATS))
+            start, _ = min(check(small, model) for _ in range(REPEATS))
+            seconds, megabytes = min(check(large, model) for _ in range(REPEATS))
             print(
                 f"{label:28}{large.stat().st_size / 1e6:10.0f}{arrow:10.1f}{start:10.1f}"
                 f"{seconds - start:10.1f}{(seconds - start) / arrow:10.1f}{megabytes:10.0f}"

@@ -12,20 +12,22 @@ BINS, REACH = 128, 3.5
 QUANTILES = np.linspace(0.005, 0.995, 7)
 
 
-def histogram(z: NDArray[np.float64], people: NDArray[np.int64], least: int) -> list[int]:
+def histogram(z: NDArray[np.float64], people: NDArray[np.int64] | None, least: int) -> list[int]:
     """Count a site's values. Neighbouring bins are merged until each covers `least` people.
 
-    A merged count goes into the bin of its median, so that no extreme value shows.
+    A merged count goes into the bin of its median, so that no extreme value shows. Without
+    `people`, each value is another person's.
     """
-    places = ((np.arcsinh(2 * z) / REACH + 1) / 2 * BINS).clip(0, BINS - 1).astype(int)
-    order = np.argsort(places, kind="stable")
-    places, people, edges = places[order], people[order], [0]
-    for stop in np.bincount(places, minlength=BINS).cumsum():
-        if len(np.unique(people[edges[-1] : stop])) >= least:
+    places = ((np.arcsinh(2 * z) / REACH + 1) / 2 * BINS).clip(0, BINS - 1).astype(np.uint8)
+    ends, edges = np.bincount(places, minlength=BINS).cumsum(), [0]
+    people = None if people is None else people[np.argsort(places, kind="stable")]
+    for stop in ends:
+        covered = stop - edges[-1] if people is None else len(np.unique(people[edges[-1] : stop]))
+        if covered >= least:
             edges.append(stop)
     counts = [0] * BINS
     for start, stop in zip(edges[:-1], [*edges[1:-1], len(places)], strict=False):
-        counts[places[(start + stop) // 2]] += int(stop - start)
+        counts[ends.searchsorted((start + stop) // 2, "right")] += int(stop - start)
     return counts
 
 

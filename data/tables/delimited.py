@@ -20,7 +20,7 @@ from .cells import LONGEST_CELL, Reading, Row, Sheet, refuse_if_large
 from .headers import HEADER_WITHIN, Header, Wanted, find_header, require_header
 
 DELIMITERS = ",;\t|"
-BLOCK_BYTES = 2**23
+BLOCK_BYTES = 2**21
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n|$)")
 _UNCLOSED = 'a quotation mark (") is not closed properly.'
 _TOO_LONG = f"a cell is longer than the limit of {LONGEST_CELL:,} characters."

@@ -20,7 +20,6 @@ from .missing import LIKELY_MISSING, MISSING, is_error
 LARGEST, GLANCE = 1e30, 200
 OTHER_MARK = {".": ",", ",": "."}
 
-_BLANKS = ["", ".", "?", "NA", "N/A", "#N/A", "NULL", "null"]
 _PLAIN = r"^[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?$"
 _TWO_WAYS = r"^[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}$"
 _ASCII = str.maketrans("−–’٫٬·\xa0\u202f\u2009≤≥，．％", "--'.'.   <>,.%")
@@ -86,40 +85,44 @@ class Numbers:
 def scan(sheet: Sheet, at: int) -> Numbers:
     """Read a column. Plain numbers are converted by pyarrow, and each other spelling once by us."""
     text, own = sheet.text(at), sheet.reading.missing
-    blank = pc.is_in(text, pa.array([*_BLANKS, *own], text.type))
-    plain = ~flags(blank)
-    values = _converted(text, plain)
-    if values is None or (np.abs(values) > LARGEST).any():
-        text = pc.utf8_trim_whitespace(text)
-        filled, plain = plain, plain & flags(pc.match_substring_regex(text, _PLAIN))
-        values = _converted(text, plain)
-        assert values is not None
-        plain &= ~(huge := np.abs(values) > LARGEST)
-        values[huge] = np.nan
-        found = Numbers(values)
-        _read_others(found, text, np.flatnonzero(filled & ~plain), set(map(identity, own)))
-    else:
-        found = Numbers(values)
-    _weigh(found, text, plain & ~sheet.stored_numbers(at), thorough=sheet.reading.strict)
+    if b" " in (letters := _letters(text)):
+        letters = _letters(text := pc.utf8_trim_whitespace(text))
+    ends = np.frombuffer(text.buffers()[1], np.int64, len(text) + 1)
+    filled = ends[1:] > ends[:-1]
+    if own:
+        filled &= ~flags(pc.is_in(text, pa.array(own, text.type)))
+    last = np.frombuffer(letters or b" ", np.uint8)[ends[1:] - 1]
+    plain = filled & (last >= ord("0")) & (last <= ord("9"))
+    try:
+        values = _converted(text, letters, plain)
+    except pa.ArrowInvalid:
+        plain &= flags(pc.match_substring_regex(text, _PLAIN))
+        values = _converted(text, letters, plain)
+    plain &= np.abs(values) <= LARGEST
+    found = Numbers(values)
+    _read_others(found, text, np.flatnonzero(filled & ~plain), set(map(identity, own)))
+    written = plain & ~sheet.stored_numbers(at)
+    marks = [mark for mark in ".," if mark.encode() in letters and written.any()]
+    _weigh(found, text, written, marks, thorough=sheet.reading.strict)
     return found
 
 
-def _converted(text: Any, chosen: Flags) -> NDArray[np.float64] | None:
-    """Convert the chosen cells, with either decimal mark, or return None if one is not plain."""
-    _, offsets, letters = text.buffers()
-    pointed = pa.py_buffer(letters.to_pybytes().replace(b",", b"."))
+def _letters(text: Any) -> bytes:
+    """Return all cells' bytes, end to end."""
+    return bytes(text.buffers()[2] or b"")
+
+
+def _converted(text: Any, letters: bytes, chosen: Flags) -> NDArray[np.float64]:
+    """Convert the chosen cells, with either decimal mark."""
     valid = pa.py_buffer(np.packbits(chosen, bitorder="little"))
-    try:
-        numbers = pa.Array.from_buffers(text.type, len(text), [valid, offsets, pointed])
-        return np.array(numbers.cast(pa.float64()).to_numpy(zero_copy_only=False))
-    except pa.ArrowInvalid:
-        return None
+    buffers = [valid, text.buffers()[1], pa.py_buffer(letters.replace(b",", b"."))]
+    numbers = pa.Array.from_buffers(text.type, len(text), buffers).cast(pa.float64())
+    values: NDArray[np.float64] = numbers.to_numpy(zero_copy_only=False, writable=True)
+    return values
 
 
-def _weigh(found: Numbers, text: Any, written: Flags, *, thorough: bool) -> None:
+def _weigh(found: Numbers, text: Any, written: Flags, marks: list[str], *, thorough: bool) -> None:
     """Note what the plain cells say of the decimal mark. A glance at the first ones often does."""
-    letters = text.buffers()[2].to_pybytes()
-    marks = [mark for mark in ".," if mark.encode() in letters and written.any()]
     for mark in marks:
         hurried = len(marks) == 1 and not (thorough or found.proven - {mark})
         for count in (GLANCE, len(text)) if hurried else (len(text),):
@@ -139,7 +142,7 @@ def _read_others(found: Numbers, text: Any, rows: Index, own_marks: Collection[s
     codes, cells = encoded.indices.to_numpy(), encoded.dictionary.to_pylist()
     values, kinds = np.full(len(cells), np.nan), dict[tuple[str, str], list[int]]()
     for code, cell in enumerate(cells):
-        key = identity(cell) if own_marks else cell.casefold()
+        key = identity(cell) if own_marks else cell.strip().casefold()
         if key in MISSING or key in own_marks:
             continue
         if (number := parse_number(cell)) is None:

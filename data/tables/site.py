@@ -94,8 +94,8 @@ class SiteTable:
                 if self._data.declares(feature.name):
                     continue
                 if self._enough(rows) and ((z > z.min()) & (z < z.max())).any():
-                    least = self._data.min_count
-                    found.histograms[feature.name] = histogram(z, self._people[rows], least)
+                    people = None if self._data.group is None else self._people[rows]
+                    found.histograms[feature.name] = histogram(z, people, self._data.min_count)
         for name, column in label_columns(self._job).items():
             labels = encode_labels(self.table, column, spec := schema.specs[name])[self.train]
             if spec.classes and self._enough(self.train[known := ~np.isnan(labels)]):

@@ -11,6 +11,8 @@ from ..partitions import split
 from ..rows import Index
 from .columns import Table
 
+BLOCK_ROWS = 2**14  # as many as stay in the cache
+
 
 def split_table(job: ClientJob, name: str, table: Table) -> tuple[Index, Index, Index]:
     """Return the training, validation and test rows. Validation rows never move a test row."""
@@ -38,13 +40,18 @@ def _by_values(seed: int, table: Table) -> NDArray[np.float64]:
     Equal rows are told apart by counting them, so that a table with few distinct rows is still
     split in the right shares.
     """
-    cells = {name: (values + 0.0).view(np.uint64) for name, values in table.numbers.items()}
-    for name, words in table.words.items():
-        keys = [derive(identity(word)) for word in words.spellings]
-        cells[name] = np.array([*keys, 0], np.uint64)[words.codes]
     rows = np.full(len(table), derive(seed, "split"), np.uint64)
-    for name, bits in cells.items():
-        rows += _scramble(bits ^ np.uint64(derive(identity(name)))) * table.known(name)
+    for name in {*table.numbers, *table.words}:
+        if words := table.words.get(name):
+            keys = [derive(identity(word)) for word in words.spellings]
+            bits = np.array([*keys, 0], np.uint64)[words.codes]
+        else:
+            bits = (table.numbers[name] + 0.0).view(np.uint64)
+        bits ^= np.uint64(derive(identity(name)))
+        known = table.known(name)
+        for start in range(0, len(rows), BLOCK_ROWS):
+            block = slice(start, start + BLOCK_ROWS)
+            rows[block] += _scramble(bits[block]) * known[block]
     order = np.argsort(rows, kind="stable")
     repeats = np.empty(len(rows), np.uint64)
     repeats[order] = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])

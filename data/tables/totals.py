@@ -1,5 +1,6 @@
 """Rows that sum up or average the others. They are told by their values, in any language."""
 
+import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -24,7 +25,8 @@ def summary_rows(columns: Sequence[Floats]) -> list[int]:
     count = len(columns[0])
     foot = range(max(count - FOOT_ROWS, 2), count)
     running = {row for values in columns[:MOST_SEARCHED] for row in _running_sums(values)}
-    above = [_Statistics(values[: foot.start]) for values in columns]
+    inner = [_Statistics(values[1 : foot.start]) for values in columns]
+    above = _joined(inner, columns, [0])
     for row in sorted(running - set(foot))[:FOOT_ROWS]:
         if _is_sum([_Statistics(values[:row]) for values in columns], _cells(columns, row)):
             return [row]
@@ -35,11 +37,10 @@ def summary_rows(columns: Sequence[Floats]) -> list[int]:
         if beside or _is_sum(above, cells) or _is_mean(above, cells):
             found.append(row)
         elif not found:
-            for known, cell in zip(above, cells, strict=True):
-                known.add(cell)
+            above = _joined(above, columns, [row])
     if found:
         return found
-    below, cells = [_Statistics(values[1:]) for values in columns], _cells(columns, 0)
+    below, cells = _joined(inner, columns, foot), _cells(columns, 0)
     return [0] if _is_sum(below, cells) or _is_mean(below, cells) else []
 
 
@@ -50,7 +51,7 @@ class _Statistics:
         known = values[~np.isnan(values)]
         self.count, self.terms = len(known), int(np.count_nonzero(known))
         self.total, self.largest = float(known.sum()), float(np.abs(known).max(initial=0))
-        self.sample = known[:1000]
+        self.sample = known[:1000].copy()
 
     def add(self, value: float) -> None:
         if not np.isnan(value):
@@ -63,6 +64,17 @@ class _Statistics:
 
     def averages_to(self, value: float) -> bool:
         return self.count > 0 and _rounds_to(self.total / self.count, value)
+
+
+def _joined(
+    parts: Sequence[_Statistics], columns: Sequence[Floats], rows: Sequence[int]
+) -> list[_Statistics]:
+    """Return the statistics with these rows added."""
+    joined = list(map(copy.copy, parts))
+    for known, values in zip(joined, columns, strict=True):
+        for row in rows:
+            known.add(float(values[row]))
+    return joined
 
 
 def _cells(columns: Sequence[Floats], row: int) -> list[float]:
