@@ -7,6 +7,9 @@ from collections.abc import Iterable, Sequence
 from decimal import Decimal
 
 _NUMBER = re.compile(r"[+-]?(\d{1,30}([.,]\d{0,30})?|[.,]\d{1,30})", re.ASCII)
+TYPESET = {"'": "‘’", '"': "“”", "-": "–—"}
+"""What a word processor or a spreadsheet may make of a plain character as it is typed."""
+_PLAINLY = {ord(mark): plain for plain, marks in TYPESET.items() for mark in marks}
 
 
 def tidy(text: str) -> str:
@@ -22,7 +25,7 @@ def tidy(text: str) -> str:
 @functools.lru_cache(2**17)
 def identity(text: str) -> str:
     """Return what all spellings of one name or class have in common."""
-    return tidy(text).casefold()
+    return tidy(text).casefold().translate(_PLAINLY)
 
 
 def matching(names: Iterable[str], columns: Sequence[str]) -> set[str]:

@@ -79,8 +79,8 @@ def describe_file(
     reasons = {at: reason_to_leave_out(sheet.header[at], glance[at], at in numeric) for at in named}
     scanned = {at: scan(sheet, at) for at in named if at in numeric and not reasons[at]}
     notes = [*sheet.notes, *sheet.doubts, *settle(sheet, scanned)]
-    kept = data_rows(sheet, scanned)
-    notes += [f"Line {line} sums up the others, and is left out." for line in sheet.lines[~kept]]
+    kept, left_out = data_rows(sheet, scanned)
+    notes += left_out
     rows = np.flatnonzero(kept)
     repeated = [at for at in named if reasons[at] == "an identifier" and _repeats(glance[at])]
     people = [read_words(sheet, at, rows)[0].codes for at in repeated]

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from ..core.labels import identity, tidy
+from ..core.labels import TYPESET, identity, tidy
 
 _SPACE = r"[\s\x{b}\x{1c}-\x{1f}\x{85}\p{Z}]"
 _PLAIN_NUMBER = re.compile(r"(-?)(\d{1,30})(?:\.(\d{1,30}))?", re.ASCII)
@@ -31,4 +31,6 @@ def _number(sign: str, whole: str, fraction: str) -> str:
 
 
 def _character(character: str) -> str:
+    if character in TYPESET:
+        return f"[{character}{TYPESET[character]}]"
     return f"{_SPACE}+" if character == " " else f"\\x{{{ord(character):x}}}"

@@ -45,7 +45,7 @@ class Predictor:
 
     model: nn.Module
     task: Task
-    data: Data | str | None
+    data: Data | None
     thresholds: Mapping[str, float]
     held: Collection[str]
     fallback: nn.Module | None = None
@@ -105,7 +105,7 @@ class Predictor:
 
     @property
     def reading(self) -> Reading:
-        return Reading.of(self.data) if isinstance(self.data, Data) else Reading(self.data)
+        return Reading.of(self.data or Data())
 
     def open(self, file: Path) -> Sheet:
         return open_sheet(file, [feature.name for feature in self.features], self.reading)

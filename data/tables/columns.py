@@ -82,7 +82,7 @@ def read_columns(sheet: Sheet, numeric: Sequence[str], categorical: Sequence[str
         positions[name]: scan(sheet, positions[name]) for name in numeric if name in positions
     }
     notes, doubts = [*sheet.notes, *settle(sheet, scanned)], list(sheet.doubts)
-    kept = data_rows(sheet, scanned)
+    kept, left_out = data_rows(sheet, scanned)
     rows, numbers, words = np.flatnonzero(kept), {}, {}
     lines = sheet.lines[rows]
     for at, column in scanned.items():
@@ -102,10 +102,7 @@ def read_columns(sheet: Sheet, numeric: Sequence[str], categorical: Sequence[str
         if name not in absent:
             words[name], odd = read_words(sheet, positions[name], rows)
             doubts += _doubts(sheet, positions[name], odd, lines)
-    doubts += [
-        f"line {line} sums up the other rows, and is left out." for line in sheet.lines[~kept]
-    ]
-    told = tuple(dict.fromkeys(doubts))
+    told = tuple(dict.fromkeys(doubts + left_out))
     return Table(sheet.origin, lines, numbers, words, told, tuple(notes), frozenset(absent))
 
 
@@ -119,36 +116,55 @@ def read_words(sheet: Sheet, at: int, rows: Index) -> tuple[Words, dict[str, Fla
     known = dict.fromkeys([*MISSING, *map(identity, sheet.reading.missing)], ABSENT)
     spellings, codes, errors = list[str](), np.full(len(cells), ABSENT), []
     for index, cell in enumerate(cells):
-        if (key := (spelling := tidy(cell)).casefold()) not in known:
+        if (key := identity(cell)) not in known:
             if key[0] in "#e" and is_error(key):
                 errors.append(index)
                 continue
             known[key] = len(spellings)
-            spellings.append(spelling)
+            spellings.append(tidy(cell))
         codes[index] = known[key]
     words, odd = Words(codes[indices], spellings), {"error": np.isin(indices, errors)}
     marks = [mark for mark in LIKELY_MISSING if known.get(mark, ABSENT) >= 0]
-    others = [spelling for spelling in spellings if spelling.casefold() not in marks]
+    others = [spelling for spelling in spellings if identity(spelling) not in marks]
     if len(marks) == 1 and len(others) > 1 and all(map(parse_number, others)):
         odd["category"] = words.codes == known[marks[0]]
     return words, odd
 
 
-def data_rows(sheet: Sheet, columns: Mapping[int, Numbers]) -> Flags:
-    """Flag all rows but those of totals at the top or the foot. Any other footer is refused."""
+def data_rows(sheet: Sheet, columns: Mapping[int, Numbers]) -> tuple[Flags, list[str]]:
+    """Flag the rows of data, and say why each other one is left out.
+
+    Those are a row of units below the header, and totals at the top or the foot. Any other footer
+    is refused.
+    """
     kept = np.ones(count := len(sheet.lines), bool)
     if sheet.only_data or not count:
-        return kept
+        return kept, []
     totals = summary_rows([column.values for column in columns.values()])
     outermost = totals in ([0], list(range(count - len(totals), count)))
-    if totals and (sheet.reading.strict or not outermost):
-        raise DataError(
-            f"{sheet.origin}, line {sheet.lines[totals[0]]}: this row sums up other rows. Delete "
-            "it, and any others of its kind."
-        )
-    kept[totals] = False
+    others = dict.fromkeys(totals, "sums up other rows")
+    if count > 1 and _has_units(list(columns.values())):
+        others[0] = "has units or titles in place of numbers"
+    for row, why in others.items():
+        if sheet.reading.strict or not outermost:
+            raise DataError(
+                f"{sheet.origin}, line {sheet.lines[row]}: this row {why}. Delete it, and any "
+                "others of its kind."
+            )
+        kept[row] = False
     _refuse_footer(sheet, int(np.flatnonzero(kept)[-1]))
-    return kept
+    return kept, [f"line {sheet.lines[row]} {why}, and is left out." for row, why in others.items()]
+
+
+def _has_units(columns: Sequence[Numbers]) -> bool:
+    """Whether the first row has no number, and in several columns a word that no other row has."""
+    lone = [
+        rows[0] and not rows[1:].any()
+        for column in columns
+        for kind, rows in column.odd.items()
+        if kind != "error"
+    ]
+    return sum(lone) > 1 and all(np.isnan(column.values[0]) for column in columns)
 
 
 def _refuse_footer(sheet: Sheet, row: int) -> None:

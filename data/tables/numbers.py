@@ -27,6 +27,7 @@ _DRESSED = re.compile(
     r"(?P<limit>[<>]=?)? ?(?P<sign>[+-]?)(?P<before>[$€£¥₹]?) ?(?P<late>-?)"
     r"(?P<digits>[\d.,][\d.,' ]*?)(?P<power>e[+-]?\d+)? ?(?P<after>[%$€£¥₹]?)"
 )
+_NEGATIVE = re.compile(r"\(([^-()]+)\)|([^-]+)-")
 _UNGROUPED = re.compile(r"\d+([.,]?)\d*|([.,])\d+")
 _GROUPED = re.compile(
     r"(?!0)(\d{1,3}([.,' ])\d{3}(?:\2\d{3})*|\d{1,2}(?:,\d\d)+,\d{3})(?:([.,])(\d+))?"
@@ -48,7 +49,10 @@ class Number(NamedTuple):
 
 
 def parse_number(cell: str) -> Number | None:
-    parts = _DRESSED.fullmatch(cell.strip().translate(_ASCII).lower()) if len(cell) < 400 else None
+    text = cell.strip().translate(_ASCII).lower()
+    if in_accounts := _NEGATIVE.fullmatch(text):
+        text = f"-{in_accounts[1] or in_accounts[2]}"
+    parts = _DRESSED.fullmatch(text) if len(text) < 400 else None
     if parts is None or (parts["sign"] and parts["late"]) or (parts["before"] and parts["after"]):
         return None
     digits, two_ways = parts["digits"], False

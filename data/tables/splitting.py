@@ -1,9 +1,11 @@
 """Which of a site's rows are for training, for validation and for testing."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
-from fedpareto.core.labels import identity
+from fedpareto.core.labels import identity, tidy
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.seeds import derive, generator
 
@@ -24,17 +26,23 @@ def split_table(job: ClientJob, name: str, table: Table) -> tuple[Index, Index, 
             len(rest), data.validation_fraction / (1 - data.test_fraction), rng
         )
         return rest[train], rest[validation], test
+    fold = identity if job.noisy else _as_first_released
     if data.group is None:
-        draws = _by_values(job.seed, table)
+        draws = _by_values(job.seed, table, fold)
     else:  # the side depends on the group's value alone, so a patient at two sites has one side
         groups = table.words[data.group]
-        keys = [derive(job.seed, "split", identity(group)) / 2**63 for group in groups.spellings]
+        keys = [derive(job.seed, "split", fold(group)) / 2**63 for group in groups.spellings]
         draws = np.array(keys)[groups.codes]
     sides = np.digitize(draws, np.cumsum([data.test_fraction, data.validation_fraction]))
     return np.flatnonzero(sides == 2), np.flatnonzero(sides == 1), np.flatnonzero(sides == 0)
 
 
-def _by_values(seed: int, table: Table) -> NDArray[np.float64]:
+def _as_first_released(text: str) -> str:
+    """Keep typeset punctuation, so that a row with `18–25` stays on the side that it always had."""
+    return tidy(text).casefold()
+
+
+def _by_values(seed: int, table: Table, fold: Callable[[str], str]) -> NDArray[np.float64]:
     """Draw a number in [0, 1) from each row's values, whatever the order of rows and columns.
 
     Equal rows are told apart by counting them, so that a table with few distinct rows is still
@@ -43,11 +51,11 @@ def _by_values(seed: int, table: Table) -> NDArray[np.float64]:
     rows = np.full(len(table), derive(seed, "split"), np.uint64)
     for name in {*table.numbers, *table.words}:
         if words := table.words.get(name):
-            keys = [derive(identity(word)) for word in words.spellings]
+            keys = [derive(fold(word)) for word in words.spellings]
             bits = np.array([*keys, 0], np.uint64)[words.codes]
         else:
             bits = (table.numbers[name] + 0.0).view(np.uint64)
-        bits ^= np.uint64(derive(identity(name)))
+        bits ^= np.uint64(derive(fold(name)))
         known = table.known(name)
         for start in range(0, len(rows), BLOCK_ROWS):
             block = slice(start, start + BLOCK_ROWS)

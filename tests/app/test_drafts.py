@@ -19,6 +19,7 @@ from fedpareto.commands.preparing import check, describe, init
 from fedpareto.core.errors import UserError
 from fedpareto.data.sources import table as source
 from fedpareto.loading import predict_file
+from fedpareto.tables.evaluation import evaluate_file
 from tests.problems import as_file, clinic, flat, patients, train, write_rows
 
 LABELS = ["sick", "grade", "days"]
@@ -263,6 +264,26 @@ def test_a_site_may_lack_an_optional_feature(capsys):
     )
     with pytest.raises(UserError, match=r"data.optional names 'bmi'"):
         clinic({"a": patients()}, {"optional": ["bmi"]})
+
+
+def test_predict_and_evaluate_read_a_file_as_training_did(caplog):
+    data = {"missing": [-9], "encoding": "cp850", "optional": ["dose"], "sheet": "New"}
+    run = train(clinic({"a": patients()}, data), "run")
+    clean = [["age", "dose", "ward", "days"], ["", "", "süd", "150"], ["60", "", "süd", "170"]]
+    expected = run.predict(write_rows("clean.csv", clean))["predicted_days"]
+    Path("new.csv").write_bytes("age,ward,days\n-9,süd,150\n60,süd,170\n".encode("cp850"))
+    book = openpyxl.Workbook()
+    for name, age in (("Old", 20), ("New", 60)):
+        sheet = book.create_sheet(name)
+        for row in (["age", "ward", "days"], [-9, "süd", 150], [age, "süd", 170]):
+            sheet.append(row)
+    book.save("new.xlsx")
+    for file in ("new.csv", "new.xlsx"):
+        assert run.predict(file)["predicted_days"] == pytest.approx(expected)
+        evaluate_file(run, Path(file), Path("scored"), None, None)
+        error = json.loads(Path("scored/scores.json").read_text())["days"]["mae"]["value"]
+        assert error == pytest.approx(abs(expected - [150, 170]).mean(), rel=1e-4)
+    assert "lacks dose" in caplog.text
 
 
 def test_predict_writes_plain_numbers_leaves_totals_out_and_warns_of_a_far_value(caplog):

@@ -98,6 +98,7 @@ def test_data_missing_takes_words_and_codes_in_any_spelling():
         (["58.1%", "7 %", "0"], [58.1, 7, 0]),
         (["$1,200.50", "-$3", "$-4"], [1200.5, -3, -4]),
         (["−2,5", "1,5E-3", "+,5"], [-2.5, 0.0015, 0.5]),
+        (["(2.5)", "1,200.5-", "3"], [-2.5, -1200.5, 3]),
         (["٣٫٥", "１２"], [3.5, 12]),
     ],
 )
@@ -181,6 +182,16 @@ def test_rows_of_totals_are_left_out_by_their_values(above, below, lines):
     table = table_of(with_rows(above, below), "xyz")
     assert np.array_equal(np.transpose(list(table.numbers.values())), BODY)
     assert [doubt.split(" sums")[0] for doubt in table.doubts] == [f"line {n}" for n in lines]
+
+
+def test_a_row_of_units_below_the_header_is_left_out():
+    table = table_of(with_rows([["", "mmol/L", "-", ""]]), "xyz")
+    assert len(table) == len(BODY) and "line 2 has units" in table.doubts[0]
+
+
+def test_typeset_punctuation_makes_no_class_of_its_own():
+    file = saved([["w"], ["St Mary's"], ["St Mary’s"], ["18–25"], ["18-25"]])
+    assert table_of(file, "", "w").words["w"].codes.tolist() == [0, 0, 1, 1]
 
 
 @pytest.mark.parametrize("after", [1, 30])

@@ -8,7 +8,7 @@ import pytest
 
 from fedpareto import Experiment
 from fedpareto.core.settings.explain import keys_of
-from tests.problems import EXAMPLES, ROOT, patients, summary_of, train, write_rows
+from tests.problems import EXAMPLES, ROOT, figure, patients, summary_of, train, write_rows
 from tests.processes import free_port
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -42,9 +42,12 @@ def _the_readers_files():
 
 @pytest.mark.slow
 def test_the_readmes_commands(processes):
+    for file in Path().glob("*.csv"):
+        file.unlink()
     run_commands(ROOT / "README.md", processes)
     assert summary_of("runs/real")["status"] == "finished"
-    assert "predicted_days" in Path("predictions.csv").read_text(encoding="utf-8")
+    assert figure(summary_of("runs/real"), "diagnosis", "auc", of="pooled") > 0.95
+    assert "predicted_worst_area" in Path("predictions.csv").read_text(encoding="utf-8")
     assert all(Path(f"runs/{study}/report.html").exists() for study in ("attack", "front"))
 
 
