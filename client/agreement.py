@@ -23,6 +23,7 @@ _FOLLOWS_FROM = {
     "work.line_search": "strategy.name",
     "work.steps": "local.steps",
     "work.sketch": "strategy.sketch",
+    "work.weigh_every": "strategy.weigh_every",
     "work.schedule": "strategy.schedule",
     "work.true_stationarity": "strategy.true_stationarity",
     "global_model": "strategy.name",
@@ -77,6 +78,10 @@ def differences(job: ClientJob, agreed: Experiment) -> list[str]:
         ]
     if agreed.client_count is None:  # the agreement leaves the other sites open
         free += ["data.clients"]
+    if "strategy.weights_first" in free and not agreed.private:
+        free += ["strategy.weigh_every", "strategy.sketch"]
+        if {job.work.returns, ours["work.returns"]} == {"gradients", "mixture"}:
+            ours["work.returns"] = job.work.returns
     found = []
     for key in sorted(ours.keys() | theirs.keys()):
         origin = _FOLLOWS_FROM.get(key, key)

@@ -12,7 +12,6 @@ from fedpareto.core.protocol.work import MOST_PROBES
 from fedpareto.core.storage import json_bytes, read_json, write_atomic
 
 from .state import ASKED
-from .terms import is_measurement
 
 SPARE_ROUNDS, SPARE_EVALUATIONS = 10, 5
 """What a run may ask beyond its plan, as a resumed or stopped one does. A long run gets more."""
@@ -28,10 +27,11 @@ def spend(folder: Path, job: ClientJob, request: messages.Request, joined: str) 
         return
     kind, each, spare = type(request).__name__, 1, SPARE_EVALUATIONS
     due = request.round % job.evaluate_every == 0 or request.round == job.rounds
-    if is_measurement(request):
+    if isinstance(request, messages.Train) and request.phase == "measure":
         kind = "measurement"
     elif isinstance(request, messages.Train | messages.Probe):
         each = MOST_PROBES if isinstance(request, messages.Probe) else 1
+        kind = "weighing" if getattr(request, "returns", "") == "sketches" else kind
         due, spare = True, each * (SPARE_ROUNDS + job.rounds // 10)
     elif isinstance(request, messages.SumResiduals) or getattr(request, "closing", None):
         kind, due = f"closing {kind}", request.round == job.rounds
@@ -53,7 +53,9 @@ def spend(folder: Path, job: ClientJob, request: messages.Request, joined: str) 
 
 
 def digest_of(request: messages.Request, *left_out: str) -> str:
-    digest = hashlib.sha256(request.model_dump_json(exclude=set(left_out)).encode())
+    digest = hashlib.sha256(
+        request.model_dump_json(exclude=set(left_out), exclude_defaults=True).encode()
+    )
     for key, value in vars(request).items():
         if isinstance(value, Tensor) and key not in left_out:
             digest.update(value.numpy().data)

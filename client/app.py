@@ -11,6 +11,7 @@ from typing import cast
 from flwr.app import Context, Message, UserConfig
 from flwr.clientapp import ClientApp
 
+from fedpareto.core.credentials import Credentials
 from fedpareto.core.errors import UserError
 from fedpareto.core.names import client_folders
 from fedpareto.core.settings import Experiment
@@ -18,6 +19,8 @@ from fedpareto.data.sources import Access
 
 from .agreement import Agreement
 from .home import SiteFolder
+from .privacy.guard import Safeguards
+from .privacy.ledger import Ledger
 from .site import Host, Permissions
 from .site_handler import SiteHandler
 
@@ -30,7 +33,8 @@ def client_app(experiment: Experiment | None = None, state: _Folder = None) -> C
     """Return the ClientApp for Flower's own runtimes.
 
     A node's config gives its `name` and its `state` folder. It may give `data`, `agreed`, `device`,
-    `allow` (import paths, separated by commas) and `allow-attack`, as `fedpareto client` has them.
+    `allow` (import paths, separated by commas), `allow-attack`, `credentials`, `ledger` and
+    `budget`, as `fedpareto client` has them.
 
     Args:
         experiment: The operator's own experiment. Its files and code are allowed, and a node
@@ -63,13 +67,16 @@ def _reply(
         host = hosts.setdefault((data, allow, attack, device), Host(permissions))
         agreement = Agreement(Path(agreed)) if agreed else None
         folder = _state_folder(experiment, state, config)
-        handlers[context.node_id] = SiteHandler(folder, host, agreement, many_runs=True)
+        handlers[context.node_id] = SiteHandler(
+            folder, host, agreement, many_runs=True, safeguards=_safeguards(folder, config)
+        )
     handler = handlers[context.node_id]
     handler.refusal, handler.finished = None, False
     answer = handler.reply(message)
     if refusal := cast(Exception | None, handler.refusal):
         log.error("%s cannot take part: %s", handler.name, refusal)
-    if handler.finished and experiment is None:  # a simulated site has no use for its own figures
+    # A simulated site has no use for its own figures, unless they are the only exact ones.
+    if handler.finished and (experiment is None or handler.keeps_scores):
         handler.write_scores()
     return answer
 
@@ -78,6 +85,16 @@ def _reply(
 def _kept_for(flower_run: int) -> tuple[dict[object, Host], dict[int, SiteHandler]]:
     """What this process keeps between a run's messages, so that data is loaded once."""
     return {}, {}
+
+
+def _safeguards(folder: SiteFolder, config: UserConfig) -> Safeguards:
+    keys, ledger = (
+        Path(str(config[k])) if k in config else None for k in ("credentials", "ledger")
+    )
+    if not isinstance(budget := config.get("budget"), int | float | None):
+        raise UserError("In the node's config, budget must be a number.")
+    credentials = Credentials.read(keys, "client") if keys else None
+    return Safeguards(credentials, Ledger.beside(folder.path, ledger, budget))
 
 
 def _state_folder(experiment: Experiment | None, state: _Folder, config: UserConfig) -> SiteFolder:

@@ -30,6 +30,9 @@ class BufferedState(StateFolder):
     ) -> tuple[Personal | None, list[str]]:
         return super().resume_personal(accepted, round, size) if accepted else (None, [])
 
+    def bind(self) -> None:
+        """A simulated client's folder is its run's from the start."""
+
     def data_note(self) -> dict[str, Any] | None:
         return read_json(self.path / DATA) if (self.path / DATA).exists() else None
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fedpareto.core.errors import listing
+from fedpareto.core.privacy.guarantee import guarantee_of, in_words
 from fedpareto.core.protocol import messages
 from fedpareto.core.protocol.job import ClientJob
 
@@ -25,6 +26,13 @@ REPLIES: dict[type[messages.Reply], tuple[str, str]] = {
         "evaluation",
         "metrics, and counts of rows by class and by predicted risk",
     ),
+    messages.NoisyUpdate: (
+        "noisy update",
+        "a change of the model, or short sketches of gradients, with noise",
+    ),
+    messages.NoisyScores: ("noisy scores", "counts and errors on the test rows, with noise"),
+    messages.Ready: ("ready", "a public key, and the rows that an answer covers"),
+    messages.Masked: ("masked", "this site's part of a sum, which says nothing by itself"),
     messages.Finished: ("finished", "that the final model has arrived"),
 }
 """Every kind of reply that can leave a site: its name in the audit log, and what it holds."""
@@ -37,6 +45,8 @@ def content_of(reply: messages.Reply) -> dict[str, Any]:
     for key, value in vars(reply).items():
         if hasattr(value, "numel") and value.numel():
             content[key] = f"{value.numel()} numbers"
+    if isinstance(reply, messages.Ready) and reply.card:
+        return {"blocks": len(reply.card.blocks), "key": reply.card.key}
     for by_objective in content.get("scores", {}).values():
         for score in (score for by_split in by_objective.values() for score in by_split.values()):
             score |= {k: f"{len(score[k])} bins" for k in ("negatives", "positives") if k in score}
@@ -51,20 +61,32 @@ def disclose(job: ClientJob) -> Iterator[str]:
         keys = [column for column in (data.group, data.split_by) if column]
         yield f"It reads the columns {listing([*data.features, *keys], 500)}."
         yield f"It reads the labels {listing(labels, 500) or 'of no column'}."
-        yield (
-            f"It sends each column's mean and spread{' and a histogram' * job.model.is_tabular}, "
-            f"and the names of the categories and classes that cover {data.min_count} rows or more."
+        moments = (
+            f"It sends each column's mean and spread{' and a histogram' * job.model.is_tabular}"
         )
+        names = f"the names of the categories and classes that cover {data.min_count} rows or more"
+        if not job.noisy:
+            yield f"{moments}, masked." if job.masked else f"{moments}, and {names}."
     else:
-        yield f"It reads the data source {data.source}, and sends the rows' shape and number."
+        count = " and number" * (not job.noisy)
+        yield f"It reads the data source {data.source}, and sends the rows' shape{count}."
     if code := list(map(str, job.client_code.values())):
         yield f"It runs this code here: {listing(code, 50)}."
-    sent = {"gradients": "gradients", "difference": "a change of the model", "nothing": "losses"}
+    sent = {"gradients": "gradients", "nothing": "nothing" if job.noisy else "losses"}.get(
+        work.returns, "a change of the model"
+    )
     rows = (
         "all rows" if work.full_batch else f"at least {job.local.batch_size} rows, or all there are"
     )
+    if job.noisy and job.privacy:
+        rows = f"a secret sample of {job.privacy.rate:.2%} of the rows"
     steps = f"{work.steps} step{'s' * (work.steps > 1)}"
-    yield f"In each of {job.rounds} rounds it sends {sent[work.returns]}, from {steps} on {rows}."
-    yield f"Every {job.evaluate_every} rounds it sends metrics, with counts by class and by risk."
+    yield f"In each of {job.rounds} rounds it sends {sent}, from {steps} on {rows}."
+    if work.weigh_every:
+        yield f"Every {work.weigh_every} rounds it sends a sketch of each objective's gradient."
+    when = "At the end" if job.noisy else f"Every {job.evaluate_every} rounds"
+    yield f"{when} it sends metrics, with counts by class and by risk."
+    if job.private:
+        yield from in_words(guarantee_of(job))
     if job.attack and job.attack.fraction:
         yield "It may have this site corrupt its own updates, as an experiment."

@@ -1,26 +1,56 @@
 """Answering the server's requests for one client in one run."""
 
 from fedpareto.core.errors import UserError
+from fedpareto.core.offsets import closing_of
 from fedpareto.core.protocol import messages
 from fedpareto.core.protocol.messages import Reply, Request
+from fedpareto.core.storage import write_json
 
 from . import outgoing
 from .client import Client
+from .own_scores import own_scores
+from .privacy.guard import Guard, Safeguards
 from .site import Host
-from .state import StateFolder
+from .state import SCORES, StateFolder
 
 
 class MessageHandler:
     """One client's side of the protocol: it takes each request to the part that answers it."""
 
-    def __init__(self, name: str, host: Host, state: StateFolder) -> None:
+    def __init__(
+        self, name: str, host: Host, state: StateFolder, safeguards: Safeguards | None = None
+    ) -> None:
         self.name = name
         self.state = state
         self._host = host
+        self._safeguards = safeguards
         self._client: Client | None = None
+        self._guard: Guard | None = None
 
     def answer(self, request: Request) -> Reply:
-        return self.release(self._work_out(request), request)
+        if isinstance(request, messages.Opening):
+            job = self._host.site(request).job
+        else:
+            job = self.client(request).site.job
+        if not job.private:
+            return self._plainly(request)
+        if self._guard is None or self._guard.job is not job:
+            self._guard = Guard(
+                self.name,
+                request.run,
+                job,
+                self.state,
+                self._safeguards,
+                self._plainly,
+                self.client,
+            )
+        return self._guard.answer(request)
+
+    def write_scores(self, finish: messages.Finish) -> StateFolder:
+        """Store how each model of the finished run does here, and return its folder."""
+        client = self.client(finish)
+        write_json(self.state.path / SCORES, own_scores(client, self._closed(finish)))
+        return self.state
 
     def release(self, reply: Reply, request: Request) -> Reply:
         return outgoing.release(reply, request, self._client)
@@ -32,6 +62,19 @@ class MessageHandler:
         if self._client is None or self._client.join.run != request.run:
             raise UserError(f"{self.name} has not joined this run.")
         return self._client
+
+    def _plainly(self, request: Request) -> Reply:
+        return self.release(self._work_out(request), request)
+
+    def _closed(self, finish: messages.Finish) -> messages.Finish:
+        """In a private run, offsets and the constant baseline follow from this site's own rows."""
+        client = self.client(finish)
+        job, specs = client.site.job, client.join.task.objectives
+        if not (job.private and (job.offsets or job.baselines)):
+            return finish
+        constants, priors = closing_of(specs, [client.closer.residuals(finish).sums])
+        closing = messages.Closing(constants=constants, priors=priors)
+        return finish.model_copy(update={"closing": closing})
 
     def _work_out(self, request: Request) -> Reply:
         match request:
@@ -58,9 +101,9 @@ class MessageHandler:
                 return self.client(request).closer.residuals(request)
             case messages.Evaluate():
                 return self.client(request).evaluate(request)
-            case _:
-                assert isinstance(request, messages.Finish)
-                return self.client(request).close(request)
+            case messages.Finish():
+                return self.client(request).close(self._closed(request))
+        raise UserError(f"A run without secure sums has no {type(request).__name__}.")
 
 
 def _same(first: messages.Join, second: messages.Join) -> bool:

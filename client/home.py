@@ -13,6 +13,7 @@ from fedpareto.core.errors import UserError, cannot_write
 from fedpareto.core.names import folder_name
 
 from .audit import AuditLog
+from .privacy import journal
 from .state import MODEL, RECORD, StateFolder
 
 RUNS = "runs"
@@ -77,6 +78,7 @@ class SiteFolder:
         state = self.runs()[run]
         self.audit.write(run, "forgotten", 0)
         if state.path == self.path:
+            shutil.rmtree(state.path / journal.FOLDER, ignore_errors=True)
             state.erase()
         else:
             shutil.rmtree(state.path)

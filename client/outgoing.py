@@ -1,6 +1,11 @@
-"""The one way out of a client. Every reply passes `release`, and every failure `explain`."""
+"""The one way out of a client. Every reply passes `release`, and every failure `explain`.
 
-from fedpareto.core.errors import DataError, FedparetoError, printable
+In a private run, `privacy/guard.py` stands behind this.
+"""
+
+from torch import Tensor
+
+from fedpareto.core.errors import DataError, FedparetoError, NotAgreed, printable
 from fedpareto.core.protocol.messages import Evaluation, Reply, Request, Train, Update
 from fedpareto.core.seeds import generator
 
@@ -14,28 +19,35 @@ def release(reply: Reply, request: Request, client: Client | None) -> Reply:
     return reply
 
 
-def explain(error: Exception) -> str:
+def explain(error: Exception, *, noisy: bool) -> str:
     """Return what the server is told of a failure. Details stay here if they might quote data."""
-    if isinstance(error, FedparetoError) and not isinstance(error, DataError):
+    if isinstance(error, NotAgreed if noisy else FedparetoError) and not isinstance(
+        error, DataError
+    ):
         return printable(str(error), 2000)
     return f"{type(error).__name__}; that client's log has the details"
 
 
-def _attack(reply: Reply, request: Request, client: Client) -> Reply:
+def tampered(updates: Tensor, request: Train, client: Client) -> Tensor:
     """A client that the experiment makes corrupt tampers with its updates."""
-    if not (client.attack and isinstance(reply, Update) and reply.updates.numel()):
-        return reply
-    assert isinstance(request, Train)
+    if not (client.attack and updates.numel()):
+        return updates
     rng = generator(client.site.job.seed, "attack", request.round, client.name)
-    updates = client.attack.tamper(reply.updates, request.participants, rng)
-    return reply.model_copy(update={"updates": updates})
+    return client.attack.tamper(updates, request.participants, rng)
+
+
+def _attack(reply: Reply, request: Request, client: Client) -> Reply:
+    if not (client.attack and isinstance(reply, Update) and isinstance(request, Train)):
+        return reply
+    return reply.model_copy(update={"updates": tampered(reply.updates, request, client)})
 
 
 def _sketch(reply: Reply, request: Request, client: Client) -> Reply:
     """In a sketched round, the updates stay here until the server asks for their combination."""
     if not (isinstance(request, Train) and request.sketch and isinstance(reply, Update)):
         return reply
-    client.state.stash(request.round, reply.updates)
+    if request.returns == "gradients":
+        client.state.stash(request.round, reply.updates)
     return reply.model_copy(update={"updates": client.site.sketcher(request)(reply.updates)})
 
 

@@ -7,16 +7,12 @@ from typing import Any
 
 from flwr.app import Message
 
-from fedpareto.core.curves import bin_of, decided_at
 from fedpareto.core.errors import FedparetoError, NotAgreed, UserError, printable
-from fedpareto.core.gains import HEADLINE
 from fedpareto.core.names import valid_name
 from fedpareto.core.protocol import encoding, messages
 from fedpareto.core.protocol.flower import REFUSAL, error_reply
 from fedpareto.core.protocol.job import ClientJob
-from fedpareto.core.scores import metrics
 from fedpareto.core.settings import Experiment
-from fedpareto.core.storage import write_json
 
 from . import outgoing
 from .agreement import Agreement
@@ -24,8 +20,9 @@ from .allowance import digest_of, spend
 from .disclosure import ERROR, REPLIES, content_of, disclose
 from .handler import MessageHandler
 from .home import SiteFolder
+from .privacy.guard import Safeguards
 from .site import Host, Permissions
-from .state import SCORES, StateFolder
+from .state import StateFolder
 from .terms import Terms
 
 log = logging.getLogger(__name__)
@@ -49,6 +46,7 @@ class SiteHandler:
     top_first: bool = True
     openings: dict[str, set[str]] = field(default_factory=dict)
     """By kind, the different openings since a run last finished."""
+    safeguards: Safeguards = field(default_factory=Safeguards)
 
     def __post_init__(self) -> None:
         self.name = self.folder.name
@@ -82,30 +80,16 @@ class SiteHandler:
             self.openings.clear()
         return Message(content, reply_to=message)
 
+    @property
+    def keeps_scores(self) -> bool:
+        """Whether the run leaves the server without this site's own scores."""
+        return self._offered is not None and self._offered[1].private
+
     def write_scores(self) -> StateFolder | None:
         """Store how each model of the finished run does here, and return its folder."""
         if self._finish is None or self._handler is None:
             return None
-        client = self._handler.client(self._finish)
-        found = client.evaluate(self._finish, ["alone"] * client.site.job.data.is_table)
-        specs = client.join.task.specs
-        scores: dict[str, Any] = {}
-        for which, by_objective in found.scores.items():
-            for name, by_split in by_objective.items():
-                if threshold := self._finish.thresholds.get(which, {}).get(name):
-                    by_split = {s: decided_at(f, bin_of(threshold)) for s, f in by_split.items()}
-                figures = {
-                    s: {"rows": f.rows, **metrics(f, specs[name])} for s, f in by_split.items()
-                }
-                scores.setdefault(which, {})[name] = figures
-        gains = {
-            s: {"metric": HEADLINE[specs[s].kind], **g.figures()} for s, g in found.gains.items()
-        }
-        write_json(
-            client.state.path / SCORES,
-            {"round": self._finish.round, "scores": scores, "gains": gains},
-        )
-        return client.state
+        return self._handler.write_scores(self._finish)
 
     def _admit(self, request: messages.Request) -> MessageHandler:
         """Return the handler of the request's run, or raise if the site may not answer."""
@@ -137,6 +121,8 @@ class SiteHandler:
     def _take_job(self, opening: messages.Opening, state: StateFolder, *, offered: bool) -> None:
         job, host = ClientJob.decode(opening.settings, opening.work), self.host
         is_new = self._offered != (opening.run, job)
+        if ledger := self.safeguards.ledger:
+            ledger.admit(job)
         if self.agreement:
             agreed = self.agreement.match(job)
             self._terms = Terms(job, agreed, self.name)
@@ -149,7 +135,7 @@ class SiteHandler:
         if offered and is_new:
             self._announce(opening.run, job)
         if is_new or self._handler is None or self._handler.state.path != state.path:
-            self._handler = MessageHandler(self.name, host, state)
+            self._handler = MessageHandler(self.name, host, state, self.safeguards)
         self._offered = (opening.run, job)
 
     def _count_opening(self, opening: messages.Opening, job: ClientJob) -> None:
@@ -164,10 +150,12 @@ class SiteHandler:
             "parameters",
             "buffers",
             "frozen",
+            "cards",
         )
         if self.agreement and isinstance(opening, messages.Describe):
             return
-        seen = self.openings.setdefault(type(opening).__name__, set())
+        kind = messages.phase_of(opening) if isinstance(opening, messages.Tally) else None
+        seen = self.openings.setdefault(kind or type(opening).__name__, set())
         digest = view + digest_of(opening, *ignored)
         if len(seen | {digest}) > MOST_OPENINGS:
             raise NotAgreed(
@@ -194,7 +182,7 @@ class SiteHandler:
             self.refusal = error if isinstance(error, FedparetoError) else UserError(repr(error))
         if error is not self.refusal:
             log.error("%s: %s", self.name, error, exc_info=not isinstance(error, FedparetoError))
-        reason = outgoing.explain(error)
+        reason = outgoing.explain(error, noisy=bool(self._offered and self._offered[1].noisy))
         details: dict[str, Any] = {"refused": reason} if self.refusal else {"content": reason}
         if isinstance(request, messages.Opening):
             details["settings"] = request.settings

@@ -22,6 +22,7 @@ HARMLESS = {
     *("accepted", "keep", "thresholds"),  # they say what the site stores
     *("exact_losses", "participants"),  # losses over all rows tell less than those of a batch
     *("task_specific", "shared", "own", "mix"),  # a mix of updates tells no more than they do
+    *("phase", "cards", "by_rows"),  # privacy/masking.py holds these to the job
 }
 """The fields that may have any value. The job's `settings` and `work` are matched beforehand."""
 
@@ -30,7 +31,10 @@ Verdicts = dict[str, bool]
 
 @dataclass(frozen=True)
 class Terms:
-    """A job that this site has agreed to, and the agreed experiments that it matches."""
+    """A job that this site has agreed to, and the agreed experiments that it matches.
+
+    A private job binds the server even where the site has named no experiment.
+    """
 
     job: ClientJob
     agreed: Sequence[Experiment]
@@ -59,7 +63,8 @@ class Terms:
         return {}
 
     def _count(self, request: messages.Count) -> Verdicts | None:
-        return {"agreed": self._fits(request.agreed)} if self.job.model.is_tabular else None
+        counts = self.job.model.is_tabular and not self.job.private
+        return {"agreed": self._fits(request.agreed)} if counts else None
 
     def _join(self, request: messages.Join) -> Verdicts:
         attack = self.job.attack
@@ -75,34 +80,56 @@ class Terms:
         job, work = self.job, self.job.work
         due: dict[str, Any] = {"returns": "gradients", "steps": 1, "full_batch": True, "sketch": 0}
         due |= {"personal": False, "lr": 0.0}
-        if not (is_measurement(request) and work.true_stationarity):
+        if request.returns == "sketches" and work.weighs(request.round):
+            due |= {"returns": "sketches", "full_batch": work.full_batch, "sketch": work.sketch}
+        elif not (request.measures and work.true_stationarity):
             round = min(max(request.round, 1), job.rounds)
             factor = decay(work.schedule, round, job.rounds, steps=1, exact=work.full_batch).local
             due = {key: getattr(work, key) for key in ("returns", "steps", "full_batch", "sketch")}
             due |= {"personal": bool(job.ditto_lambdas), "lr": job.local.lr * factor}
+            due["sketch"] *= work.returns != "mixture"
         return {key: getattr(request, key) == value for key, value in due.items()} | {
             "lr": math.isclose(request.lr, due["lr"]),
+            "returns": request.returns == due["returns"] and not (job.noisy and request.measures),
             "batch_size": request.batch_size <= (job.local.round_rows or 0),
             **self._in_run(request),
         }
 
     def _combine(self, request: messages.Combine) -> Verdicts | None:
-        return self._in_run(request) if self.job.work.sketch else None
+        sketched = self.job.work.sketch and self.job.work.returns == "gradients"
+        return self._in_run(request) if sketched else None
 
     def _probe(self, request: messages.Probe) -> Verdicts | None:
         # The first release numbers a probe by the round before.
-        return (
-            {"round": 0 <= request.round <= self.job.rounds} if self.job.work.line_search else None
-        )
+        searches = self.job.work.line_search and not self.job.private
+        return {"round": 0 <= request.round <= self.job.rounds} if searches else None
 
     def _sum_residuals(self, request: messages.SumResiduals) -> Verdicts | None:
-        return self._in_run(request) if self.job.offsets or self.job.baselines else None
+        return self._in_run(request) if self._closes else None
 
     def _with_closing(self, request: messages.Evaluate | messages.Finish) -> Verdicts:
-        closes = self.job.offsets or bool(self.job.baselines)
-        return {"closing": closes or request.closing is None, **self._in_run(request)}
+        verdicts = {"closing": self._closes or request.closing is None, **self._in_run(request)}
+        if self.job.noisy and isinstance(request, messages.Evaluate):
+            verdicts["round"] = request.round == self.job.rounds
+        return verdicts
 
-    def _in_run(self, request: messages.AboutModel | messages.Combine) -> Verdicts:
+    @property
+    def _closes(self) -> bool:
+        """In a private run, a site keeps its residuals, offsets and baselines to itself."""
+        return bool(self.job.offsets or self.job.baselines) and not self.job.private
+
+    def _tally(self, request: messages.Tally) -> Verdicts | None:
+        if not self.job.masked or self.job.noisy or not self.job.data.is_table:
+            return None
+        counts = request.agreed
+        return {"agreed": counts is None or (self.job.model.is_tabular and self._fits(counts))}
+
+    def _collect(self, request: messages.Collect) -> Verdicts | None:
+        return self._in_run(request) if self.job.masked else None
+
+    def _in_run(
+        self, request: messages.AboutModel | messages.Combine | messages.Collect
+    ) -> Verdicts:
         return {"round": 1 <= request.round <= self.job.rounds}
 
     def _may_hold(self, objective: str) -> bool:
@@ -117,7 +144,7 @@ class Terms:
             )
             return fixed is None or objective in fixed.get(self.name, ())
 
-        return any(map(allows, self.agreed))
+        return not self.agreed or any(map(allows, self.agreed))
 
     def _fits(self, schema: Schema) -> bool:
         """A table's task has the agreed columns and kinds. Other sources are checked on joining."""
@@ -150,11 +177,6 @@ class Terms:
         )
 
 
-def is_measurement(request: messages.Request) -> bool:
-    """Tell the full gradients of `true_stationarity` from a round's training."""
-    return isinstance(request, messages.Train) and request.lr == 0
-
-
 _CHECKS: dict[type[messages.Request], Callable[[Terms, Any], Verdicts | None]] = {
     messages.Describe: Terms._describe,
     messages.Count: Terms._count,
@@ -165,4 +187,6 @@ _CHECKS: dict[type[messages.Request], Callable[[Terms, Any], Verdicts | None]] =
     messages.SumResiduals: Terms._sum_residuals,
     messages.Evaluate: Terms._with_closing,
     messages.Finish: Terms._with_closing,
+    messages.Tally: Terms._tally,
+    messages.Collect: Terms._collect,
 }

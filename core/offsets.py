@@ -4,7 +4,7 @@ With g the slope of a site's summed log-likelihood in the shift, and h its curva
 is g / (h + 1/τ²). Over m sites, τ² = (Σ g²/h − m) / Σ h, and at least 0.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated
 
 import numpy as np
@@ -74,6 +74,19 @@ def prior_of(spec: ObjectiveSpec, sites: Sequence[ResidualSums]) -> Prior:
     curvatures = np.sum([site.curvatures for site in sites], 0) / variance
     spreads = (statistics - len(sites)) / curvatures.clip(1e-9)
     return Prior(spreads=spreads.clip(0, 1e30).tolist(), variance=variance)
+
+
+def closing_of(
+    specs: Iterable[ObjectiveSpec], sites: Sequence[Mapping[str, ResidualSums]]
+) -> tuple[dict[str, list[float]], dict[str, Prior]]:
+    """Return, by objective, the constant baseline's outputs and the prior of the offsets."""
+    constants, priors = {}, {}
+    for spec in specs:
+        if sums := [site[spec.name] for site in sites if spec.name in site]:
+            means = np.average([own.means for own in sums], 0, [own.rows for own in sums])
+            constants[spec.name] = constant_of(spec, means.tolist())
+            priors[spec.name] = prior_of(spec, sums)
+    return constants, priors
 
 
 def offsets(spec: ObjectiveSpec, outputs: Floats, labels: Floats, prior: Prior) -> Floats:

@@ -32,6 +32,9 @@ class RunDiagnostics(Callback):
                 yield f"{name} missed round {round}: {why}."
         for name in sorted(self._absent - missed.keys()):
             log.info("%s is back in round %d.", name, round)
+        if void := line.get("void"):
+            yield f"Round {round} is void, and the model stays as it was: {void}."
+            idle = []
         for objective in (objective for objective in idle if objective not in self._idle):
             holders = [name for name, c in self._setup.clients.items() if objective in c.labelled]
             if all(name in missed for name in holders):
@@ -39,6 +42,8 @@ class RunDiagnostics(Callback):
                     f"Objective {objective} sits out from round {round}: no reply came from "
                     f"{listing(holders)}."
                 )
+            elif any(name in missed for name in holders):
+                yield f"Objective {objective} sits out round {round}, with too few of its holders."
         if idle and not missed:
             yield "Objectives sit rounds out, since clients_per_round cannot cover them all."
         self._absent, self._idle = set(missed), set(idle)

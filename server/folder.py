@@ -27,7 +27,7 @@ from fedpareto.core.storage import (
 EXPERIMENT, METRICS, SUMMARY = "experiment.toml", "metrics.jsonl", "summary.json"
 MODEL, TASK, SCORES = "model.safetensors", "task.json", "scores.json"
 CHECKPOINT, CLIENTS = "checkpoint", "clients"
-INITIAL, STATE = "initial.safetensors", "state.safetensors"
+INITIAL, STATE, JOURNAL = "initial.safetensors", "state.safetensors", "journal.json"
 
 _MAY_CHANGE = {
     *("rounds", "evaluate_every", "timeout", "min_clients", "stop_below", "device", "tensorboard"),
@@ -113,6 +113,7 @@ class RunFolder:
             )
         if trained:
             self._require_whole()
+            self._require_onward(experiment)
         if (done := len(self.history())) > experiment.rounds:
             raise UserError(f"{path} has already run {done} rounds; set rounds to at least that.")
         return False
@@ -135,6 +136,14 @@ class RunFolder:
             for key in sorted((before.keys() | now.keys()) - free)
             if before.get(key) != now.get(key)
         ]
+
+    def _require_onward(self, experiment: Experiment) -> None:
+        """Sites answer each round of a private run once, with noise that is set for so many."""
+        mend = "To go on from its model, start a new run with start_from."
+        if experiment.private and self.summary().get("status") == "diverged":
+            raise UserError(f"A private run cannot go back to a round before it diverged. {mend}")
+        if experiment.noisy and experiment.rounds != (planned := self.settings()["rounds"]):
+            raise UserError(f"The noise of this run is fixed for its {planned} rounds. {mend}")
 
     def _holds_training(self) -> bool:
         """Any one sign of a finished round counts, and so does a checkpoint that cannot be read."""

@@ -13,19 +13,23 @@ from flwr.serverapp import Grid
 
 from fedpareto.core.callback import Callback, Verdict
 from fedpareto.core.errors import Diverged, NoQuorum
+from fedpareto.core.privacy.guarantee import guarantee_of
 from fedpareto.core.protocol.flower import NamedGrid
+from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.export import warnings_for
 from fedpareto.core.storage import tensor_bytes, write_atomic, write_json
 from fedpareto.strategies.runtime.evaluation import Results
 from fedpareto.strategies.runtime.federation import Federation, warnings_of
+from fedpareto.strategies.runtime.private_rounds import rounds_of
 from fedpareto.strategies.runtime.rounds import Rounds
+from fedpareto.strategies.runtime.sum_journal import SumJournal
 from fedpareto.strategies.state import ServerState
 
 from .callbacks import TensorBoard
 from .checkpoint import Checkpoint, Checkpoints
 from .diagnostics import RunDiagnostics
-from .folder import METRICS, MODEL, SCORES, SUMMARY, RunFolder, as_line
+from .folder import JOURNAL, METRICS, MODEL, SCORES, SUMMARY, RunFolder, as_line
 from .review import ResultReview
 from .selection import KeepBest
 from .summary import latest_figures, summarise
@@ -65,7 +69,9 @@ def serve(
             "are handed the final model.",
             *(state.round, experiment.timeout),
         )
-    rounds = Rounds(Federation(experiment, grid, folder.run, warnings, setup=setup))
+    journal = SumJournal(None if flush else folder.checkpoint / JOURNAL)
+    journal.require_ahead(state.round if state else 0)
+    rounds = rounds_of(Federation(experiment, grid, folder.run, warnings, setup=setup), journal)
     setup, planned = rounds.federation.setup, folder.planned_rounds or experiment.rounds
     if state and planned != experiment.rounds and (setting := rounds.algorithm.paced_by()):
         warnings.add(
@@ -219,6 +225,9 @@ class _Loop:
         if status != "finished" and earlier.get("rounds") == self.state.round:
             summary |= {key: earlier[key] for key in _CLOSING if key in earlier}
         summary |= self.closing_figures
+        if (experiment := self.rounds.experiment).private:
+            simulated = self.flush is not None
+            summary["privacy"] = guarantee_of(ClientJob.of(experiment), simulated=simulated)
         if self.flush is None:
             summary["received_bytes"] = dict(sorted(self._checkpoint([]).traffic.items()))
         verdicts = [callback.on_end(history, summary) for callback in self.callbacks]

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fedpareto.core.settings import Experiment
+from fedpareto.core.settings.parts import strategy_of
 
 _LATEST = ("weights", "stationarity", "true_stationarity", "global", "personal", "thresholds")
 
@@ -23,6 +24,8 @@ def summarise(experiment: Experiment, history: Iterable[Mapping[str, Any]]) -> d
         "global": {},
         "personal": {},
     }
+    if strategy_of(experiment).plan().returns == "mixture":
+        summary["variant"] = "weights first"
     for line in history:
         summary["rounds"] = line["round"]
         summary["seconds"] += line["seconds"]

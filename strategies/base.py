@@ -39,6 +39,10 @@ class Algorithm(StrategyPart):
     def round(self, state: ServerState, cohort: Cohort) -> tuple[ServerState, Metrics]:
         """Play round `state.round`. Return the state with its new parameters, and any figures."""
 
+    def play(self, state: ServerState, cohort: Cohort) -> tuple[ServerState, Metrics]:
+        """Play `round`, or a variant of it that the settings choose."""
+        return self.round(state, cohort)
+
     def local_work(self, round: int, setup: RunSetup | None) -> LocalWork:
         """By default, clients take K steps on the mean of their losses and return the change."""
         return self._work(round, "difference", exact_losses=self.averaging.reads_losses)
@@ -92,6 +96,18 @@ class Algorithm(StrategyPart):
         """Name the setting, if any, by which a round depends on how many rounds there are."""
         paced = self.schedule in ("cosine", "corollary")
         return f'strategy.schedule = "{self.schedule}"' if paced else None
+
+    def conflicts(self, objectives: Sequence[str] | None) -> Iterator[str]:
+        averaging = self.members().get("aggregator", self)
+        linear = self.averaging.linear and averaging is not self
+        if self.experiment.masked and self.trains_global_model and (not linear or self.line_search):
+            yield (
+                f"{(self if linear else averaging).label.capitalize()} reads each site's reply, "
+                "and privacy.secure_sum gives only their sum."
+            )
+        work = self.local_work(1, None)
+        if self.experiment.noisy and work.returns == "difference" and work.exact_losses:
+            yield f"{averaging.label.capitalize()} reads losses, which privacy.epsilon withholds."
 
     @property
     def steps(self) -> int:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from fedpareto.core.protocol.work import LocalWork
@@ -28,7 +28,8 @@ class Aggregate:
     """What a cohort's replies come to.
 
     `means` has a float64 row for each of `keys`: the objectives that somebody answered for, or
-    MODEL. `losses` are means by objective, or medians under a robust aggregator.
+    MODEL. `losses` are means by objective, or medians under a robust aggregator. Under
+    differential privacy, `variances` gives that of the noise on each entry of a row of sketches.
     """
 
     keys: list[str]
@@ -37,6 +38,7 @@ class Aggregate:
     buffers: Tensor
     failures: Mapping[str, Failure]
     warnings: Sequence[str]
+    variances: Mapping[str, float] = field(default_factory=dict)
 
 
 class ClientsLost(Exception):
@@ -51,6 +53,13 @@ class Cohort(ABC):
     @abstractmethod
     def aggregate(self, work: LocalWork, accumulator: Accumulator) -> Aggregate:
         """Have the clients do the work from the round's model, and fold their replies."""
+
+    @abstractmethod
+    def shares(self, by_rows: bool) -> dict[str, float]:
+        """Return the share of the cohort that holds each objective, if any does.
+
+        After a round's training, only the clients that answered count.
+        """
 
     @abstractmethod
     def combine(self, coefficients: Mapping[str, tuple[float, float]]) -> Tensor:

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from .base import Metrics
 from .cohort import Cohort
-from .multigradient import MultiGradient
 from .state import ServerState
+from .weights_first import WeightsFirst
 
 
-class FMGDA(MultiGradient):
+class FMGDA(WeightsFirst):
     """Each client sums K full gradients per objective; the server finds one step for all."""
 
     ignores = "local.batch_size local.round_rows"

@@ -1,6 +1,6 @@
 """The settings and options that FMGDA and its relatives share, around the paper's round."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, cast
@@ -48,7 +48,7 @@ class MultiGradient(Algorithm):
             full_batch=self.full_batch,
             exact_losses=setup is not None and self.reads_losses,
             sketch=self.sketch,
-            task_specific=self._own_heads(setup) if self.sketch and setup else [],
+            task_specific=self.own_heads(setup) if self.sketch and setup else [],
         )
 
     def jacobian(self, state: ServerState, cohort: Cohort) -> tuple[ServerState, Jacobian]:
@@ -56,19 +56,27 @@ class MultiGradient(Algorithm):
         setup, rates = cohort.setup, self.rates(state.round)
         work = self.local_work(state.round, setup)
         aggregate = cohort.aggregate(work, self.accumulator(setup.objectives, state.round))
-        means = dict(state.loss_means)
-        for name, loss in aggregate.losses.items():
-            if self.scale_regression and setup.task.specs[name].kind == "regression":
-                means[name] = max(
-                    LOSS_MEMORY * means.get(name, 1) + (1 - LOSS_MEMORY) * loss, 1e-12
-                )
-        factors = [0.5 / means[name] if name in means else 1.0 for name in aggregate.keys]
+        state = self.with_loss_means(state, aggregate.losses, setup)
+        factors = self.loss_factors(state, aggregate.keys)
         # With SGD a head moves as at the clients. An optimiser gets the mean loss's gradient.
         sgd = self.optimizer == "sgd"
         head_rate = rates.local / rates.server if sgd else 1 / len(setup.objectives)
         kind = SketchedJacobian if self.sketch else Jacobian
-        jacobian = kind(cohort, aggregate, factors, self._own_heads(setup), head_rate)
-        return replace(state, loss_means=means), jacobian
+        return state, kind(cohort, aggregate, factors, self.own_heads(setup), head_rate)
+
+    def with_loss_means(
+        self, state: ServerState, losses: Mapping[str, float], setup: RunSetup
+    ) -> ServerState:
+        means = dict(state.loss_means)
+        for name, loss in losses.items():
+            if self.scale_regression and setup.task.specs[name].kind == "regression":
+                means[name] = max(
+                    LOSS_MEMORY * means.get(name, 1) + (1 - LOSS_MEMORY) * loss, 1e-12
+                )
+        return replace(state, loss_means=means)
+
+    def loss_factors(self, state: ServerState, objectives: Sequence[str]) -> list[float]:
+        return [0.5 / state.loss_means.get(name, 0.5) for name in objectives]
 
     def weigh(self, state: ServerState, jacobian: Jacobian) -> Weighting:
         step = self.rates(state.round).server * self.steps
@@ -128,6 +136,11 @@ class MultiGradient(Algorithm):
         return super().paced_by() or (self.weighting.label if self.weighting.paced else None)
 
     def conflicts(self, objectives: Sequence[str] | None) -> Iterator[str]:
+        yield from super().conflicts(objectives)
+        noisy = self.experiment.noisy
+        for key in ("true_stationarity", "scale_regression"):
+            if noisy and getattr(self, key):
+                yield f"strategy.{key} needs exact figures, which privacy.epsilon withholds."
         if self.sketch and not self.averaging.linear:
             yield (
                 f"strategy.sketch cannot be used with {self.averaging.label}, which needs whole "
@@ -146,5 +159,5 @@ class MultiGradient(Algorithm):
     def _default_lr(self) -> float:
         return self.experiment.local.lr
 
-    def _own_heads(self, setup: RunSetup) -> list[bool]:
+    def own_heads(self, setup: RunSetup) -> list[bool]:
         return [self.heads == "own" and flag for flag in setup.task_specific()]

@@ -1,5 +1,6 @@
 """Real sites' handlers in this process, behind a Grid that a test can tamper with."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from flwr.app import Message
@@ -8,9 +9,11 @@ from fedpareto.client.agreement import Agreement
 from fedpareto.client.home import SiteFolder
 from fedpareto.client.site import Host, Permissions
 from fedpareto.client.site_handler import SiteHandler
+from fedpareto.core.credentials import Credentials
 from fedpareto.core.errors import UserError
 from fedpareto.core.protocol import encoding, flower
 from fedpareto.data.sources import Access
+from fedpareto.server.credentials.provision import provision
 from fedpareto.server.folder import RunFolder
 from fedpareto.server.loop import serve
 
@@ -25,6 +28,16 @@ def sites_of(experiment, **options):
     return [
         site(name, experiment.data.files.get(name), **options) for name in experiment.client_names
     ]
+
+
+def with_keys(handlers, folder="keys"):
+    """Give the sites credentials from one authority, which is made on the first call."""
+    if not Path(folder).exists():
+        provision(Path(folder), ["localhost"], [handler.name for handler in handlers])
+    for handler in handlers:
+        keys = Credentials.read(Path(folder, "clients", handler.name), "client")
+        handler.safeguards = replace(handler.safeguards, credentials=keys)
+    return handlers
 
 
 def ask(handler, request):

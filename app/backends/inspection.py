@@ -9,7 +9,7 @@ from ..core.settings import Experiment
 from ..core.settings.export import changed
 from ..data.sources import Access, Source, open_source
 from ..strategies.runtime.federation import Federation
-from ..strategies.runtime.rounds import Rounds
+from ..strategies.runtime.private_rounds import rounds_of
 from ..strategies.state import RunSetup
 from .memory import MemoryGrid
 
@@ -31,4 +31,4 @@ def inspect(experiment: Experiment, preview: Callable[[Source], None] | None = N
     if preview:
         job = ClientJob.of(experiment)
         preview(grid.host.site(Describe(run=run, settings=job.encode(), work=job.work)).source)
-    return Rounds(Federation(experiment, grid, run)).federation.setup
+    return rounds_of(Federation(experiment, grid, run)).federation.setup

@@ -13,7 +13,7 @@ from ..core.callback import Callback
 from ..core.names import client_folders
 from ..core.protocol import encoding
 from ..core.protocol.flower import NamedGrid
-from ..core.protocol.messages import Train
+from ..core.protocol.messages import Finish, Train
 from ..core.settings import Experiment
 from ..server.folder import CLIENTS, RunFolder
 from ..server.loop import serve
@@ -49,6 +49,7 @@ class MemoryGrid(NamedGrid):
             node: MessageHandler(name, self.host, state)
             for node, (name, state) in enumerate(self._states.items(), FIRST_NODE)
         }
+        self._private = experiment.private
         self._stashing: list[BufferedState] = []
 
     def get_node_ids(self) -> Iterable[int]:
@@ -70,8 +71,11 @@ class MemoryGrid(NamedGrid):
         for message in messages:
             handler = self._handlers[message.metadata.dst_node_id]
             request = encoding.decode_request(message.content)
-            if not isinstance(request, Train):
-                yield Message(encoding.encode(handler.answer(request)), reply_to=message)
+            if self._private or not isinstance(request, Train):
+                reply = handler.answer(request)
+                if self._private and isinstance(request, Finish):  # only the sites have these
+                    handler.write_scores(request)
+                yield Message(encoding.encode(reply), reply_to=message)
                 continue
             while new_round and self._stashing:
                 self._stashing.pop().drop_stash()

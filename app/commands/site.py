@@ -47,6 +47,13 @@ def client(
     device: Annotated[
         str | None, typer.Option(metavar="NAME", help="Train here, whatever the server says.")
     ] = None,
+    budget: Annotated[
+        float | None,
+        typer.Option(metavar="EPSILON", help="The most ε that all runs together may spend here."),
+    ] = None,
+    ledger: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Where each run's ε is added up.")
+    ] = None,
 ) -> None:
     """Take part in a server's run."""
     if with_parent:  # a one-machine run holds the other end of standard input
@@ -61,6 +68,8 @@ def client(
     from ..client.agreement import Agreement
     from ..client.connection import take_part
     from ..client.home import SiteFolder
+    from ..client.privacy.guard import Safeguards
+    from ..client.privacy.ledger import Ledger
     from ..client.site import Host, Permissions
     from ..client.site_handler import SiteHandler
     from ..client.state import MODEL
@@ -78,12 +87,22 @@ def client(
     folder = SiteFolder(state, name)
     permissions = Permissions(Access(data), allow or (), allow_attack=allow_attack, device=device)
     openings: dict[str, set[str]] = {}
+    account = Ledger.beside(state, ledger, budget)
+    if account:
+        limit = "" if budget is None else f" of {budget:g}"
+        say(f"This site has spent ε = {account.spent()[0]:g}{limit}.")
 
     def one_run() -> None:
-        handler = SiteHandler(folder, Host(permissions), agreement, stay, not stay, openings)
-        take_part(server, handler, Credentials.read(credentials, "client") if credentials else None)
+        keys, host = (
+            Credentials.read(credentials, "client") if credentials else None,
+            Host(permissions),
+        )
+        handler = SiteHandler(
+            folder, host, agreement, stay, not stay, openings, Safeguards(keys, account)
+        )
+        take_part(server, handler, keys)
         say(f"The run has finished, and its model is in {state}.")
-        if not with_parent and (finished := handler.write_scores()):
+        if (handler.keeps_scores or not with_parent) and (finished := handler.write_scores()):
             say(f"The report is {write_report(finished.path)}")
 
     try:

@@ -17,7 +17,7 @@ from .messages import PROTOCOL, REPLY_TO, Evaluate, Request, Train
 RecordT = TypeVar("RecordT", bound=Record)
 
 _RAW = "fedpareto.raw"
-_DTYPES = {"float32": torch.float32, "float64": torch.float64}
+_DTYPES = {"float32": torch.float32, "float64": torch.float64, "int64": torch.int64}
 _REQUESTS = {kind.__name__: kind for kind in REPLY_TO}
 
 # Received tensors are views of the message's bytes, which nothing here writes to.

@@ -16,6 +16,7 @@ PROTOCOL = 1
 
 Which = Literal["global", "personal", "constant", "alone"]
 Split = Literal["train", "validation", "test"]
+Phase = Literal["columns", "counts", "weigh", "train", "combine", "measure", "evaluate"]
 Scores = dict[Which, dict[str, dict[Split, Score]]]
 Warnings = Annotated[list[str], Field(max_length=100)]
 Vector = Annotated[Tensor, Field(exclude=True)]
@@ -185,6 +186,66 @@ class Finished(Reply):
     warnings: Warnings = []
 
 
+class NoisyUpdate(Reply):
+    """Answers `Train` under differential privacy: a difference, or a sketch for each objective."""
+
+    updates: Vector
+
+
+class NoisyScores(Reply):
+    """Answers the last `Evaluate` under differential privacy: a short vector for each objective."""
+
+    sums: dict[str, list[FiniteFloat]]
+
+
+class Card(Record):
+    """A site's word that it has an answer to one request, signed with its certificate's key.
+
+    `key` is its X25519 key for the run. `blocks` gives the weight and the size of each part of
+    the answer. Without TLS there is no certificate, and so no signature.
+    """
+
+    name: str
+    key: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+    blocks: dict[str, tuple[Annotated[Size, Field(ge=1)], Size]]
+    certificate: Annotated[str, Field(max_length=10_000)] = ""
+    signature: Annotated[str, Field(pattern="^([0-9a-f]{2}){0,200}$")] = ""
+
+
+class Ready(Reply):
+    """Under a secure sum, this takes the place of any reply with numbers. The site keeps those.
+
+    It has no card if its numbers are too large to be summed.
+    """
+
+    card: Card | None
+
+
+class Collect(Request):
+    """Send the answer that was kept for this round and phase, masked for these sites."""
+
+    round: int
+    phase: Phase
+    cards: list[Card]
+    by_rows: bool
+
+
+class Tally(Opening):
+    """Under a secure sum, this asks for the columns' moments or, once they are `agreed`, counts.
+
+    It comes first without `cards`, and then with them, as a `Collect` would.
+    """
+
+    agreed: Schema | None = None
+    cards: list[Card] = Field(default_factory=list)
+
+
+class Masked(Reply):
+    """The blocks of a card that do not sit out, one after another, as 64-bit words."""
+
+    words: Vector
+
+
 REPLY_TO: dict[type[Request], type[Reply]] = {
     Describe: Description,
     Count: Counts,
@@ -195,4 +256,17 @@ REPLY_TO: dict[type[Request], type[Reply]] = {
     SumResiduals: Residuals,
     Evaluate: Evaluation,
     Finish: Finished,
+    Tally: Masked,
+    Collect: Masked,
 }
+"""A private run has other replies to some of these: `Ready`, `NoisyUpdate` and `NoisyScores`."""
+
+
+def phase_of(request: Request) -> Phase:
+    """A private site answers one request for each round and phase. The opening is round 0."""
+    match request:
+        case Tally():
+            return "counts" if request.agreed else "columns"
+        case Train() | Collect():
+            return request.phase
+    return "combine" if isinstance(request, Combine) else "evaluate"

@@ -53,6 +53,20 @@ class LocalWork(Record):
     task_specific: TaskSpecific = []
     mix: Mix | None = None
 
+    @property
+    def by_objective(self) -> bool:
+        """Whether the result has a row for each objective, and not one for the model."""
+        return self.returns in ("gradients", "sketches")
+
+    @property
+    def measures(self) -> bool:
+        """Tell the full gradients of `true_stationarity` from a round's training."""
+        return self.returns == "gradients" and self.lr == 0
+
+    @property
+    def phase(self) -> Literal["measure", "weigh", "train"]:
+        return "measure" if self.measures else "weigh" if self.returns == "sketches" else "train"
+
 
 class WorkPlan(Record):
     """What a strategy will ask for over a whole run, so that a site can hold it to that."""
@@ -66,6 +80,11 @@ class WorkPlan(Record):
     true_stationarity: bool
     weigh_every: Annotated[int, Field(ge=0)] = 0
     """In a weights-first run, the rounds between weighings; 0 if it needs none."""
+
+    def releases(self, rounds: int) -> int:
+        """Count the steps and weighings whose results leave a site in so many rounds."""
+        weighings = -(-rounds // self.weigh_every) if self.weigh_every else 0
+        return rounds * self.steps * (self.returns != "nothing") + weighings
 
     def weighs(self, round: int) -> bool:
         return bool(self.weigh_every) and (round - 1) % self.weigh_every == 0

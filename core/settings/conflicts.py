@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from ..errors import suggest
 from .declared import declaration_conflicts
 from .parts import strategy_of
+from .private import privacy_conflicts
 from .sections import BY_OBJECTIVE, Settings
 from .variation import variation_conflicts
 
@@ -14,6 +15,7 @@ def conflicts(experiment: Settings, objectives: Sequence[str] | None = None) -> 
     yield from _clients(experiment)
     yield from _objectives(experiment)
     yield from _judging(experiment)
+    yield from privacy_conflicts(experiment)
     yield from variation_conflicts(experiment)
     if experiment.data.is_table:
         yield from _table(experiment)
@@ -97,15 +99,6 @@ def _judging(experiment: Settings) -> Iterator[str]:
 
 def _table(experiment: Settings) -> Iterator[str]:
     data = experiment.data
-    features = [feature.strip().casefold() for feature in data.features]
-    if not features or len(set(features)) < len(features):
-        yield "data.features must list the input columns, each once."
-    for name in data.categorical:
-        if name.strip().casefold() not in features:
-            yield f"data.categorical names {name!r}, which is not in data.features."
-    for name, objective in experiment.objectives.items():
-        if objective.kind and (objective.column or name).strip().casefold() in features:
-            yield f"The label of objectives.{name} is also in data.features; take it out there."
     if data.files and data.path:
         yield "Give either [data.files], or data.path with data.split_by, and not both."
     if data.path and not data.split_by:

@@ -35,6 +35,11 @@ def unused_keys(experiment: Settings) -> dict[str, str]:
     only_if(experiment.noisy, noise, "no privacy.epsilon")
     only_if(not experiment.noisy, "local.round_rows", "privacy.epsilon")
 
+    mixes = strategy.plan().returns == "mixture"
+    only_if(not experiment.noisy, "strategy.sketch", "privacy.epsilon")
+    only_if(not experiment.noisy or bool(strategy.personal), "local.batch_size", "privacy.epsilon")
+    only_if(not mixes or strategy.plan().weigh_every > 0, "strategy.weigh_every", "fixed weights")
+
     parts, members = strategy.with_members(), strategy.members()
     for part in parts:
         only_if(False, part.ignores, part.label)
@@ -43,6 +48,7 @@ def unused_keys(experiment: Settings) -> dict[str, str]:
     for kind in experiment.strategy.kinds:
         for key in registry.fields_of(kind):
             only_if(key in read, f"strategy.{key}", members.get(kind, strategy).label)
+    only_if(mixes, "strategy.weigh_every", "no weights_first")
     offsets = experiment.personal is not None and experiment.personal.kind == "offsets"
     only_if(not offsets, "personal.lambda personal.candidates", "offsets")
     chooses = experiment.personal is not None and experiment.personal.lambda_ == "auto"

@@ -243,7 +243,7 @@ class Privacy(Section):
     peers: dict[Name, Fingerprint] = {}
     epsilon: Annotated[float, Field(ge=0.01, le=1e4)] | None = None
     delta: Annotated[float, Field(ge=1e-12, le=0.01)] = 1e-5
-    rate: Annotated[float, Field(ge=1e-6, le=1)] = 0.05
+    rate: Annotated[float, Field(ge=1e-4, le=1)] = 0.05
     clip: Annotated[float, Field(ge=1e-6, le=1e6)] = 1.0
     rows: Count | dict[Name, Count] = {}
 

@@ -8,13 +8,13 @@ from .base import Accumulator, Aggregator, Average
 
 
 class Mean(Aggregator):
-    """Each client counts alike, or by its rows."""
+    """Each client counts alike, or by its rows. Noisy updates always count by rows."""
 
     linear = True
     average: Average = "clients"
 
     def accumulator(self, keys: Sequence[str]) -> Accumulator:
-        return RunningMean(keys, self.average == "rows")
+        return RunningMean(keys, self.average == "rows" or self.experiment.noisy)
 
 
 class RunningMean(Accumulator):

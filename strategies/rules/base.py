@@ -47,17 +47,22 @@ class Rule(Part):
     """A weighting rule. Its fields are its keys in [strategy].
 
     A rule is `paced` if it goes by the share of the rounds played. `front` can sweep the
-    preference of a `sweepable` one.
+    preference of a `sweepable` one. One that does not `reads_gram` needs no weighing.
     """
 
     paced: ClassVar[bool] = False
     sweepable: ClassVar[bool] = False
+    reads_gram: ClassVar[bool] = True
 
     @abstractmethod
     def weights(
         self, gram: Floats, losses: Losses, state: State, context: RuleContext
     ) -> tuple[Floats, State]:
         """Return a weight for each of the losses, and the next state."""
+
+    def blind(self, objectives: Sequence[str]) -> Floats:
+        """Return the weights of a weights-first round that has no weighing to go by."""
+        return shares(np.ones(len(objectives)))
 
     def reads_losses(self) -> bool:
         """Whether the losses must be exact, which costs each client a pass over its rows."""
@@ -129,6 +134,9 @@ class Preferring(Rule):
     def r(self, names: Iterable[str]) -> Floats:
         """Return the preference for these objectives, scaled to sum to 1."""
         return shares(np.array([self.preference[n] if self.preference else 1.0 for n in names]))
+
+    def blind(self, objectives: Sequence[str]) -> Floats:
+        return self.r(objectives)
 
     def conflicts(self, objectives: Sequence[str] | None) -> Iterator[str]:
         if self.preference and not any(self.preference.values()):

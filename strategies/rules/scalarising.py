@@ -19,6 +19,8 @@ from .base import Losses, Preferring, Rule, RuleContext, State, TowardIdeal, sha
 class Linear(Preferring):
     """min Σ r_s f_s."""
 
+    reads_gram = False
+
     def weights(
         self, gram: Floats, losses: Losses, state: State, context: RuleContext
     ) -> tuple[Floats, State]:

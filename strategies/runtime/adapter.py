@@ -20,6 +20,7 @@ from ..state import ServerState
 from .exchange import Exchange
 from .federation import Federation
 from .grid_cohort import GridCohort
+from .private_rounds import rounds_of
 from .rounds import Rounds
 
 
@@ -73,7 +74,8 @@ class FlowerStrategy(Strategy):
     ) -> Iterable[Message]:
         if self._state is None:
             run = uuid.uuid4().hex
-            self._rounds = Rounds(Federation(self.experiment, grid, run, initial=_tensors(arrays)))
+            federation = Federation(self.experiment, grid, run, initial=_tensors(arrays))
+            self._rounds = rounds_of(federation)
         self._state = replace(self._take(arrays), round=server_round - 1)
         self._cohort = cohort = self._rounds.configure_train(self._state)
         return cohort.messages(

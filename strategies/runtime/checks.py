@@ -13,6 +13,8 @@ from torch import Tensor
 from fedpareto.core.errors import listing, printable
 from fedpareto.core.losses import ROW_LOSSES, SYNTHETIC
 from fedpareto.core.names import valid_name
+from fedpareto.core.privacy.blocks import is_label
+from fedpareto.core.privacy.noisy_scores import width_of
 from fedpareto.core.protocol import messages
 from fedpareto.core.protocol.encoding import BadMessage
 from fedpareto.core.protocol.messages import Reply, Request
@@ -63,6 +65,22 @@ def check(name: str, request: Request, reply: Reply, setup: RunSetup | None) -> 
         case messages.Train(), messages.Update(), RunSetup():
             _check_losses(reply.losses, list(setup.clients[name].labelled))
             _check_update(request, reply)
+        case messages.Train(), messages.NoisyUpdate(), RunSetup():
+            shape = _noisy_shape(request, len(setup.clients[name].labelled))
+            _check_vector(
+                reply.updates,
+                shape,
+                reply.updates.dtype if not shape[0] else request.parameters.dtype,
+            )
+        case messages.Evaluate(), messages.NoisyScores(), RunSetup():
+            for objective, counts in reply.sums.items():
+                _require(len(counts) == width_of(_held(setup, name, objective)), "scores")
+                _check_finite(counts)
+        case _, messages.Ready(), _:
+            _check_name(name, reply.card.name if reply.card else name)
+            _require(all(map(is_label, reply.card.blocks if reply.card else ())), "labels")
+        case _, messages.Masked(), _:
+            _require(reply.words.dtype == torch.int64 and reply.words.dim() == 1, "masked numbers")
         case messages.Probe(), messages.Losses(), RunSetup():
             _check_losses(reply.losses, list(setup.clients[name].labelled))  # a trial may overflow
         case messages.Combine(), messages.Combination(), RunSetup():
@@ -87,6 +105,22 @@ def check(name: str, request: Request, reply: Reply, setup: RunSetup | None) -> 
                         _check_score(score, _held(setup, name, objective))
         case _:
             _require(isinstance(reply, messages.Finished), "kind and the request")
+
+
+def _noisy_shape(request: messages.Train, held: int) -> tuple[int, ...]:
+    """A noisy sketch may end in a loss."""
+    if request.by_objective:
+        return held, request.sketch + request.exact_losses
+    return (0,) if request.returns == "nothing" else (1, len(request.parameters))
+
+
+def check_pooled(evaluation: messages.Evaluation, setup: RunSetup) -> None:
+    """Raise BadMessage unless the scores that came out of a secure sum fit the task."""
+    for by_objective in evaluation.scores.values():
+        for objective, by_split in by_objective.items():
+            _require(objective in setup.task.specs, "objectives")
+            for score in by_split.values():
+                _check_score(score, setup.task.specs[objective])
 
 
 def _check_name(expected: str, claimed: str) -> None:
@@ -145,7 +179,7 @@ def _check_update(request: messages.Train, reply: messages.Update) -> None:
     if request.returns == "nothing":
         _require(not reply.updates.numel(), "updates")
     else:
-        rows = len(reply.losses) if request.returns == "gradients" else 1
+        rows = len(reply.losses) if request.by_objective else 1
         _check_vector(reply.updates, (rows, width), request.parameters.dtype)
     _check_vector(reply.buffers, request.buffers.shape, request.buffers.dtype)
     _check_finite([*reply.losses.values(), reply.chosen_lambda or 0])

@@ -56,6 +56,16 @@ def collect(task: Task, replies: Iterable[tuple[str, Evaluation]]) -> Results:
     return results
 
 
+def collect_pooled(task: Task, pooled: Evaluation) -> Results:
+    """Where sites keep their own scores, the pooled figure stands for the mean over them too."""
+    results = collect(task, [("", pooled)])
+    for which in pooled.scores:
+        for by_split in results.summary.get(which, {}).values():
+            for figures in (f for by_metric in by_split.values() for f in by_metric.values()):
+                figures |= {"std": None, "worst": None}
+    return Results(results.summary, {}, results.curves)
+
+
 def _add(results: Results, which: Which, spec: ObjectiveSpec, scores: BySplit, table: bool) -> None:
     if spec.balanced and "train" in scores:
         place = balanced_bin(pool(list(scores["train"].values())))

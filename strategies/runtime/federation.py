@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fedpareto.core.errors import listing
 from fedpareto.core.protocol.flower import NamedGrid
-from fedpareto.core.protocol.messages import Request, Update
+from fedpareto.core.protocol.messages import Masked, NoisyUpdate, Request, Update
 from fedpareto.core.settings import Experiment
 from fedpareto.core.warning_log import WarningLog
 
@@ -67,7 +67,10 @@ class Federation:
     @property
     def quorum(self) -> int:
         """The replies that a round needs: `min_clients`, or else half of those asked."""
-        holders = len(self._holders())
+        holders, privacy = len(self._holders()), self.experiment.privacy
+        if privacy and privacy.secure_sum:
+            everyone = self.experiment.client_count or holders
+            return max(everyone - privacy.absent, min(self.experiment.min_clients or 0, holders))
         asked = min(self.experiment.clients_per_round or holders, holders)
         return max(min(self.experiment.min_clients or -(-asked // 2), holders), 1)
 
@@ -144,7 +147,7 @@ class Federation:
         for node, outcome in exchange.replies(kind, arrived):
             name = exchange.names[node]
             if not isinstance(outcome, Failure):
-                if isinstance(outcome, Update):
+                if isinstance(outcome, Update | NoisyUpdate | Masked):
                     self._strikes.pop(name, None)
                     self._back_in.pop(name, None)
                 yield name, outcome

@@ -47,34 +47,37 @@ class GridCohort(Cohort):
         self._names = names
         self._quorum = quorum
         self._by_rows = False
+        self._warnings: list[str] = []
         self._exchange: Exchange | None = None
         self._sketched: tuple[LocalWork, dict[str, Update]] | None = None
 
     def messages(self, work: LocalWork, patience: float) -> list[Message]:
+        if work.returns == "mixture":  # the round must weigh first, so it sends its own
+            return []
         self._exchange = self._prepare(work)
         return self._exchange.messages(patience)
 
     def aggregate(self, work: LocalWork, accumulator: Accumulator) -> Aggregate:
-        self._by_rows, self.losses, warnings = accumulator.by_rows, {}, []
+        self._by_rows, self.losses = accumulator.by_rows, {}
         buffers: Accumulator = RunningMean([MODEL])
         if accumulator.robust:
             buffers = KeepsReplies([MODEL], False, lambda replies: median(replies.updates))
         for name, reply in self._updates(work):
             self.losses[name], losses = reply.losses, list(reply.losses.values())
-            if work.returns == "gradients":
+            if work.by_objective:
                 weights = [self.weight(name, objective) for objective in reply.losses]
                 accumulator.add(list(reply.losses), reply.updates, weights, losses)
-            elif work.returns == "difference":
+            elif work.returns != "nothing":
                 mean = statistics.fmean(losses)
                 accumulator.add([MODEL], reply.updates, [self.weight(name)], [mean])
             if len(reply.buffers):
                 buffers.add([MODEL], reply.buffers[None], [self.weight(name)], [0])
             if reply.chosen_lambda is not None:
                 self.lambdas[name] = reply.chosen_lambda
-            warnings += [f"{name}: {printable(warning)}" for warning in reply.warnings]
+            self._warnings += [f"{name}: {printable(warning)}" for warning in reply.warnings]
         self._require_quorum()
         by_objective = self._median_losses() if accumulator.robust else self.mean(self.losses)
-        keys = list(by_objective) if work.returns == "gradients" else accumulator.keys
+        keys = list(by_objective) if work.by_objective else accumulator.keys
         before = self._state.buffers
         self.outcome = Aggregate(
             keys=keys,
@@ -82,9 +85,17 @@ class GridCohort(Cohort):
             losses=by_objective,
             buffers=buffers.result([MODEL])[0].to(before.dtype) if len(before) else before,
             failures=dict(self.failures),
-            warnings=warnings + accumulator.warnings,
+            warnings=self._warnings + accumulator.warnings,
         )
         return self.outcome
+
+    def shares(self, by_rows: bool) -> dict[str, float]:
+        self._by_rows, held = by_rows, dict.fromkeys(self.setup.objectives, 0.0)
+        for name in (names := self._members()):
+            for objective in self.setup.clients[name].labelled:
+                held[objective] += self.weight(name, objective)
+        total = sum(map(self.weight, names))
+        return {objective: weight / total for objective, weight in held.items() if weight}
 
     def combine(self, coefficients: Mapping[str, tuple[float, float]]) -> Tensor:
         assert self._sketched is not None
@@ -144,21 +155,29 @@ class GridCohort(Cohort):
         held = {s: [losses[s] for losses in reported if s in losses] for s in self.setup.objectives}
         return {s: statistics.median(losses) for s, losses in held.items() if losses}
 
+    def _members(self) -> Sequence[str]:
+        return [name for name in self._names if name not in self.failures]
+
     def _prepare(self, work: LocalWork) -> Exchange:
+        return self._federation.prepare(self._requests(work, self._members()))
+
+    def _requests(self, work: LocalWork, names: Iterable[str]) -> dict[str, Train]:
         federation, fields = self._federation, {**dict(work), "participants": len(self._names)}
-        rows = {name: self.setup.clients[name].rows for name in self._names}
-        share = (federation.experiment.local.round_rows or 0) / max(sum(rows.values()), 1)
+        rows = sum(self.setup.clients[name].rows for name in self._names)
+        share = (federation.experiment.local.round_rows or 0) / max(rows, 1)
         requests = {}
-        for name in self._names:
-            fields["batch_size"] = 0 if work.full_batch else round(share * rows[name])
+        for name in names:
+            own = self.setup.clients[name].rows
+            fields["batch_size"] = 0 if work.full_batch else round(share * own)
             requests[name] = Train(**federation.about_model(self._state, name), **fields)
-        return federation.prepare(requests)
+        return requests
 
     def _updates(self, work: LocalWork) -> Iterator[tuple[str, Update]]:
         """Sketches are small and kept, so that a round which lost a client trains nobody again."""
         if self._sketched is None or self._sketched[0] != work:
+            arrived = self.arrived if self._exchange else None
             exchange = self._exchange or self._prepare(work)
-            replies = self._federation.receive(exchange, Update, self.failures, self.arrived)
+            replies = self._federation.receive(exchange, Update, self.failures, arrived)
             self._exchange = self.arrived = None
             if not work.sketch:
                 return replies

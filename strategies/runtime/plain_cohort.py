@@ -83,6 +83,9 @@ class PlainCohort(Cohort):
         )
         return self.outcome
 
+    def shares(self, by_rows: bool) -> dict[str, float]:
+        raise UserError("Weights first needs fedpareto's own clients, and so an Experiment.")
+
     def combine(self, coefficients: Mapping[str, tuple[float, float]]) -> Tensor:
         raise UserError("Sketches need fedpareto's own clients, and so an Experiment.")
 

@@ -3,18 +3,19 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 from flwr.serverapp import Grid
 from torch import Tensor
 
 from fedpareto.core.errors import UserError, listing, printable, suggest
+from fedpareto.core.privacy.blocks import Blocks, pooled_columns, pooled_counts
 from fedpareto.core.protocol import messages
 from fedpareto.core.protocol.flower import NamedGrid
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings import Experiment
-from fedpareto.core.task import Schema
+from fedpareto.core.task import ColumnSummary, Moments, Schema
 from fedpareto.core.warning_log import WarningLog
 
 from ..base import algorithm_of
@@ -25,8 +26,11 @@ from .exchange import Exchange
 from .initial import draw_up
 from .roles import assign, choose_corrupt
 from .schema import agree, odd_one_out, with_ramps
+from .secure_sum import SecureSum, Spoilt
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 POLL_SECONDS = 0.05
 LEAST_JOIN_SECONDS = 120
@@ -123,6 +127,12 @@ class ClientRegistry:
 
     def _agree(self, described: dict[str, messages.Description]) -> Schema | None:
         """Fix the schema. If one client alone keeps the others from agreeing, refuse that one."""
+        experiment = self._experiment
+        tallies = experiment.masked and not experiment.noisy and experiment.data.is_table
+        if tallies:
+            if (moments := self._tally(described, None, pooled_columns)) is None:
+                return None
+            described |= {name: _with_moments(told, moments) for name, told in described.items()}
         try:
             schema, warnings = agree(self._experiment, described)
         except UserError as error:
@@ -136,10 +146,48 @@ class ClientRegistry:
         self._warnings.add(*warnings)
         if not self._job.model.is_tabular:
             return schema
+        if tallies:
+            pooled = self._tally(described, schema, pooled_counts)
+            return with_ramps(experiment, schema, [pooled]) if pooled else None
+        if experiment.noisy:
+            return with_ramps(experiment, schema, [])
         nodes = {self.names[n]: n for n in self._strangers() if self.names.get(n) in described}
         request = messages.Count(**self._offer, agreed=schema)
         counts = [reply for _, reply in self._ask(dict.fromkeys(nodes.values(), request), None)]
         return with_ramps(self._experiment, schema, counts)
+
+    def _tally(
+        self,
+        described: dict[str, messages.Description],
+        schema: Schema | None,
+        read: Callable[[Blocks], T],
+    ) -> T | None:
+        """Take a secure sum over all sites. One that drops out must describe itself again."""
+        nodes = {self.names[n]: n for n in self._strangers() if self.names.get(n) in described}
+        request = messages.Tally(**self._offer, agreed=schema)
+        ready = self._ask(dict.fromkeys(nodes.values(), request), None, messages.Ready)
+        cards = {self.names[node]: reply.card for node, reply in ready}
+        if too_large := [name for name, card in cards.items() if card is None]:
+            raise UserError(
+                f"{listing(too_large)} has a column whose numbers are too large for a secure sum. "
+                "Declare the columns in [data.ranges]."
+            )
+        answered = set(cards)
+        if answered == described.keys():
+            total = SecureSum([cards[name] for name in sorted(cards)], self._job, by_rows=False)
+            request = request.model_copy(update={"cards": total.cards})
+            for node, masked in self._ask(dict.fromkeys(nodes.values(), request), None):
+                total.add(self.names[node], masked)
+            if (answered := total.answered) == described.keys():
+                self._warnings.add(*total.sitting_out(("moments", "histogram")))
+                try:
+                    return total.read(read)
+                except Spoilt as error:
+                    raise UserError(f"The run cannot open: {error}.") from error
+        for name in described.keys() - answered:
+            del described[name]
+            self._described.discard(nodes.get(name, -1))
+        return None
 
     def _admit_now(self, setup: RunSetup) -> None:
         requests = self._next_requests(setup)
@@ -148,7 +196,7 @@ class ClientRegistry:
 
     def _next_requests(self, setup: RunSetup) -> dict[int, messages.Request]:
         """A node with no name is asked for it, and one with a name is invited."""
-        open_to_all = self._experiment.data.source in ("table", "python")
+        open_to_all = self._job.data.source in ("table", "python") and not self._job.masked
         requests: dict[int, messages.Request] = {}
         for node in sorted(self._strangers(), key=lambda node: self.names.get(node, "")):
             if (name := self.names.get(node)) is None:
@@ -186,11 +234,14 @@ class ClientRegistry:
         return Exchange(self._grid, requests, self.names, setup, self.join_seconds, self.traffic)
 
     def _ask(
-        self, requests: Mapping[int, messages.Request], setup: RunSetup | None
+        self,
+        requests: Mapping[int, messages.Request],
+        setup: RunSetup | None,
+        kind: type[messages.Reply] | None = None,
     ) -> Iterator[tuple[int, Any]]:
         """Send requests of one kind, and yield the good replies."""
         if requests:
-            kind = messages.REPLY_TO[type(next(iter(requests.values())))]
+            kind = kind or messages.REPLY_TO[type(next(iter(requests.values())))]
             for node, outcome in self._exchange(requests, setup).replies(kind):
                 self._take(node, outcome, setup)
                 if not isinstance(outcome, Failure):
@@ -243,7 +294,7 @@ class ClientRegistry:
             return False
         whom, now = listing(sorted(absent)) or f"{count} more", time.monotonic()
         refused = [told for name, told in self._refused.items() if name in absent or not absent]
-        quorate = present >= (self._experiment.min_clients or count)
+        quorate = present >= (self._experiment.min_clients or count) and not self._job.masked
         if not isinstance(self._grid, NamedGrid):
             if len(self._refused) >= count or now - self._since > self.join_seconds:
                 reasons = "".join(
@@ -266,3 +317,11 @@ class ClientRegistry:
                 f"(data.assignment) that has at least {self._experiment.data.min_count} training "
                 "rows with its label (data.min_count)."
             )
+
+
+def _with_moments(
+    told: messages.Description, pooled: Mapping[str, Moments]
+) -> messages.Description:
+    """Pooling several copies of the pooled moments gives the same mean and spread."""
+    columns = {name: ColumnSummary(moments=pooled.get(name)) for name in told.columns}
+    return told.model_copy(update={"columns": columns})

@@ -6,11 +6,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from flwr.app import Message
 
 from fedpareto.core.errors import EXPLOSION, Diverged, NoQuorum, listing, printable
-from fedpareto.core.offsets import constant_of, prior_of
+from fedpareto.core.offsets import closing_of
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.messages import (
     AboutModel,
@@ -23,7 +22,6 @@ from fedpareto.core.protocol.messages import (
     SumResiduals,
 )
 from fedpareto.core.seeds import generator
-from fedpareto.core.task import Task
 
 from ..base import Metrics, algorithm_of
 from ..cohort import ClientsLost, Failure
@@ -61,9 +59,7 @@ class Rounds:
             sizes = {name: clients[name].rows for name in chosen} if by_size else None
             rng = generator(experiment.seed, "sample", round)
             chosen = sample(holdings, sizes, experiment.clients_per_round, rng)
-        return GridCohort(
-            federation, replace(state, round=round), chosen, absent, federation.quorum
-        )
+        return self._cohort(replace(state, round=round), chosen, absent, federation.quorum)
 
     def aggregate_train(
         self, before: ServerState, cohort: GridCohort
@@ -72,7 +68,7 @@ class Rounds:
         federation, received, played = self.federation, self.federation.received_bytes, None
         while played is None:
             with suppress(ClientsLost):
-                played = self.algorithm.round(replace(before, round=before.round + 1), cohort)
+                played = self.algorithm.play(replace(before, round=before.round + 1), cohort)
         (state, metrics), outcome, clients = played, cohort.outcome, federation.setup.clients
         assert outcome is not None, "an algorithm's round must call cohort.aggregate"
         federation.warnings.add(*outcome.warnings)
@@ -124,15 +120,16 @@ class Rounds:
                 federation.warnings.add(
                     f"{name} is not in the evaluation of round {state.round}: {why}."
                 )
-        cohort = GridCohort(federation, state, self._honest(0, state), {}, quorum=1)
+        cohort = self._cohort(state, self._honest(0, state), {}, quorum=1)
         return replace(results, summary=results.summary | self.algorithm.evaluate(state, cohort))
 
     def close(self, state: ServerState, *, evaluate: bool) -> tuple[Closing | None, Results | None]:
         """Work out the job's offsets, baselines and thresholds, and evaluate with them."""
         job, task, closing = ClientJob.of(self.experiment), self.federation.setup.task, None
-        if job.offsets or job.baselines:
+        if (job.offsets or job.baselines) and not job.private:
             replies = self.federation.receive(self._ask_honest(SumResiduals, state), Residuals, {})
-            closing = _closing(task, [reply for _, reply in replies])
+            constants, priors = closing_of(task.objectives, [reply.sums for _, reply in replies])
+            closing = Closing(constants=constants, priors=priors)
         if not (evaluate or closing or any(spec.balanced for spec in task.objectives)):
             return None, None
         return closing, self.aggregate_evaluate(state, self.configure_evaluate(state, closing))
@@ -162,6 +159,11 @@ class Rounds:
                 "untrained model for them."
             )
 
+    def _cohort(
+        self, state: ServerState, names: list[str], absent: dict[str, Failure], quorum: int
+    ) -> GridCohort:
+        return GridCohort(self.federation, state, names, absent, quorum)
+
     def _ask_honest(self, kind: type[AboutModel], state: ServerState, **more: Any) -> Exchange:
         federation = self.federation
         names = self._honest(federation.quorum, state)
@@ -184,13 +186,3 @@ class Rounds:
                 raise Diverged(
                     f"by round {state.round} the loss has grown from {first:.3g} to {loss:.3g}"
                 )
-
-
-def _closing(task: Task, replies: list[Residuals]) -> Closing:
-    closing = Closing()
-    for spec in task.objectives:
-        if sites := [reply.sums[spec.name] for reply in replies if spec.name in reply.sums]:
-            means = np.average([site.means for site in sites], 0, [site.rows for site in sites])
-            closing.constants[spec.name] = constant_of(spec, means.tolist())
-            closing.priors[spec.name] = prior_of(spec, sites)
-    return closing

@@ -69,7 +69,7 @@ def test_an_agreed_job_runs_and_its_audit_log_adds_up_to_what_the_server_receive
 
 
 def test_every_kind_of_reply_has_its_words_and_every_request_its_check():
-    assert set(REPLIES) == set(messages.REPLY_TO.values())
+    assert set(REPLIES) == set(messages.Reply.__subclasses__())
     assert set(terms._CHECKS) == set(messages.REPLY_TO)
 
 

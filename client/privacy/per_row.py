@@ -1,0 +1,218 @@
+"""Each row's own loss and gradient. The model sees one row at a time, so none can sway another."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.func import functional_call, grad
+from torch.utils._pytree import tree_map_only
+
+from fedpareto.core.errors import UserError
+from fedpareto.core.layout import ModelState
+from fedpareto.core.losses import ROW_LOSSES, prediction_of
+from fedpareto.core.seeds import torch_seeded
+from fedpareto.data.rows import FromDataset, Index, Store
+
+from ..training.runtime import ModelRuntime
+from .units import Units, clipped_sum
+
+Weights = Mapping[str, float]
+DUMMY_ROWS = 4
+
+
+class PerRow:
+    """Works on any model: with `torch.vmap` where a trial shows that it can, and else in a loop.
+
+    The trial runs on dummy rows, so that `reach` and any refusal say nothing of the real ones.
+    """
+
+    def __init__(
+        self, runtime: ModelRuntime, store: Store, initial: ModelState, objectives: Sequence[str]
+    ) -> None:
+        self.runtime = runtime
+        self.store = store
+        self.segment = runtime.layout.parameters
+        self._buffers = initial.buffers
+        self._training = False
+        self._stacks = False
+        self._require_supported(objectives)
+        self.load(initial.parameters, training=False)
+        own_batches = isinstance(store, FromDataset) and (
+            store.collate is not None or runtime.job.local.batch_size == 1
+        )
+        with torch_seeded("dummy"), torch.enable_grad():
+            count = 1 if own_batches else DUMMY_ROWS
+            dummy = self.batch(np.zeros(count, np.int64))
+            dummy = tree_map_only(Tensor, torch.clone if own_batches else _made_up, dummy)
+            self.reach = {name: self._reach(name, dummy) for name in objectives}
+            if objectives and not own_batches:
+                self._require_apart(objectives, dummy)
+                self._stacks = self._can_stack(dict.fromkeys(objectives, 1.0), dummy)
+
+    def load(self, parameters: Tensor, *, training: bool) -> None:
+        """Go on from this model. Its buffers are the initial ones, since none may learn."""
+        self._training = training
+        self.runtime.load(parameters, self._buffers, training=training)
+
+    def batch(self, index: Index) -> Any:
+        store, at = self.runtime.resident(self.store, torch.from_numpy(index))
+        return self.runtime.to_device(store.take(at))
+
+    def gradients(self, index: Index, weights: Weights) -> Tensor:
+        """Return each row's gradient of Σ w_s f_s, as a row of the result."""
+        if self._stacks:
+            return self._stacked_gradients(self.batch(index), weights)
+        return torch.stack([self._gradient(self.batch(row), weights) for row in index[:, None]])
+
+    def clipped_sum(
+        self, units: Units, weights: Weights, factors: Sequence[float], bound: float
+    ) -> Tensor:
+        """Sum the units' gradients, each scaled by a factor for each tensor and then clipped."""
+        total = torch.zeros(self.segment.size, dtype=torch.float64, device=self.runtime.device)
+        scale = total.new_tensor(np.repeat(factors, self.segment.sizes))
+        for vectors in units.means(lambda index: self.gradients(index, weights), len(total)):
+            total += clipped_sum(vectors.mul_(scale), bound)
+        return total
+
+    @torch.no_grad()
+    def outcomes(self, index: Index, objective: str) -> Tensor:
+        """Return each row's loss and, for a built-in objective, its outputs after it."""
+
+        def outcome(row: Any) -> Tensor:
+            output = self._output(self.runtime.replica.module, row, [objective])
+            loss = self.losses(objective, output, row)[:, None]
+            if objective in self.runtime.custom:
+                return loss[0]
+            return torch.cat([loss, prediction_of(output, objective)], 1)[0]
+
+        if self._stacks:
+            return _over_rows(outcome, self.batch(index))
+        return torch.stack([outcome(self.batch(row)) for row in index[:, None]])
+
+    def losses(self, objective: str, output: Any, batch: Any) -> Tensor:
+        """Return each row's loss, or an own objective's mean. Without a label, it is 0."""
+        if own := self.runtime.custom.get(objective):
+            loss: Tensor = own.loss(output, batch).reshape(1)
+            return loss.where(~loss.isnan(), 0)
+        prediction = prediction_of(output, objective)
+        label = batch[1][objective].to(prediction.dtype)
+        losses = ROW_LOSSES[self.runtime.task.specs[objective].kind](prediction, label.nan_to_num())
+        return losses.mul(~label.isnan())
+
+    def dropout_mask(self, rows: int) -> Tensor | None:
+        runtime = self.runtime
+        if not (self._training and (drops := runtime.job.model.drops)):
+            return None
+        return (torch.rand(rows, runtime.head_width, device=runtime.device) >= drops) / (1 - drops)
+
+    def _output(self, model: Callable[..., Any], batch: Any, objectives: Sequence[str]) -> Any:
+        args, kwargs = self.runtime.call(batch, objectives)
+        mask = self.dropout_mask(1)
+        return model(*args, **kwargs, **({} if mask is None else {"mask": mask}))
+
+    def _total(self, model: Callable[..., Any], batch: Any, weights: Weights) -> Tensor:
+        output = self._output(model, batch, list(weights))
+        return torch.stack(
+            [w * self.losses(s, output, batch).mean() for s, w in weights.items()]
+        ).sum()
+
+    def _by_tensor(self, batch: Any, weights: Weights) -> Sequence[Tensor | None]:
+        replica = self.runtime.load(None, self._buffers, training=self._training)
+        if not (total := self._total(replica.module, batch, weights)).requires_grad:
+            return [None] * len(replica.parameters)
+        return torch.autograd.grad(total, replica.parameters, allow_unused=True)
+
+    def _gradient(self, row: Any, weights: Weights) -> Tensor:
+        pairs = zip(self._by_tensor(row, weights), self.runtime.replica.parameters, strict=True)
+        return torch.cat(
+            [(torch.zeros_like(v) if g is None else g.to_dense()).flatten() for g, v in pairs]
+        )
+
+    def _stacked_gradients(self, batch: Any, weights: Weights) -> Tensor:
+        replica = self.runtime.replica
+        named = zip(self.segment.slots, replica.parameters, strict=True)
+        parameters = {slot.name: tensor.detach() for slot, tensor in named}
+
+        def total(values: dict[str, Tensor], row: Any) -> Tensor:
+            return self._total(
+                lambda *args, **kwargs: functional_call(replica.module, values, args, kwargs),
+                row,
+                weights,
+            )
+
+        def gradient(row: Any) -> Tensor:
+            return torch.cat([part.flatten() for part in grad(total)(parameters, row).values()])
+
+        return _over_rows(gradient, batch)
+
+    def _reach(self, objective: str, dummy: Any) -> list[int]:
+        found = self._by_tensor(dummy, {objective: 1.0})
+        return [at for at, gradient in enumerate(found) if gradient is not None]
+
+    def _require_supported(self, objectives: Sequence[str]) -> None:
+        runtime = self.runtime
+        for name, part in runtime.load(None, self._buffers, training=True).module.named_modules():
+            if isinstance(part, torch.nn.modules.batchnorm._BatchNorm) and part.training:
+                raise UserError(
+                    f"The model's {name} is a BatchNorm, which mixes rows, so privacy.epsilon "
+                    "cannot bound what one row does. Use GroupNorm or LayerNorm."
+                )
+        if not self.segment.uniform:
+            raise UserError("privacy.epsilon needs parameters that are all float32 or all float64.")
+        for name in objectives:
+            if name in runtime.custom and runtime.custom[name].penalty:
+                raise UserError(
+                    f"privacy.epsilon does not take the penalty of {name}. Use local.weight_decay."
+                )
+
+    @torch.no_grad()
+    def _require_apart(self, objectives: Sequence[str], dummy: Any) -> None:
+        module = self.runtime.replica.module
+        for name in objectives if self.runtime.has_users_code else ():
+            together = self._total(module, dummy, {name: 1.0})
+            apart = torch.stack([self._total(module, row, {name: 1.0}) for row in _rows(dummy)])
+            if (together - apart.mean()).abs() > 1e-3 * apart.abs().mean() + 1e-6:
+                raise UserError(
+                    f"The loss of {name} on a batch is not the mean of its rows' losses, so the "
+                    "model or the loss couples rows, which privacy.epsilon does not allow. For "
+                    'class weights, use reduction="none" and take the mean.'
+                )
+
+    def _can_stack(self, weights: Weights, dummy: Any) -> bool:
+        expected = torch.stack([self._gradient(row, weights) for row in _rows(dummy)])
+        try:
+            found = self._stacked_gradients(dummy, weights)
+            self.load(self.segment.pack(self._named()), training=True)
+            self._stacked_gradients(dummy, weights)
+        except Exception:  # vmap has no rule for what the model does, whatever it raises
+            return False
+        return bool((found - expected).norm() <= 1e-3 * expected.norm())
+
+    def _named(self) -> dict[str, Tensor]:
+        names = (slot.name for slot in self.segment.slots)
+        return dict(zip(names, self.runtime.replica.parameters, strict=True))
+
+
+def _over_rows(function: Callable[[Any], Tensor], batch: Any) -> Tensor:
+    """Call a function on each row of a batch, as a batch of its own."""
+    rows = tree_map_only(Tensor, lambda tensor: tensor.unsqueeze(1), batch)
+    found: Tensor = torch.vmap(function, randomness="different")(rows)
+    return found
+
+
+def _rows(dummy: Any) -> list[Any]:
+    picks = (operator.itemgetter(slice(at, at + 1)) for at in range(DUMMY_ROWS))
+    return [tree_map_only(Tensor, pick, dummy) for pick in picks]
+
+
+def _made_up(tensor: Tensor) -> Tensor:
+    """Return what passes for inputs and for labels: random values below 1, or 0 and 1 in turn."""
+    turns = (torch.arange(len(tensor), device=tensor.device) % 2).view(
+        -1, *[1] * (tensor.dim() - 1)
+    )
+    if tensor.is_floating_point() and tensor.dim() > 1:
+        return torch.rand_like(tensor)
+    return turns.expand_as(tensor).to(tensor.dtype).contiguous()

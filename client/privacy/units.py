@@ -1,0 +1,67 @@
+"""The units that differential privacy protects: rows, or patients with all their rows."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedpareto.data.rows import Index, Rows
+
+from .noise import SecretNoise
+
+PIECE_NUMBERS = 2**22
+MARGIN = 1 - 1e-6
+"""Clipping stays this far inside its bound, which rounding could otherwise cross."""
+
+
+@dataclass(frozen=True)
+class Units:
+    """Rows of a store, unit after unit, and how many rows each unit has."""
+
+    index: Index
+    sizes: Index
+
+    @classmethod
+    def of(cls, rows: Rows) -> "Units":
+        order = np.argsort(people := rows.people, kind="stable")
+        return cls(rows.index[order], np.unique(people, return_counts=True)[1])
+
+    @property
+    def are_rows(self) -> bool:
+        return len(self.index) == len(self.sizes)
+
+    def sample(self, rate: float, noise: SecretNoise) -> "Units":
+        """Toss a coin for each unit."""
+        drawn = noise.uniform(len(self.sizes)) < rate
+        rows = drawn if self.are_rows else drawn.repeat(self.sizes)
+        return Units(self.index[rows], self.sizes[drawn])
+
+    def means(self, vectors_of: Callable[[Index], Tensor], cost: int) -> Iterator[Tensor]:
+        """Yield the mean of each unit's rows' vectors, in pieces. A row takes `cost` numbers."""
+        most, ends = max(PIECE_NUMBERS // cost, 1), np.r_[0, self.sizes.cumsum()]
+        for first in range(0, len(self.sizes), most):
+            sizes = self.sizes[first : first + most]
+            index = self.index[ends[first] : ends[first + len(sizes)]]
+            if self.are_rows:
+                yield vectors_of(index).double()
+                continue
+            owners, totals = torch.from_numpy(np.arange(len(sizes)).repeat(sizes)), None
+            for start in range(0, len(index), most):
+                vectors = vectors_of(index[start : start + most]).double()
+                if totals is None:
+                    totals = vectors.new_zeros(len(sizes), vectors.shape[1])
+                totals.index_add_(0, owners[start : start + most].to(totals.device), vectors)
+            assert totals is not None
+            yield totals / totals.new_tensor(sizes)[:, None]
+
+
+def clip_factors(norms: Tensor, bound: float) -> Tensor:
+    """Return what shortens each vector to the bound; 0 for one that is not finite."""
+    return (MARGIN * bound / norms).clamp(max=1).nan_to_num(0)
+
+
+def clipped_sum(vectors: Tensor, bound: float) -> Tensor:
+    factors = clip_factors(torch.linalg.vector_norm(vectors, dim=1), bound)
+    return factors @ vectors.nan_to_num(0, 0, 0)

@@ -1,0 +1,62 @@
+"""Settings that differential privacy or a secure sum cannot cover."""
+
+from collections.abc import Iterator
+
+from ..errors import listing, suggest
+from ..privacy import MOST_RELEASES
+from .parts import strategy_of
+from .sections import Privacy, Settings
+
+
+def privacy_conflicts(experiment: Settings) -> Iterator[str]:
+    if (privacy := experiment.privacy) is None:
+        return
+    if not experiment.private and privacy.model_fields_set - {"secure_sum"}:
+        yield "[privacy] protects nothing without epsilon or secure_sum = true."
+    if experiment.masked:
+        yield from _masked(experiment, privacy)
+    if experiment.noisy:
+        yield from _noisy(experiment, privacy)
+
+
+def _masked(experiment: Settings, privacy: Privacy) -> Iterator[str]:
+    count, names = experiment.client_count, experiment.client_names
+    if count and count - privacy.absent < privacy.min_sites:
+        yield (
+            f"A secure sum needs privacy.min_sites = {privacy.min_sites} sites, and of {count} "
+            f"with privacy.absent = {privacy.absent}, it may have {count - privacy.absent}."
+        )
+    if count and (experiment.clients_per_round or count) < count - privacy.absent:
+        yield "clients_per_round leaves out more sites than privacy.absent allows."
+    if "data.clients" in experiment.may_vary:
+        yield "With privacy.secure_sum, may_vary cannot hold data.clients: they hide each site."
+    if privacy.peers and names and set(privacy.peers) != set(names):
+        yield f"privacy.peers must pin each of {listing(names)}, and no other."
+
+
+def _noisy(experiment: Settings, privacy: Privacy) -> Iterator[str]:
+    data, names = experiment.data, experiment.client_names or ()
+    if not privacy.rows:
+        yield "privacy.epsilon needs privacy.rows: each site's rough size, as far as it is public."
+    elif isinstance(privacy.rows, dict) and names:
+        if lacking := [name for name in names if name not in privacy.rows]:
+            yield f"privacy.rows gives no size for {listing(lacking)}."
+        for name in sorted(privacy.rows.keys() - set(names)):
+            yield f"privacy.rows names {name!r}, which is no client.{suggest(name, names)}"
+    if data.is_table and data.split != "stable" and data.group is None:
+        yield 'With privacy.epsilon, set data.split = "stable", so that no row moves others.'
+    if data.source == "leaf":
+        yield "Source leaf reads its classes from the rows, which privacy.epsilon does not allow."
+    unfit = {
+        "stop_below": experiment.stop_below,
+        "patience": experiment.patience,
+        'keep = "best"': experiment.keep == "best",
+        "data.validation_fraction": data.validation_fraction,
+        'threshold = "balanced"': any(
+            table.threshold == "balanced" for table in experiment.objectives.values()
+        ),
+    }
+    for key in (key for key, used in unfit.items() if used):
+        yield f"{key} goes by figures that privacy.epsilon withholds. Leave it out."
+    if (steps := strategy_of(experiment).plan().releases(experiment.rounds)) > MOST_RELEASES:
+        yield f"The run has {steps:,} noisy steps, and the limit is {MOST_RELEASES:,}."

@@ -1,0 +1,46 @@
+"""Private experiments on small tables, and a way to catch what their sites send."""
+
+from fedpareto.core.protocol import encoding, messages
+from tests.problems import clinic, patients
+from tests.sites import SiteGrid, deploy, sites_of, with_keys
+
+CATEGORIES = {"ward": ["north", "süd"], "sick": ["no", "yes"], "grade": [3, 6, 7]}
+RANGES = {"age": [20, 90], "dose": [0, 5], "days": [100, 250]}
+MASKED = {"secure_sum": True}
+NOISY = {"epsilon": 3.0, "rate": 0.25, "rows": 60}
+
+
+def private(privacy, sites=3, data=(), files=None, **settings):
+    """Without noise, the columns' ranges are left to be measured."""
+    files = files or {name: patients(50 + 10 * at, at) for at, name in enumerate("abcde"[:sites])}
+    ranges = RANGES if privacy and "epsilon" in privacy else {}
+    declared = {"categories": CATEGORIES, "ranges": ranges, "split": "stable", **dict(data)}
+    return clinic(files, declared, privacy=privacy, **settings)
+
+
+def opened(reply):
+    kind = getattr(messages, reply.content["header"]["kind"])
+    return encoding.decode(reply.content, kind)
+
+
+def recorded(experiment, handlers=None, **options):
+    """Deploy, and return the sites with each (name, request, reply) that passed."""
+    passed = []
+
+    def record(name, request, reply):
+        passed.append((name, request, opened(reply)))
+        return reply
+
+    handlers = handlers or with_keys(sites_of(experiment))
+    deploy(experiment, SiteGrid(handlers, record), **options)
+    return {handler.name: handler for handler in handlers}, passed
+
+
+def last(passed, kind, name="a", **fields):
+    return next(
+        request
+        for sender, request, _ in reversed(passed)
+        if sender == name
+        and type(request) is kind
+        and all(getattr(request, key) == value for key, value in fields.items())
+    )
