@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from fedpareto.core.errors import listing
-from fedpareto.core.privacy.guarantee import guarantee_of, in_words
 from fedpareto.core.protocol import messages
 from fedpareto.core.protocol.job import ClientJob
 
@@ -86,7 +85,9 @@ def disclose(job: ClientJob) -> Iterator[str]:
         yield f"Every {work.weigh_every} rounds it sends a sketch of each objective's gradient."
     when = "At the end" if job.noisy else f"Every {job.evaluate_every} rounds"
     yield f"{when} it sends metrics, with counts by class and by risk."
-    if job.private:
-        yield from in_words(guarantee_of(job))
+    if job.noisy and job.privacy:
+        yield f"It adds noise to all of that, for ε = {job.privacy.epsilon:g} over the whole run."
+    if job.masked:
+        yield "It masks all of that, so that the server gets only sums over sites."
     if job.attack and job.attack.fraction:
         yield "It may have this site corrupt its own updates, as an experiment."

@@ -23,7 +23,8 @@ class RunDiagnostics(Callback):
         return Verdict(warnings=list(self._absences(line)))
 
     def on_end(self, history: Sequence[Line], summary: Mapping[str, Any]) -> Verdict:
-        return Verdict(warnings=list(_doubts(history)) if history else [])
+        scored = not summary.get("privacy", {}).get("epsilon")
+        return Verdict(warnings=list(_doubts(history, scored)) if history else [])
 
     def _absences(self, line: Line) -> Iterator[str]:
         round, missed, idle = line["round"], line.get("missed", {}), line.get("idle", [])
@@ -49,9 +50,9 @@ class RunDiagnostics(Callback):
         self._absent, self._idle = set(missed), set(idle)
 
 
-def _doubts(history: Sequence[Line]) -> Iterator[str]:
+def _doubts(history: Sequence[Line], scored: bool) -> Iterator[str]:
     first, last = history[0].get("losses", {}), history[-1].get("losses", {})
     if first and all(last.get(name, 0) > 2 * abs(loss) + 0.1 for name, loss in first.items()):
         yield "Every loss ends far above its start. The learning rate may be too high."
-    if not history[-1].keys() & {"global", "personal"}:
+    if scored and not history[-1].keys() & {"global", "personal"}:
         yield "No client scored the final model, so any figures are an earlier round's."

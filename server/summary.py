@@ -25,7 +25,7 @@ def summarise(experiment: Experiment, history: Iterable[Mapping[str, Any]]) -> d
         "personal": {},
     }
     if strategy_of(experiment).plan().returns == "mixture":
-        summary["variant"] = "weights first"
+        summary["variant"] = "weights-first"
     for line in history:
         summary["rounds"] = line["round"]
         summary["seconds"] += line["seconds"]

@@ -51,24 +51,26 @@ def comparison_page(folder: Path) -> Page:
         [RunFolder(path).history() for path in cell.summaries] for cell in cells
     ]
     entries = list(_entries(cells, histories, split, metric))
-    lowest = all(
-        result.figures["worst"] >= result.figures["mean"] for e in entries for result in e.results
-    )
+    spread = [e for e in entries if all(r.figures["std"] is not None for r in e.results)]
+    lowest = all(r.figures["worst"] >= r.figures["mean"] for e in spread for r in e.results)
+    if not spread:  # in a private run, each site keeps its own scores
+        lowest = metric in ("loss", "rmse", "mae", "brier")
     best = (min if lowest and metric not in HEADLINE.values() else max)(
         entries, key=lambda e: e.figure("mean")
     )
     metric = metric_name(metric)
-    fairest = min(entries, key=lambda entry: entry.figure("std"))
+    fairness = ""
+    if fairest := min(spread, key=lambda entry: entry.figure("std"), default=None):
+        least = number(fairest.figure("std"))
+        fairness = f"; the least spread over clients is {least}, from {fairest.label}"
     page.sentence = (
         f"Over {len(summaries)} runs, the best mean {split} {metric} is "
-        f"{number(best.figure('mean'))}, "
-        f"from {best.label}; the least spread over clients is {number(fairest.figure('std'))}, "
-        f"from {fairest.label}."
+        f"{number(best.figure('mean'))}, from {best.label}{fairness}."
     )
     losses = {
         cell.label: [_mean(list(series_by_name(history, "losses").values())) for history in seeds]
         for cell, seeds in zip(cells, histories, strict=True)
-        if seeds
+        if any("losses" in line for history in seeds for line in history)
     }
     scores = {
         entry.label: [
@@ -78,9 +80,9 @@ def comparison_page(folder: Path) -> Page:
         for entry in entries
     }
     page.charts = [
-        _bands("Training loss", "loss", losses, log=True),
+        *([_bands("Training loss", "loss", losses, log=True)] if losses else []),
         _bands(f"{split.capitalize()} {metric}", metric, scores, log=False),
-        _fairness(entries, metric),
+        *([_fairness(spread, metric)] if spread else []),
     ]
     page.settings = "# The first run's settings.\n" + shareable_settings(next(iter(summaries)))
     return page

@@ -5,7 +5,7 @@ from pathlib import Path
 from ..core.errors import printable
 from ..core.storage import read_json
 from ..server.folder import SUMMARY
-from .outcome import headlines, results, sentence
+from .outcome import headlines, privacy_notes, results, sentence
 from .tabulation import on_tables
 from .terminal import say, show_summary, show_table
 from .worth import Worth, read_worth
@@ -21,6 +21,8 @@ def show_conclusion(folder: Path) -> None:
         say(sentence(summary))
     else:
         show_summary(summary, headlines(results(summary), table=on_tables(folder)))
+    for note in privacy_notes(summary):
+        say(printable(note))
 
 
 def _show_worth(worth: Worth) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..core.privacy.words import in_words
 from .gains import metric_name
 
 MODELS = ("global", "personal")
@@ -52,7 +53,8 @@ def headlines(found: Iterable[Result], *, table: bool) -> list[Result]:
 def sentence(summary: Mapping[str, Any], top: Sequence[Result] = ()) -> str:
     """Say in one sentence how a run stands, with these results."""
     verb = summary.get("status", "is in progress")
-    opening = f"{summary['strategy']} {verb} after {summary['rounds']:,} rounds"
+    variant = f", in its {summary['variant']} variant," if "variant" in summary else ""
+    opening = f"{summary['strategy']}{variant} {verb} after {summary['rounds']:,} rounds"
     if summary.get("pareto_stationary"):
         opening += ", at a Pareto-stationary point"
     if kept := summary.get("kept_round"):
@@ -66,6 +68,16 @@ def sentence(summary: Mapping[str, Any], top: Sequence[Result] = ()) -> str:
             subject = "the global model has" if model == "global" else "personal models have"
             clauses.append(f"{subject} {_describe(chosen)}")
     return opening + (f": {'; '.join(clauses)}." if clauses else ".")
+
+
+def privacy_notes(summary: Mapping[str, Any]) -> Iterator[str]:
+    if privacy := summary.get("privacy"):
+        yield " ".join(in_words(privacy))
+        noisy = "The scores here have noise, and on a few hundred test rows can be far off. "
+        yield noisy * bool(privacy["epsilon"]) + (
+            "Each site's exact scores, and whether it gains over training alone, are in its own "
+            "report."
+        )
 
 
 def _describe(chosen: list[Result]) -> str:

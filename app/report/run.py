@@ -18,7 +18,7 @@ from . import clients
 from .cards import MOST_CARDS, Card
 from .drawing import MOST_POINTS, Series, curves, heat_map, over_rounds
 from .gains import metric_name
-from .outcome import MODELS, Result, byte_size, headlines, number, results, sentence
+from .outcome import MODELS, Result, byte_size, headlines, number, privacy_notes, results, sentence
 from .page import COLOURS, Chart, Grid, Page
 from .worth import read_worth, shared_model
 
@@ -45,6 +45,8 @@ def run_page(folder: Path) -> Page:
     page.worth = read_worth(folder, summary)
     if page.worth:
         page.notes = [sentence(summary)]
+    elif "privacy" in summary:
+        page.notes = list(privacy_notes(summary))
     elif table and summary["global"]:
         page.notes = [UNANSWERED]
     # After a stop, the last evaluation may be of another model than the summary's.
@@ -65,6 +67,8 @@ def run_page(folder: Path) -> Page:
     ]
     if top:
         note = "Over honest clients. Pooled weighs by rows; the other three treat clients alike."
+        if "privacy" in summary:
+            note = "Over all sites' rows together."
         page.tables = [_grid("Results", top, note, folded=bool(page.worth))]
         page.appendix = [_grid("Every metric", list(results(summary)), "", folded=True)]
     page.appendix.append(clients.table(stored["clients"], scores, top, history))
@@ -156,7 +160,7 @@ def _weights(history: History, objectives: list[str]) -> Iterator[Chart]:
         figure.axes[0].set_ylim(bottom=min(0, *(min(series.values()) for series in named.values())))
     else:
         table = np.array(
-            [[line["weights"].get(name, 0) for line in history] for name in objectives]
+            [[line.get("weights", {}).get(name, 0) for line in history] for name in objectives]
         )
         stretches = np.array_split(table, min(len(history), MOST_POINTS), axis=1)
         means = np.column_stack([stretch.mean(1) for stretch in stretches])

@@ -8,9 +8,12 @@ from typing import Any
 from ..client.audit import AuditLog
 from ..client.disclosure import disclose
 from ..client.home import RUNS, SiteFolder
+from ..client.privacy import journal
 from ..client.state import MODEL, RECORD, SCORES
 from ..core.errors import listing
 from ..core.gains import HEADLINE
+from ..core.privacy.guarantee import guarantee_of
+from ..core.privacy.words import in_words
 from ..core.protocol.job import ClientJob
 from ..core.protocol.messages import Describe
 from ..core.storage import read_json
@@ -34,8 +37,12 @@ def site_page(folder: Path) -> Page:
     if results:
         page.tables.append(_results(record, results))
     opening = Describe.model_validate(record)
-    job = list(disclose(ClientJob.decode(opening.settings, opening.work)))
-    page.tables += [_sent(sent), Grid("What the job did here", [""], [[text] for text in job])]
+    job = ClientJob.decode(opening.settings, opening.work)
+    if job.private:
+        simulated = not (folder / journal.FOLDER).exists()
+        page.notes = [" ".join(in_words(guarantee_of(job, simulated=simulated)))]
+    did = Grid("What the job did here", [""], [[text] for text in disclose(job)])
+    page.tables += [_sent(sent, job), did]
     page.appendix = [_every_metric(results)] if results else []
     return page
 
@@ -126,15 +133,13 @@ def _results(record: Mapping[str, Any], results: Mapping[str, Any]) -> Grid:
     return Grid("How each model does on this site's rows", header, rows, 2, caption)
 
 
-def _sent(lines: list[dict[str, Any]]) -> Grid:
+def _sent(lines: list[dict[str, Any]], job: ClientJob) -> Grid:
     by_kind: dict[tuple[str, str], list[dict[str, Any]]] = {}
     for line in lines:
         by_kind.setdefault((line["kind"], line["held"]), []).append(line)
     rows = [[*kind, f"{len(alike):,}", byte_size(_bytes(alike))] for kind, alike in by_kind.items()]
-    caption = (
-        "No row and no personal model was sent, though a dishonest server could work out rows "
-        "from updates. audit.jsonl lists every message."
-    )
+    risk = ", though a dishonest server could work out rows from updates" * (not job.noisy)
+    caption = f"No row and no personal model was sent{risk}. audit.jsonl lists every message."
     return Grid(
         "What left this site", ["message", "what it held", "times", "size"], rows, 2, caption
     )

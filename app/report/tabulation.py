@@ -93,7 +93,7 @@ def table_of(cells: Sequence[Cell]) -> tuple[list[str], list[list[str]]]:
                 number(result.figures[figure]) for figure in ("mean", "std", "worst")
             )
             what = [result.model, result.objective, result.measure]
-            rows.append([*values, *what, f"{mean} ({std})", worst, seeds])
+            rows.append([*values, *what, mean if std == "-" else f"{mean} ({std})", worst, seeds])
         if not cell.summaries:
             rows.append([*values, *"-----", seeds])
     titles = ["model", "objective", "metric", "mean (std)", "worst client", "seeds"]

@@ -41,6 +41,11 @@ def front(
     reference: Sequence[str],
     listener: Listener | None,
 ) -> None:
+    if experiment.noisy:
+        raise UserError(
+            "A front is drawn from training losses, which privacy.epsilon withholds. Use compare, "
+            "with --vary on strategy.preference."
+        )
     rule = _rule_to_sweep(experiment)
     claim_study(out, FRONT)
     if listener and (experiment.data.is_table or experiment.data.source == "python"):

@@ -1,7 +1,10 @@
 """What `fedpareto check` shows."""
 
 from ..backends.inspection import inspect, with_clients
-from ..core.errors import listing
+from ..core.errors import listing, printable
+from ..core.privacy.guarantee import guarantee_of
+from ..core.privacy.words import in_words, unprotected
+from ..core.protocol.job import ClientJob
 from ..core.settings import Experiment
 from ..data.sources import Source
 from ..data.sources.table import OwnTables
@@ -35,14 +38,16 @@ def check(experiment: Experiment) -> None:
     for spec in setup.task.objectives if experiment.data.is_table else ():
         if spec.classes:
             say(f"The classes of {spec.name} are {listing(spec.classes, 20)}.")
-    _show_holdings(setup)
+    _show_holdings(setup, experiment.noisy)
     _show_costs(experiment, setup)
+    if experiment.private:
+        _show_privacy(ClientJob.of(experiment))
     say("The experiment is ready to run.")
 
 
-def _show_holdings(setup: RunSetup) -> None:
+def _show_holdings(setup: RunSetup, declared: bool) -> None:
     clients, objectives = setup.clients, setup.objectives
-    say("Who holds which objective, in training rows:")
+    say(f"Who holds which objective, in {'declared ' * declared}training rows:")
     if len(clients) <= MOST_CLIENTS and len(objectives) <= MOST_OBJECTIVES:
         show_table(
             ["client", *objectives],
@@ -62,6 +67,17 @@ def _show_holdings(setup: RunSetup) -> None:
         }
         rows.append([objective, listing(holders, 3), len(holders), f"{sum(holders.values()):,}"])
     show_table(["objective", "held by", "clients", "rows"], rows, text_columns=2)
+
+
+def _show_privacy(job: ClientJob) -> None:
+    figures = guarantee_of(job)
+    say(printable(" ".join(in_words(figures))))
+    if job.noisy:
+        say(
+            f"The noise is σ = {figures['noise_multiplier']:g} times the clipping bound, in each of "
+            f"{figures['steps']:,} steps that sample {figures['rate']:.3g} of the rows."
+        )
+    say(f"Not protected: {'; '.join(unprotected(figures))}.")
 
 
 def _show_costs(experiment: Experiment, setup: RunSetup) -> None:

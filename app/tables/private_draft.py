@@ -5,19 +5,20 @@ from collections.abc import Mapping
 from string import Template
 
 from ..core.errors import UserError
+from ..core.privacy.accounting import least_noise
 from .drafting import data_fields, entries
 from .planning import Joint, Plan
 
 EPSILON, LEAST_SITES, SPREADS = 3.0, 3, 4
 FEW_ROWS, HIGH_RATE, MANY_ROWS, LOW_RATE = 400, 0.25, 2000, 0.05
+ROUNDS, STEPS, TRAINING_SHARE = 40, 5, 0.7
 READ = "   # read from the files; replace by public knowledge"
 
 TEMPLATE = """\
 # Your own tables, with differential privacy. Paths are relative to this file.
 # The guarantee does not cover what this file says. So replace each range, category and size that
 # was read from the files by one that is public knowledge.
-${disagreements}rounds = 40
-evaluate_every = 40
+${disagreements}rounds = ${rounds}
 seed = 0
 
 [data]
@@ -54,8 +55,8 @@ name = "mlp"
 hidden = [32]
 
 [local]
-steps = 5
-lr = 0.05
+steps = ${steps}
+lr = ${lr}                    # follows from the rows and epsilon: less noise allows longer steps
 
 [strategy]
 name = "fsmgda"
@@ -71,6 +72,8 @@ def draft_private(found: Plan, paths: Mapping[str, str], epsilon: float) -> str:
     categories |= {c.name: _categories(c, 2) for c in found.labels if c.kind != "regression"}
     rows = {name: int(float(f"{site.rows:.1g}")) for name, site in found.sites.items()}
     secure = "secure_sum = true            # the server sees only sums over sites\n"
+    rate = _rate(sum(rows.values()) / len(rows))
+    delta = "1e-5" if max(rows.values()) <= 10_000 else f"{0.1 / max(rows.values()):.0e}"
     return Template(TEMPLATE).substitute(
         data_fields(found, paths),
         decimal=_decimal(found),
@@ -78,8 +81,11 @@ def draft_private(found: Plan, paths: Mapping[str, str], epsilon: float) -> str:
         categories=entries(categories, READ),
         objectives="\n".join(_objective(label, len(rows)) for label in found.labels),
         epsilon=float(epsilon),
-        delta="1e-5" if max(rows.values()) <= 10_000 else f"{0.1 / max(rows.values()):.0e}",
-        rate=_rate(sum(rows.values()) / len(rows)),
+        delta=delta,
+        rate=rate,
+        rounds=ROUNDS,
+        steps=STEPS,
+        lr=_learning_rate(list(rows.values()), float(epsilon), float(delta), rate),
         secure_sum=secure if len(rows) >= LEAST_SITES else "",
         rows=entries(rows, READ),
     )
@@ -89,6 +95,13 @@ def _rate(rows: float) -> float:
     """Fall from the high rate to the low one as the typical site grows."""
     along = math.log(rows / FEW_ROWS) / math.log(MANY_ROWS / FEW_ROWS)
     return round(HIGH_RATE * math.pow(LOW_RATE / HIGH_RATE, min(max(along, 0), 1)), 2)
+
+
+def _learning_rate(rows: list[int], epsilon: float, delta: float, rate: float) -> float:
+    """The rate is a power of the noise on the sites' mean gradient, fitted to tuned rates."""
+    multiplier = least_noise(epsilon, delta, rate, ROUNDS * STEPS)
+    noise = multiplier * math.sqrt(len(rows)) / (rate * TRAINING_SHARE * sum(rows))
+    return float(f"{min(0.05 * (0.068 / noise) ** 1.3, 4):.2g}")
 
 
 def _objective(label: Joint, sites: int) -> str:
