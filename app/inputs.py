@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -106,4 +106,4 @@ def _joined(pieces: list[Tensor]) -> NDArray[Any]:
     if len({piece.shape[1:] for piece in pieces}) > 1:
         return np.fromiter((row.numpy() for piece in pieces for row in piece), object)
     whole = torch.cat(pieces)
-    return cast(NDArray[Any], (whole.squeeze(1) if whole.dim() == 2 else whole).numpy())
+    return (whole.squeeze(1) if whole.dim() == 2 else whole).numpy()

@@ -29,7 +29,8 @@ def copy_of(model: nn.Module, *, share_frozen: bool = False) -> nn.Module:
         for hook in (old._post_accumulate_grad_hooks or {}).values():
             new.register_post_accumulate_grad_hook(_rebound(hook, memo))
     for module in twin.modules():
-        for table in (vars(module), module._forward_hooks, module._forward_pre_hooks):
+        tables: list[Any] = [vars(module), module._forward_hooks, module._forward_pre_hooks]
+        for table in tables:
             table.update(
                 {k: _rebound(f, memo) for k, f in table.items() if type(f) is FunctionType}
             )
@@ -48,11 +49,9 @@ def _prepared(model: nn.Module, share_frozen: bool) -> Memo:
     for module in model.modules():
         for value in (*vars(module).values(), *module.buffers(recurse=False)):
             if isinstance(value, nn.UninitializedBuffer):
-                memo[id(value)] = nn.UninitializedBuffer(dtype=value.dtype)
-            elif (
-                isinstance(value, Tensor) and not value.is_leaf
-            ):  # as weight_norm and pruning leave
-                memo[id(value)] = value.detach().clone()
+                memo[id(value)] = nn.UninitializedBuffer(dtype=value.dtype)  # type: ignore[call-arg]
+            elif isinstance(value, Tensor) and not value.is_leaf:
+                memo[id(value)] = value.detach().clone()  # as weight_norm and pruning leave it
     for tied in overlapping(model):
         memo[id(tied)] = nn.Parameter(copy.deepcopy(tied.detach(), memo), tied.requires_grad)
     for frozen in model.parameters() if share_frozen else ():
@@ -66,10 +65,10 @@ def _copy_by_attribute(model: nn.Module, memo: Memo) -> nn.Module:
     modules = [m for m in model.modules() if not isinstance(m, torch.jit.ScriptModule)]
     memo |= {id(module): object.__new__(type(module)) for module in modules}
     for module in modules:
-        vars(twin := memo[id(module)]).update(vars(module))
+        (attributes := memo[id(module)].__dict__).update(vars(module))
         for name, value in vars(module).items():
             try:
-                vars(twin)[name] = copy.deepcopy(value, memo)
+                attributes[name] = copy.deepcopy(value, memo)
             except Exception:
                 if name in ("_parameters", "_buffers", "_modules"):
                     raise

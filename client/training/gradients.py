@@ -75,7 +75,8 @@ class Differentiator:
     def _sum_over_pieces(self, step: int) -> tuple[Gradients, Tensor, dict[str, float]]:
         """Return the gradients, the losses, and the share of the rows that each loss counts."""
         total: Gradients = [None] * len(self._parameters)
-        shares, parts, self.loss = dict.fromkeys(self._objectives, 1.0), [], 0.0
+        parts: list[Tensor] = []
+        shares, self.loss = dict.fromkeys(self._objectives, 1.0), 0.0
         skipped = dict.fromkeys(self._objectives, 0)
         for piece in self._loader.pieces(step):
             args, kwargs = self._runtime.call(piece.batch, self._objectives)

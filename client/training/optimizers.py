@@ -32,8 +32,8 @@ class GradientSource(Protocol):
 class Stepping:
     """How a gradient becomes a step.
 
-    Sums of gradients are `inexact` where the parameters round more coarsely than their vector, or
-    where `forward` edits them.
+    Sums of gradients are `inexact` where the parameters round more coarsely than their vector,
+    where two share their memory, or where `forward` edits them.
     """
 
     weight_decay: float = 0.0
@@ -105,7 +105,8 @@ def optimise(
     def closure(step: int) -> Tensor:
         set_gradients(step)
         with torch.no_grad():
-            terms = [*zip(parameters, [0] * len(decays), decays, strict=True)]
+            terms: list[tuple[Tensor, Tensor | float, Tensor | float]]
+            terms = [(v, 0.0, decay) for v, decay in zip(parameters, decays, strict=True)]
             terms += [(v, *anchor) for v, anchor in zip(parameters, anchors or (), strict=False)]
             squares = sum(factor / 2 * (v - w).abs().square().sum() for v, w, factor in terms)
             return torch.as_tensor(gradients_at.loss + squares)

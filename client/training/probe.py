@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedpareto.core.copying import overlapping
 from fedpareto.core.errors import DataError, blamed_on, listing
 from fedpareto.core.seeds import torch_seeded
 
@@ -93,7 +92,6 @@ def _may_stack(runtime: ModelRuntime, lane: Lane) -> bool:
         runtime.stepping.inexact
         or (objective and objective.penalty)
         or _with_gradient_hooks(module)
-        or overlapping(module)
         or held > MOST_STACKED_BYTES["cpu" if runtime.device.type == "cpu" else "cuda"]
     )
 

@@ -81,7 +81,7 @@ class ModelRuntime:
             optimizer or local.optimizer,
             local.momentum,
             local.clip,
-            inexact=not self.layout.parameters.uniform,
+            inexact=not self.layout.parameters.uniform or bool(overlapping(model)),
         )
         self.row_bytes: dict[Store, int] = {}
         self._caller = Caller(model, casts=not own_model or job.data.source != "python")

@@ -67,7 +67,7 @@ class Caller:
 def _signature(model: nn.Module) -> tuple[list[str], list[str], bool]:
     """Return the names that `forward` takes, those that it needs, and whether it takes others."""
     if isinstance(model.forward, torch.ScriptMethod):
-        arguments = model.forward.schema.arguments[1:]  # type: ignore[attr-defined]
+        arguments = model.forward.schema.arguments[1:]
         needed = [a.name for a in arguments if not a.has_default_value()]
         return [a.name for a in arguments], needed, False
     found = inspect.signature(model.forward).parameters.values()

@@ -9,7 +9,7 @@ from ..errors import UserError
 from ..layout import Layout
 
 _COMPILED = "_orig_mod"
-_PARALLEL = nn.DataParallel | nn.parallel.DistributedDataParallel
+_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
