@@ -6,13 +6,14 @@ import platform
 
 import torch
 
-from . import memory, scale, sketch, speed, table, transport
+from . import evaluation, memory, scale, sketch, speed, table, transport
 
 PARTS = {
     "speed": speed.against_loop,
     "ray": speed.against_ray,
     "transport": transport.main,
     "memory": memory.main,
+    "evaluation": evaluation.main,
     "sketch": sketch.main,
     "scale": scale.main,
     "table": table.main,

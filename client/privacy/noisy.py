@@ -55,7 +55,14 @@ class NoisyClient:
     def joined(self) -> Joined:
         labelled = dict.fromkeys(self._held, self._declared)
         name, reach = self._client.name, self._rows.reach
-        return Joined(name=name, rows=self._declared, labelled=labelled, reach=reach)
+        unreported = [
+            f"with privacy.epsilon, only the loss of {objective} is reported, and not its metrics."
+            for objective in self._held
+            if self._runtime.is_users(objective) and self._runtime.custom[objective].metrics
+        ]
+        return Joined(
+            name=name, rows=self._declared, labelled=labelled, reach=reach, warnings=unreported
+        )
 
     def train(self, request: Train, noise: SecretNoise) -> Tensor:
         """Return a sketch for each objective, one difference, or nothing."""

@@ -7,16 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.func import functional_call, grad
+from torch.func import grad
 from torch.utils._pytree import tree_map_only
 
 from fedpareto.core.errors import UserError
 from fedpareto.core.layout import ModelState
 from fedpareto.core.losses import ROW_LOSSES, prediction_of
+from fedpareto.core.models.constants import is_unchanged
 from fedpareto.core.seeds import torch_seeded
 from fedpareto.data.rows import FromDataset, Index, Store
 
 from ..training.runtime import ModelRuntime
+from ..training.stacking import with_parameters
 from .units import Units, clipped_sum
 
 Weights = Mapping[str, float]
@@ -47,6 +49,8 @@ class PerRow:
             count = 1 if own_batches else DUMMY_ROWS
             dummy = self.batch(np.zeros(count, np.int64))
             dummy = tree_map_only(Tensor, torch.clone if own_batches else _made_up, dummy)
+            if objectives and runtime.job.model.factory is not None:
+                self._require_still(initial, objectives, dummy)
             self.reach = {name: self._reach(name, dummy) for name in objectives}
             if objectives and not own_batches:
                 self._require_apart(objectives, dummy)
@@ -137,11 +141,7 @@ class PerRow:
         parameters = {slot.name: tensor.detach() for slot, tensor in named}
 
         def total(values: dict[str, Tensor], row: Any) -> Tensor:
-            return self._total(
-                lambda *args, **kwargs: functional_call(replica.module, values, args, kwargs),
-                row,
-                weights,
-            )
+            return self._total(with_parameters(replica.module, values), row, weights)
 
         def gradient(row: Any) -> Tensor:
             return torch.cat([part.flatten() for part in grad(total)(parameters, row).values()])
@@ -167,6 +167,22 @@ class PerRow:
                 raise UserError(
                     f"privacy.epsilon does not take the penalty of {name}. Use local.weight_decay."
                 )
+
+    def _require_still(self, initial: ModelState, objectives: Sequence[str], dummy: Any) -> None:
+        """Refuse a model that learns in its forward pass, where no clipping or noise reaches."""
+        replica = self.runtime.load(initial.parameters, initial.buffers, training=True)
+        before = {
+            name: t.detach().clone() for name, t in (self._named() | replica.buffers()).items()
+        }
+        self._output(replica.module, dummy, objectives)
+        for name, tensor in (self._named() | replica.buffers()).items():
+            if not is_unchanged(before[name], tensor.detach()):
+                raise UserError(
+                    f"The model's forward pass changes {name}, and with privacy.epsilon only "
+                    "clipped gradients may change a model. Put that layer in eval(), or use "
+                    "one that keeps no state."
+                )
+        self.load(initial.parameters, training=False)
 
     @torch.no_grad()
     def _require_apart(self, objectives: Sequence[str], dummy: Any) -> None:

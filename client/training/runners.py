@@ -66,7 +66,7 @@ def run_stacked(runtime: ModelRuntime, lanes: Sequence[Lane]) -> Block:
     parameters = [view.detach().requires_grad_() for view in segment.views(stack)]
     named = {slot.name: tensor for slot, tensor in zip(segment.slots, parameters, strict=True)}
 
-    model = stacked_forward(module, named, tied=bool(runtime.layout.aliases))
+    model = stacked_forward(module, named)
 
     def forward(piece: Piece, x: Tensor, *rest: Any) -> Any:
         if any(isinstance(more, Tensor) for more in rest):

@@ -11,16 +11,30 @@ from torch.func import functional_call
 from fedpareto.core.models import MultiHead
 
 
-def stacked_forward(
-    module: nn.Module, parameters: dict[str, Tensor], *, tied: bool
-) -> Callable[..., Any]:
+def with_parameters(module: nn.Module, values: dict[str, Tensor]) -> Callable[..., Any]:
+    """Return the module's forward pass on other parameters, which need only one name each.
+
+    `functional_call`'s own tying leaves them behind in a layer that the model holds twice.
+    """
+    named = dict(module.named_parameters(remove_duplicate=False))
+    by_tensor = {id(named[name]): value for name, value in values.items()}
+    places = {
+        name: by_tensor[id(tensor)]
+        for path, part in module.named_modules()
+        for name, tensor in part.named_parameters(path, recurse=False, remove_duplicate=False)
+        if id(tensor) in by_tensor
+    }
+    return lambda *args, **kwargs: functional_call(module, places, args, kwargs, tie_weights=False)
+
+
+def stacked_forward(module: nn.Module, parameters: dict[str, Tensor]) -> Callable[..., Any]:
     """Return forward(x, mask, *rest) of the models whose stacked parameters are given."""
     if isinstance(module, MultiHead) and module.is_dense:
         return dense_forward(module, list(parameters.values()), module.objectives)
 
     def forward(x: Tensor, mask: Tensor | None, *rest: Any) -> Any:
         def one_lane(weights: dict[str, Tensor], rows: Tensor, more: dict[str, Tensor]) -> Any:
-            return functional_call(module, weights, (rows, *rest), more, tie_weights=tied)
+            return with_parameters(module, weights)(rows, *rest, **more)
 
         return torch.vmap(one_lane)(parameters, x, {} if mask is None else {"mask": mask})
 

@@ -56,11 +56,13 @@ def plain_loop(model, local, rounds=1, penalty=lambda model: 0):
     return model
 
 
-def federated(model, local, strategy="fsmgda", rounds=1, objective=squared_error, dtype=X.dtype):
+def federated(
+    model, local, strategy="fsmgda", rounds=1, objective=squared_error, dtype=X.dtype, clients="p"
+):
     return train(
         rounds=rounds,
         model=model,
-        data={"only": TensorDataset(X.to(dtype), Y)},
+        data=dict.fromkeys(clients, TensorDataset(X.to(dtype), Y)),
         objectives={"error": objective},
         local={"steps": STEPS, "lr": LR, **local},
         strategy={"name": strategy},
@@ -77,7 +79,9 @@ def assert_same(found, expected):
 
 @pytest.mark.parametrize("name", EVERY_TRAIT)
 def test_each_trait_trains_as_in_a_plain_loop(name):
-    assert_same(federated(build([name]), {}).model, plain_loop(build([name]), {}))
+    """Two clients with the same rows share a stack, wherever the trait allows one."""
+    clients = "p" if name == "autocast" else "pq"  # a stack rounds to bfloat16 at other places
+    assert_same(federated(build([name]), {}, clients=clients).model, plain_loop(build([name]), {}))
 
 
 def check_a_drawn_model(data, optimizer):
