@@ -57,6 +57,8 @@ class Client:
         ]
         if unlabelled and not site.job.noisy:
             self.splits = hold(name, site, join, corrupts, unlabelled)
+        scored = (rows.store for rows in self.splits.sides().values())
+        self.trainer.runtime.size_like(self.splits.train.store, scored)
         self._untold = watch_data(site.job, join, self.splits.train.store, state)
         """Warnings that the next reply carries."""
         self.closer = Closer(self.trainer.runtime, self.splits)

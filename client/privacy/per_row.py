@@ -93,7 +93,7 @@ class PerRow:
             return torch.cat([loss, prediction_of(output, objective)], 1)[0]
 
         if self._stacks:
-            return _over_rows(outcome, self.batch(index))
+            return self._over_rows(outcome, self.batch(index))
         return torch.stack([outcome(self.batch(row)) for row in index[:, None]])
 
     def losses(self, objective: str, output: Any, batch: Any) -> Tensor:
@@ -146,7 +146,14 @@ class PerRow:
         def gradient(row: Any) -> Tensor:
             return torch.cat([part.flatten() for part in grad(total)(parameters, row).values()])
 
-        return _over_rows(gradient, batch)
+        return self._over_rows(gradient, batch)
+
+    def _over_rows(self, function: Callable[[Any], Tensor], batch: Any) -> Tensor:
+        """Call a function on each row of a batch, as a batch of its own."""
+        rows = tree_map_only(Tensor, lambda tensor: tensor.unsqueeze(1), batch)
+        most = self.runtime.gradient_rows(self.store)
+        found: Tensor = torch.vmap(function, randomness="different", chunk_size=most)(rows)
+        return found
 
     def _reach(self, objective: str, dummy: Any) -> list[int]:
         found = self._by_tensor(dummy, {objective: 1.0})
@@ -210,13 +217,6 @@ class PerRow:
     def _named(self) -> dict[str, Tensor]:
         names = (slot.name for slot in self.segment.slots)
         return dict(zip(names, self.runtime.replica.parameters, strict=True))
-
-
-def _over_rows(function: Callable[[Any], Tensor], batch: Any) -> Tensor:
-    """Call a function on each row of a batch, as a batch of its own."""
-    rows = tree_map_only(Tensor, lambda tensor: tensor.unsqueeze(1), batch)
-    found: Tensor = torch.vmap(function, randomness="different")(rows)
-    return found
 
 
 def _rows(dummy: Any) -> list[Any]:

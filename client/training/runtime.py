@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -163,6 +163,12 @@ class ModelRuntime:
 
     def forget_replicas(self) -> None:
         self._local = threading.local()
+
+    def size_like(self, train: Store, others: Iterable[Store]) -> None:
+        """No step is tried on validation or test rows, so take them to be as large as these."""
+        if train in self.row_bytes:
+            for store in others:
+                self.row_bytes.setdefault(store, self.row_bytes[train])
 
     def gradient_rows(self, store: Store) -> int:
         """Return how many rows of a full batch are differentiated at once."""

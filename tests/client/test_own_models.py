@@ -28,9 +28,11 @@ def test_a_language_model_is_scored_in_batches_as_small_as_trainings():
         return functional.cross_entropy(output.flatten(0, 1), batch[0].flatten())
 
     sizes, model = [], Block(forward, words=nn.Embedding(50257, 4), head=nn.Linear(4, 50257))
-    tokens = TensorDataset(torch.randint(50257, (5, 128)))
-    run(model, tokens, loss, local={"steps": 1, "batch_size": 2})
-    assert max(sizes) == 2 and sizes[-3:] == [2, 2, 1]
+    sides = tuple(TensorDataset(torch.randint(50257, (3, 128))) for _ in range(3))
+    result = run(model, sides, loss, local={"steps": 1, "batch_size": 2})
+    assert max(sizes) == 2 and sizes[-6:] == [2, 1] * 3
+    result.predict(sides[2])
+    assert max(sizes) == 2
 
 
 def test_a_frozen_backbone_keeps_its_statistics_also_in_a_model_that_was_loaded_in_eval():
