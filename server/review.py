@@ -29,7 +29,8 @@ class ResultReview(Callback):
 
     def on_end(self, history: Sequence[Line], summary: Mapping[str, Any]) -> Verdict:
         trial = len(history) < TRIAL_ROUNDS and not self.experiment.baselines
-        if trial or self.experiment.noisy or (self.experiment.attack and self.experiment.attack.fraction):
+        attacked = self.experiment.attack and self.experiment.attack.fraction
+        if trial or attacked or self.experiment.noisy:
             return Verdict()
         model = "global" if summary["global"] else "personal"
         warnings = list(self._trends(history, model, summary.get("kept_round")))

@@ -74,8 +74,8 @@ def _show_privacy(job: ClientJob) -> None:
     say(printable(" ".join(in_words(figures))))
     if job.noisy:
         say(
-            f"The noise is σ = {figures['noise_multiplier']:g} times the clipping bound, in each of "
-            f"{figures['steps']:,} steps that sample {figures['rate']:.3g} of the rows."
+            f"The noise is σ = {figures['noise_multiplier']:g} times the clipping bound, in each "
+            f"of {figures['steps']:,} steps that sample {figures['rate']:.3g} of the rows."
         )
     say(f"Not protected: {'; '.join(unprotected(figures))}.")
 

@@ -41,14 +41,14 @@ _CHECKSUMS = {
 
 @pooled
 def mnist(_: Access) -> Pool:
-    images, labels = _read("mnist")
+    images, labels = read_images("mnist")
     pool = ten_class_pool(standardised(images, TRAIN_ROWS), {"label": labels}, TRAIN_ROWS)
     return replace(pool, owners=_writers)
 
 
 @pooled
 def fashion_mnist(_: Access) -> Pool:
-    images, labels = _read("fashion-mnist")
+    images, labels = read_images("fashion-mnist")
     x = standardised(images, TRAIN_ROWS, by_pixel=True)
     return ten_class_pool(x, {"label": labels}, TRAIN_ROWS)
 
@@ -56,7 +56,7 @@ def fashion_mnist(_: Access) -> Pool:
 @pooled
 def multi_mnist(_: Access) -> Pool:
     """Each digit with a partner from its own split, on a 36x36 canvas shrunk to 28x28."""
-    images, labels = _read("mnist")
+    images, labels = read_images("mnist")
     rng = generator("multi-mnist")
     tests = len(labels) - TRAIN_ROWS
     partners = np.r_[rng.permutation(TRAIN_ROWS), TRAIN_ROWS + rng.permutation(tests)]
@@ -66,7 +66,7 @@ def multi_mnist(_: Access) -> Pool:
     return ten_class_pool(x, {"left": labels, "right": labels[partners]}, TRAIN_ROWS)
 
 
-def _read(name: str) -> tuple[NDArray[Any], Index]:
+def read_images(name: str) -> tuple[NDArray[Any], Index]:
     train_x, train_y, test_x, test_y = (
         _idx(fetch(name, f"{URLS[name]}{stem}-ubyte.gz", md5), "u1")
         for stem, md5 in _CHECKSUMS[name].items()

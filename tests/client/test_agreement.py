@@ -146,7 +146,8 @@ def test_a_request_with_any_one_field_changed_is_refused_unless_that_field_is_ha
 ):
     experiment, requests = recorded
     harmless = "run parameters buffers frozen accepted keep thresholds exact_losses participants"
-    assert set(f"{harmless} task_specific shared own mix".split()) == terms.HARMLESS
+    harmless += " task_specific shared own mix phase cards by_rows"
+    assert set(harmless.split()) == terms.HARMLESS
     check = terms.Terms(ClientJob.of(experiment), [experiment], "a").check
     check(request := data.draw(st.sampled_from(requests)))
     key = data.draw(

@@ -24,7 +24,8 @@ def breaks(before, now):
         if name not in now:
             yield f"{name} is gone"
             continue
-        new = now[name]
+        needed = [own[:2] for own in old if own[2] == "required"]  # these may gain a default
+        new = [[*own[:2], "required"] if own[:2] in needed else own for own in now[name]]
         yield from (f"{name} has lost or changed {own}" for own in old if own not in new)
         yield from (f"{name} needs {own}" for own in new if own[2] == "required" and own not in old)
         first, second = ([p for p in own if p[1].startswith("positional")] for own in (old, new))
@@ -54,6 +55,7 @@ def test_only_a_new_optional_parameter_at_the_end_counts_as_no_break():
     a, b = ["a", "positional_or_keyword", "required"], ["b", "positional_or_keyword", "1"]
     extra = ["c", "positional_or_keyword", "None"]
     assert not any(breaks({"f": [a, b]}, {"f": [a, b, extra], "g": []}))
-    assert any(breaks({"f": [a, b]}, {}))
+    assert not any(breaks({"f": [a, b]}, {"f": [[*a[:2], "None"], b]}))
+    assert any(breaks({"f": [a, b]}, {})) and any(breaks({"f": [b]}, {"f": [[*b[:2], "required"]]}))
     for now in ([a], [a, extra, b], [a, [*b[:2], "2"]], [a, b, ["c", "keyword_only", "required"]]):
         assert any(breaks({"f": [a, b]}, {"f": now}))
