@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from fedpareto.core.offsets import Floats
 from fedpareto.core.task import Feature, ObjectiveSpec
 
+from .cox import fit_cox
+
 PENALTIES = (1e3, 300.0, 100.0, 30.0, 10.0, 3.0, 1.0, 0.1)
 NEWTON_STEPS = 25
 
@@ -20,7 +22,7 @@ def plain_inputs(features: Sequence[Feature] | None) -> NDArray[np.bool_] | slic
 
 
 def fit_alone(spec: ObjectiveSpec, x: Floats, labels: Floats) -> Callable[[Floats], Floats]:
-    """Fit ridge or logistic regression, with one class against the rest where there are many.
+    """Fit ridge, Cox or logistic regression, with one class against the rest if there are many.
 
     Returns the function from inputs to outputs.
     """
@@ -30,6 +32,9 @@ def fit_alone(spec: ObjectiveSpec, x: Floats, labels: Floats) -> Callable[[Float
     def design(rows: Floats) -> Floats:
         return np.column_stack([np.ones(len(rows)), (rows - centre) / scale])
 
+    if spec.kind == "survival":
+        cox = fit_cox(x / scale, labels, PENALTIES)
+        return lambda rows: cox(rows / scale)
     if spec.kind != "multiclass":
         weights = _best_fit(design(x), labels, logistic=spec.kind == "binary")
         return lambda rows: (design(rows) @ weights)[:, None]

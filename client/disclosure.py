@@ -23,7 +23,7 @@ REPLIES: dict[type[messages.Reply], tuple[str, str]] = {
     ),
     messages.Evaluation: (
         "evaluation",
-        "metrics, and counts of rows by class and by predicted risk",
+        "metrics, and counts of rows by predicted risk, and by class or period of follow-up",
     ),
     messages.NoisyUpdate: (
         "noisy update",
@@ -48,7 +48,8 @@ def content_of(reply: messages.Reply) -> dict[str, Any]:
         return {"blocks": len(reply.card.blocks), "key": reply.card.key}
     for by_objective in content.get("scores", {}).values():
         for score in (score for by_split in by_objective.values() for score in by_split.values()):
-            score |= {k: f"{len(score[k])} bins" for k in ("negatives", "positives") if k in score}
+            binned = score.keys() & {"negatives", "positives", "follow_up"}
+            score |= {key: f"{len(score[key])} bins" for key in binned}
     return content
 
 
@@ -57,6 +58,7 @@ def disclose(job: ClientJob) -> Iterator[str]:
     data, work = job.data, job.work
     if data.is_table:
         labels = [table.column or name for name, table in job.objectives.items() if table.kind]
+        labels += job.event_columns.values()
         keys = [column for column in (data.group, data.split_by) if column]
         yield f"It reads the columns {listing([*data.features, *keys], 500)}."
         yield f"It reads the labels {listing(labels, 500) or 'of no column'}."
@@ -85,6 +87,8 @@ def disclose(job: ClientJob) -> Iterator[str]:
         yield f"Every {work.weigh_every} rounds it sends a sketch of each objective's gradient."
     when = "At the end" if job.noisy else f"Every {job.evaluate_every} rounds"
     yield f"{when} it sends metrics, with counts by class and by risk."
+    if job.event_columns:
+        yield "For a time to an event, those count events and censored rows by risk and by period."
     if job.noisy and job.privacy:
         yield f"It adds noise to all of that, for ε = {job.privacy.epsilon:g} over the whole run."
     if job.masked:

@@ -6,7 +6,9 @@ In a private run, `privacy/guard.py` stands behind this.
 from torch import Tensor
 
 from fedpareto.core.errors import DataError, FedparetoError, NotAgreed, printable
+from fedpareto.core.follow_up import coarsened
 from fedpareto.core.protocol.messages import Evaluation, Reply, Request, Train, Update
+from fedpareto.core.scores import Score
 from fedpareto.core.seeds import generator
 
 from .client import Client
@@ -59,6 +61,13 @@ def _withhold(reply: Reply, request: Request, client: Client) -> Reply:
     kept = Evaluation(scores={}, gains={s: g for s, g in reply.gains.items() if g.rows >= least})
     for which, by_objective in reply.scores.items():
         for objective, by_split in by_objective.items():
-            if enough := {split: score for split, score in by_split.items() if score.rows >= least}:
+            if enough := {s: _coarse(f, least) for s, f in by_split.items() if f.rows >= least}:
                 kept.scores.setdefault(which, {})[objective] = enough
     return kept
+
+
+def _coarse(score: Score, least: int) -> Score:
+    """A row's risk beside its time would single it out, so no risk covers fewer than `least`."""
+    if not score.follow_up:
+        return score
+    return score.model_copy(update={"follow_up": coarsened(score.follow_up, least)})

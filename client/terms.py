@@ -15,7 +15,8 @@ from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.ramps import QUANTILES
 from fedpareto.core.schedules import decay
 from fedpareto.core.settings import Experiment
-from fedpareto.core.task import MOST_CATEGORIES_IN_ALL, Schema
+from fedpareto.core.survival import edges_of_range
+from fedpareto.core.task import MOST_CATEGORIES_IN_ALL, ObjectiveSpec, Schema
 
 HARMLESS = {
     *("run", "parameters", "buffers", "frozen"),  # the model's values are the server's to choose
@@ -167,7 +168,16 @@ class Terms:
                 max(spec.outputs, len(spec.classes)) <= MOST_CATEGORIES_IN_ALL
                 for spec in schema.objectives
             )
+            and all(self._has_intervals(schema.specs[name]) for name in self.job.event_columns)
         )
+
+    def _has_intervals(self, spec: ObjectiveSpec) -> bool:
+        """A declared range of times fixes the periods by which rows are counted."""
+        table = self.job.objectives[spec.name]
+        if not (ends := self.job.data.range_of(table.column or spec.name)):
+            return True
+        agreed = ObjectiveSpec.survival(spec.name, edges_of_range(*ends), table.times)
+        return spec.edges == agreed.edges
 
     def _has_thresholds(self, schema: Schema) -> bool:
         agreed = {name: table.threshold for name, table in self.job.objectives.items()}

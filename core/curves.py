@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .follow_up import risk_groups
 from .scores import AUC_BINS, LOGIT_RANGE, Score
 from .task import ObjectiveSpec
 
@@ -42,9 +43,12 @@ def curves(score: Score, spec: ObjectiveSpec) -> dict[str, Any]:
     """Return the rows, and for classes a `confusion` table by true and then predicted class.
 
     A binary objective adds `roc`, as points (false, true positive rate), and `calibration`, as
-    (mean probability, share of yes, rows) for groups of about equal size.
+    (mean probability, share of yes, rows) for groups of about equal size. A survival objective
+    adds `risk_groups`, and its intervals' `edges`.
     """
     found: dict[str, Any] = {"rows": score.rows, "totals": score.totals, "hits": score.hits}
+    if spec.kind == "survival":
+        return found | {"risk_groups": risk_groups(score.follow_up), "edges": spec.edges}
     if spec.kind != "binary":
         return found | ({"confusion": score.confusion} if score.confusion else {})
     (no, yes), (right_no, right_yes), counts = score.totals, score.hits, _counts(score)

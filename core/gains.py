@@ -9,11 +9,18 @@ import scipy
 from numpy.typing import NDArray
 from pydantic import Field
 
+from .concordance import concordance_samples
 from .offsets import Floats
 from .record import Record
+from .survival import risks_of
 from .task import ObjectiveSpec, Size
 
-HEADLINE = {"binary": "auc", "multiclass": "accuracy", "regression": "r2"}
+HEADLINE = {
+    "binary": "auc",
+    "multiclass": "accuracy",
+    "regression": "r2",
+    "survival": "concordance",
+}
 """The metric by which each kind of objective is judged."""
 
 Figure = Annotated[float, Field(ge=-1e30, le=1e30)]
@@ -54,7 +61,8 @@ def gain_of(
     owners = [people[labels == 1], people[labels == 0]] if spec.kind == "binary" else [people]
     counts = [len(np.unique(part)) for part in owners]
     first, second = (metric_samples(spec, outputs, labels) for outputs in (shared, alone))
-    if (freedom := min(counts) - 1) < 1 or not first:
+    telling = len(np.unique(people[labels > 0])) if spec.kind == "survival" else min(counts)
+    if (freedom := telling - 1) < 1 or not first:
         return None
     differences = [a - b for a, b in zip(first, second, strict=True)]
     variance = float(labels.var()) if spec.kind == "regression" else 1.0
@@ -100,6 +108,9 @@ def metric_samples(spec: ObjectiveSpec, outputs: Floats, labels: Floats) -> list
 
     For AUC, these are how each row ranks against the other class (DeLong et al., 1988).
     """
+    if spec.kind == "survival":
+        samples = concordance_samples(risks_of(outputs), labels)
+        return [] if samples is None else [samples]
     if spec.kind == "multiclass":
         return [(outputs.argmax(1) == labels).astype(float)]
     if spec.kind == "regression":

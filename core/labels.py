@@ -36,6 +36,11 @@ def matching(names: Iterable[str], columns: Sequence[str]) -> set[str]:
     return {column for column in found if column is not None}
 
 
+def times_of_events(time: str, event: str) -> str:
+    """Name the summary of a time column over the rows that had an event."""
+    return f"{time} of events in {event}"
+
+
 def rank(text: str) -> tuple[float, str]:
     """Sort numbers by value, and words after them."""
     key = identity(text)

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from .errors import UserError
 from .objective import Objective
+from .survival import survival_loss
 
 
 def _binary(prediction: Tensor, label: Tensor) -> Tensor:
@@ -28,6 +29,7 @@ ROW_LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "binary": _binary,
     "multiclass": _multiclass,
     "regression": _regression,
+    "survival": survival_loss,
 }
 """Map predictions (..., rows, outputs) and labels (..., rows) to one loss per row."""
 

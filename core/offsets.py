@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from .record import Record
+from .survival import OUTPUTS, level_derivatives, life_table, outputs_for
 from .task import ObjectiveSpec, Size
 
 Floats = NDArray[np.float64]
@@ -21,8 +22,9 @@ Amount = Annotated[float, Field(ge=0, le=1e30)]
 class ResidualSums(Record):
     """One site's sums for one objective, with an entry for each of the head's outputs.
 
-    `means` are its labels' means, or its classes' shares. For a regression, `statistics` (g²/h)
-    and `curvatures` (h) are those of a unit variance, and `squares` sums the squared residuals.
+    `means` are its labels' means, its classes' shares, or the shares that survive to each edge.
+    For a regression, `statistics` (g²/h) and `curvatures` (h) are those of a unit variance, and
+    `squares` sums the squared residuals.
     """
 
     rows: Annotated[Size, Field(ge=1)]
@@ -43,6 +45,10 @@ def derivatives(
     spec: ObjectiveSpec, outputs: Floats, labels: Floats
 ) -> tuple[Floats, Floats, Floats]:
     """Return each row's target and residual, and the summed curvature, by output."""
+    if spec.kind == "survival":  # a site shifts the level alone
+        (slopes, curvature), level = level_derivatives(outputs, labels), np.eye(OUTPUTS)[0]
+        surviving = np.array([[1, *life_table(labels)]])
+        return surviving, slopes[:, None] * level, (curvature * level).clip(1e-9)
     if spec.kind == "regression":
         return labels[:, None], labels[:, None] - outputs, np.array([float(len(labels))])
     if spec.kind == "binary":
@@ -100,6 +106,9 @@ def constant_of(spec: ObjectiveSpec, means: Sequence[float]) -> list[float]:
     """Return the outputs of a model that always predicts this mean, or these shares."""
     if spec.kind == "regression":
         return list(means)
+    if spec.kind == "survival":
+        hazards = -np.diff(np.log(np.clip(means, 1e-6, 1)))
+        return list(outputs_for(hazards.clip(1e-6)).tolist())
     shares = np.clip(means, 1e-6, 1 - 1e-6)
     logits: list[float] = np.log(
         shares / (1 - shares) if spec.kind == "binary" else shares

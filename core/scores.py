@@ -9,8 +9,10 @@ import numpy as np
 from pydantic import Field
 from torch import Tensor
 
+from .follow_up import CELLS, binned_concordance, close_pairs, tally
 from .losses import ROW_LOSSES
 from .record import Record
+from .survival import risks_of
 from .task import ObjectiveSpec, Size
 
 AUC_BINS = 2048
@@ -28,6 +30,7 @@ class Score(Record):
     `totals` and `hits` count each class's rows and right answers, and `confusion` a multiclass
     objective's rows by true and predicted class. `negatives` and `positives` are the histograms
     of a binary objective's scores. `labels` is the mean and variance of a regression's target.
+    `follow_up` and `close_pairs` are a survival objective's counts, as in `follow_up.py`.
     """
 
     rows: Annotated[Size, Field(ge=1)]
@@ -38,6 +41,8 @@ class Score(Record):
     negatives: Histogram = Field(default_factory=dict)
     positives: Histogram = Field(default_factory=dict)
     labels: tuple[float, Annotated[float, Field(ge=0)]] | None = None
+    follow_up: dict[Annotated[int, Field(ge=0, lt=CELLS)], Size] = Field(default_factory=dict)
+    close_pairs: list[Annotated[int, Field(ge=0, le=2**62)]] = Field(default_factory=list)
 
 
 def score_of(
@@ -55,6 +60,9 @@ def score_of(
         means["mae"] = float((outputs[:, 0] - labels).abs().mean()) * spec.scale
         moments = float(labels.mean()), float(labels.var(correction=0))
         return Score(rows=rows, means=means, labels=moments)
+    if spec.kind == "survival":
+        cells = tally(risks_of(outputs.nan_to_num().numpy()), labels.numpy())
+        return Score(rows=rows, means=means, follow_up=cells, close_pairs=close_pairs(labels.numpy()))
     truth, logits, size = (
         labels.numpy().astype(int),
         np.nan_to_num(outputs.numpy()),
@@ -100,6 +108,8 @@ def pool(scores: Sequence[Score]) -> Score:
         negatives=_summed(score.negatives for score in scores),
         positives=_summed(score.positives for score in scores),
         labels=labels,
+        close_pairs=list(map(sum, zip(*(score.close_pairs for score in scores), strict=True))),
+        follow_up=_summed(score.follow_up for score in scores),
     )
 
 
@@ -118,6 +128,9 @@ def metrics(score: Score, spec: ObjectiveSpec) -> dict[str, float]:
         values["balanced_accuracy"] = sum(recalls.values()) / len(recalls)
     if any(score.negatives.values()) and any(score.positives.values()):
         values["auc"] = _auc(score.negatives, score.positives)
+    concordance = binned_concordance(score.follow_up, score.close_pairs) if score.follow_up else None
+    if concordance is not None:
+        values["concordance"] = concordance
     if spec.kind == "binary":
         values |= {("specificity", "sensitivity")[at]: recall for at, recall in recalls.items()}
     return values | score.means

@@ -1,17 +1,25 @@
 """What a run learns from its clients at the start, and then holds fixed."""
 
+import itertools
 import math
 import unicodedata
 from functools import cached_property
 from typing import Annotated, Literal
 
-from pydantic import Field, FiniteFloat
+from pydantic import Field, FiniteFloat, model_validator
 
 from .layout import Layout
 from .record import Record
+from .survival import INTERVALS, OUTPUTS
 
 Kind = Literal[
-    "binary", "multiclass", "regression", "custom", "fonseca-fleming", "point-estimation"
+    "binary",
+    "multiclass",
+    "regression",
+    "survival",
+    "custom",
+    "fonseca-fleming",
+    "point-estimation",
 ]
 Size = Annotated[int, Field(ge=0, le=2**40)]
 
@@ -30,7 +38,8 @@ class ObjectiveSpec(Record):
 
     A binary one predicts its second class above `threshold`, or if it is `balanced`, above one
     that each evaluation finds. `shares` are the classes' pooled shares, where they were counted.
-    `metrics` names those of the user's own objective.
+    `metrics` names those of the user's own objective. A survival objective's intervals have
+    `edges`, and it predicts the chances of surviving to some `times`.
     """
 
     name: str
@@ -44,6 +53,25 @@ class ObjectiveSpec(Record):
     threshold: Annotated[float, Field(gt=0, lt=1)] = 0.5
     balanced: bool = False
     shares: list[Annotated[float, Field(gt=0, le=1)]] = Field(default_factory=list)
+    edges: list[FiniteFloat] = Field(default_factory=list)
+    times: list[FiniteFloat] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _has_intervals(self) -> "ObjectiveSpec":
+        if self.kind == "survival" and not (
+            (self.outputs, len(self.edges), self.edges[:1]) == (OUTPUTS, INTERVALS + 1, [0])
+            and all(start < end for start, end in itertools.pairwise(self.edges))
+            and not (self.classes or self.shares)
+        ):
+            raise ValueError(f"a survival objective has {INTERVALS} intervals, from 0 on")
+        return self
+
+    @classmethod
+    def survival(cls, name: str, edges: list[float], times: list[float] | None) -> "ObjectiveSpec":
+        """The last interval is stretched to hold all the `times`."""
+        times = sorted(set(times or edges[2:-1:2]))
+        edges = [*edges[:-1], max(edges[-1], times[-1])]
+        return cls(name=name, kind="survival", outputs=OUTPUTS, edges=edges, times=times)
 
     @classmethod
     def classifier(cls, name: str, classes: list[str], *, binary: bool = False) -> "ObjectiveSpec":

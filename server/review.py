@@ -106,6 +106,10 @@ def beats_a_constant(
     rows, totals = counts["rows"], counts["totals"]
     if spec.kind == "regression":
         return "r2" not in pooled or -rows / 2 * math.log(max(1 - pooled["r2"], 1e-12)) > EVIDENCE
+    if spec.kind == "survival":  # the error is that of an AUC, of events against all rows
+        events = sum(group["events"] for group in counts["risk_groups"])
+        error = math.sqrt((1 / max(events, 1) + 1 / rows) / 12)
+        return "concordance" not in pooled or pooled["concordance"] - 0.5 > EVIDENCE * error
     constant = -sum(count * math.log(count / rows) for count in totals if count)
     if not constant or constant - rows * pooled["loss"] > EVIDENCE:
         return True

@@ -36,6 +36,10 @@ def init(
     label: Annotated[
         list[str] | None, typer.Option(metavar="COLUMN", help="A column to predict; repeatable.")
     ] = None,
+    survival: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TIME:EVENT", help="Two columns of a time to an event; repeatable."),
+    ] = None,
     out: Annotated[Path, typer.Option(metavar="FILE", help="For `sample`, a folder.")] = EXPERIMENT,
     private: Annotated[bool, typer.Option("--private", help="With differential privacy.")] = False,
     epsilon: Annotated[
@@ -49,7 +53,7 @@ def init(
     """Write a commented experiment file or, with `sample`, three sites' tables to try."""
     if template not in (choices := [*TEMPLATES, "sample"]):
         raise UserError(f"There is no template {template!r}.{suggest(template, choices)}")
-    about_files = label or private or missing or encoding or sheet or decimal
+    about_files = label or survival or private or missing or encoding or sheet or decimal
     if (files and template != "table") or (about_files and not files):
         raise UserError("To draft from files: fedpareto init table FILE... [--label COLUMN].")
     if epsilon is not None and not private:
@@ -70,7 +74,9 @@ def init(
 
         if files:
             reading = _reading(missing, encoding, sheet, decimal)
-            found = survey(files, label or [], reading, out.parent)
+            found = survey(
+                files, label or [], reading, out.parent, list(map(_pair, survival or []))
+            )
             text = draft_private(*found, epsilon or EPSILON) if private else draft(text, *found)
         else:
             text = example(text)
@@ -98,6 +104,13 @@ def describe(
     rows = ([column.name, column.kind, in_words(column)] for column in description.columns)
     show_table(["column", "kind", "what the description tells"], rows, text_columns=3)
     say(f"Wrote {out}, of {description.rows:,} rows. Send it to whoever drafts the experiment.")
+
+
+def _pair(text: str) -> tuple[str, str]:
+    time, _, event = text.partition(":")
+    if not (time and event):
+        raise UserError(f"--survival takes two columns, as in days:died, and not {text!r}.")
+    return time, event
 
 
 def _reading(

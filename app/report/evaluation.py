@@ -12,6 +12,7 @@ from .cards import MOST_CARDS, Card
 from .gains import MEANINGS, metric_name
 from .outcome import number
 from .page import Grid, Page
+from .survival import survival_chart
 
 EVALUATION, KIND = "evaluation.json", "fedpareto evaluation"
 MOST_FEATURES = 12
@@ -29,6 +30,8 @@ def evaluation_page(folder: Path) -> Page:
     for name, figures in objectives.items():
         parts = {f"{by}: {group}": figures | part for group, part in figures["groups"].items()}
         page.cards[f"{name}, by {by}"] = list(_cards(parts))
+        if "risk_groups" in figures["curves"]:
+            page.charts.append(survival_chart(name, figures["curves"]))
         if drops := figures.get("importance"):
             title = f"{name}: fall in {metric_name(HEADLINE[figures['kind']])}"
             title += f" ({FEW})" * figures["few"]
@@ -48,7 +51,7 @@ def sentence(found: Figures) -> str:
         for name, figures in found["objectives"].items()
         if (metric := HEADLINE[figures["kind"]]) in figures["scores"]
     ]
-    outcome = f"has {listing(scores, 4)}" if scores else "has no AUC or R²"
+    outcome = f"has {listing(scores, 4)}" if scores else "has no AUC, R² or concordance"
     return f"On {found['file']}, {found['model']} {outcome}."
 
 

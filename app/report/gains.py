@@ -17,6 +17,7 @@ METRIC_NAMES = {"auc": "AUC", "r2": "R²", "rmse": "RMSE", "mae": "MAE"}
 MEANINGS = {
     "auc": "AUC is 0.5 for guessing and 1 for a perfect ranking.",
     "r2": "R² is 1 for exact predictions, 0 for the rows' own average, and below 0 for worse.",
+    "concordance": "Concordance is 0.5 for guessing and 1 for the exact order of the events.",
     "accuracy": "Accuracy is the share of right answers.",
 }
 

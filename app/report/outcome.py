@@ -8,7 +8,7 @@ from ..core.privacy.words import in_words
 from .gains import metric_name
 
 MODELS = ("global", "personal")
-_ON_TABLES = ("auc", "r2", "brier", "accuracy")
+_ON_TABLES = ("auc", "r2", "concordance", "brier", "accuracy")
 """On a rare label, accuracy flatters a model that flags nobody. Only binary ones have `brier`."""
 
 

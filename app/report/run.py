@@ -20,6 +20,7 @@ from .drawing import MOST_POINTS, Series, curves, heat_map, over_rounds
 from .gains import metric_name
 from .outcome import MODELS, Result, byte_size, headlines, number, privacy_notes, results, sentence
 from .page import COLOURS, Chart, Grid, Page
+from .survival import survival_chart
 from .worth import read_worth, shared_model
 
 History = Sequence[Mapping[str, Any]]
@@ -53,8 +54,9 @@ def run_page(folder: Path) -> Page:
     if last.get("round") == summary.get("kept_round", last.get("round")):
         cards = _cards(Task.model_validate(stored["task"]), summary, last.get("curves", {}))
         page.cards = {"Right and wrong answers, at all sites together": list(cards)[:MOST_CARDS]}
+        page.charts = list(_survival(objectives, summary, last.get("curves", {})))
     page.settings = shareable_settings(folder)
-    page.charts = [
+    page.charts += [
         *_losses(history),
         *_metrics(history, top),
         *_weights(history, objectives),
@@ -106,6 +108,15 @@ def _cards(task: Task, summary: Mapping[str, Any], stored: Mapping[str, Any]) ->
             threshold = summary.get("thresholds", {}).get(model, {}).get(spec.name, spec.threshold)
             alone = stored.get("alone", {}).get(spec.name)
             yield Card(spec.name, spec.classes, counts, threshold, alone)
+
+
+def _survival(
+    objectives: Sequence[str], summary: Mapping[str, Any], stored: Mapping[str, Any]
+) -> Iterator[Chart]:
+    noisy = bool(summary.get("privacy", {}).get("epsilon"))
+    for name in objectives:
+        if "risk_groups" in (counts := stored.get(shared_model(summary, name), {}).get(name, {})):
+            yield survival_chart(name, counts, noisy=noisy)
 
 
 def _grid(title: str, shown: Sequence[Result], caption: str, *, folded: bool) -> Grid:

@@ -67,6 +67,10 @@ def _terms(spec: ObjectiveSpec, outputs: Floats, labels: Floats) -> dict[str, Fl
     if spec.kind == "regression":
         centred = labels - labels.mean()
         terms |= {"error": abs(outputs[:, 0] - labels), "label": centred, "square": centred**2}
+    if spec.kind == "survival":
+        terms["events"] = (labels > 0).astype(float)
+        if samples := metric_samples(spec, outputs, labels):
+            terms["concordance"] = samples[0]
     if spec.kind == "binary":
         terms["brier"] = np.square(np.exp(-np.logaddexp(0, -outputs[:, 0])) - labels)
         for name, side, ranks in zip(
@@ -88,6 +92,9 @@ def _metrics(spec: ObjectiveSpec, sums: Mapping[str, Floats]) -> dict[str, Float
             "mae": sums["error"] / rows * spec.scale,
             "loss": loss,
         }
+    if spec.kind == "survival":
+        ranked = {key: (sums[key] / rows).clip(0, 1) for key in sums.keys() & {"concordance"}}
+        return ranked | {"loss": loss}
     totals, recalls, found = sums["totals"], sums["hits"] / sums["totals"], {}
     if spec.kind == "binary":
         above, below = sums["above"] / totals[:, 1], sums["below"] / totals[:, 0]
@@ -104,6 +111,9 @@ def _metrics(spec: ObjectiveSpec, sums: Mapping[str, Floats]) -> dict[str, Float
 
 def _trials(metric: str, sums: Mapping[str, Floats], unvaried: bool) -> float:
     """Return the rows behind a share, or 0 where the bootstrap alone will do."""
+    if metric == "concordance":
+        events = float(sums["events"][0])
+        return events * (unvaried or events < FEW_OF_A_CLASS)
     if "totals" not in sums:
         return 0
     totals = sums["totals"][0]

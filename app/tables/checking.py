@@ -38,6 +38,11 @@ def check(experiment: Experiment) -> None:
     for spec in setup.task.objectives if experiment.data.is_table else ():
         if spec.classes:
             say(f"The classes of {spec.name} are {listing(spec.classes, 20)}.")
+        if event := experiment.event_columns.get(spec.name):
+            ends = listing((f"{edge:g}" for edge in spec.edges[1:]), 20)
+            say(f"The intervals of {spec.name} end at {ends}.")
+            if values := experiment.data.categories_of(event):
+                say(printable(f"In {event}, {values[1]} is an event and {values[0]} is censoring."))
     _show_holdings(setup, experiment.noisy)
     _show_costs(experiment, setup)
     if experiment.private:

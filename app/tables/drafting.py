@@ -1,5 +1,6 @@
 """Drafting an experiment file from the sites' tables, or from their descriptions."""
 
+import itertools
 import json
 import logging
 import os
@@ -14,18 +15,22 @@ from ..core.errors import UserError, listing, printable
 from ..core.names import valid_name
 from ..data.tables.cells import Reading
 from .description import MIN_COUNT, Description, describe_file, read_description
-from .planning import Plan, plan
+from .planning import Plan, Survival, plan
 
 log = logging.getLogger(__name__)
 
 PRIOR_ROWS = 20
 """The weight decay is that of a fixed prior on the weights, so it fades as the rows grow."""
 ROUNDS_PER_PASS, LEAST_ROUND_ROWS, MOST_ROUND_ROWS = 20, 512, 8192
-MOST_WARNINGS = 20
+MOST_WARNINGS, FEW_EVENTS = 20, 15
 
 
 def survey(
-    files: Sequence[Path], labels: Sequence[str], reading: Reading, folder: Path
+    files: Sequence[Path],
+    labels: Sequence[str],
+    reading: Reading,
+    folder: Path,
+    survival: Sequence[tuple[str, str]] = (),
 ) -> tuple[Plan, dict[str, str]]:
     """Return the plan, and the paths from `folder` of the tables that are on this machine."""
     if len({file.stem for file in files}) < len(files):
@@ -40,14 +45,16 @@ def survey(
             sites[name] = read_description(file)
             file = file.parent / Path(sites[name].file).name
         else:
-            sites[name] = describe_file(file, reading, labels=tuple(labels))
+            sites[name] = describe_file(
+                file, reading, labels=(*labels, *itertools.chain(*survival))
+            )
             for note in sites[name].notes:
                 log.info("%s: %s", file, printable(note))
         if file.is_file():
             paths[name] = os.path.relpath(file, folder)
     if len(set(paths.values())) < len(paths):  # each site described its own export.csv
         paths = {file.stem: paths[file.stem] for file in files if file.suffix.lower() != ".json"}
-    found = plan(sites, labels)
+    found = plan(sites, labels, survival)
     _announce(found)
     return found, paths
 
@@ -59,14 +66,55 @@ def draft(template: str, found: Plan, paths: Mapping[str, str]) -> str:
         for label in found.labels
         if label.kind != "regression" and len(label.categories) < 2 <= len(label.classes)
     }
-    declared = "\n# These classes are too rare for a site to name, so they are declared:\n"
-    declared += f"[data.categories]\n{entries(rare)}\n"
-    return _fill(
-        template,
-        data_fields(found, paths) | {"declared": declared if rare else ""},
-        {label.name: label.kind for label in found.labels},
-        found.rows,
-    )
+    lines = outcome_lines(found)
+    if rare := {name: classes for name, classes in rare.items() if name not in lines}:
+        lines[""] = f"# These classes are too rare for a site to name:\n{entries(rare)}"
+    declared = "\n".join(["\n[data.categories]", *lines.values(), ""]) if lines else ""
+    if spans := {one.time.name: time_range(one) for one in found.survival if _has_few_events(one)}:
+        declared += (
+            "\n# A site may have too few events to tell their times, so these are declared:\n"
+        )
+        declared += f"[data.ranges]\n{entries(spans)}\n"
+    objectives = [_objective_line(label.name, label.kind) for label in found.labels]
+    objectives += [inline(one.name, survival_entries(one)) for one in found.survival]
+    fields = data_fields(found, paths) | {"declared": declared}
+    return _fill(template, fields, objectives, found.rows)
+
+
+def survival_entries(one: Survival) -> dict[str, object]:
+    return {"kind": "survival", "column": one.time.name, "event": one.event.name}
+
+
+def outcome_lines(found: Plan) -> dict[str, str]:
+    """Declare the values of each event column that does not speak for itself."""
+    remark = "   # censoring first, then the event: check the order"
+    named = {one.event.name: one.outcomes for one in found.survival if one.outcomes}
+    return {name: entries({name: values}, remark) for name, values in named.items()}
+
+
+def time_range(one: Survival) -> list[float]:
+    """Run from 0 to a round number that few times exceed."""
+    told = [column.numbers for column in one.time.sites.values() if column.numbers]
+    if not told:
+        raise UserError(f"No site tells the numbers in {one.time.name}, so it cannot get a range.")
+    longest = float(f"{max(max(part.mean + 2 * part.spread for part in told), 1e-9):.2g}")
+    return [0, int(longest) if 1 <= longest < 1e15 and longest.is_integer() else longest]
+
+
+def _has_few_events(one: Survival) -> bool:
+    """Whether every site may lack `min_count` events once its test rows are set aside."""
+    for column in one.event.filled.values():
+        told = column.numbers
+        scarce = told and told.count * min(told.mean % 1, 1 - told.mean % 1) < FEW_EVENTS
+        if len(column.categories) == 2 and not scarce:
+            return False
+    return True
+
+
+def inline(name: str, table: Mapping[str, object]) -> str:
+    """Write a table on one line."""
+    parts = entries(table).replace("\n", ", ")
+    return f"{entries({name: 0}).removesuffix('0')}{{ {parts} }}"
 
 
 def example(template: str) -> str:
@@ -80,7 +128,9 @@ def example(template: str) -> str:
         "declared": "",
     }
     objectives = {"disease": "binary", "thal": "multiclass", "ca": "regression"}
-    return _fill(template, fields, objectives, 1000)
+    return _fill(
+        template, fields, list(map(_objective_line, objectives, objectives.values())), 1000
+    )
 
 
 def data_fields(found: Plan, paths: Mapping[str, str]) -> dict[str, str]:
@@ -110,17 +160,18 @@ def entries(table: Mapping[str, object], remark: str = "") -> str:
     return "\n".join(f"{key} = {value}{remark}" for key, value in lines)
 
 
-def _fill(template: str, fields: Mapping[str, str], kinds: Mapping[str, str], rows: int) -> str:
+def _fill(template: str, fields: Mapping[str, str], objectives: Sequence[str], rows: int) -> str:
     return Template(template).substitute(
         fields,
-        objectives="\n".join(map(_objective_line, kinds, kinds.values())),
+        objectives="\n".join(objectives),
         round_rows=min(max(rows // ROUNDS_PER_PASS, LEAST_ROUND_ROWS), MOST_ROUND_ROWS),
-        weight_decay=f"{PRIOR_ROWS / (rows * len(kinds)):.3g}",
+        weight_decay=f"{PRIOR_ROWS / (rows * len(objectives)):.3g}",
     )
 
 
 def _announce(found: Plan) -> None:
-    kinds = (f"{label.name} ({label.kind})" for label in found.labels)
+    kinds = [f"{label.name} ({label.kind})" for label in found.labels]
+    kinds += [f"{one.name} (survival)" for one in found.survival]
     log.info("Objectives: %s.", printable(listing(kinds, 50), 5000))
     for text in _left_out(found):
         log.info("%s", printable(text, 5000))
@@ -128,6 +179,13 @@ def _announce(found: Plan) -> None:
         log.warning("%s", printable(text))
     if len(found.disagreements) > MOST_WARNINGS:
         log.warning("The draft lists all %d disagreements.", len(found.disagreements))
+    for one in found.survival:
+        if values := one.outcomes:
+            log.warning(
+                "In %s, %s is taken for an event and %s for censoring. If that is wrong, swap them "
+                "in [data.categories].",
+                *map(printable, (one.event.name, values[1], values[0])),
+            )
     for name in found.groups:
         log.warning(
             "Some rows have the same %s. If they are one person's, add group = %s under "

@@ -14,12 +14,12 @@ from ..core.errors import UserError, listing, suggest
 from ..core.gains import HEADLINE
 from ..core.offsets import Floats
 from ..core.scores import score_of
+from ..core.settings import Experiment
 from ..core.storage import draft_of, is_vacant, write_atomic, write_json
 from ..core.task import ObjectiveSpec, Task
 from ..data.rows import Index
 from ..data.tables.columns import Table
-from ..data.tables.encoding import encode_labels
-from ..data.tables.site import label_columns
+from ..data.tables.site import has_label, label_columns, labels_of, outcome_columns
 from ..loading import Run, choose_model
 from ..report import write_report
 from ..report.evaluation import EVALUATION, KIND
@@ -48,12 +48,13 @@ class _Label:
         if not (score := score_of(spec, torch.from_numpy(outputs), torch.from_numpy(values))):
             return None
         rare = spec.kind == "binary" and min(score.totals) < FEW_OF_A_CLASS
+        rare |= spec.kind == "survival" and int((values > 0).sum()) < FEW_OF_A_CLASS
         found = {
             "few": score.rows < FEW_ROWS or rare,
             "scores": estimates(spec, outputs, values, self.people[rows]),
             "curves": curves(score, spec),
         }
-        if spec.kind != "multiclass":
+        if spec.kind in ("binary", "regression"):
             guesses = np.exp(-np.logaddexp(0, -outputs)) if spec.classes else outputs
             for key, column in (("predicted", guesses), ("observed", values)):
                 found[key] = float(column.mean() * spec.scale + spec.mean)
@@ -69,22 +70,24 @@ def evaluate_file(run: Run, file: Path, out: Path, client: str | None, by: str |
     x, unknown = predictor.encode(table)
     outputs, people = predictor.outputs(x), _people(table, run.experiment.data.group)
     labels, found = {}, {}
-    for name, column in columns.items():
+    for name in columns:
         spec = predictor.task.specs[name].model_copy(
             update={"threshold": predictor.thresholds[name]}
         )
-        values = encode_labels(table, column, spec)
+        values = labels_of(table, run.experiment, spec)
         label = _Label(spec, outputs[column_of(name)].double().numpy(), values, people)
         if not np.isfinite(label.outputs).all():
             line = table.lines[np.isfinite(label.outputs).all(1).argmin()]
             raise UserError(
                 f"{file}, line {line}: the model's output is not finite. Check the row."
             )
-        notes += _left_out(table, column, label)
+        notes += _left_out(table, run.experiment, label)
         if not (whole := label.judge(np.arange(len(table)))):
             continue
         if HEADLINE[spec.kind] in whole["scores"]:
             labels[name] = values
+        elif spec.kind == "survival":
+            notes.append(f"{name} has no event that a row outlives, so it has no concordance.")
         else:
             notes.append(f"{name} is the same in every row, so it has no AUC or R².")
         parts = {group: part for group, rows in groups.items() if (part := label.judge(rows))}
@@ -112,14 +115,16 @@ def _read(
         raise UserError("evaluate scores a table, and this run was not trained on tables.")
     sheet, data, columns, notes = predictor.open(file), run.experiment.data, {}, []
     answered, wanted = {spec.name for spec in predictor.answered}, label_columns(run.experiment)
-    spare = set(sheet.header) - {*data.features, *wanted.values()}
+    spare = set(sheet.header) - {*data.features, *outcome_columns(run.experiment)}
+    events = run.experiment.event_columns
     for name in predictor.task.specs:
+        needed = filter(None, [wanted.get(name), events.get(name)])
         if name not in answered:
             notes.append(f"{name} is not scored: this model has no built-in prediction of it.")
-        elif sheet.find(wanted[name]) is None:
-            near = suggest(wanted[name], spare)
+        elif lacking := [column for column in needed if sheet.find(column) is None]:
+            near = suggest(lacking[0], spare)
             hint = near if near.endswith("?") else ""
-            notes.append(f"{name} is not scored: the file has no column {wanted[name]!r}.{hint}")
+            notes.append(f"{name} is not scored: the file has no column {lacking[0]!r}.{hint}")
         else:
             columns[name] = wanted[name]
     trained_on = filter(None, [data.path, *(data.files or {}).values()])
@@ -127,6 +132,7 @@ def _read(
         notes.append("The run trained on this file, so these figures flatter the model.")
     numeric = [column for name, column in columns.items() if not predictor.task.specs[name].classes]
     words = [column for name, column in columns.items() if predictor.task.specs[name].classes]
+    words += [events[name] for name in columns if name in events]
     words += [by] if by else []
     words += [data.group] if data.group and sheet.find(data.group) is not None else []
     return predictor.read(sheet, numeric, words), columns, notes
@@ -140,16 +146,20 @@ def _people(table: Table, group: str | None) -> Index:
     return np.where(table.known(group), table.words[group].codes, len(table) + rows)
 
 
-def _left_out(table: Table, column: str, label: _Label) -> Iterator[str]:
-    name, known = label.spec.name, table.known(column)
+def _left_out(table: Table, experiment: Experiment, label: _Label) -> Iterator[str]:
+    name, known = label.spec.name, has_label(table, experiment, label.spec.name)
+    column = (label_columns(experiment) | experiment.event_columns)[name]
     if blank := int((~known).sum()):
         yield f"{name} is blank in {blank:,} of {len(table):,} rows, which are left out."
     if (strange := known & np.isnan(label.values)).any():
-        words = table.words[column]
+        words, knows = (
+            table.words[column],
+            label.spec.classes or experiment.data.categories_of(column),
+        )
         classes = (f"{words.spellings[code]!r:.40}" for code in np.unique(words.codes[strange]))
         yield (
             f"{name} has a class that the model does not know in {strange.sum():,} rows, which are "
-            f"left out: {listing(classes)}. It knows {listing(map(repr, label.spec.classes))}."
+            f"left out: {listing(classes)}. It knows {listing(map(repr, knows or ()))}."
         )
 
 

@@ -15,6 +15,7 @@ from .prediction import Predictor, column_of
 
 MOST_ROWS, MOST_SHUFFLES = 5000, 10
 """A label is judged on a sample of so many rows. A smaller file is shuffled more often."""
+LEAST_EVENTS = 200
 
 
 def importances(
@@ -36,7 +37,7 @@ def importances(
             )
             for name, at in places.items()
         )
-        return np.array([part[0].mean() for part in parts])
+        return np.array([part[0].mean() if part else 0.0 for part in parts])
 
     inputs, start, drops = x[rows], 0, {}
     whole = figures(inputs)
@@ -59,5 +60,8 @@ def _sample(spec: ObjectiveSpec, labels: Floats, order: Index) -> Index:
     """AUC does not depend on the classes' shares, so a rare class keeps all its rows."""
     if spec.kind == "binary":
         return np.concatenate([order[labels[order] == side][: MOST_ROWS // 2] for side in (0, 1)])
+    if spec.kind == "survival":  # a sample might hold none of a few events
+        known = order[~np.isnan(labels[order])]
+        return np.union1d(known[:MOST_ROWS], known[labels[known] > 0][:LEAST_EVENTS])
     sample: Index = order[~np.isnan(labels[order])][:MOST_ROWS]
     return sample

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from ..core.disagreement import rival_codes, rival_units
 from ..core.errors import UserError, listing, suggest
 from ..core.labels import identity, matching, rank
+from ..data.tables.events import OUTCOMES, is_plain_outcome
 from .description import Column, Description
 
 MOST_PAIRS = 200
@@ -77,6 +78,50 @@ class Joint:
 
 
 @dataclass(frozen=True)
+class Survival:
+    """A survival objective's two columns."""
+
+    name: str
+    time: Joint
+    event: Joint
+
+    @property
+    def sites(self) -> list[str]:
+        return [site for site in self.time.filled if site in self.event.filled]
+
+    @property
+    def outcomes(self) -> list[str] | None:
+        """Censoring and the event, where their spelling needs declaring. The order is a guess."""
+        values = self.event.classes
+        if not all(map(is_plain_outcome, values)):
+            events = [event for _, event in OUTCOMES[1:]]
+            return sorted(values, key=lambda value: identity(value) in events)
+        flags_censoring = identity(self.event.name).startswith("cens")
+        pair = next((p for p in OUTCOMES[:4] if set(map(identity, values)) <= set(p)), None)
+        return list(pair[::-1]) if flags_censoring and pair else None
+
+    def require_usable(self) -> None:
+        time, event = self.time, self.event
+        if time is event or not self.sites:
+            raise UserError(f"No file has values in two columns {time.name} and {event.name}.")
+        if not time.is_numeric:
+            raise UserError(
+                f"--survival takes the time first, and {time.name} holds no plain numbers. For "
+                "dates, add a column with the days between them."
+            )
+        if any(column.values not in ("one", "two") for column in event.filled.values()):
+            raise UserError(
+                f"--survival takes the event second, and {event.name} has more than two values. "
+                "Add a column with 1 for the event of interest, and 0 for any other end."
+            )
+        if self.outcomes is not None and len(self.outcomes) != 2:
+            raise UserError(
+                f"The values of {event.name} are {listing(self.outcomes)}, as far as the sites may "
+                "name them. At every site, write 1 for an event and 0 for censoring."
+            )
+
+
+@dataclass(frozen=True)
 class Plan:
     """What a draft says of the data. `left_out` gives each column's reason."""
 
@@ -86,6 +131,7 @@ class Plan:
     left_out: dict[str, str]
     groups: list[str]
     disagreements: list[str]
+    survival: list[Survival]
 
     @property
     def rows(self) -> int:
@@ -96,19 +142,25 @@ class Plan:
         return [column.name for column in self.features if len(column.sites) < len(self.sites)]
 
 
-def plan(sites: Mapping[str, Description], labels: Sequence[str]) -> Plan:
-    """Labels default to the last column, and any that a site lacks."""
+def plan(
+    sites: Mapping[str, Description],
+    labels: Sequence[str],
+    survival: Sequence[tuple[str, str]] = (),
+) -> Plan:
+    """Without labels or survival, the labels are the last column and any that a site lacks."""
     columns = _joined(sites)
-    chosen: list[str] = []
-    for label in labels:
-        if not (found := matching([label], list(columns))):
-            hint = " Repeat --label for each column." if "," in label else suggest(label, columns)
-            raise UserError(f"No file has a column {label!r}.{hint}")
-        chosen += found
+    chosen = [_named(label, columns).name for label in labels]
+    timed: list[Survival] = []
+    for pair in dict.fromkeys(survival):
+        time, event = (_named(name, columns) for name in pair)
+        taken = event.name in (*chosen, *(other.name for other in timed))
+        timed.append(Survival(f"{time.name}_to_" * taken + event.name, time, event))
+        timed[-1].require_usable()
     reasons = {name: column.left_out for name, column in columns.items()}
     usable = [name for name, reason in reasons.items() if not reason]
     partial = [name for name in usable if len(columns[name].sites) < len(sites)]
-    objectives = {name: columns[name] for name in chosen or [*usable[-1:], *partial]}
+    chosen = chosen if chosen or timed else [*usable[-1:], *partial]
+    objectives = {*chosen, *(column.name for one in timed for column in (one.time, one.event))}
     for name in partial:
         if 2 * len(columns[name].sites) < len(sites):
             reasons[name] = "not in most files"
@@ -119,11 +171,19 @@ def plan(sites: Mapping[str, Description], labels: Sequence[str]) -> Plan:
     return Plan(
         sites,
         features,
-        list(objectives.values()),
+        [columns[name] for name in dict.fromkeys(chosen)],
         {name: reason for name, reason in reasons.items() if reason and name not in objectives},
         [name for name, c in columns.items() if any(part.repeats for part in c.sites.values())],
         [*_names(compared, list(sites)), *(text for c in compared for text in _values(c))],
+        timed,
     )
+
+
+def _named(name: str, columns: Mapping[str, Joint]) -> Joint:
+    if not (found := matching([name], list(columns))):
+        hint = " Repeat --label for each column." if "," in name else suggest(name, columns)
+        raise UserError(f"No file has a column {name!r}.{hint}")
+    return columns[found.pop()]
 
 
 def _joined(sites: Mapping[str, Description]) -> dict[str, Joint]:

@@ -20,6 +20,7 @@ from ..core.errors import UserError, listing
 from ..core.labels import identity
 from ..core.losses import ROW_LOSSES, prediction_of
 from ..core.settings.sections import Data
+from ..core.survival import chances_of_surviving, positions, risks_of
 from ..core.task import Feature, ObjectiveSpec, Task
 from ..data.tables.cells import Reading, Sheet
 from ..data.tables.columns import Table, read_columns
@@ -188,6 +189,10 @@ def probability_columns(spec: ObjectiveSpec) -> list[str]:
     return [f"probability_{spec.name}_{label}" for label in spec.classes]
 
 
+def survival_columns(spec: ObjectiveSpec) -> list[str]:
+    return [f"survival_{spec.name}_{time!r}".removesuffix(".0") for time in spec.times]
+
+
 def logit(probability: float) -> float:
     return math.log(probability / (1 - probability))
 
@@ -243,6 +248,11 @@ def _columns(
     spec: ObjectiveSpec, output: Tensor, threshold: float
 ) -> Iterator[tuple[str, NDArray[Any]]]:
     name = column_of(spec.name)
+    if spec.kind == "survival":
+        chances = chances_of_surviving(output.numpy(), positions(spec.times, spec.edges))
+        yield name, risks_of(output.numpy())
+        yield from zip(survival_columns(spec), chances.T, strict=True)
+        return
     if not spec.classes:
         yield name, (output.squeeze(-1) * spec.scale + spec.mean).numpy()
         return

@@ -6,7 +6,7 @@ from string import Template
 
 from ..core.errors import UserError
 from ..core.privacy.accounting import least_noise
-from .drafting import data_fields, entries
+from .drafting import data_fields, entries, inline, outcome_lines, survival_entries, time_range
 from .planning import Joint, Plan
 
 EPSILON, LEAST_SITES, SPREADS = 3.0, 3, 4
@@ -36,7 +36,7 @@ ${ranges}
 [data.categories]
 ${categories}
 
-# The kinds are "binary", "multiclass" and "regression".
+# The kinds are "binary", "multiclass", "regression" and "survival".
 [objectives]
 ${objectives}
 
@@ -70,6 +70,12 @@ def draft_private(found: Plan, paths: Mapping[str, str], epsilon: float) -> str:
     numeric += [label for label in found.labels if label.kind == "regression"]
     categories = {c.name: _categories(c, 1) for c in found.features if not c.is_numeric}
     categories |= {c.name: _categories(c, 2) for c in found.labels if c.kind != "regression"}
+    ranges = {column.name: _range(column) for column in numeric}
+    ranges |= {one.time.name: time_range(one) for one in found.survival}
+    outcomes = outcome_lines(found)
+    categories = {name: values for name, values in categories.items() if name not in outcomes}
+    objectives = [_objective(c.name, {"kind": c.kind}, list(c.filled), found) for c in found.labels]
+    objectives += [_objective(s.name, survival_entries(s), s.sites, found) for s in found.survival]
     rows = {name: int(float(f"{site.rows:.1g}")) for name, site in found.sites.items()}
     secure = "secure_sum = true            # the server sees only sums over sites\n"
     rate = _rate(sum(rows.values()) / len(rows))
@@ -77,9 +83,9 @@ def draft_private(found: Plan, paths: Mapping[str, str], epsilon: float) -> str:
     return Template(TEMPLATE).substitute(
         data_fields(found, paths),
         decimal=_decimal(found),
-        ranges=entries({column.name: _range(column) for column in numeric}, READ),
-        categories=entries(categories, READ),
-        objectives="\n".join(_objective(label, len(rows)) for label in found.labels),
+        ranges=entries(ranges, READ),
+        categories="\n".join([entries(categories, READ), *outcomes.values()]),
+        objectives="\n".join(objectives),
         epsilon=float(epsilon),
         delta=delta,
         rate=rate,
@@ -104,13 +110,11 @@ def _learning_rate(rows: list[int], epsilon: float, delta: float, rate: float) -
     return float(f"{min(0.05 * (0.068 / noise) ** 1.3, 4):.2g}")
 
 
-def _objective(label: Joint, sites: int) -> str:
+def _objective(name: str, table: dict[str, object], holders: list[str], found: Plan) -> str:
     """A private run does not ask who holds a label, so the holders are named."""
-    if len(label.filled) == sites:
-        return entries({label.name: label.kind})
-    key = entries({label.name: 0}).removesuffix("0")
-    parts = entries({"kind": label.kind, "clients": list(label.filled)}).replace("\n", ", ")
-    return f"{key}{{ {parts} }}"
+    if len(holders) < len(found.sites):
+        table = table | {"clients": holders}
+    return inline(name, table) if len(table) > 1 else entries({name: table["kind"]})
 
 
 def _categories(column: Joint, least: int) -> list[str]:

@@ -9,7 +9,7 @@ from ..core.settings import Experiment
 from ..data.sources import Access
 from ..data.sources.table import OwnTables
 from ..data.tables.missing import suspected_code
-from ..data.tables.site import SiteTable, label_columns
+from ..data.tables.site import SiteTable, follow_up_of, has_label, label_columns
 from ..report.terminal import complain, say, show_table
 
 
@@ -45,10 +45,17 @@ def check_site(experiment: Experiment, file: Path, name: str) -> None:
         ),
         text_columns=2,
     )
+    least = experiment.data.min_count
     held = [
         objective
         for objective, column in label_columns(experiment).items()
-        if (summary := summaries.get(column)) and (summary.moments or summary.categories)
+        if has_label(site.table, experiment, objective)[site.train].sum() >= least
+        and (
+            not (told := summaries.get(column))
+            or told.moments
+            or told.categories
+            or experiment.data.declares(column)
+        )
     ]
     say(f"{file} can be used. It has enough labels for: {listing(held, 50) or 'no objective'}.")
 
@@ -67,8 +74,18 @@ def show_tables(experiment: Experiment, sites: Mapping[str, SiteTable]) -> None:
         if any(missing):
             rows.append([f"missing {feature}", *missing])
     for objective, column in label_columns(experiment).items():
-        counts = [table.known(column).sum() if column in table else "no column" for table in tables]
+        event = experiment.event_columns.get(objective)
+        counts = [
+            has_label(table, experiment, objective).sum()
+            if column in table and (event or column) in table
+            else "no column"
+            for table in tables
+        ]
         rows.append([f"labels for {objective}", *counts])
+        if event:
+            followed = (follow_up_of(table, experiment, objective) for table in tables)
+            events = (((times >= 0) & (struck == 1)).sum() for times, struck in followed)
+            rows.append([f"events for {objective}", *events])
     show_table(["", *sites], rows)
     for line in dict.fromkeys(
         f"{table.origin}: {note}" for table in tables for note in table.notes

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import TypeAdapter
 
+from ..follow_up import CELLS
 from ..protocol import messages
 from ..protocol.messages import Card
 from ..scores import AUC_BINS, Score
@@ -145,7 +146,7 @@ def pooled_evaluation(means: Blocks) -> messages.Evaluation:
         elif kind == "labels":
             centre, square = block.values
             fields[kind] = float(centre), float(max(square - centre**2, 0))
-        elif kind in _HISTOGRAMS:
+        elif kind in (*_HISTOGRAMS, "follow_up"):
             fields[kind] = {at: count for at, count in enumerate(_counts(block)) if count}
         elif kind == "confusion":
             fields[kind] = np.reshape(_counts(block), (int(len(block.values) ** 0.5), -1)).tolist()
@@ -164,12 +165,14 @@ def _parts(score: Score) -> Iterator[tuple[Label, Any]]:
     if score.labels:
         centre, variance = map(Fraction, score.labels)
         yield ("labels",), [centre, variance + centre**2]
-    for kind in ("totals", "hits", "confusion"):
+    for kind in ("totals", "hits", "confusion", "close_pairs"):
         if counts := getattr(score, kind):
             yield (kind,), np.ravel(counts) / score.rows
     for kind in _HISTOGRAMS if score.negatives or score.positives else ():
         bins = getattr(score, kind)
         yield (kind,), np.bincount(list(bins), list(bins.values()), AUC_BINS) / score.rows
+    if cells := score.follow_up:
+        yield ("follow_up",), np.bincount(list(cells), list(cells.values()), CELLS) / score.rows
 
 
 def _counts(block: Block) -> list[int]:

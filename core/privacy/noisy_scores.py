@@ -5,6 +5,7 @@ A row adds at most 1, in length, to each vector.
     binary       a count for its class and its tenth of the probabilities
     multiclass   a count for its class and whether it was right, and its capped loss
     regression   a count, and its squared and absolute error, each capped at 1
+    survival     a count for its band of risk, its interval and its event, and its capped loss
     any other    a count, and its capped loss
 """
 
@@ -15,24 +16,28 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .. import follow_up
 from ..curves import bin_of
 from ..offsets import Floats
 from ..scores import Score
+from ..survival import INTERVALS, risks_of
 from ..task import ObjectiveSpec
 from . import LOSS_CAP
 
 BINS = 10
 _COUNT, _LOSS = 0.9, math.sqrt(1 - 0.9**2)
-"""How a multiclass row's length is shared."""
+"""How the length of a multiclass or a survival row is shared."""
+RISK_EDGES = np.array([0, 0.02, 0.05, 0.1, 0.17, 0.25, 0.35, 0.45, 0.55, 0.7, 1])
+_FOLLOW_UP = (BINS, INTERVALS + 1, 2)
 
 
 def width_of(spec: ObjectiveSpec) -> int:
     widths = {"binary": 2 * BINS, "multiclass": 2 * spec.outputs + 1, "regression": 3}
-    return widths.get(spec.kind, 2)
+    return (widths | {"survival": math.prod(_FOLLOW_UP) + 1}).get(spec.kind, 2)
 
 
 def contributions(spec: ObjectiveSpec, losses: Tensor, outputs: Tensor, labels: Tensor) -> Tensor:
-    """Return each labelled row's vector. Only the first three kinds read outputs and labels."""
+    """Return each labelled row's vector. Only the built-in kinds read outputs and labels."""
     losses = losses.double().nan_to_num(LOSS_CAP)
     capped, ones = losses.clamp(0, LOSS_CAP) / LOSS_CAP, torch.ones_like(losses)
     if spec.kind == "binary":
@@ -42,6 +47,12 @@ def contributions(spec: ObjectiveSpec, losses: Tensor, outputs: Tensor, labels: 
     if spec.kind == "multiclass":
         cells = 2 * labels.long() + (outputs.argmax(1) == labels)
         counts = functional.one_hot(cells, 2 * spec.outputs)
+        return torch.column_stack([_COUNT * counts.double(), _LOSS * capped])
+    if spec.kind == "survival":
+        bands = RISK_EDGES[1:-1].searchsorted(risks_of(outputs.double().nan_to_num().numpy()))
+        intervals = follow_up.periods_of(labels.numpy()) // follow_up.PERIODS_EACH
+        places = np.ravel_multi_index((bands, intervals, labels.numpy() > 0), _FOLLOW_UP)
+        counts = functional.one_hot(torch.as_tensor(places), math.prod(_FOLLOW_UP))
         return torch.column_stack([_COUNT * counts.double(), _LOSS * capped])
     if spec.kind == "regression":
         squares = losses.clamp(0, 1)
@@ -53,6 +64,8 @@ def score_from(spec: ObjectiveSpec, sums: Floats) -> Score | None:
     """Read the sites' summed vectors. There is no score if the noise has left no rows."""
     if spec.kind == "binary":
         return _binary(spec, _whole(sums).reshape(2, BINS))
+    if spec.kind == "survival":
+        return _survival(sums)
     if spec.kind == "multiclass":
         counts = _whole(sums[:-1] / _COUNT).reshape(-1, 2)
         if not (rows := int(counts.sum())):
@@ -90,6 +103,26 @@ def _binary(spec: ObjectiveSpec, counts: Floats) -> Score | None:
         negatives=histograms[0],
         positives=histograms[1],
     )
+
+
+def _survival(sums: Floats) -> Score | None:
+    """Each row is taken to lie in the middle of its band, and at the start of its interval."""
+    counts = _whole(_without_negatives(sums[:-1] / _COUNT)).reshape(_FOLLOW_UP)
+    if not (rows := int(counts.sum())):
+        return None
+    cells = np.zeros(follow_up.SHAPE, np.int64)
+    middles = follow_up.risk_bins((RISK_EDGES[:-1] + RISK_EDGES[1:]) / 2)
+    cells[middles, :: follow_up.PERIODS_EACH] = counts
+    loss = float(np.clip(sums[-1] / _LOSS / rows, 0, 1)) * LOSS_CAP
+    return Score(rows=rows, means={"loss": loss}, follow_up=follow_up.sparse(cells))
+
+
+def _without_negatives(counts: Floats) -> Floats:
+    """Return the nearest counts with the same sum. Mere clipping would fill the empty cells."""
+    ordered = np.sort(counts)[::-1]
+    cut = ((ordered.cumsum() - max(counts.sum(), 0)) / np.arange(1, len(counts) + 1)).max()
+    kept: Floats = (counts - cut).clip(0)
+    return kept
 
 
 def _edges(spec: ObjectiveSpec) -> Floats:

@@ -24,6 +24,7 @@ CAPABILITIES: dict[str, Callable[["ClientJob"], object]] = {
         job.data.missing or job.data.encoding or job.data.sheet or job.data.optional
     ),
     "declared-columns": lambda job: job.data.ranges or job.data.categories,
+    "survival": lambda job: job.event_columns,
     "collate": lambda job: job.data.collate,
     "local-optimizer": lambda job: (
         job.local.optimizer != "sgd" or job.local.momentum or job.local.clip

@@ -16,12 +16,13 @@ def columns_by_kind(job: Shared) -> tuple[list[str], list[str]]:
         if table.kind:
             classes = table.kind in ("binary", "multiclass")
             (words if classes else numbers).append(table.column or name)
-    return numbers, words
+    return numbers, words + list(job.event_columns.values())
 
 
 def declaration_conflicts(job: Shared) -> Iterator[str]:
     yield from _names(job)
     yield from _declared(job)
+    yield from _survival(job)
 
 
 def _names(job: Shared) -> Iterator[str]:
@@ -60,7 +61,8 @@ def _declared(job: Shared) -> Iterator[str]:
         if count < 2 or (table.kind == "binary" and count > 2):
             least = "two" if table.kind == "binary" else "at least two"
             yield f"objectives.{name} needs {least} classes, and data.categories lists {count}."
-    if job.private and (missing := [name for name in words if not data.declares(name)]):
+    measured = words[: len(words) - len(job.event_columns)]  # events have fixed spellings
+    if job.private and (missing := [name for name in measured if not data.declares(name)]):
         yield (
             f"A private run reads no category from the rows. List those of {listing(missing)} "
             "in [data.categories]."
@@ -70,3 +72,17 @@ def _declared(job: Shared) -> Iterator[str]:
             f"With privacy.epsilon, no mean is read from the rows. Give {listing(missing)} a "
             "plausible [lowest, highest] in [data.ranges]."
         )
+
+
+def _survival(job: Shared) -> Iterator[str]:
+    data = job.data
+    for name, event in job.event_columns.items():
+        time = job.objectives[name].column or name
+        if tidy(time) == tidy(event):
+            yield f"objectives.{name} needs column, for the time, to be another than event."
+        if tidy(event) in map(tidy, data.features):
+            yield f"The event of objectives.{name} is also in data.features; take it out there."
+        if len(data.categories_of(event) or "..") != 2:
+            yield f"data.categories.{event} must list two values: censoring, and then the event."
+        if (ends := data.range_of(time)) and not 0 <= ends[0] < ends[1] * (1 - 1e-9):
+            yield f"data.ranges.{time} is a range of times, so it must rise from 0 or more."

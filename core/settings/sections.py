@@ -172,8 +172,10 @@ class Data(Section):
 
 
 class ObjectiveSettings(Section):
-    kind: Literal["binary", "multiclass", "regression"] | None = None
+    kind: Literal["binary", "multiclass", "regression", "survival"] | None = None
     column: str | None = None
+    event: str | None = None
+    times: Annotated[list[Positive], Field(min_length=1, max_length=20)] | None = None
     clients: list[Name] | None = None
     threshold: Annotated[float, Field(gt=0, lt=1)] | Literal["balanced"] | None = None
     factory: Code = None
@@ -184,6 +186,10 @@ class ObjectiveSettings(Section):
             raise ValueError("it needs either a kind or a factory")
         if self.threshold is not None and self.kind != "binary":
             raise ValueError("it has a threshold, which only a binary objective takes")
+        if self.kind == "survival" and not self.event:
+            raise ValueError("it needs event, the column that tells an event from censoring")
+        if self.kind != "survival" and (self.event is not None or self.times):
+            raise ValueError("it has event or times, which only a survival objective takes")
         return self
 
 
@@ -278,6 +284,11 @@ class Shared(Section):
     @property
     def private(self) -> bool:
         return self.noisy or self.masked
+
+    @property
+    def event_columns(self) -> dict[str, str]:
+        """Map each survival objective to the column that tells an event from censoring."""
+        return {name: table.event for name, table in self.objectives.items() if table.event}
 
     @property
     def client_names(self) -> list[str] | None:

@@ -7,26 +7,61 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from fedpareto.core import survival
 from fedpareto.core.errors import DataError
-from fedpareto.core.labels import identity, rank
+from fedpareto.core.labels import identity, rank, times_of_events
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.messages import Counts
 from fedpareto.core.ramps import histogram
 from fedpareto.core.settings.declared import columns_by_kind
 from fedpareto.core.settings.sections import Shared
-from fedpareto.core.task import MOST_CATEGORIES, ColumnSummary, Moments, Schema, is_shareable
+from fedpareto.core.task import (
+    MOST_CATEGORIES,
+    ColumnSummary,
+    Moments,
+    ObjectiveSpec,
+    Schema,
+    is_shareable,
+)
 
 from ..rows import ClientData, Index, Rows, labelled_store
-from .cells import Reading, Sheet
+from .cells import Flags, Reading, Sheet
 from .columns import FEW_CATEGORIES, Table, read_columns
 from .encoding import encode_features, encode_labels, unknown_categories
+from .events import times_and_events
 from .splitting import split_table
 
 
 def label_columns(job: Shared) -> dict[str, str]:
     """Map each objective that has labels to their column."""
     return {name: table.column or name for name, table in job.objectives.items() if table.kind}
+
+
+def outcome_columns(job: Shared) -> list[str]:
+    """Return every column that a label is made of."""
+    return [*label_columns(job).values(), *job.event_columns.values()]
+
+
+def has_label(table: Table, job: Shared, name: str) -> Flags:
+    """Flag the rows that have a value in each of an objective's columns."""
+    column = label_columns(job)[name]
+    return table.known(column) & table.known(job.event_columns.get(name, column))
+
+
+def labels_of(table: Table, job: Shared, spec: ObjectiveSpec) -> NDArray[np.float64]:
+    """Return one label per row: NaN where it is missing, or of a class that is not known."""
+    if spec.kind == "survival":
+        return survival.labels_of(*follow_up_of(table, job, spec.name), spec.edges)
+    return encode_labels(table, label_columns(job)[spec.name], spec)
+
+
+def follow_up_of(
+    table: Table, job: Shared, name: str
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    event = job.event_columns[name]
+    return times_and_events(table, label_columns(job)[name], event, job.data.categories_of(event))
 
 
 def reading_of(job: Shared) -> Reading:
@@ -36,7 +71,7 @@ def reading_of(job: Shared) -> Reading:
 def read_table(sheet: Sheet, job: ClientJob) -> Table:
     """Read the columns that the experiment uses. Labels and optional features may be absent."""
     data = job.data
-    labels = [column for column in label_columns(job).values() if sheet.find(column) is not None]
+    labels = [column for column in outcome_columns(job) if sheet.find(column) is not None]
     owners = {sheet.find(column): column for column in labels}
     for name in data.features:
         if (at := sheet.find(name)) is not None and owners.setdefault(at, name) != name:
@@ -60,10 +95,14 @@ def _near_misses(sheet: Sheet, table: Table, job: ClientJob) -> Iterator[str]:
     """A misspelt header would otherwise pass for a column that the site does not record."""
     used = set(map(identity, (*table.numbers, *table.words)))
     spare = {identity(cell): cell for cell in sheet.header if identity(cell) not in used}
-    lacking = [(column, "label") for column in label_columns(job).values() if column not in table]
+    lacking = [(column, "label") for column in outcome_columns(job) if column not in table]
     for column, role in lacking + [(column, "feature") for column in sorted(table.absent)]:
         if near := difflib.get_close_matches(identity(column), spare, n=1, cutoff=0.8):
             yield f"it has no column {column!r}; if {spare[near[0]]!r} is that {role}, rename it."
+
+
+def _moments(values: NDArray[np.float64]) -> Moments:
+    return Moments(count=len(values), mean=values.mean(), squares=values.var() * len(values))
 
 
 class SiteTable:
@@ -80,8 +119,13 @@ class SiteTable:
 
     def summaries(self) -> dict[str, ColumnSummary]:
         """Summarise the training rows, except what covers fewer than `min_count` people."""
-        columns = [*self._data.features, *label_columns(self._job).values()]
-        return {column: self._summary(column) for column in columns if column in self.table}
+        labels, events = label_columns(self._job), self._job.event_columns
+        columns = [*self._data.features, *(c for name, c in labels.items() if name not in events)]
+        found = {column: self._summary(column) for column in columns if column in self.table}
+        for name, event in events.items():
+            if labels[name] in self.table and event in self.table:
+                found[times_of_events(labels[name], event)] = self._summary_of_events(name)
+        return found
 
     def counts(self, schema: Schema) -> Counts:
         """Count the training rows by value and by class, at the agreed scaling."""
@@ -96,8 +140,8 @@ class SiteTable:
                 if self._enough(rows) and ((z > z.min()) & (z < z.max())).any():
                     people = None if self._data.group is None else self._people[rows]
                     found.histograms[feature.name] = histogram(z, people, self._data.min_count)
-        for name, column in label_columns(self._job).items():
-            labels = encode_labels(self.table, column, spec := schema.specs[name])[self.train]
+        for name in label_columns(self._job):
+            labels = labels_of(self.table, self._job, spec := schema.specs[name])[self.train]
             if spec.classes and self._enough(self.train[known := ~np.isnan(labels)]):
                 counts = np.bincount(labels[known].astype(int), minlength=len(spec.classes))
                 found.classes[name] = counts.tolist()
@@ -127,8 +171,9 @@ class SiteTable:
         warnings += self._beyond_ranges()
         labels = {}
         for name, column in label_columns(self._job).items():
-            labels[name] = values = encode_labels(self.table, column, schema.specs[name])
-            if (np.isnan(values) & self.table.known(column)).any():
+            labels[name] = values = labels_of(self.table, self._job, schema.specs[name])
+            if (np.isnan(values) & has_label(self.table, self._job, name)).any():
+                column = self._job.event_columns.get(name, column)
                 warnings.append(
                     f"{name} has classes {self._unknown(column)}; their rows are left out."
                 )
@@ -151,15 +196,24 @@ class SiteTable:
         return "that data.categories does not list" if declared else "too rare to share"
 
     def _beyond_ranges(self) -> Iterator[str]:
+        times = [label_columns(self._job)[name] for name in self._job.event_columns]
         for column, values in self.table.numbers.items():
             if ends := self._data.range_of(column):
                 low, high = ends
-                if (abs(values - (low + high) / 2) > high - low).any():
+                allowed = len(values) / 4 * (column in times)  # times have a long tail
+                if (abs(values - (low + high) / 2) > high - low).sum() > allowed:
                     yield f"column {column} has values far outside its range in data.ranges."
 
     def _enough(self, rows: Index) -> bool:
         people = len(rows) if self._data.group is None else len(np.unique(self._people[rows]))
         return people >= self._data.min_count
+
+    def _summary_of_events(self, name: str) -> ColumnSummary:
+        times, events = follow_up_of(self.table, self._job, name)
+        rows = self.train[((events == 1) & ~np.isnan(times))[self.train]]
+        if self._data.declares(label_columns(self._job)[name]) or not self._enough(rows):
+            return ColumnSummary()
+        return ColumnSummary(moments=_moments(times[rows]))
 
     def _summary(self, column: str) -> ColumnSummary:
         rows = self.train[self.table.known(column)[self.train]]
@@ -167,8 +221,7 @@ class SiteTable:
             return ColumnSummary()
         moments, shared = None, []
         if column in self.table.numbers:
-            values = self.table.numbers[column][rows]
-            moments = Moments(count=len(rows), mean=values.mean(), squares=values.var() * len(rows))
+            moments = _moments(self.table.numbers[column][rows])
         if words := self.table.words.get(column):
             codes = words.codes[rows]
             common = [code for code in np.unique(codes) if self._enough(rows[codes == code])]

@@ -5,6 +5,7 @@ held against the request and the task. docs/deployment.md states the limits.
 """
 
 import math
+import operator
 from collections.abc import Iterable
 
 import torch
@@ -33,7 +34,7 @@ from ..state import RunSetup
 LARGEST = 1e100
 """Far beyond float32's range, a sum or a square of the number would not be finite."""
 LONGEST_METRIC, MOST_INPUTS = 100, 2**28
-_MEANS = {"binary": {"brier"}, "multiclass": set(), "regression": {"mae"}}
+_MEANS = {"binary": {"brier"}, "multiclass": set(), "regression": {"mae"}, "survival": set()}
 
 
 class NotFinite(BadMessage):
@@ -207,6 +208,10 @@ def _check_score(score: Score, spec: ObjectiveSpec) -> None:
     _require([len(row) for row in score.confusion] in ([], [size] * size), "class counts")
     binned = [sum(score.negatives.values()), sum(score.positives.values())]
     _require(binned == (totals if spec.kind == "binary" else [0, 0]), "histograms")
+    _require(sum(score.follow_up.values()) == score.rows * (spec.kind == "survival"), "histograms")
+    pairs = score.close_pairs
+    _require(len(pairs) == 4 * (spec.kind == "survival"), "pairs")
+    _require(all(map(operator.le, pairs[::2], pairs[1::2])), "pairs")
     if spec.kind in SYNTHETIC:
         names = set(SYNTHETIC[spec.kind].metrics)
     elif spec.kind == "custom":  # a run of the first release did not record their names

@@ -11,11 +11,12 @@ import numpy as np
 from fedpareto.core.disagreement import rival_codes, rival_units
 from fedpareto.core.errors import UserError, listing
 from fedpareto.core.imports import resolve
-from fedpareto.core.labels import identity, matching, rank
+from fedpareto.core.labels import identity, matching, rank, times_of_events
 from fedpareto.core.losses import as_objective
 from fedpareto.core.protocol.messages import Counts, Description
 from fedpareto.core.ramps import even_knots, knots_of
 from fedpareto.core.settings import Experiment
+from fedpareto.core.survival import edges_of_events, edges_of_range
 from fedpareto.core.task import (
     MOST_CATEGORIES_IN_ALL,
     ColumnSummary,
@@ -114,11 +115,14 @@ def _from_columns(
         _feature(experiment, name, name in categorical, summaries(name), warnings)
         for name in experiment.data.features
     ]
-    objectives = [
-        _objective(experiment, name, summaries(table.column or name), warnings)
-        for name, table in experiment.objectives.items()
-        if table.kind
-    ]
+    objectives = []
+    for name, table in experiment.objectives.items():
+        if table.event:
+            told = summaries(times_of_events(table.column or name, table.event))
+            objectives.append(_survival(experiment, name, told, warnings))
+        elif table.kind:
+            told = summaries(table.column or name)
+            objectives.append(_objective(experiment, name, told, warnings))
     width = sum(feature.width for feature in features)
     if not width:
         raise UserError("No column of data.features has values that a client may share.")
@@ -185,6 +189,30 @@ def _objective(
         )
     warnings += _rival_codes(f"Objective {name}", summaries)
     return ObjectiveSpec.classifier(name, classes, binary=settings.kind == "binary")
+
+
+def _survival(
+    experiment: Experiment, name: str, summaries: Summaries, warnings: list[str]
+) -> ObjectiveSpec:
+    settings, data = experiment.objectives[name], experiment.data
+    summaries = {c: told for c, told in summaries.items() if c in (settings.clients or summaries)}
+    time = settings.column or name
+    if not summaries and not experiment.private:
+        raise UserError(
+            f"Nobody holds the objective {name}: no client's table has both columns {time!r} and "
+            f"{settings.event!r}. Check their spelling in [objectives]."
+        )
+    if ends := data.range_of(time):
+        return ObjectiveSpec.survival(name, edges_of_range(*ends), settings.times)
+    if not any(told.moments for told in summaries.values()):
+        raise UserError(
+            f"The times of {name} cannot be divided into intervals: too few clients have "
+            f"{data.min_count} events among their training rows (data.min_count). Give {time} its "
+            "[shortest, longest] in [data.ranges]."
+        )
+    warnings += _rival_units(f"The time to an event of {name}", summaries)
+    edges = edges_of_events(*_mean_and_spread(summaries))
+    return ObjectiveSpec.survival(name, edges, settings.times)
 
 
 def _rival_codes(column: str, summaries: Summaries) -> Iterator[str]:

@@ -1,0 +1,52 @@
+"""The two columns of a survival objective: a time, and whether it ended in an event."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedpareto.core.errors import DataError
+from fedpareto.core.labels import identity
+
+from .columns import Table
+
+OUTCOMES = (
+    ("0", "1"),
+    ("no", "yes"),
+    ("n", "y"),
+    ("false", "true"),
+    ("censored", "event"),
+    ("alive", "dead"),
+)
+"""The spellings of censoring and of an event that need no declaration."""
+_PLAIN = {word: float(side) for pair in OUTCOMES for side, word in enumerate(pair)}
+
+
+def is_plain_outcome(word: str) -> bool:
+    return identity(word) in _PLAIN
+
+
+def times_and_events(
+    table: Table, time: str, event: str, declared: Sequence[str] | None
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Return each row's time, and 1 for an event or 0 for censoring. What is unknown is NaN."""
+    if time not in table.numbers or event not in table.words:
+        return np.full(len(table), np.nan), np.full(len(table), np.nan)
+    times, words = table.numbers[time], table.words[event]
+    if (times < 0).any():
+        raise DataError(
+            f"{table.origin}, line {table.lines[(times < 0).argmax()]}, column {time!r}: a time "
+            "cannot be negative. Correct it, or add it to data.missing if it is a code."
+        )
+    if declared:
+        codes = words.recoded(declared)
+        return times, np.where(codes >= 0, codes, np.nan)
+    sides = [_PLAIN.get(identity(word), np.nan) for word in words.spellings]
+    events = np.array([*sides, np.nan])[words.codes]
+    if len(odd := np.flatnonzero(np.isnan(events) & table.known(event))):
+        raise DataError(
+            f"{table.origin}, line {table.lines[odd[0]]}, column {event!r}: "
+            f"{words.spellings[words.codes[odd[0]]]!r:.40} could mean an event or censoring. List "
+            "the column's two values in [data.categories], with that for censoring first."
+        )
+    return times, events
