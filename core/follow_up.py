@@ -94,7 +94,9 @@ def binned_concordance(cells: Mapping[int, int], close: Sequence[int]) -> float 
     first, both, before, mixed = close or (0, 0, 0, 0)
     of_events, of_censored = first / both if both else 0.5, before / mixed if mixed else 0.5
     rows = censored + events
-    outliving = rows[:, ::-1].cumsum(1)[:, ::-1] - rows + of_events * events + of_censored * censored
+    outliving = (
+        rows[:, ::-1].cumsum(1)[:, ::-1] - rows + of_events * events + of_censored * censored
+    )
     lower, itself = outliving.cumsum(0) - outliving / 2, of_events * events.sum()
     pairs = (events * outliving.sum(0)).sum() - itself
     return float(((events * lower).sum() - itself / 2) / pairs) if pairs > 1e-6 else None

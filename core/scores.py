@@ -62,7 +62,9 @@ def score_of(
         return Score(rows=rows, means=means, labels=moments)
     if spec.kind == "survival":
         cells = tally(risks_of(outputs.nan_to_num().numpy()), labels.numpy())
-        return Score(rows=rows, means=means, follow_up=cells, close_pairs=close_pairs(labels.numpy()))
+        return Score(
+            rows=rows, means=means, follow_up=cells, close_pairs=close_pairs(labels.numpy())
+        )
     truth, logits, size = (
         labels.numpy().astype(int),
         np.nan_to_num(outputs.numpy()),
@@ -128,7 +130,9 @@ def metrics(score: Score, spec: ObjectiveSpec) -> dict[str, float]:
         values["balanced_accuracy"] = sum(recalls.values()) / len(recalls)
     if any(score.negatives.values()) and any(score.positives.values()):
         values["auc"] = _auc(score.negatives, score.positives)
-    concordance = binned_concordance(score.follow_up, score.close_pairs) if score.follow_up else None
+    concordance = (
+        binned_concordance(score.follow_up, score.close_pairs) if score.follow_up else None
+    )
     if concordance is not None:
         values["concordance"] = concordance
     if spec.kind == "binary":

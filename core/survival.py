@@ -31,7 +31,7 @@ _INSTANT = 1e-30
 
 def edges_of_events(mean: float, spread: float) -> list[float]:
     """Give each interval about as many events, taking their times to be gamma-distributed."""
-    shape = min(max((mean / spread) ** 2, 0.3), 1000) if spread else 4
+    shape = max(min(mean / spread, 30) ** 2, 0.3) if spread else 4
     shares = [*np.arange(1, INTERVALS) / INTERVALS, LAST_QUANTILE]
     return _rounded(scipy.special.gammaincinv(shape, shares) / shape * max(mean, 1e-9))
 

@@ -36,10 +36,6 @@ def init(
     label: Annotated[
         list[str] | None, typer.Option(metavar="COLUMN", help="A column to predict; repeatable.")
     ] = None,
-    survival: Annotated[
-        list[str] | None,
-        typer.Option(metavar="TIME:EVENT", help="Two columns of a time to an event; repeatable."),
-    ] = None,
     out: Annotated[Path, typer.Option(metavar="FILE", help="For `sample`, a folder.")] = EXPERIMENT,
     private: Annotated[bool, typer.Option("--private", help="With differential privacy.")] = False,
     epsilon: Annotated[
@@ -49,6 +45,10 @@ def init(
     encoding: Encoding = None,
     sheet: SheetName = None,
     decimal: Decimal = None,
+    survival: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TIME:EVENT", help="Two columns of a time to an event; repeatable."),
+    ] = None,
 ) -> None:
     """Write a commented experiment file or, with `sample`, three sites' tables to try."""
     if template not in (choices := [*TEMPLATES, "sample"]):

@@ -33,6 +33,11 @@ def draw_up(experiment: Experiment, schema: Schema, given: Mapping[str, Tensor] 
         earlier = Task.model_validate(read_json(folder / "task.json")["task"])
         if _outline(earlier) != _outline(schema):
             raise UserError(f"{origin} not have this experiment's features and objectives.")
+        for name in experiment.event_columns:
+            table, old, new = experiment.objectives[name], earlier.specs[name], schema.specs[name]
+            declared = experiment.data.range_of(table.column or name)
+            if (declared and old.edges != new.edges) or (table.times and old.times != new.times):
+                raise UserError(f"{origin} not have this experiment's range and times for {name}.")
         schema, started = earlier if schema.features else schema, earlier.layout
     schema = _with_thresholds(experiment, schema)
     factory = resolve("model.factory", experiment.model.factory, Path(experiment.base_dir))
