@@ -6,7 +6,7 @@ import platform
 
 import torch
 
-from . import evaluation, memory, scale, sketch, speed, table, transport
+from . import evaluation, memory, privacy, scale, sketch, speed, table, transport
 
 PARTS = {
     "speed": speed.against_loop,
@@ -14,6 +14,8 @@ PARTS = {
     "transport": transport.main,
     "memory": memory.main,
     "evaluation": evaluation.main,
+    "masks": privacy.secure_sums,
+    "noise": privacy.private_steps,
     "sketch": sketch.main,
     "scale": scale.main,
     "table": table.main,

@@ -138,10 +138,11 @@ def progress(rounds: int, quiet: bool = False) -> Iterator[Callable[[Mapping[str
 def _brief(line: Mapping[str, Any]) -> str:
     losses, weights = line.get("losses", {}), line.get("weights", {})
     if len(losses) <= 3:
-        text = "loss " + " ".join(f"{name} {number(loss)}" for name, loss in losses.items())
+        text = " ".join(f"{name} {number(loss)}" for name, loss in losses.items())
+        text = text and f"loss {text}"  # a private round tells none
         shares = "/".join(f"{weight:.2f}" for weight in weights.values())
     else:
         text = f"mean loss {number(sum(losses.values()) / len(losses))}"
         heaviest = max(weights, key=weights.get, default="")
         shares = heaviest and f"up to {weights[heaviest]:.2f} ({heaviest})"
-    return printable(f"{text}  weights {shares}" if shares else text)
+    return printable(f"{text}  weights {shares}".lstrip() if shares else text)
