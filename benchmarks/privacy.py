@@ -1,10 +1,14 @@
 """What secure sums and differential privacy cost in time."""
 
 import tempfile
+import timeit
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+import torch
 from pyarrow import csv, table
+from torch import nn
 
 from fedpareto import Experiment
 from fedpareto.core.settings.export import changed
@@ -20,6 +24,21 @@ def secure_sums():
     bare, hidden = (round_seconds(experiment, 8, "grpc") for experiment in (plain, masked))
     print("\nms per round over gRPC, 10 sites, 2 objectives, a million parameters, K = 10")
     print(f"plain {1e3 * bare:,.0f}, masked {1e3 * hidden:,.0f}: {hidden / bare:.2f} times")
+
+
+def loop_step_seconds(hidden, batch):
+    """A step of SGD in bare PyTorch, with the ten losses taken in one call."""
+    hidden_layers = [m for pair in pairwise([64, *hidden]) for m in (nn.Linear(*pair), nn.ReLU())]
+    model = nn.Sequential(*hidden_layers, nn.Linear(hidden[-1], 10))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    rows, labels = torch.rand(batch, 64), torch.rand(batch, 10).round()
+
+    def step():
+        optimizer.zero_grad()
+        nn.functional.binary_cross_entropy_with_logits(model(rows), labels).backward()
+        optimizer.step()
+
+    return float(np.median(timeit.repeat(step, number=STEPS, repeat=5))) / STEPS
 
 
 def private_steps():
@@ -45,4 +64,7 @@ def private_steps():
             )
             private = changed(plain, privacy={"epsilon": 3, "rate": RATE, "rows": ROWS})
             bare, noisy = (1e3 * round_seconds(each, 7) / STEPS for each in (plain, private))
-            print(f"{label:22}plain {bare:.2f}, private {noisy:.2f}: {noisy / bare:.1f} times")
+            print(
+                f"{label:22}plain {bare:.2f}, private {noisy:.2f}: {noisy / bare:.1f} times; "
+                f"bare PyTorch {1e3 * loop_step_seconds(hidden, batch):.2f}"
+            )
