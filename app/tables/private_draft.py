@@ -20,6 +20,7 @@ TEMPLATE = """\
 # was read from the files by one that is public knowledge.
 ${disagreements}rounds = ${rounds}
 seed = 0
+baselines = ["constant", "alone"]   # each site compares in its own report
 
 [data]
 source = "table"
@@ -107,7 +108,7 @@ def _learning_rate(rows: list[int], epsilon: float, delta: float, rate: float) -
     """The rate is a power of the noise on the sites' mean gradient, fitted to tuned rates."""
     multiplier = least_noise(epsilon, delta, rate, ROUNDS * STEPS)
     noise = multiplier * math.sqrt(len(rows)) / (rate * TRAINING_SHARE * sum(rows))
-    return float(f"{min(0.05 * (0.068 / noise) ** 1.3, 4):.2g}")
+    return float(f"{min(0.1 * (0.068 / noise) ** 1.3, 4):.2g}")
 
 
 def _objective(name: str, table: dict[str, object], holders: list[str], found: Plan) -> str:

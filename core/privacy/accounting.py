@@ -67,6 +67,12 @@ def least_noise(epsilon: float, delta: float, rate: float, steps: int) -> float:
     from dp_accounting import get_sigma_gaussian
     from scipy.optimize import brentq
 
+    if 1 - (1 - rate) ** steps <= 2 * delta:
+        raise UserError(
+            "privacy.delta is at least half the chance that a row is ever sampled, so a sampled "
+            "row would have little protection. Lower it, or raise privacy.rate."
+        )
+
     @functools.cache
     def excess(noise: float, grain: float) -> float:
         found = epsilon_of(noise, delta, rate, steps, epsilon * grain)

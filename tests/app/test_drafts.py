@@ -224,7 +224,7 @@ def test_a_private_draft_declares_every_column(source_of):
     assert privacy["rows"] == {"a": 300, "b": 200, "c": 100}
     assert privacy["secure_sum"] and privacy["epsilon"] == 2
     assert draft["objectives"]["days"] == {"kind": "regression", "clients": ["a", "b"]}
-    assert Experiment("experiment.toml").noisy
+    assert Experiment("experiment.toml").noisy and "alone" in draft["baselines"]
     assert (
         "secure_sum"
         not in drafted(source_of({"a": sites["a"]}), out="1.toml", private=True)["privacy"]

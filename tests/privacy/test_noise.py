@@ -45,6 +45,11 @@ def test_the_least_noise_for_a_given_epsilon(epsilon, noise):
     assert least_noise(epsilon, 1e-5, 0.05, 240) == pytest.approx(noise, abs=0.002)
 
 
+def test_a_delta_that_would_call_for_no_noise_is_refused():
+    with pytest.raises(UserError, match="ever sampled"):
+        least_noise(1.0, 0.01, 1e-4, 5)
+
+
 def test_epsilon_recomputed_from_the_summary_matches_and_every_release_is_counted(monkeypatch):
     released, release = [], SecretNoise.release
     monkeypatch.setattr(
