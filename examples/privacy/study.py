@@ -37,12 +37,12 @@ def study(epsilons, clients, **settings):
 
     attacks = {kind: {"kind": kind, "fraction": CORRUPT_SHARE} for kind in ATTACKS} | {"none": None}
     # A model that is trained alone never leaves. An attack only decides which clients count.
-    local = {"strategy": {"name": "local"}, "personal": {"lambda": 0.0}}
+    local, ditto = {"strategy": {"name": "local"}}, {"personal": {"lambda": "auto"}}
     alone = {kind: accuracies(train(**local, attack=attacks[kind]), "personal") for kind in ATTACKS}
     for epsilon in epsilons:
         privacy = {"epsilon": epsilon, "rate": 0.1, "clip": 10.0, "rows": TRAINING_ROWS // clients}
         for kind in ATTACKS:
-            run = train(privacy=privacy if epsilon else None, attack=attacks[kind])
+            run = train(**ditto, privacy=privacy if epsilon else None, attack=attacks[kind])
             together = [accuracies(run, model) for model in ("global", "personal")]
             yield epsilon, kind, [*together, alone[kind]]
 
