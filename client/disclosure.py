@@ -38,6 +38,15 @@ REPLIES: dict[type[messages.Reply], tuple[str, str]] = {
 ERROR = ("error", "why a request failed or was refused; of an error in the data, only its kind")
 
 
+def held_in_private(reply: messages.Reply, job: ClientJob) -> str | None:
+    """Say what a reply holds in a private run, if that is less than `REPLIES` says."""
+    if isinstance(reply, messages.Description):
+        return "the site's name, and no figure from its rows"
+    if isinstance(reply, messages.Joined) and job.noisy:
+        return "the site's size, as the experiment declares it"
+    return None
+
+
 def content_of(reply: messages.Reply) -> dict[str, Any]:
     """Return a reply's figures for the audit log. Vectors and histograms of scores are counted."""
     content = reply.model_dump(mode="json", exclude_defaults=True)

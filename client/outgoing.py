@@ -3,6 +3,10 @@
 In a private run, `privacy/guard.py` stands behind this.
 """
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from torch import Tensor
 
 from fedpareto.core.errors import DataError, FedparetoError, NotAgreed, printable
@@ -12,6 +16,8 @@ from fedpareto.core.scores import Score
 from fedpareto.core.seeds import generator
 
 from .client import Client
+
+log = logging.getLogger(__name__)
 
 
 def release(reply: Reply, request: Request, client: Client | None) -> Reply:
@@ -28,6 +34,20 @@ def explain(error: Exception, *, noisy: bool) -> str:
     ):
         return printable(str(error), 2000)
     return f"{type(error).__name__}; that client's log has the details"
+
+
+@contextmanager
+def failing_here(work: str, *, noisy: bool) -> Iterator[None]:
+    """With noise, keep a failure of work on the rows from the server.
+
+    The server chooses the model. It could choose one that fails only if a certain row is there.
+    """
+    try:
+        yield
+    except Exception as error:
+        if not noisy:
+            raise
+        log.error("%s failed, and the server is not told: %s", work, error)
 
 
 def tampered(updates: Tensor, request: Train, client: Client) -> Tensor:

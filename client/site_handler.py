@@ -17,7 +17,7 @@ from fedpareto.core.settings import Experiment
 from . import outgoing
 from .agreement import Agreement
 from .allowance import digest_of, spend
-from .disclosure import ERROR, REPLIES, content_of, disclose
+from .disclosure import ERROR, REPLIES, content_of, disclose, held_in_private
 from .handler import MessageHandler
 from .home import SiteFolder
 from .privacy.guard import Safeguards
@@ -70,6 +70,8 @@ class SiteHandler:
         for warning in getattr(reply, "warnings", ()):
             log.warning("%s: %s", self.name, warning)
         content, (kind, held) = encoding.encode(reply), REPLIES[type(reply)]
+        if self._offered and self._offered[1].private:
+            held = held_in_private(reply, self._offered[1]) or held
         details = {"round": request.round} if hasattr(request, "round") else {}
         size = encoding.size_of(content)
         self.folder.audit.write(
@@ -89,7 +91,13 @@ class SiteHandler:
         """Store how each model of the finished run does here, and return its folder."""
         if self._finish is None or self._handler is None:
             return None
-        return self._handler.write_scores(self._finish)
+        with outgoing.failing_here("Scoring the final models", noisy=self._is_noisy):
+            return self._handler.write_scores(self._finish)
+        return None
+
+    @property
+    def _is_noisy(self) -> bool:
+        return self._offered is not None and self._offered[1].noisy
 
     def _admit(self, request: messages.Request) -> MessageHandler:
         """Return the handler of the request's run, or raise if the site may not answer."""
@@ -182,7 +190,7 @@ class SiteHandler:
             self.refusal = error if isinstance(error, FedparetoError) else UserError(repr(error))
         if error is not self.refusal:
             log.error("%s: %s", self.name, error, exc_info=not isinstance(error, FedparetoError))
-        reason = outgoing.explain(error, noisy=bool(self._offered and self._offered[1].noisy))
+        reason = outgoing.explain(error, noisy=self._is_noisy)
         details: dict[str, Any] = {"refused": reason} if self.refusal else {"content": reason}
         if isinstance(request, messages.Opening):
             details["settings"] = request.settings

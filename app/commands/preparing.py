@@ -1,5 +1,6 @@
 """`init`, `describe` and `check`."""
 
+import math
 from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -58,6 +59,8 @@ def init(
         raise UserError("To draft from files: fedpareto init table FILE... [--label COLUMN].")
     if epsilon is not None and not private:
         raise UserError("--epsilon goes with --private.")
+    if epsilon is not None and math.isnan(epsilon):
+        raise UserError("--epsilon must be a number.")
     if template == "sample":
         from ..tables.sample import write_sample
 

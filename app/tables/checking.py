@@ -2,9 +2,6 @@
 
 from ..backends.inspection import inspect, with_clients
 from ..core.errors import listing, printable
-from ..core.privacy.guarantee import guarantee_of
-from ..core.privacy.words import in_words, unprotected
-from ..core.protocol.job import ClientJob
 from ..core.settings import Experiment
 from ..data.sources import Source
 from ..data.sources.table import OwnTables
@@ -14,7 +11,7 @@ from ..strategies.aggregators.base import KeepsReplies
 from ..strategies.base import algorithm_of
 from ..strategies.runtime.costs import upload_bytes
 from ..strategies.state import RunSetup
-from .site_check import show_tables
+from .site_check import show_privacy, show_tables
 
 MOST_CLIENTS, MOST_OBJECTIVES = 20, 8
 SITES_ABREAST, MOST_SITES = 8, 200
@@ -45,8 +42,7 @@ def check(experiment: Experiment) -> None:
                 say(printable(f"In {event}, {values[1]} is an event and {values[0]} is censoring."))
     _show_holdings(setup, experiment.noisy)
     _show_costs(experiment, setup)
-    if experiment.private:
-        _show_privacy(ClientJob.of(experiment))
+    show_privacy(experiment)
     say("The experiment is ready to run.")
 
 
@@ -72,17 +68,6 @@ def _show_holdings(setup: RunSetup, declared: bool) -> None:
         }
         rows.append([objective, listing(holders, 3), len(holders), f"{sum(holders.values()):,}"])
     show_table(["objective", "held by", "clients", "rows"], rows, text_columns=2)
-
-
-def _show_privacy(job: ClientJob) -> None:
-    figures = guarantee_of(job)
-    say(printable(" ".join(in_words(figures))))
-    if job.noisy:
-        say(
-            f"The noise is σ = {figures['noise_multiplier']:g} times the clipping bound, in each "
-            f"of {figures['steps']:,} steps that sample {figures['rate']:.3g} of the rows."
-        )
-    say(f"Not protected: {'; '.join(unprotected(figures))}.")
 
 
 def _show_costs(experiment: Experiment, setup: RunSetup) -> None:

@@ -3,11 +3,17 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
+
 from ..core.errors import UserError, listing, printable
+from ..core.privacy.guarantee import guarantee_of
+from ..core.privacy.words import in_words, unprotected
 from ..core.protocol.job import ClientJob
 from ..core.settings import Experiment
 from ..data.sources import Access
 from ..data.sources.table import OwnTables
+from ..data.tables.cells import Flags
+from ..data.tables.columns import UNKNOWN, Table
 from ..data.tables.missing import suspected_code
 from ..data.tables.site import SiteTable, follow_up_of, has_label, label_columns
 from ..report.terminal import complain, say, show_table
@@ -16,7 +22,8 @@ from ..report.terminal import complain, say, show_table
 def check_apart(experiment: Experiment, path: Path) -> None:
     """Check what can be checked where some sites' files are not at hand."""
     for name, file in experiment.data.files.items():
-        check_site(experiment, experiment.locate(file), name)
+        _check_file(experiment, experiment.locate(file), name)
+    show_privacy(experiment)
     away = [name for name in experiment.client_names or () if name not in experiment.data.files]
     say(f"The settings are valid. The files of {printable(listing(away))} are not named here.")
     say(f"Each site checks its own with: fedpareto check {path} --data FILE")
@@ -26,10 +33,33 @@ def check_site(experiment: Experiment, file: Path, name: str) -> None:
     """Check one site's file alone, and show exactly what it would tell the server."""
     if experiment.data.source != "table":
         raise UserError('--data checks a site\'s own table, so it needs data.source = "table".')
+    _check_file(experiment, file, name)
+    show_privacy(experiment)
+
+
+def show_privacy(experiment: Experiment) -> None:
+    if not experiment.private:
+        return
+    figures = guarantee_of(ClientJob.of(experiment))
+    say(printable(" ".join(in_words(figures))))
+    if experiment.noisy:
+        say(
+            f"The noise is σ = {figures['noise_multiplier']:g} times the clipping bound, in each "
+            f"of {figures['steps']:,} steps. A step samples each {printable(figures['unit'])} with "
+            f"a chance of {figures['rate']:.3g}."
+        )
+    say(f"Not protected: {'; '.join(unprotected(figures))}.")
+
+
+def _check_file(experiment: Experiment, file: Path, name: str) -> None:
     site = OwnTables(ClientJob.of(experiment), Access(file)).site(name)
     show_tables(experiment, {name: site})
-    for text in site.table.doubts:
+    unlisted = _unlisted(site.table, experiment)
+    for text in (*site.table.doubts, *site.beyond_ranges()):
         complain("warning", text)
+    for column, rows in unlisted.items():
+        text = f"column {column} has {rows.sum()} values that data.categories does not list."
+        complain("warning", printable(f"{text} They count as missing."))
     summaries = site.summaries()
     say("On joining, this site tells the server:")
     show_table(
@@ -45,11 +75,15 @@ def check_site(experiment: Experiment, file: Path, name: str) -> None:
         ),
         text_columns=2,
     )
-    least = experiment.data.min_count
+
+    def usable(objective: str, column: str) -> int:
+        rows = has_label(site.table, experiment, objective) & ~unlisted.get(column, np.False_)
+        return int(rows[site.train].sum())
+
     held = [
         objective
         for objective, column in label_columns(experiment).items()
-        if has_label(site.table, experiment, objective)[site.train].sum() >= least
+        if usable(objective, column) >= max(experiment.data.min_count, 1)
         and (
             not (told := summaries.get(column))
             or told.moments
@@ -58,6 +92,16 @@ def check_site(experiment: Experiment, file: Path, name: str) -> None:
         )
     ]
     say(f"{file} can be used. It has enough labels for: {listing(held, 50) or 'no objective'}.")
+
+
+def _unlisted(table: Table, experiment: Experiment) -> dict[str, Flags]:
+    """Flag the rows of each column whose value is none of its declared categories."""
+    found = {
+        column: words.recoded(declared) == UNKNOWN
+        for column, words in table.words.items()
+        if (declared := experiment.data.categories_of(column))
+    }
+    return {column: rows for column, rows in found.items() if rows.any()}
 
 
 def show_tables(experiment: Experiment, sites: Mapping[str, SiteTable]) -> None:

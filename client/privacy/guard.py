@@ -29,6 +29,7 @@ from .ledger import Ledger
 from .masking import Masker
 from .noise import SecretNoise
 from .noisy import NoisyClient
+from .per_row import may_be_ragged
 
 log = logging.getLogger(__name__)
 
@@ -89,14 +90,18 @@ class Guard:
                 if self.job.masked and self.safeguards and not self._masker.signs:
                     log.warning("Without credentials, a server could pose as the other sites.")
                 columns = dict.fromkeys([] if self.job.noisy else told.columns, ColumnSummary())
-                return messages.Description(name=self.name, known=told.known, columns=columns)
+                known = told.known
+                if known and self.job.noisy and self.job.model.factory and may_be_ragged(self.job):
+                    known = known.model_copy(update={"input_shape": ()})
+                return messages.Description(name=self.name, known=known, columns=columns)
             case messages.Join():
                 self._keep_warnings(joined := self.plainly(request))
                 if self.job.noisy:
                     return self._noisy_client(request).joined()
                 return joined.model_copy(update={"warnings": []})
             case messages.Finish():
-                self._keep_warnings(self.plainly(request))
+                with outgoing.failing_here("Storing the final models", noisy=self.job.noisy):
+                    self._keep_warnings(self.plainly(request))
                 return messages.Finished(warnings=[])
             case messages.Collect():
                 return self._collect(request, request.round, request.cards, request.by_rows)
@@ -140,7 +145,8 @@ class Guard:
         updates = noisy.train(request, noise)
         if request.personal and client.splits.objectives:  # it stays here, and so has no noise
             alone = {"returns": "nothing", "mix": None, "exact_losses": False}
-            self._keep_warnings(self.plainly(request.model_copy(update=alone)))
+            with outgoing.failing_here("Training the personal model", noisy=True):
+                self._keep_warnings(self.plainly(request.model_copy(update=alone)))
         return messages.NoisyUpdate(updates=outgoing.tampered(updates, request, client))
 
     def _exactly(self, request: Request) -> Reply:

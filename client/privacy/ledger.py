@@ -33,6 +33,8 @@ class Ledger:
             raise UserError(
                 f"The ledger must lie outside the state folder {state}, so that it outlasts it."
             )
+        if not path.parent.is_dir():  # a mistyped path would start a fresh budget
+            raise UserError(f"The ledger's folder {path.parent} does not exist.")
         (ledger := cls(path, budget)).spent()
         return ledger
 

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,11 @@ from fedpareto.core.errors import UserError
 from fedpareto.core.layout import ModelState
 from fedpareto.core.losses import ROW_LOSSES, prediction_of
 from fedpareto.core.models.constants import is_unchanged
+from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.seeds import torch_seeded
 from fedpareto.data.rows import FromDataset, Index, Store
 
+from ..outgoing import failing_here
 from ..training.runtime import ModelRuntime
 from ..training.stacking import with_parameters
 from .units import Units, clipped_sum
@@ -25,10 +28,18 @@ Weights = Mapping[str, float]
 DUMMY_ROWS = 4
 
 
+def may_be_ragged(job: ClientJob) -> bool:
+    """Whether a user's items may differ in shape, so that any one's shape would tell of it."""
+    own = job.data.collate is not None or job.local.batch_size == 1
+    return job.data.source == "python" and own
+
+
 class PerRow:
     """Works on any model: with `torch.vmap` where a trial shows that it can, and else in a loop.
 
     The trial runs on dummy rows, so that `reach` and any refusal say nothing of the real ones.
+    No dummy can be made for ragged items. A real one is tried, and every parameter then counts as
+    reached, since the parts that a real item reaches would tell of it.
     """
 
     def __init__(
@@ -42,9 +53,7 @@ class PerRow:
         self._stacks = False
         self._require_supported(objectives)
         self.load(initial.parameters, training=False)
-        own_batches = isinstance(store, FromDataset) and (
-            store.collate is not None or runtime.job.local.batch_size == 1
-        )
+        own_batches = isinstance(store, FromDataset) and may_be_ragged(runtime.job)
         with torch_seeded("dummy"), torch.enable_grad():
             count = 1 if own_batches else DUMMY_ROWS
             dummy = self.batch(np.zeros(count, np.int64))
@@ -52,6 +61,8 @@ class PerRow:
             if objectives and runtime.job.model.factory is not None:
                 self._require_still(initial, objectives, dummy)
             self.reach = {name: self._reach(name, dummy) for name in objectives}
+            if own_batches and runtime.job.model.factory is not None:
+                self.reach = {name: list(range(len(self.segment.slots))) for name in objectives}
             if objectives and not own_batches:
                 self._require_apart(objectives, dummy)
                 self._stacks = self._can_stack(dict.fromkeys(objectives, 1.0), dummy)
@@ -67,9 +78,13 @@ class PerRow:
 
     def gradients(self, index: Index, weights: Weights) -> Tensor:
         """Return each row's gradient of Σ w_s f_s, as a row of the result."""
-        if self._stacks:
-            return self._stacked_gradients(self.batch(index), weights)
-        return torch.stack([self._gradient(self.batch(row), weights) for row in index[:, None]])
+        blank = torch.zeros(self.segment.size, device=self.runtime.device)
+        return self._for_each(
+            index,
+            lambda batch: self._stacked_gradients(batch, weights),
+            lambda row: self._gradient(row, weights),
+            blank,
+        )
 
     def clipped_sum(
         self, units: Units, weights: Weights, factors: Sequence[float], bound: float
@@ -92,9 +107,11 @@ class PerRow:
                 return loss[0]
             return torch.cat([loss, prediction_of(output, objective)], 1)[0]
 
-        if self._stacks:
-            return self._over_rows(outcome, self.batch(index))
-        return torch.stack([outcome(self.batch(row)) for row in index[:, None]])
+        outputs = self.runtime.task.specs[objective].outputs * (
+            objective not in self.runtime.custom
+        )
+        blank = torch.full((1 + outputs,), torch.nan, device=self.runtime.device)
+        return self._for_each(index, lambda batch: self._over_rows(outcome, batch), outcome, blank)
 
     def losses(self, objective: str, output: Any, batch: Any) -> Tensor:
         """Return each row's loss, or an own objective's mean. Without a label, it is 0."""
@@ -111,6 +128,23 @@ class PerRow:
         if not (self._training and (drops := runtime.job.model.drops)):
             return None
         return (torch.rand(rows, runtime.head_width, device=runtime.device) >= drops) / (1 - drops)
+
+    def _for_each(
+        self,
+        index: Index,
+        stacked: Callable[[Any], Tensor],
+        single: Callable[[Any], Tensor],
+        blank: Tensor,
+    ) -> Tensor:
+        """A row on which the model or the loss fails is `blank`, so that no error tells of it."""
+        if self._stacks:
+            with suppress(Exception):  # the loop finds the row
+                return stacked(self.batch(index))
+        found = [blank] * len(index)
+        for at, row in enumerate(index[:, None]):
+            with failing_here("The work on one row", noisy=True):
+                found[at] = single(self.batch(row))
+        return torch.stack(found)
 
     def _output(self, model: Callable[..., Any], batch: Any, objectives: Sequence[str]) -> Any:
         args, kwargs = self.runtime.call(batch, objectives)

@@ -201,9 +201,11 @@ def _decimal_mark(
     """Return the decimal mark for a column's cells such as `1,234`, or None if it is in doubt."""
     declared, other = sheet.reading.decimal, OTHER_MARK[mark]
     usual = "." if mark == "." and sheet.delimiter != ";" else None
-    if sheet.reading.strict:
-        return declared or (None if other in in_file else usual)
     shown = column.proven or in_file
+    if sheet.reading.strict:  # other rows may decide whether a cell is read, but never as what
+        if declared:
+            return None if declared != mark and shown == {mark} else declared
+        return None if other in in_file else mark if in_file else usual
     if declared == mark or shown == {mark}:
         return mark
     if declared:

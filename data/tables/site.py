@@ -168,7 +168,7 @@ class SiteTable:
             else f"column {column} has categories {self._unknown(column)}; they count as missing."
             for column in unknown_categories(table, features)
         ]
-        warnings += self._beyond_ranges()
+        warnings += self.beyond_ranges()
         labels = {}
         for name, column in label_columns(self._job).items():
             labels[name] = values = labels_of(self.table, self._job, schema.specs[name])
@@ -195,7 +195,7 @@ class SiteTable:
         declared = self._data.declares(column)
         return "that data.categories does not list" if declared else "too rare to share"
 
-    def _beyond_ranges(self) -> Iterator[str]:
+    def beyond_ranges(self) -> Iterator[str]:
         times = [label_columns(self._job)[name] for name in self._job.event_columns]
         for column, values in self.table.numbers.items():
             if ends := self._data.range_of(column):

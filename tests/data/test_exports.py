@@ -134,14 +134,15 @@ def test_a_number_that_a_workbook_stores_is_never_a_thousand():
 
 
 def test_under_differential_privacy_no_row_settles_how_another_is_read():
-    for cells, delimiter in (
-        (["1,234", "2,5"], ","),
-        (["1.234", "2.5"], ";"),
-        (["1.234", "2,5"], ","),
+    for cells, delimiter, decimal in (
+        (["1,234", "25"], ";", None),
+        (["1.234", "2,5"], ",", None),
+        (["1,234", "2,5"], ",", "."),
     ):
         with pytest.raises(DataError, match=r"data.decimal"):
-            column(cells, delimiter, strict=True)
-    assert listed(column(["1,234", "2,5"], decimal=".", strict=True).numbers["x"]) == [1234, 2.5]
+            column(cells, delimiter, decimal=decimal, strict=True)
+    assert listed(column(["1,234", "2,5"], ";", strict=True).numbers["x"]) == [1.234, 2.5]
+    assert listed(column(["1,234", "25"], decimal=".", strict=True).numbers["x"]) == [1234, 25]
     with pytest.raises(DataError, match="line 12: this row sums up"):
         column([*range(11, 21), 155], strict=True)
     with pytest.raises(DataError, match=r"line 2: this is not UTF-8.*data.encoding"):

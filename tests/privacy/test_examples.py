@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.privacy.jobs import MASKED, NOISY, private
+from fedpareto.tables.site_check import check_site
+from tests.privacy.jobs import CATEGORIES, MASKED, NOISY, private
 from tests.problems import EXAMPLES, as_file, train
 
 
@@ -46,3 +47,19 @@ def test_check_and_the_report_state_the_guarantee_and_its_limits(cli):
     assert "Not protected: who takes part" in checked and "is not private" in page
     noise = float(re.findall(r"σ = ([\d.]+)", checked)[0])
     assert noise == pytest.approx(json.loads(told)["privacy"]["noise_multiplier"], rel=0.01)
+
+
+def test_the_sample_is_drafted_and_checked_as_the_manual_says(cli):
+    cli("init", "sample")
+    cli("init", "table", "north.csv", "south.csv", "west.csv", "--label=diagnosis", "--private")
+    checked = " ".join(cli("check", "experiment.toml", "--data=south.csv").split())
+    assert "enough labels for: diagnosis" in checked and "ε = 3" in checked
+    assert "thousands" not in checked and "far outside" not in checked
+
+
+def test_a_site_is_told_that_none_of_its_labels_is_declared(capsys):
+    experiment = private(NOISY, data={"categories": CATEGORIES | {"sick": ["well", "ill"]}})
+    check_site(experiment, experiment.locate(experiment.data.files["a"]), "a")
+    said = " ".join(" ".join(capsys.readouterr()).split())
+    assert "values that data.categories does not list" in said
+    assert "enough labels for: grade, days." in said

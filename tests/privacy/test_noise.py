@@ -346,7 +346,11 @@ def test_a_ledger_charges_a_run_once_and_refuses_what_is_over_the_budget():
         json.loads(line)["kind"] for line in Path("state/a/audit.jsonl").read_text().splitlines()
     ]
     assert kinds.count("noisy scores") == 2 and kinds[-1] == "error"
-    for path, budget, cause in ((Path("state/x"), 1, "outside"), (None, 1, "needs a ledger")):
+    for path, budget, cause in (
+        (Path("state/x"), 1, "outside"),
+        (None, 1, "needs a ledger"),
+        (Path("typo/x"), 1, "does not exist"),
+    ):
         with pytest.raises(UserError, match=cause):
             Ledger.beside(Path("state"), path, budget)
 
