@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs when it runs, so that --help is quick."""
 
+import io
 import signal
 import sys
 from typing import Annotated
@@ -58,6 +59,8 @@ def _root(
 
 def main() -> None:
     stop_on_signals(signal.SIGINT, signal.SIGTERM)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with speaking():
             app(prog_name="fedpareto")

@@ -92,6 +92,9 @@ def describe(
     file: Annotated[Path, typer.Argument(help="This site's table.")],
     out: Annotated[Path, typer.Option(metavar="SITE.json", help="Its name becomes the site's.")],
     min_count: Annotated[int, typer.Option(min=1, help="Withhold what covers fewer rows.")] = 5,
+    group: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Count people by this column, not rows.")
+    ] = None,
     missing: Missing = None,
     encoding: Encoding = None,
     sheet: SheetName = None,
@@ -100,7 +103,8 @@ def describe(
     """At a site: describe a table's columns, for `init table` to draft from."""
     from ..tables.description import describe_file, in_words, write_description
 
-    description = describe_file(file, _reading(missing, encoding, sheet, decimal), min_count)
+    reading = _reading(missing, encoding, sheet, decimal)
+    description = describe_file(file, reading, min_count, group=group)
     write_description(description, out)
     for note in description.notes:
         say(printable(f"{file}: {note}"))

@@ -1,10 +1,13 @@
 """What a site tells about its file, so that an experiment can be drafted without the file."""
 
 import json
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal, get_args
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field, FiniteFloat, ValidationError
 
 from ..core.errors import UserError, listing
@@ -15,7 +18,7 @@ from ..data.tables.columns import FEW_CATEGORIES, Words, data_rows, read_words
 from ..data.tables.missing import suspected_code
 from ..data.tables.numbers import Numbers, parse_number, scan, settle
 from ..data.tables.sheets import open_sheet
-from .identifiers import Reason, could_number_rows, reason_to_leave_out
+from .identifiers import Reason, could_number_rows, reason_to_leave_out, repeats_people
 
 FORMAT, MIN_COUNT = 1, 5
 FEW_CLASSES, SAMPLE_ROWS, MOST_VALUES, LONGEST_VALUE = 10, 20_000, 1000, 500
@@ -54,37 +57,60 @@ class Column(Record):
 
 
 class Description(Record):
-    """One site's table. `decimal` is the one decimal mark that its numbers show, if any."""
+    """One site's table. `decimal` is the one decimal mark that its numbers show, if any.
+
+    `assumed` has the decimal marks that were taken for columns that leave theirs open.
+    """
 
     format: int
     file: str
     rows: Annotated[Count, Field(ge=1)]
     min_count: Count
     decimal: Literal[".", ","] | None = None
+    assumed: list[str] = []
     settings: dict[Option, str | list[str]] = {}
     columns: list[Column]
     notes: list[str] = Field(default_factory=list, exclude=True)
 
 
 def describe_file(
-    file: Path, reading: Reading, min_count: int = MIN_COUNT, labels: tuple[str, ...] = ()
+    file: Path,
+    reading: Reading,
+    min_count: int = MIN_COUNT,
+    labels: tuple[str, ...] = (),
+    group: str | None = None,
 ) -> Description:
-    """Describe a table. `labels` help to find it in a workbook."""
+    """Describe a table. `labels` help to find it in a workbook, and `group` names each person."""
     sheet = open_sheet(file, [], reading, labels)
     named = [at for at, name in enumerate(sheet.header) if name.strip()]
-    named = [at for at in named if not _is_nested(sheet, at) and sheet.find(sheet.header[at]) == at]
+    counts = Counter(tidy(sheet.header[at]) for at in named)
+    named = [at for at in named if not _is_nested(sheet, at) and counts[tidy(sheet.header[at])] < 2]
     first = np.arange(min(len(sheet.lines), SAMPLE_ROWS))
     glance = {at: read_words(sheet, at, first)[0] for at in named}
     numeric = {at for at in named if _is_numeric(glance[at])}
     reasons = {at: reason_to_leave_out(sheet.header[at], glance[at], at in numeric) for at in named}
+    person = None if group is None else sheet.require(group)
+    if person is not None:
+        reasons[person] = "an identifier"
     scanned = {at: scan(sheet, at) for at in named if at in numeric and not reasons[at]}
     notes = [*sheet.notes, *sheet.doubts, *settle(sheet, scanned)]
     kept, left_out = data_rows(sheet, scanned)
     notes += left_out
+    notes += [
+        f"{n} columns are named {name!r}, so they are left out."
+        for name, n in counts.items()
+        if n > 1
+    ]
+    notes += _stray_words(sheet, scanned, kept)
     rows = np.flatnonzero(kept)
-    repeated = [at for at in named if reasons[at] == "an identifier" and _repeats(glance[at])]
-    people = [read_words(sheet, at, rows)[0].codes for at in repeated]
-    cover = _Cover(people, min_count)
+    personal = (at for at, why in reasons.items() if why in ("an identifier", "people's names"))
+    people = {
+        at: words.codes
+        for at, words in ((at, read_words(sheet, at, rows)[0]) for at in personal)
+        if at == person or repeats_people(sheet.header[at], words)
+    }
+    repeated = [at for at in people if reasons[at] == "an identifier"]
+    cover = _Cover(list(people.values()), min_count)
     columns = []
     for at in named:
         name = tidy(sheet.header[at])
@@ -104,6 +130,7 @@ def describe_file(
         rows=len(rows),
         min_count=min_count,
         decimal="." if marks == {"."} else "," if marks == {","} else None,
+        assumed=sorted({column.assumed for column in scanned.values() if column.assumed}),
         settings={key: value for key, value in given.items() if value},
         columns=columns,
         notes=notes,
@@ -155,11 +182,18 @@ class _Cover:
     """Tells whether some rows cover enough people, by every identifier that repeats."""
 
     def __init__(self, people: list[Index], least: int) -> None:
-        self._people, self._least = people, least
+        self._people, self.least = people, least
 
     def __call__(self, rows: Flags) -> bool:
         counts = (len(np.unique(codes[rows & (codes >= 0)])) for codes in self._people)
-        return int(rows.sum()) >= self._least and all(count >= self._least for count in counts)
+        return int(rows.sum()) >= self.least and all(count >= self.least for count in counts)
+
+
+def _stray_words(sheet: Sheet, scanned: dict[int, Numbers], kept: Flags) -> Iterator[str]:
+    for at, column in scanned.items():
+        if (stray := column.odd.get("word", False) & kept).any():
+            place = sheet.place(at, int(stray.argmax())).removeprefix(f"{sheet.origin}, ")
+            yield f"{place} is no number. Correct it, or pass it as --missing."
 
 
 def _is_nested(sheet: Sheet, at: int) -> bool:
@@ -172,11 +206,6 @@ def _is_numeric(words: Words) -> bool:
     numbers = [number for number in map(parse_number, sample) if number]
     bands = len(sample) <= FEW_CLASSES and 3 * sum(n.limit for n in numbers) >= len(sample)
     return 2 * len(numbers) > len(sample) and not bands
-
-
-def _repeats(words: Words) -> bool:
-    """Whether it names many people, and some of them in several rows."""
-    return FEW_CLASSES < len(words.spellings) < (words.codes >= 0).sum()
 
 
 def _of_words(name: str, words: Words, cover: _Cover, left_out: Reason | None) -> Column:
@@ -219,15 +248,26 @@ def _of_numbers(
         | {
             "name": name,
             "kind": "number",
-            "numbers": Spread(
-                count=len(known), mean=_short(known.mean()), spread=_short(known.std())
-            ),
+            "numbers": _spread(values, cover),
             "serial": not column.units and not column.two_ways and could_number_rows(known),
             "signed": cover(values < 0),
             "code": code if code is not None and cover(values == code) else None,
             "ends": (float(distinct[0]), float(distinct[-1])),
         }
     )
+
+
+def _spread(values: NDArray[np.float64], cover: _Cover) -> Spread | None:
+    """Among common values, a few rare ones could be worked out from the mean and the spread."""
+    counted = filled = ~np.isnan(values)
+    distinct, counts = np.unique(values[filled], return_counts=True)
+    if len(distinct) > 1 and not cover(filled & (values != distinct[counts.argmax()])):
+        return None
+    common = np.isin(values, distinct[counts >= cover.least])
+    if common.any() and not cover(filled & ~common):
+        counted = common
+    known = values[counted]
+    return Spread(count=int(filled.sum()), mean=_short(known.mean()), spread=_short(known.std()))
 
 
 def _short(value: float) -> float:

@@ -5,15 +5,17 @@ import json
 import logging
 import os
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from string import Template
 
 import tomli_w
 
 from ..core.errors import UserError, listing, printable
+from ..core.labels import identity
 from ..core.names import valid_name
 from ..data.tables.cells import Reading
+from ..data.tables.events import OUTCOMES
 from .description import MIN_COUNT, Description, describe_file, read_description
 from .planning import Plan, Survival, plan
 
@@ -140,7 +142,7 @@ def data_fields(found: Plan, paths: Mapping[str, str]) -> dict[str, str]:
     if found.optional:
         lines += ["# The features that some sites lack:", f"optional = {_value(found.optional)}"]
     lines += (_comment(text) for text in _left_out(found))
-    lines += (f"{key} = {_value(value)}" for key, value in _settings(found.sites.values()).items())
+    lines += (f"{key} = {_value(value)}" for key, value in _settings(found.sites).items())
     if len(paths) < len(found.sites):
         lines.append(f"clients = {_value(list(found.sites))}")
     notes = "".join(_comment(text, "# - ") + "\n" for text in found.disagreements)
@@ -186,6 +188,15 @@ def _announce(found: Plan) -> None:
                 "in [data.categories].",
                 *map(printable, (one.event.name, values[1], values[0])),
             )
+        else:
+            events = [
+                word for word in one.event.classes if identity(word) in dict(OUTCOMES).values()
+            ]
+            log.info(
+                "In %s, %s is taken for an event. If it means that none happened, list the two "
+                "values in [data.categories], with that one first.",
+                *map(printable, (one.event.name, listing(events or ["1"]))),
+            )
     for name in found.groups:
         log.warning(
             "Some rows have the same %s. If they are one person's, add group = %s under "
@@ -201,10 +212,10 @@ def _left_out(found: Plan) -> Iterator[str]:
         yield f"Left out, as {reason}: {listing(names, 50)}."
 
 
-def _settings(sites: Iterable[Description]) -> dict[str, str | list[str]]:
+def _settings(sites: Mapping[str, Description]) -> dict[str, str | list[str]]:
     """Gather the options that the sites needed to read their files."""
     merged: dict[str, str | list[str]] = {}
-    for site in sites:
+    for site in sites.values():
         for key, value in site.settings.items():
             if key == "missing":
                 merged[key] = list(dict.fromkeys([*merged.get(key, []), *value]))
@@ -213,6 +224,12 @@ def _settings(sites: Iterable[Description]) -> dict[str, str | list[str]]:
                     f"One site read its file with --{key} {merged[key]!r:.60} and another with "
                     f"{value!r:.60}, but data.{key} holds for all. Save the files alike."
                 )
+    for name, site in sites.items():
+        if "decimal" in merged and set(site.assumed) - {merged["decimal"]}:
+            raise UserError(
+                f"One site read its file with --decimal {merged['decimal']!r}, but data.decimal "
+                f"holds for all, and would change the numbers of {name}. Save the files alike."
+            )
     return merged
 
 

@@ -29,7 +29,8 @@ _KEY_WORDS = {
     "ipp",
     "eid",
 }
-_WHO = "pat(ient(en)?)?|pt|subj(ect)?|usubj|participant|person|record|case|study|sample|fall|row"
+_PERSON = "pat(ient(en)?)?|pt|subj(ect)?|usubj|participant|person"
+_WHO = f"{_PERSON}|record|case|study|sample|fall|row"
 _KEY = re.compile(rf"(rand|p|{_WHO})id|({_WHO}|hospital|chart)(no|nr|num|number|nummer|key|code)")
 _NAME = re.compile(
     r"(sur|fore|first|last|given|family|maiden|middle|full|patient|nach|vor|familien)name"
@@ -43,13 +44,14 @@ _SHAPES: dict[str, Reason] = {
     r"(\+\d|\(?0\d)[\d ()/-]{7,}|\(?\d{3}\)?[ -]\d{3}[ -]\d{4}": "contact details",
 }
 _WITH_UNIT = r"[+-]?\d[\d.,]* ?[^\d\s,.-][^\d]{0,8}"
+_PACKED_DATE = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
 _SERIAL = r"[^\W\d]{0,8}[-_ ]?\d[\d-]*|[0-9a-f-]{16,}"
 
 
 def reason_to_leave_out(name: str, words: Words, numeric: bool) -> Reason | None:
     """Say what a column holds, if it is nothing to learn from. `words` has its cells as text."""
     values, filled = words.spellings, int((words.codes >= 0).sum())
-    parts = re.sub(r"[\W_]|(?<=[a-z])(?=[A-Z])", " ", name).casefold().split()
+    parts = name_parts(name)
     joined, many = "".join(parts), len(values) > FEW_NAMES
     if {"id", "mrn"} & set(parts) or parts == ["patient"]:
         return "an identifier"
@@ -61,6 +63,8 @@ def reason_to_leave_out(name: str, words: Words, numeric: bool) -> Reason | None
         return "people's names"
     if many and _CONTACT.fullmatch(joined):
         return "contact details"
+    if numeric and _most_match(_PACKED_DATE, values):
+        return "dates"
     if numeric:
         return "an identifier" if whole and _numbers_people(words, filled) else None
     for shape, reason in _SHAPES.items():
@@ -71,6 +75,18 @@ def reason_to_leave_out(name: str, words: Words, numeric: bool) -> Reason | None
     if _most_match(_SERIAL, values):
         return "an identifier"
     return "numbers with units" if _most_match(_WITH_UNIT, values) else "free text"
+
+
+def name_parts(name: str) -> list[str]:
+    return re.sub(r"[\W_]|(?<=[a-z])(?=[A-Z])", " ", name).casefold().split()
+
+
+def repeats_people(name: str, words: Words) -> bool:
+    """Whether an identifier has some people in several rows. A few values may be wards or sites."""
+    joined = "".join(name_parts(name))
+    personal = joined in ("id", "mrn", "patient") or re.fullmatch(rf"(p|{_PERSON})id", joined)
+    least = 1 if personal else FEW_NAMES + 1
+    return bool(least <= len(words.spellings) < (words.codes >= 0).sum())
 
 
 def could_number_rows(values: NDArray[np.float64]) -> bool:

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -10,10 +11,12 @@ from ..core.errors import UserError, listing, suggest
 from ..core.labels import identity, matching, rank
 from ..data.tables.events import OUTCOMES, is_plain_outcome
 from .description import Column, Description
+from .identifiers import name_parts
 
 MOST_PAIRS = 200
 SERIAL_AT_ONE, SERIAL_IN_ALL = 60, 100
 """With more rows than these, whole numbers that repeat at no site are no measurements."""
+_CENSORING = re.compile(r"cens(?!us)\w*|cnsr|surviv(ed|es|or)|alive|living")
 _PAIRS = [("no", "yes"), ("0", "1"), ("false", "true"), ("n", "y"), ("negative", "positive")]
 
 
@@ -96,7 +99,8 @@ class Survival:
         if not all(map(is_plain_outcome, values)):
             events = [event for _, event in OUTCOMES[1:]]
             return sorted(values, key=lambda value: identity(value) in events)
-        flags_censoring = identity(self.event.name).startswith("cens")
+        parts = name_parts(self.event.name)
+        flags_censoring = any(_CENSORING.fullmatch(part) for part in parts)
         pair = next((p for p in OUTCOMES[:4] if set(map(identity, values)) <= set(p)), None)
         return list(pair[::-1]) if flags_censoring and pair else None
 

@@ -100,11 +100,12 @@ def _layout(origin: str, content: bytes, wanted: Wanted) -> tuple[str, list[Row]
 
 
 def _has_row_names(content: bytes, header: list[str], below: list[Row]) -> bool:
-    """R's `write.table` quotes the header, and leaves the column of row numbers out of it."""
-    longer = all(len(cells) == len(header) + 1 and cells[0].isdigit() for _, cells in below)
+    """R's `write.table` quotes the header, and leaves the column of row names out of it."""
+    longer = all(len(cells) == len(header) + 1 for _, cells in below)
     return (
         longer
-        and re.match(rb'"[^\r\n]*[\r\n]+"\d+"', content) is not None
+        and len({cells[0] for _, cells in below}) == len(below)
+        and re.match(rb'"[^\r\n]*[\r\n]+"', content) is not None
         and any(cells[-1] for _, cells in below)
     )
 

@@ -22,7 +22,12 @@ LIKELY_MISSING = frozenset(
 )
 """These may be categories. Among numbers they count as missing, with a warning."""
 
-_NINES = [10**digits - 1 for digits in range(1, 9)]
+_CODES = [
+    code
+    for ones in (int("1" * digits) for digits in range(1, 9))
+    for code in (7 * ones, 8 * ones, 9 * ones - 2, 9 * ones - 1, 9 * ones)
+]
+"""Surveys tell the reasons for a gap apart, as in 997, 998 and 999."""
 _ERROR = re.compile(r"#[¡¿]?[^\W\d][\w/.]*[!?]|err:\d{3}")
 
 
@@ -32,10 +37,15 @@ def is_error(key: str) -> bool:
 
 
 def suspected_code(values: NDArray[np.float64]) -> float | None:
-    """Return a value such as -9 or 999 that lies apart from all the others."""
+    """Return a value such as -9 or 999 that lies apart from all others but its like."""
     low, high = float(np.fmin.reduce(values)), float(np.fmax.reduce(values))
-    if -low in (7, 8, 77, 88, *_NINES) and len(rest := values[values > low]) and rest.min() >= 0:
+    if (
+        -low in _CODES
+        and len(rest := values[~np.isin(-values, _CODES)])
+        and np.nanmin(rest, initial=1) >= 0
+    ):
         return low
-    if high in _NINES[1:] and len(rest := values[values < high]) and high > 2 * rest.max() > 0:
-        return high
+    if high > 9 and high in _CODES:
+        rest = values[~np.isin(values, _CODES) | (values < high / 2)]
+        return high if high > 2 * np.nanmax(rest, initial=0) > 0 else None
     return None

@@ -19,6 +19,8 @@ from .missing import LIKELY_MISSING, MISSING, is_error
 
 LARGEST, GLANCE = 1e30, 200
 OTHER_MARK = {".": ",", ",": "."}
+MARK_BESIDE = {",": ".", ";": ","}
+"""The decimal mark that goes with a file's delimiter."""
 
 _PLAIN = r"^[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?$"
 _TWO_WAYS = r"^[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}$"
@@ -27,7 +29,7 @@ _DRESSED = re.compile(
     r"(?P<limit>[<>]=?)? ?(?P<sign>[+-]?)(?P<before>[$€£¥₹]?) ?(?P<late>-?)"
     r"(?P<digits>[\d.,][\d.,' ]*?)(?P<power>e[+-]?\d+)? ?(?P<after>[%$€£¥₹]?)"
 )
-_NEGATIVE = re.compile(r"\(([^-()]+)\)|([^-]+)-")
+_NEGATIVE = re.compile(r"([$€£¥₹]?) ?\(([^-()]+)\)|([^-]+)-")
 _UNGROUPED = re.compile(r"\d+([.,]?)\d*|([.,])\d+")
 _GROUPED = re.compile(
     r"(?!0)(\d{1,3}([.,' ])\d{3}(?:\2\d{3})*|\d{1,2}(?:,\d\d)+,\d{3})(?:([.,])(\d+))?"
@@ -51,7 +53,7 @@ class Number(NamedTuple):
 def parse_number(cell: str) -> Number | None:
     text = cell.strip().translate(_ASCII).lower()
     if in_accounts := _NEGATIVE.fullmatch(text):
-        text = f"-{in_accounts[1] or in_accounts[2]}"
+        text = "-" + "".join(filter(None, in_accounts.groups()))
     parts = _DRESSED.fullmatch(text) if len(text) < 400 else None
     if parts is None or (parts["sign"] and parts["late"]) or (parts["before"] and parts["after"]):
         return None
@@ -77,6 +79,7 @@ class Numbers:
 
     `proven` has the marks that can only be decimal marks. The other fields flag rows: `two_ways`
     by the mark, `units` by the unit, and `odd` by "word", "limit", "error" or a likely blank.
+    `assumed` is the decimal mark that was taken where the column itself leaves it open.
     """
 
     values: NDArray[np.float64]
@@ -84,6 +87,7 @@ class Numbers:
     two_ways: dict[str, Flags] = field(default_factory=dict)
     units: dict[str, Flags] = field(default_factory=dict)
     odd: dict[str, Flags] = field(default_factory=dict)
+    assumed: str | None = None
 
 
 def scan(sheet: Sheet, at: int) -> Numbers:
@@ -171,7 +175,7 @@ def _read_others(found: Numbers, text: Any, rows: Index, own_marks: Collection[s
 def settle(sheet: Sheet, columns: dict[int, Numbers]) -> Iterator[str]:
     """Decide the cells that can be read two ways, and blank the codes of `data.missing`.
 
-    Yields a note for each column whose marks are taken to set off thousands.
+    Yields a note for each column whose marks are taken to set off thousands, or are in doubt.
     """
     proven = {mark for column in columns.values() for mark in column.proven}
     codes = _codes(sheet.reading.missing)
@@ -182,11 +186,19 @@ def settle(sheet: Sheet, columns: dict[int, Numbers]) -> Iterator[str]:
                 raise DataError(
                     f"{sheet.place(at, int(rows.argmax()))} is ambiguous: it may be a decimal or a "
                     f'thousand. Set data.decimal = "{mark}" if it is a decimal, or '
-                    f'"{OTHER_MARK[mark]}" if it is a thousand.'
+                    f'"{OTHER_MARK[mark]}" if it is a thousand. For `describe` and `init`, that is '
+                    "--decimal."
                 )
+            column.assumed = None if column.proven == {mark} else decimal
             if decimal != mark:
                 column.values[rows] = np.round(column.values[rows] * 1000)
                 yield f"In column {sheet.header[at]!r}, {mark!r} sets off thousands."
+            elif column.assumed not in (
+                None,
+                sheet.reading.decimal,
+                MARK_BESIDE.get(sheet.delimiter),
+            ):
+                yield f"In column {sheet.header[at]!r}, {mark!r} is taken for a decimal mark."
         if codes:
             column.values[np.isin(column.values, codes)] = math.nan
 
@@ -206,15 +218,18 @@ def _decimal_mark(
         if declared:
             return None if declared != mark and shown == {mark} else declared
         return None if other in in_file else mark if in_file else usual
-    if declared == mark or shown == {mark}:
+    fitting = MARK_BESIDE.get(sheet.delimiter)
+    if column.proven == {mark}:
         return mark
     if declared:
-        return declared
-    if shown:  # whoever sets off thousands does so in the whole column
+        return mark if shown == {mark} == {fitting} else declared
+    if shown and shown != {mark}:  # whoever sets off thousands does so in the whole column
         ungrouped = pc.match_substring_regex(sheet.text(at), r"^[^0-9.,]*[1-9][0-9]{3}")
         grouping = not (flags(ungrouped) & ~sheet.stored_numbers(at)).any()
         return other if shown == {other} and grouping else None
     rest = np.abs(column.values[~column.two_ways[mark]])
     # Beside 950, the cell 1.200 is more likely a thousand than a decimal with its zeros kept.
     ends_in_zero = np.round(column.values[column.two_ways[mark]] * 1000) % 10 == 0
-    return None if (rest >= 100).any() and ends_in_zero.any() else usual
+    if (rest >= 100).any() and (ends_in_zero.any() or mark != fitting):
+        return None
+    return mark if shown else usual

@@ -11,6 +11,8 @@ Floats = NDArray[np.float64]
 MOST_COLUMNS, MOST_SEARCHED, FOOT_ROWS = 32, 4, 8
 LEAST_TERMS, SURE_TERMS = 8, 20
 ROUNDING, CHANCE = 1e-3, 1e-6
+FINER = 1e-3
+"""The chance that a value has more decimals than all others in its column."""
 
 
 def summary_rows(columns: Sequence[Floats]) -> list[int]:
@@ -115,7 +117,10 @@ def _is_mean(others: Sequence[_Statistics], cells: list[float]) -> bool:
         if not known.averages_to(cell):
             return False
         if known.count >= LEAST_TERMS and cell not in known.sample and known.sample.std():
-            chance *= min(max(_last_place(cell) / float(known.sample.std()) / 2, 1e-4), 1)
+            place = _last_place(cell)
+            chance *= min(max(place / float(known.sample.std()) / 2, 1e-4), 1)
+            if all(_last_place(value) > place for value in known.sample.tolist()):
+                chance *= FINER
     return chance < CHANCE
 
 

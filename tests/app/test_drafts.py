@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from fedpareto import Experiment
 from fedpareto.commands.preparing import check, describe, init
-from fedpareto.core.errors import UserError
+from fedpareto.core.errors import DataError, UserError
 from fedpareto.data.sources import table as source
 from fedpareto.loading import predict_file
 from fedpareto.tables.evaluation import evaluate_file
@@ -87,9 +87,71 @@ def test_a_description_holds_no_value_that_fewer_than_min_count_rows_share(draws
         assert not told & {value for value, count in counts.items() if count < least}
 
 
-def test_a_description_counts_people_where_an_identifier_repeats():
-    rows = beside(patients(120), PATID=lambda n: n // 6, town=lambda n: "Tiny" if n < 6 else "Big")
-    assert "Tiny" not in (text := described({"a": rows})[0].read_text()) and "Big" in text
+@pytest.mark.parametrize(
+    ("name", "each", "group"),
+    [("PATID", 6, None), ("patient_id", 15, None), ("last_name", 6, None), ("dog", 6, "dog")],
+)
+def test_a_description_counts_people_where_an_identifier_repeats(name, each, group):
+    people = {name: lambda n: f"{chr(97 + n // each)}x"}
+    rows = beside(patients(120), **people, town=lambda n: "Tiny" if n < 6 else "Big")
+    text = described({"a": rows}, group=group)[0].read_text()
+    assert "Tiny" not in text and "Big" in text
+
+
+def test_a_mean_does_not_give_away_a_rare_value():
+    rows = beside(
+        patients(100), lone=lambda n: 0 if n else 73.5, odd=lambda n: n % 2 if n > 1 else 60
+    )
+    lone, odd = json.loads(described({"a": rows})[0].read_text())["columns"][-2:]
+    assert "numbers" not in lone and odd["numbers"] == {"count": 100, "mean": 0.5, "spread": 0.5}
+
+
+PEOPLE = [
+    [f"Family{n}", f"Given{n}", "FM"[n % 2], str(40 + n * 7 % 30), "NA" if n == 3 else str(n % 3)]
+    for n in range(30)
+]
+
+
+@pytest.mark.parametrize(
+    "header",
+    [["", "", "sex", "age", "2024"], ["who", "1", "2", "2023", "2024"], ["a", "b", "F", "c", "d"]],
+)
+def test_a_row_with_more_words_than_the_header_is_no_header(header):
+    told = json.loads(described({"a": [header, *PEOPLE]})[0].read_text())
+    assert [column["name"] for column in told["columns"]] == list(filter(None, header))
+    assert told["rows"] == len(PEOPLE)
+
+
+@pytest.mark.parametrize("last", [[], [["Smith", "Ann", "F", "pending", "1"]]])
+def test_a_file_without_a_header_is_refused(last):
+    with pytest.raises(DataError, match="seems to have no header"):
+        described({"a": PEOPLE + last})
+
+
+def test_describe_names_stray_words_and_columns_of_one_name(capsys):
+    rows = beside(patients(), lab=lambda n: n / 8 if n != 7 else "pending", a=str, b=str)
+    rows[0][-2:] = ["note", "note"]
+    described({"a": rows})
+    shown = capsys.readouterr().out
+    assert "line 9, column 'lab': 'pending' is no" in shown and "2 columns are named" in shown
+
+
+def test_one_sites_decimal_mark_may_not_change_anothers_numbers():
+    a = described({"a": beside(patients(), lab=lambda n: f'"1,{100 + n}"')}, decimal=",")
+    b = described({"b": beside(patients(), lab=lambda n: f"1.{100 + n}")})
+    with pytest.raises(UserError, match="would change the numbers of b"):
+        drafted(a + b)
+
+
+@pytest.mark.parametrize(
+    ("name", "event"), [("CNSR", 0), ("survived", 0), ("is_alive", 0), ("survival_status", 1)]
+)
+def test_the_draft_says_which_value_is_the_event(name, event, caplog):
+    caplog.set_level("INFO")
+    files = files_of({"a": beside(patients(), **{name: lambda n: n % 2})})
+    data = drafted(files, [], survival=[f"days:{name}"])["data"]
+    assert data.get("categories", {}).get(name, ["0", "1"])[1] == str(event)
+    assert f"In {name}, {event} is taken for an event" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -106,6 +168,7 @@ def test_a_description_counts_people_where_an_identifier_repeats():
         ("c5", lambda n: f"+44 20 7946 00{n % 15:02}", "contact details", False),
         ("telephone", lambda n: 79460000 + n % 15, "contact details", False),
         ("c6", lambda n: f"{1 + n % 15}.03.2024", "dates", False),
+        ("c8", lambda n: 20240301 + n % 25, "dates", False),
         ("c7", lambda n: f"{50 + n} kg", "numbers with units", False),
     ],
 )

@@ -18,6 +18,7 @@ from fedpareto.core.errors import DataError
 from fedpareto.data.tables import delimited
 from fedpareto.data.tables.cells import LONGEST_CELL, MOST_COLUMNS, Reading
 from fedpareto.data.tables.columns import read_columns
+from fedpareto.data.tables.missing import suspected_code
 from fedpareto.data.tables.sheets import open_sheet
 
 
@@ -96,7 +97,7 @@ def test_data_missing_takes_words_and_codes_in_any_spelling():
         (["1,234,567", "250,500"], [1234567, 250500]),
         (["1,234", "0,5"], [1.234, 0.5]),
         (["58.1%", "7 %", "0"], [58.1, 7, 0]),
-        (["$1,200.50", "-$3", "$-4"], [1200.5, -3, -4]),
+        (["$1,200.50", "-$3", "$-4", "$(12.50)"], [1200.5, -3, -4, -12.5]),
         (["−2,5", "1,5E-3", "+,5"], [-2.5, 0.0015, 0.5]),
         (["(2.5)", "1,200.5-", "3"], [-2.5, -1200.5, 3]),
         (["٣٫٥", "１２"], [3.5, 12]),
@@ -311,7 +312,7 @@ def test_a_file_that_is_not_what_its_name_says_gets_a_message(name):
 
 
 def test_rs_write_table():
-    Path("t.txt").write_text('"x" "w"\n"1" 2.5 "a b"\n"2" NA "c"\n')
+    Path("t.txt").write_text('"x" "w"\n"1" 2.5 "a b"\n"p 2" NA "c"\n')
     table = table_of("t.txt", "x", "w")
     assert listed(table.numbers["x"]) == [2.5, None] and table.words["w"].spellings == ["a b", "c"]
 
@@ -392,3 +393,41 @@ def test_any_table_in_any_locale_gives_its_numbers_or_a_refusal(
         assert not declared and "data.decimal" in str(error)
     else:
         assert [listed(table.numbers[name]) for name in names] == values
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "other", "cell", "decimal"),
+    [(",", "1,2", "1,234", "."), (";", "401.9", "1.234", ","), ("\t", "401.9", "3.420", ",")],
+)
+def test_a_code_in_another_column_does_not_make_a_thousand_a_decimal(
+    delimiter, other, cell, decimal
+):
+    file = saved([list("xy"), [cell, other], [950, 2]], delimiter=delimiter)
+    with pytest.raises(DataError, match="is ambiguous"):
+        table_of(file, "xy")
+    thousand = int(cell[0] + cell[2:])
+    assert listed(table_of(file, "xy", decimal=decimal).numbers["x"]) == [thousand, 950]
+
+
+@pytest.mark.parametrize("rows", [[["1.234", 1], [2.5, 2]], [["1.234", 2.5], [7, 2]]])
+def test_another_sites_decimal_mark_yields_to_a_file_that_shows_its_own(rows):
+    assert table_of(saved([list("xy"), *rows]), "xy", decimal=",").numbers["x"][0] == 1.234
+
+
+def test_a_row_of_means_is_told_by_its_extra_decimals():
+    body = np.column_stack([BODY[:, 0].round(), BODY[:, 1] > 50])
+    assert len(table_of(saved([list("xy"), *body, body.mean(0).round(1)]), "xy")) == len(body)
+
+
+@pytest.mark.parametrize(
+    ("values", "code"),
+    [
+        ([1, 40, 998, 999], 999),
+        ([1, 2, 7, 77, 88], 88),
+        ([-9, -8, 0, 3], -9),
+        ([-9, -8, -2, 3], None),
+        ([60, 98, 99], None),
+    ],
+)
+def test_codes_for_missing_values_are_suspected_also_in_pairs(values, code):
+    assert suspected_code(np.array([*values, np.nan])) == code
