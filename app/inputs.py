@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.data import IterableDataset
 
 from .core.errors import UserError, blamed_on
-from .core.models.calling import Caller
+from .core.models.calling import Caller, without_gradients
 from .data.rows import FromDataset
 from .tables.prediction import Columns, Predictor
 
@@ -26,13 +26,17 @@ def predict_own(
 ) -> Columns:
     """Predict `size` rows at a time. `collate` is looked up only if the rows are items."""
     caller, parts = Caller(predictor.model, casts=False), dict[str, list[Tensor]]()
-    shape = predictor.task.input_shape
+    shape, misfits = predictor.task.input_shape, set[str]()
     with blamed_on(f"Predicting, with a model that trained on rows of shape {shape},"):
         for count, batch, whole in _batches(rows, size, collate):
-            for name, part in _outputs(predictor, caller, batch, whole).items():
-                if part.shape[:1] == (count,):
-                    parts.setdefault(name, []).append(part)
-    if not parts:
+            for name, part in (found := _outputs(predictor, caller, batch, whole)).items():
+                pieces = parts.setdefault(name, [])
+                row_shape = pieces[0].shape[1:] if pieces else () if len(found) == 1 else None
+                squeezed = count == 1 and part.shape == row_shape
+                pieces.append(part[None] if squeezed else part)
+                if pieces[-1].shape[:1] != (count,):
+                    misfits.add(name)
+    if not (parts := {name: pieces for name, pieces in parts.items() if name not in misfits}):
         raise UserError("This model returns no tensor with a row per input; call its `.model`.")
     return {name: _joined(pieces) for name, pieces in parts.items()}
 
@@ -40,8 +44,7 @@ def predict_own(
 def _outputs(predictor: Predictor, caller: Caller, batch: Any, whole: bool) -> dict[str, Tensor]:
     def fitted(model: nn.Module) -> Any:
         def call(x: Any) -> Any:
-            args, kwargs = caller.for_batch(x) if whole else caller.for_input(x)
-            return model(*args, **kwargs)
+            return without_gradients(model, caller.for_batch(x) if whole else caller.for_input(x))
 
         return call
 

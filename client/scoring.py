@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fedpareto.core.errors import DataError, UserError, blamed_on
 from fedpareto.core.losses import prediction_of
+from fedpareto.core.models.calling import without_gradients
 from fedpareto.core.objective import Metric
 from fedpareto.core.scores import Score, pool, score_of
 from fedpareto.core.seeds import torch_seeded
@@ -134,6 +135,5 @@ def _forward(
             store, at = runtime.resident(rows.store, torch.from_numpy(index))
             with blamed_on(f"Scoring a batch of {len(index)} (local.eval_batch_size)", DataError):
                 batch = runtime.to_device(store.take(at))
-                args, kwargs = runtime.call(batch, objectives)
-                outputs = [module(*args, **kwargs)]
+                outputs = [without_gradients(module, runtime.call(batch, objectives))]
             yield len(index), batch, outputs.pop()

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 Memo = dict[int, Any]
 
@@ -31,9 +32,7 @@ def copy_of(model: nn.Module, *, share_frozen: bool = False) -> nn.Module:
     for module in twin.modules():
         tables: list[Any] = [vars(module), module._forward_hooks, module._forward_pre_hooks]
         for table in tables:
-            table.update(
-                {k: _rebound(f, memo) for k, f in table.items() if type(f) is FunctionType}
-            )
+            table.update({k: _all_rebound(f, memo) for k, f in table.items() if _has_functions(f)})
     return twin
 
 
@@ -54,10 +53,16 @@ def _prepared(model: nn.Module, share_frozen: bool) -> Memo:
                 memo[id(value)] = value.detach().clone()  # as weight_norm and pruning leave it
     for tied in overlapping(model):
         memo[id(tied)] = nn.Parameter(copy.deepcopy(tied.detach(), memo), tied.requires_grad)
+    written = {id(p) for m in model.modules() if _edits(m) for p in m.parameters(recurse=False)}
     for frozen in model.parameters() if share_frozen else ():
-        if type(frozen) is nn.Parameter and not frozen.requires_grad:
+        if type(frozen) is nn.Parameter and not frozen.requires_grad and id(frozen) not in written:
             memo[id(frozen)] = nn.Parameter(frozen.detach(), requires_grad=False)
     return memo
+
+
+def _edits(module: nn.Module) -> bool:
+    """Whether a layer may write to its frozen weights, as one does that merges LoRA in `eval()`."""
+    return type(module).train is not nn.Module.train or vars(module).get("max_norm") is not None
 
 
 def _copy_by_attribute(model: nn.Module, memo: Memo) -> nn.Module:
@@ -74,6 +79,16 @@ def _copy_by_attribute(model: nn.Module, memo: Memo) -> nn.Module:
                     raise
     found: nn.Module = memo[id(model)]
     return found
+
+
+def _has_functions(value: Any) -> bool:
+    if type(value) in (list, tuple, dict):
+        return any(type(leaf) is FunctionType for leaf in tree_leaves(value))
+    return type(value) is FunctionType
+
+
+def _all_rebound(value: Any, memo: Memo) -> Any:
+    return tree_map_only(FunctionType, lambda function: _rebound(function, memo), value)
 
 
 def _rebound(value: Any, memo: Memo, depth: int = 3) -> Any:

@@ -58,7 +58,8 @@ def blamed_on(culprit: str, kind: type[UserError] = UserError) -> Iterator[None]
         frames = traceback.extract_tb(error.__traceback__)
         users = [frame for frame in frames if not _LIBRARY.search(frame.filename)]
         place = f" ({users[-1].filename}, line {users[-1].lineno})" if users else ""
-        raise kind(f"{culprit} failed{place}: {type(error).__name__}: {error}") from error
+        told = ". ".join(filter(None, [str(error), *getattr(error, "__notes__", ())]))
+        raise kind(f"{culprit} failed{place}: {type(error).__name__}: {told}") from error
 
 
 def cannot_write(what: str, error: OSError) -> FedparetoError:

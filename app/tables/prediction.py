@@ -7,7 +7,7 @@ import logging
 import math
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -239,6 +239,8 @@ def _parts(output: Any) -> dict[str, Tensor]:
     """Name the tensors that a model of the user's returned: by key, by place, or not at all."""
     if isinstance(output, tuple | list):
         output = dict(enumerate(output))
+    elif is_dataclass(output) and not isinstance(output, Mapping):
+        output = {field.name: getattr(output, field.name) for field in fields(output)}
     if isinstance(output, Mapping):
         return {column_of(key): part for key, part in output.items() if isinstance(part, Tensor)}
     return {"predicted": output} if isinstance(output, Tensor) else {}

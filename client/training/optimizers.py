@@ -62,6 +62,9 @@ class Stepping:
             raise UserError(
                 f"local.optimizer must return a torch Optimizer, not a {type(made).__name__}."
             )
+        for group in made.param_groups:
+            if self.weight_decay and "weight_decay" in group:
+                group["weight_decay"] = 0.0
         return made
 
 
@@ -85,6 +88,10 @@ def optimise(
         for lr in dict.fromkeys(rates)
     ]
 
+    decoupled = stepping.optimizer == "adamw" or any(
+        group.get("decoupled_weight_decay") for made in optimizers for group in made.param_groups
+    )
+
     def set_gradients(step: int) -> None:
         found = gradients_at(step)
         with torch.no_grad():
@@ -96,7 +103,7 @@ def optimise(
                 gradients = _clipped(gradients, stepping.clip, stacked=gradients_at.stacked)
             for at, (v, gradient) in enumerate(zip(parameters, gradients, strict=True)):
                 if gradient is not None and found[at] is not None and decays[at]:
-                    if stepping.optimizer == "adamw":
+                    if decoupled:
                         v.mul_(1 - rates[at] * decays[at])
                     else:
                         gradient = gradient.to_dense().add(v, alpha=decays[at])

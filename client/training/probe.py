@@ -58,7 +58,7 @@ def probe_model(runtime: ModelRuntime, trial: Trial) -> Traits:
 
 
 def _warnings(module: nn.Module, trial: Trial, moved: list[str]) -> list[str]:
-    warnings = []
+    warnings = [trial.advice] if trial.advice else []
     if trial.strays:
         warnings.append(
             f"the loss of {trial.lane.recipe.objectives[0]} reads parameters outside the copy of "
@@ -109,7 +109,7 @@ def _unshared_state(runtime: ModelRuntime) -> dict[str, str]:
         return {}
     found: dict[str, Any] = {}
     for path, part in runtime.replica.module.named_modules():
-        own: dict[str, Any] = {k: v for k, v in vars(part).items() if type(v) in (int, float)}
+        own: dict[str, Any] = {k: v for k, v in vars(part).items() if _is_plain_state(v)}
         own |= {key: part._buffers.get(key) for key in getattr(part, _NOT_STORED, ())}
         own |= {k: p for k, p in part.named_parameters(recurse=False) if not p.requires_grad}
         found |= {f"{path}.{key}".lstrip("."): value for key, value in own.items()}
@@ -117,6 +117,11 @@ def _unshared_state(runtime: ModelRuntime) -> dict[str, str]:
 
 
 _NOT_STORED = "_non_persistent_buffers_set"
+
+
+def _is_plain_state(value: Any) -> bool:
+    dense = type(value) is Tensor and value.layout == torch.strided
+    return type(value) in (int, float) or (dense and not value.requires_grad)
 
 
 def _checksum(value: Any) -> Any:

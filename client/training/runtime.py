@@ -1,6 +1,7 @@
 """The model, the losses and the device that all of a process's clients work with."""
 
 import math
+import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +18,7 @@ from fedpareto.core.errors import UserError
 from fedpareto.core.layout import Segment
 from fedpareto.core.losses import ROW_LOSSES
 from fedpareto.core.models import MultiHead
-from fedpareto.core.models.calling import Call, Caller, inputs_of
+from fedpareto.core.models.calling import Advice, Call, Caller, inputs_of
 from fedpareto.core.models.constants import is_unchanged
 from fedpareto.core.modes import kept_in_eval, set_mode
 from fedpareto.core.objective import Metric, Objective
@@ -82,6 +83,9 @@ class ModelRuntime:
             local.momentum,
             local.clip,
             inexact=not self.layout.parameters.uniform or bool(overlapping(model)),
+        )
+        self._normalises = own_model and any(  # so cutting a batch up would change its gradient
+            isinstance(m, nn.modules.batchnorm._BatchNorm) for m in model.modules()
         )
         self.row_bytes: dict[Store, int] = {}
         self._caller = Caller(model, casts=not own_model or job.data.source != "python")
@@ -172,16 +176,17 @@ class ModelRuntime:
 
     def gradient_rows(self, store: Store) -> int:
         """Return how many rows of a full batch are differentiated at once."""
-        return self._rows_within(GRADIENT_BYTES, store, min(self.job.local.batch_size, 2))
+        most = sys.maxsize if self._normalises and store in self.row_bytes else self.piece_rows
+        return self._rows_within(GRADIENT_BYTES, store, min(self.job.local.batch_size, 2), most)
 
     def scoring_rows(self, store: Store) -> int:
-        local = self.job.local
-        return local.eval_batch_size or self._rows_within(SCORING_BYTES, store, local.batch_size)
+        chosen, least = self.job.local.eval_batch_size, self.job.local.batch_size
+        return chosen or self._rows_within(SCORING_BYTES, store, least, self.piece_rows)
 
-    def _rows_within(self, budget: int, store: Store, least: int) -> int:
+    def _rows_within(self, budget: int, store: Store, least: int, most: int) -> int:
         if self.job.local.batch_size == 1 and not (store.stackable or isinstance(store, Labelled)):
             return 1  # such items may not go together at all
-        return min(max(budget // max(self.row_bytes.get(store, 0), 1), least), self.piece_rows)
+        return min(max(budget // max(self.row_bytes.get(store, 0), 1), least), most)
 
     def trained_buffers(self, replica: Replica) -> Tensor:
         """Pack a copy's buffers after training, which must have left the constant ones alone."""
@@ -205,6 +210,8 @@ class ModelRuntime:
     def load(self, parameters: Tensor | None, buffers: Tensor, *, training: bool) -> Replica:
         """Put a state into this thread's copy of the model. A stack brings its own parameters."""
         replica = self.replica
+        if parameters is not None and self.has_users_code and not replica.module.training:
+            set_mode(replica.module, replica.resting, training=True)  # unmerges adapters
         with torch.no_grad():
             if parameters is not None:
                 views = self.layout.parameters.tensors(self.to_device(parameters))
@@ -227,6 +234,9 @@ class ModelRuntime:
             x = x.to(self.layout.parameters.dtype)
         own_heads = all(self.task.specs[name].kind in ROW_LOSSES for name in objectives)
         return (x, objectives) if own_heads else (x,), {}
+
+    def advice(self, batch: Any) -> Advice:
+        return Advice() if isinstance(self._model, MultiHead) else self._caller.advice(batch)
 
     def arguments(self, batch: Any, objectives: Sequence[str]) -> tuple[Any, ...]:
         """Return the positional part of `call`, which is all of it for an input of one tensor."""

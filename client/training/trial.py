@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from fedpareto.core.errors import DataError, UserError, blamed_on
 from fedpareto.core.layout import ModelState
 from fedpareto.core.losses import prediction_of
+from fedpareto.core.models.calling import Advice
 from fedpareto.core.seeds import generator, torch_seeded
 from fedpareto.data.rows import Index, Rows
 
@@ -30,6 +31,7 @@ class Trial:
 
     `reach` lists the parameters in its autograd graph. `strays` says that the graph also has
     trainable tensors that are not the model's, and `edits` that `forward` changed a parameter.
+    `advice` is a warning about the form of the batch.
     """
 
     lane: Lane
@@ -37,6 +39,7 @@ class Trial:
     reach: list[int]
     strays: bool
     edits: bool
+    advice: str
 
 
 def try_step(
@@ -94,14 +97,21 @@ def _step(runtime: ModelRuntime, lane: Lane) -> Trial:
     weights = {_address(tensor) for tensor in replica.module.parameters()}
     weights |= {_address(tensor) for tensor in replica.module.buffers()}
     held: dict[int, int] = {}
+    advice = Advice()
 
     def note(tensor: Any) -> Any:
         if isinstance(tensor, Tensor) and (address := _address(tensor)) not in weights:
             held[address] = max(held.get(address, 0), tensor.nbytes if address else 0)
         return tensor
 
-    def forward(_: Piece, /, *args: Any, **kwargs: Any) -> Any:
-        output = replica.module(*args, **kwargs)
+    def forward(piece: Piece, /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal advice
+        advice = runtime.advice(piece.batch)
+        try:
+            output = replica.module(*args, **kwargs)
+        except Exception as error:
+            error.add_note(advice.mend)
+            raise
         if name not in runtime.custom and (shape := prediction_of(output, name).shape) != expected:
             raise UserError(
                 f"The model's output for {name} has shape {tuple(shape)}, and should be "
@@ -133,7 +143,7 @@ def _step(runtime: ModelRuntime, lane: Lane) -> Trial:
         runtime.row_bytes[lane.rows.store] = max(known, sum(held.values()) // count)
     skipped = runtime.is_users(name) and not reach and math.isnan(source.first_losses.item())
     edits = not all(map(torch.equal, before, replica.parameters))
-    return Trial(lane, not skipped, reach, source.strays, edits)
+    return Trial(lane, not skipped, reach, source.strays, edits, advice.warning)
 
 
 def _address(tensor: Tensor) -> int:

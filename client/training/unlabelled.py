@@ -1,14 +1,17 @@
 """Telling from the user's own loss that a batch has no label for it."""
 
+import copy
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
+from fedpareto.core.errors import DataError
 from fedpareto.core.objective import Objective
 
 
@@ -17,16 +20,49 @@ def has_no_label(objective: Objective, loss: float, output: Any, batch: Any) -> 
 
     The first is what a mean over no rows gives, and the second what a guard against that does.
     """
-    if math.isnan(loss):
-        if any(_has_rows(leaf) and leaf.isnan().any() for leaf in tree_leaves(output)):
-            return False
-        other = _loss_of(objective, output, batch, _has_rows, _harmless)
-        return other is None or math.isnan(float(other))
-    if loss or objective.penalty or not any(map(_is_float, tree_leaves(output))):
+    if not math.isnan(loss) and (loss or objective.penalty):
         return False
+    floats: list[Tensor] = []
+    _changed(output, _is_float, floats.append)
+    if not floats or any(_has_rows(leaf) and leaf.isnan().any() for leaf in floats):
+        return False
+    if math.isnan(loss):
+        other = _loss_of(objective, output, batch, _has_rows, _harmless)
+        if unlabelled := other is None or math.isnan(float(other)):
+            _require_masked(objective, output, batch)
+        return unlabelled
     with torch.enable_grad():
         other = _loss_of(objective, output, batch, _is_float, lambda t: t.detach().requires_grad_())
     return other is not None and not getattr(other, "requires_grad", False)
+
+
+def _require_masked(objective: Objective, output: Any, batch: Any) -> None:
+    """One NaN among the labels must not pass for a batch without any."""
+    loss = math.nan
+    with suppress(Exception):
+        filled = _changed(batch, _has_rows, lambda t: t.where(~t.isnan(), t.nanmedian(0).values))
+        loss = float(objective.loss(output, filled).detach())
+    if math.isfinite(loss):
+        raise DataError(
+            "Some labels are NaN, and so the loss of their whole batch is NaN. Leave those rows "
+            "out in the loss, with a mask such as ~y.isnan()."
+        )
+
+
+def _changed(nest: Any, chosen: Callable[[Any], bool], change: Callable[[Tensor], Any]) -> Any:
+    """Return a nest, which may hold dataclasses, with some of its tensors changed."""
+
+    def visit(leaf: Any) -> Any:
+        if chosen(leaf):
+            return change(leaf)
+        if not is_dataclass(leaf) or isinstance(leaf, type):
+            return leaf
+        twin = copy.copy(leaf)
+        for field in fields(leaf):
+            object.__setattr__(twin, field.name, tree_map(visit, getattr(leaf, field.name, None)))
+        return twin
+
+    return tree_map(visit, nest)
 
 
 def _loss_of(
@@ -38,7 +74,7 @@ def _loss_of(
 ) -> Any:
     """Return the loss with some of the output's tensors changed; None if it takes no others."""
     with suppress(Exception):
-        return objective.loss(tree_map(lambda t: change(t) if chosen(t) else t, output), batch)
+        return objective.loss(_changed(output, chosen, change), batch)
     return None
 
 

@@ -1,11 +1,14 @@
 """How a batch becomes the arguments of a model's `forward`."""
 
 import inspect
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from fedpareto.core.errors import listing
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -16,6 +19,24 @@ def inputs_of(batch: Any) -> Any:
         return batch.get("x", batch)
     is_row = isinstance(batch, tuple | list) and not isinstance(batch, nn.utils.rnn.PackedSequence)
     return batch[0] if is_row else batch
+
+
+def without_gradients(model: Callable[..., Any], call: Call) -> Any:
+    """Call a model under `no_grad`, unless its `forward` itself differentiates."""
+    try:
+        return model(*call[0], **call[1])
+    except RuntimeError as error:
+        if "does not require grad" not in str(error):
+            raise
+    with torch.enable_grad():
+        return tree_map_only(Tensor, Tensor.detach, model(*call[0], **call[1]))
+
+
+class Advice(NamedTuple):
+    """What to tell the user about the form of a batch: always, or only if the call fails."""
+
+    warning: str = ""
+    mend: str = ""
 
 
 class Caller:
@@ -57,6 +78,29 @@ class Caller:
         elif type(x) in (tuple, list) and 1 < len(self._required) <= len(x):
             return tuple(x), {}
         return (x,), {}
+
+    def advice(self, batch: Any) -> Advice:
+        args, kwargs = self.for_batch(batch)
+        unused = [name for name in self._names[len(args) :] if name not in kwargs]
+        nested = (
+            'Make the input a dict of the arguments by name, as in ({"x": x, "mask": mask}, y).'
+        )
+        if isinstance(batch, Mapping):
+            if args and args[0] is batch:
+                return Advice(
+                    mend=f"forward takes {listing(self._names)}, and the batch has "
+                    f'{listing(map(str, batch))}. Name the input "x".'
+                )
+            unused = [name for name in unused if name in batch]
+        elif unused and type(inputs_of(batch)) in (tuple, list) and len(args) == 1:
+            return Advice(mend=nested)
+        elif type(batch) not in (tuple, list) or len(batch) < len(args) + 2 or not args:
+            return Advice()
+        if not unused:
+            return Advice()
+        return Advice(
+            f"forward's {listing(unused, 3)} gets nothing from the batch. If it should: {nested}"
+        )
 
     def _keywords(self, batch: Mapping[str, Any]) -> Call:
         """Leave out the keys, such as labels, that `forward` does not take."""

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -255,3 +256,64 @@ def test_a_metric_sees_the_whole_split_where_a_mean_sees_its_pieces():
     local = {"steps": 1, "lr": 1e-9, "eval_batch_size": 4}
     summary = run(model, (rows, rows), Objective(entropy, metrics), local=local).summary
     assert [figure(summary, "a", name) for name in metrics] == [1, 1, 24, 4]
+
+
+@pytest.mark.parametrize("split", [0, 1])
+def test_one_nan_label_does_not_pass_for_a_batch_without_labels(split):
+    spoilt = X[:, :2].clone()
+    spoilt[11, 0] = torch.nan
+    sets = [TensorDataset(X, spoilt if at == split else X[:, :2]) for at in (0, 1)]
+    data = {"p": tuple(sets), "q": (TensorDataset(X, X[:, :2]),) * 2}
+    with pytest.raises(UserError, match="Some labels are NaN"):
+        run(layer(), data, lambda output, batch: functional.mse_loss(output, batch[1]))
+
+
+@dataclass(frozen=True)
+class Output:
+    logits: torch.Tensor
+
+
+class InDataclass(nn.Linear):
+    def forward(self, x):
+        return Output(super().forward(x))
+
+
+def test_an_output_in_a_dataclass_hides_no_nan_and_is_predicted():
+    spoilt = X.clone()
+    spoilt[11, 0] = torch.nan
+    data = {"p": TensorDataset(spoilt, Y), "q": TensorDataset(X, Y)}
+    result = run(layer(InDataclass), data, lambda output, batch: entropy(output.logits, batch))
+    assert "not finite" in " ".join(result.summary["warnings"])
+    assert result.predict(X)["predicted_logits"].shape == (24, 2)
+
+
+class Masked(nn.Linear):
+    def forward(self, x, mask=None):
+        return super().forward(x if mask is None else x * mask)
+
+
+def test_an_optional_argument_is_passed_by_name_or_said_to_be_left_out():
+    named = [({"x": x, "mask": x > 0}, y) for x, y in zip(X, Y, strict=True)]
+    result = run(layer(Masked), named)
+    expected = after_steps(lambda model: entropy(model(X.relu()), (X, Y)))
+    torch.testing.assert_close(flat(result.model), expected)
+    assert not result.summary["warnings"]
+    for rows, key in ((TensorDataset(X, X > 0, Y), 2), ([{**x, "y": y} for x, y in named], "y")):
+        result = run(layer(Masked), rows, lambda out, batch, key=key: entropy(out, (X, batch[key])))
+        assert "forward's mask gets nothing" in result.summary["warnings"][0]
+    with pytest.raises(UserError, match="Make the input a dict"):
+        run(layer(Masked), [(tuple(x.values()), y) for x, y in named])
+    with pytest.raises(UserError, match=r'the batch has img\. Name the input "x"'):
+        run(layer(), [{"img": x} for x in X])
+
+
+class Squeezed(nn.Linear):
+    def forward(self, x):
+        return super().forward(x)[:, :1].squeeze()
+
+
+def test_a_last_batch_of_one_is_predicted_though_the_model_squeezes_it():
+    result = run(layer(Squeezed), TensorDataset(X, Y), lambda output, _: output.square().mean())
+    for rows in (X[:1], X.repeat(3, 1)[:65]):
+        expected = result.model(rows).detach().reshape(-1).numpy()
+        assert result.predict(rows)["predicted"] == pytest.approx(expected, abs=1e-6)

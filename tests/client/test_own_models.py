@@ -139,3 +139,68 @@ def test_a_local_backbone_resumes_and_loads_and_another_one_is_refused():
             use()
     adapted(out="run", resume=True)
     assert flat(fedpareto.load("run", model=Adapted()).model).equal(flat(adapted().model))
+
+
+class Merging(nn.Linear):
+    """LoRA that adds itself to the frozen weight in `eval()`, as the paper's own layers do."""
+
+    def __init__(self, *shape):
+        super().__init__(*shape)
+        self.weight.requires_grad_(False)
+        self.change = nn.Parameter(torch.zeros_like(self.weight))
+
+    def train(self, mode=True):
+        if mode != self.training:
+            self.weight.data += -self.change if mode else self.change
+        return super().train(mode)
+
+    def forward(self, x):
+        return super().forward(x) + self.training * x @ self.change.T
+
+
+@pytest.mark.parametrize("frozen", ["sent", "local"])
+def test_adapters_that_merge_in_eval_are_scored_rightly_and_leave_the_original_alone(frozen):
+    model, sets = layer(Merging), {"p": TensorDataset(X, Y), "q": TensorDataset(X, 1 - Y)}
+    data = {name: (rows, rows) for name, rows in sets.items()}
+    result = run({"factory": model, "frozen": frozen}, data, personal={}, rounds=2)
+    losses = [entropy(result.personal_model(n)(X), rows[:]).item() for n, rows in sets.items()]
+    reported = result.summary["personal"]["a"]["test"]["loss"]["pooled"]
+    assert reported == pytest.approx(sum(losses) / 2, abs=1e-5)
+    assert model.weight.equal(layer().weight)
+
+
+def test_a_tensor_in_a_plain_attribute_is_warned_of():
+    def centring(block, x):
+        block.centre = (block.centre + x.mean(0)) / 2
+        return block.layer(x - block.centre)
+
+    model = Block(centring, layer=layer())
+    model.centre = torch.zeros(4)
+    assert "changes centre as it trains" in run(model, ROWS).summary["warnings"][0]
+
+
+def test_a_layer_behind_a_list_of_functions_trains():
+    model = Block(lambda block, x: block.steps[0](x), layer=layer())
+    model.steps = [lambda x: model.layer(x)]
+    assert flat(run(model, ROWS).model).equal(flat(run(layer(), ROWS).model))
+
+
+def test_a_model_that_differentiates_in_forward_is_scored_and_predicts():
+    def force(block, x):
+        x = x.clone().requires_grad_()
+        return torch.autograd.grad(block.layer(x).square().sum(), x, create_graph=True)[0]
+
+    result = run(Block(force, layer=layer()), (ROWS, ROWS))
+    weight, bias = result.model.layer.parameters()
+    expected = (2 * (X @ weight.T + bias) @ weight).detach()
+    assert result.predict(X)["predicted"] == pytest.approx(expected.numpy(), abs=1e-5)
+    reported = result.summary["global"]["a"]["test"]["loss"]["pooled"]
+    assert reported == pytest.approx(entropy(expected, (X, Y)).item(), abs=1e-5)
+
+
+def test_batchnorm_sees_a_full_batch_whole_where_it_fits():
+    x = torch.randn(130, 4096, generator=torch.Generator().manual_seed(0))
+    model = nn.Sequential(nn.BatchNorm1d(4096, momentum=1.0), nn.Linear(4096, 2))
+    rows, settings = TensorDataset(x, (x[:, 0] > 0).long()), {"strategy": {"name": "fmgda"}}
+    trained = run(model, rows, **settings).model
+    torch.testing.assert_close(trained[0].running_var, x.var(0))

@@ -36,7 +36,7 @@ def plain_loop(model, local, rounds=1, penalty=lambda model: 0):
         if chosen == "adamw":
             optimizer = torch.optim.AdamW(parameters, LR, weight_decay=decay)
         elif chosen:
-            optimizer = chosen(parameters, LR)
+            optimizer = chosen(parameters, LR, **{"weight_decay": decay} if decay else {})
         else:
             optimizer = torch.optim.SGD(
                 parameters, LR, local.get("momentum", 0), weight_decay=decay
@@ -120,9 +120,10 @@ def test_many_more_drawn_models_match(data, optimizer):
     [
         {"momentum": 0.9, "weight_decay": 0.1, "clip": 0.2},
         {"optimizer": torch.optim.RMSprop},
+        {"optimizer": torch.optim.AdamW, "weight_decay": 0.3},
         {"optimizer": lambda parameters, lr: torch.optim.LBFGS(parameters, lr, max_iter=3)},
     ],
-    ids=["momentum", "rmsprop", "lbfgs"],
+    ids=["momentum", "rmsprop", "adamw", "lbfgs"],
 )
 def test_other_optimisers_match_and_start_afresh_in_each_round(local):
     model = lambda: build(["unused"], torch.float64)  # noqa: E731
