@@ -21,19 +21,22 @@ def logits(model, task, items):
 
 
 def train(experiment):
-    """Each step takes a batch of every task, as many rows as the sites have of it together."""
+    """Use AdamW. Each step takes a batch of every task, as large as the sites' together."""
     local, data = experiment.local, {task: rows(task, "train") for task in CLASSES}
     torch.manual_seed(experiment.seed)
     model, rng = Encoder(CLASSES), random.Random(experiment.seed)
     parameters = [p for p in model.parameters() if p.requires_grad]
     optimizer = torch.optim.AdamW(parameters, local.lr, weight_decay=local.weight_decay)
-    for _ in range(experiment.rounds * local.steps):
+    steps = experiment.rounds * local.steps
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    for _ in range(steps):
         optimizer.zero_grad()
         for task, items in data.items():
             loss = F.cross_entropy(*logits(model, task, rng.sample(items, local.batch_size)))
             (loss / len(data)).backward()
         torch.nn.utils.clip_grad_norm_(parameters, local.clip)
         optimizer.step()
+        schedule.step()
     return model.eval()
 
 

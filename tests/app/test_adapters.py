@@ -37,7 +37,7 @@ def test_only_adapters_and_heads_travel_and_are_stored(monkeypatch, tmp_path):
         for split in ("train", "test"):
             (folder / f"{split}_text.txt").write_text("awful\nso bad\nlovely\nso very good\n" * 2)
             (folder / f"{split}_labels.txt").write_text("0\n0\n1\n1\n" * 2)
-    settings = ["--set", "rounds=2", "--set", "local.steps=5", "--backend", "grpc"]
+    settings = ["--set", "rounds=8", "--set", "local.steps=1", "--backend", "grpc"]
     command = [sys.executable, "-m", "fedpareto", "run", EXAMPLES / "adapters/experiment.toml"]
     subprocess.run([*command, "--out", "run", *settings], check=True, timeout=600)
 
