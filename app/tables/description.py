@@ -111,6 +111,12 @@ def describe_file(
     }
     repeated = [at for at in people if reasons[at] == "an identifier"]
     cover = _Cover(list(people.values()), min_count)
+    notes += [
+        f"Column {sheet.header[at]!r} names fewer than {min_count} people, so nothing is told of "
+        "any column. Rename it if it does not name people."
+        for at, codes in people.items()
+        if len(np.unique(codes[codes >= 0])) < min_count
+    ]
     columns = []
     for at in named:
         name = tidy(sheet.header[at])

@@ -293,12 +293,25 @@ def test_a_run_whose_best_round_is_its_last_is_told_to_go_on():
     assert "still improving at the end, for sick" in " ".join(summary["warnings"])
 
 
-@pytest.mark.parametrize(("people", "warned"), [(20, True), (60, False), (3, False)])
-def test_a_draft_warns_of_patients_with_several_rows(people, warned, caplog):
+def with_identifier(name, count):
     header, *rows = site(60, 0)
-    table = [[*header, "Patient ID"], *([*row, f"p{at % people}"] for at, row in enumerate(rows))]
-    assert drafted({"a": table}).data.group is None
-    assert ('group = "Patient ID"' in caplog.text) is warned
+    return [[*header, name], *([*row, f"p{at % count}"] for at, row in enumerate(rows))]
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "warned"),
+    [("Patient ID", 20, True), ("Patient ID", 60, False), ("Ward ID", 3, False)],
+)
+def test_a_draft_warns_of_patients_with_several_rows(name, count, warned, caplog):
+    assert drafted({"a": with_identifier(name, count)}).data.group is None
+    assert (f'group = "{name}"' in caplog.text) is warned
+
+
+def test_a_draft_from_too_few_patients_names_that_cause(caplog):
+    caplog.set_level("INFO")
+    with pytest.raises(UserError, match="no column in common"):
+        drafted({"a": with_identifier("Patient ID", 3)})
+    assert "'Patient ID' names fewer than 5 people" in caplog.text
 
 
 def test_a_loss_that_rises_on_training_rows_too_is_not_called_overfitting():
