@@ -25,6 +25,13 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def _charts_are_built_but_not_drawn(request, monkeypatch):
+    """Drawing takes longer than most runs, so it is left to the tests that are marked for it."""
+    if not any(map(request.node.get_closest_marker, ("drawn", "slow"))):
+        monkeypatch.setattr("fedpareto.report.page.Chart.source", "")
+
+
 @pytest.fixture
 def processes(tmp_path):
     with Processes(tmp_path) as own:

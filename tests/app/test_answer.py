@@ -96,6 +96,7 @@ def test_the_headline_metric(metrics, on_tables, elsewhere):
         assert (result.split, result.metric) == ("test", metric)
 
 
+@pytest.mark.drawn
 def test_the_report_and_the_terminal_show_each_sites_gain_and_its_new_labels(capsys):
     files = {"<a>": patients(150), "b": [row[:4] for row in patients(150, 1)]}
     objectives = {"sick": {"kind": "binary", "threshold": 0.4}, "days": "regression"}

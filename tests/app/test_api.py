@@ -18,6 +18,7 @@ def test_the_researchers_script_is_short_and_learns(capsys):
     assert len(script.read_text().splitlines()) < 30
 
 
+@pytest.mark.slow
 def test_a_fairness_penalty_on_the_same_output_narrows_the_gap(data_file):
     data_file("heart-disease")
     gaps, losses = [], []

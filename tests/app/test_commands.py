@@ -6,21 +6,13 @@ import pytest
 
 from fedpareto import Experiment
 from fedpareto.commands.preparing import TEMPLATES
-from tests.problems import as_file, clinic, figure, patients, summary_of, write_rows
+from tests.problems import as_file, clinic, patients, write_rows
 
 
 def test_help_answers_without_importing_torch():
     command = [sys.executable, "-X", "importtime", "-m", "fedpareto", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "predict" in done.stdout and "typer" in done.stderr and "torch" not in done.stderr
-
-
-@pytest.mark.slow
-def test_the_demo_learns_both_digits_over_grpc(cli):
-    output = cli("demo")
-    assert min(figure(summary_of("runs/demo"), name) for name in ("left", "right")) >= 0.92
-    assert "round 100/100  loss left" in output and "\x1b" not in output
-    assert Path("runs/demo/report.html").exists()
 
 
 @pytest.mark.parametrize(

@@ -114,6 +114,7 @@ def test_three_of_three_right_is_no_certainty():
     assert found["sensitivity"]["low"] == found["auc"]["low"] == pytest.approx(wilson)
 
 
+@pytest.mark.drawn
 def test_what_cannot_be_scored_is_left_out_and_said(run):
     header, *rows = (row[:5] for row in patients(50, 3))
     rows[0][3], rows[1][3], rows[2][3], rows[3][2] = "", "<maybe>", f" {rows[2][3].upper()}", "moon"

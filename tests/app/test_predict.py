@@ -63,6 +63,7 @@ def test_a_gap_counts_as_the_mean_and_an_unseen_category_warns(caplog):
     assert first == pytest.approx(second) and "line 3, column 'ward'" in caplog.text
 
 
+@pytest.mark.drawn
 def test_hostile_names_and_labels_stay_text(cli):
     rows = [
         [*row[:3], {"yes": "=1+1", "no": "<b>"}.get(row[3], row[3]), *row[4:]] for row in patients()

@@ -9,6 +9,8 @@ from tests.deployment import DIE, HOLD, Deployment, in_round, reach_round
 from tests.problems import clinic, patients, train
 from tests.processes import offline
 
+pytestmark = pytest.mark.drawn
+
 
 def test_a_run_in_progress_has_a_report_with_its_absences(processes, cli):
     deployment = Deployment(processes, evaluate_every=2)

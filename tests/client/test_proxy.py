@@ -10,7 +10,7 @@ import pytest
 from fedpareto.client.proxy import proxy_for
 from fedpareto.server.credentials.provision import provision
 from tests.deployment import Deployment
-from tests.problems import summary_of
+from tests.problems import figure, summary_of
 from tests.processes import free_port
 
 VARIABLES = ("grpc_proxy", "https_proxy", "http_proxy", "no_grpc_proxy", "no_proxy")
@@ -102,8 +102,10 @@ def test_a_client_trains_through_a_proxy_and_says_what_stands_in_its_way(process
 
 
 @pytest.mark.slow
-def test_the_demo_passes_by_a_proxy_that_is_down(processes):
+def test_the_demo_learns_both_digits_and_passes_by_a_proxy_that_is_down(processes):
     closed = f"http://127.0.0.1:{free_port()}"
     prelude = environment(http_proxy=closed, https_proxy=closed)
-    processes.start("demo", prelude=prelude).finish()
-    assert summary_of("runs/demo")["status"] == "finished"
+    output = processes.start("demo", prelude=prelude).finish()
+    assert min(figure(summary_of("runs/demo"), name) for name in ("left", "right")) >= 0.92
+    assert "round 100/100  loss left" in output and "\x1b" not in output
+    assert Path("runs/demo/report.html").exists()

@@ -142,6 +142,7 @@ def test_a_convolutional_model_that_calls_view_still_trains():
 
 
 @pytest.mark.parametrize("model", ["mlp", "lenet"])
+@pytest.mark.slow
 def test_waves_chunks_pieces_and_threads_change_nothing(model, monkeypatch):
     data = {"source": "digit-grid", "clients": 20, "assignment": 0.05}
     settings = {"rounds": 1, "data": data, "model": {"name": model}, "local": {"steps": 1}}

@@ -82,6 +82,7 @@ def test_a_stored_server_and_its_sites_resume_to_the_releases_models(expected, p
     assert_holds(cases.numbers_of_deployment(), expected["resumed"]["deployed"])
 
 
+@pytest.mark.slow
 def test_a_stored_comparison_reports_and_is_extended_by_a_seed(expected):
     assert_holds(cases.numbers_of_comparison(), expected["stored"]["comparison"])
     assert_reports("comparison", "local.lr")

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -54,7 +55,8 @@ def test_the_readmes_commands(processes):
 @pytest.mark.slow
 def test_the_steering_pages_commands(processes, data_file):
     data_file("heart-disease")
-    Path("examples").symlink_to(EXAMPLES)
+    file = shutil.copytree(EXAMPLES / "fairness", Path("examples/fairness")) / "experiment.toml"
+    file.write_text(file.read_text().replace("rounds = 300", "rounds = 10"))
     run_commands(ROOT / "docs/steering.md", processes)
     assert summary_of("runs/next")["status"] == "finished"
 

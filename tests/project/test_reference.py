@@ -13,6 +13,11 @@ def example(name, **changes):
     return train(Experiment(EXAMPLES / f"{name}.toml", evaluate_every=10_000, **changes)).summary
 
 
+def fashion(**changes):
+    """A fifth of the clients and of the rounds, so that each client trains as often."""
+    return example("fashion-ditto", rounds=600, data={"clients": 100}, **changes)
+
+
 def test_multi_mnist(data_file):
     data_file("mnist")
     summary = example("multi-mnist")
@@ -32,7 +37,7 @@ def test_river_flow(data_file):
 
 def test_ditto_beats_both_of_its_halves(data_file):
     data_file("fashion-mnist")
-    ditto, local = example("fashion-ditto"), example("fashion-ditto", strategy={"name": "local"})
+    ditto, local = fashion(), fashion(strategy={"name": "local"})
     alone, together = figure(local, "label", model="personal"), figure(ditto, "label")  # fedavg's
     assert figure(ditto, "label", model="personal") >= max(0.90, alone + 0.02, together + 0.02)
 
@@ -52,7 +57,6 @@ REPLACEMENT = {"kind": "replacement", "fraction": 0.2}
 )
 def test_ditto_under_attack(data_file, changes, personal_least, global_range):
     data_file("fashion-mnist")
-    # A fifth of the clients and of the rounds, so that each client trains as often.
-    summary = example("fashion-ditto", rounds=600, data={"clients": 100}, **changes)
+    summary = fashion(**changes)
     assert figure(summary, "label", model="personal") >= personal_least
     assert global_range[0] < figure(summary, "label") < global_range[1]

@@ -12,9 +12,8 @@ ENDS = {"p": ("a", [[0, 0]]), "q": ("b", [[2, 0]])}  # the Pareto set is the lin
 
 
 def settle(rounds=200, **strategy):
-    run = train(
-        bowls(ENDS, [1.7, 1.0], rounds=rounds, local={"steps": 1, "lr": 0.2}, strategy=strategy)
-    )
+    settings = {"rounds": rounds, "evaluate_every": rounds, "local": {"steps": 1, "lr": 0.2}}
+    run = train(bowls(ENDS, [1.7, 1.0], strategy=strategy, **settings))
     return position(run.model)
 
 
@@ -49,6 +48,7 @@ def test_each_rule_ends_where_its_problem_is_solved(strategy, x, within):
     assert settle(**strategy) == pytest.approx([x, 0], abs=within)
 
 
+@pytest.mark.slow
 def test_a_limit_on_the_non_convex_front_is_reached():
     run = fonseca(rule="epsilon-constraint", limits={"f2": 0.5})
     assert loss(run, "f1") == pytest.approx(0.744, abs=0.005)

@@ -115,6 +115,7 @@ def test_real_sites_train_the_same_model_and_merge_rare_risks():
     assert min(rows[rows > 0].min() for rows in sent) == 5
 
 
+@pytest.mark.drawn
 def test_evaluate_export_and_the_reports_agree_with_predict():
     train(study(objectives={"death": OBJECTIVE | {"times": [0.5, 900]}}), "run")
     x, _, times, events = cohort(300, 9)
