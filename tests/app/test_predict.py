@@ -2,6 +2,7 @@ import csv
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -87,9 +88,8 @@ def test_hostile_names_and_labels_stay_text(cli):
 
 
 def test_python_predicts_from_a_data_frame_or_a_tensor():
-    pandas = pytest.importorskip("pandas")
     run = train(clinic({"a": patients()}))
-    from_frame = run.predict(pandas.read_csv("site-0.csv"))["predicted_days"]
+    from_frame = run.predict(pd.read_csv("site-0.csv"))["predicted_days"]
     assert from_frame == pytest.approx(run.predict("site-0.csv")["predicted_days"])
     digits = train(rounds=1)
     assert len(digits.predict(torch.zeros(3, 1, 10, 13))["predicted_left"]) == 3
