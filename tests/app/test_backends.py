@@ -66,12 +66,15 @@ def test_grpc_gives_the_memory_back_ends_model(case, cli):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["ray", "flower"])
-def test_flowers_runtimes_give_the_memory_back_ends_model(backend):
+@pytest.mark.parametrize(
+    ("case", "backend"),
+    [("ditto", "ray"), ("fsmgda-with-everything", "ray"), ("fsmgda-with-everything", "flower")],
+)
+def test_flowers_runtimes_give_the_memory_back_ends_model(case, backend):
     if backend == "ray":
         pytest.importorskip("ray")
     command = [sys.executable, "-m", "fedpareto", "run", "--out=run", f"--backend={backend}"]
-    assert_same_as_memory("fsmgda-with-everything", lambda file: offline(*command, file))
+    assert_same_as_memory(case, lambda file: offline(*command, file))
 
 
 @pytest.mark.slow
@@ -126,13 +129,12 @@ def test_a_client_processs_mistake_ends_the_run_with_its_message(cli):
 @pytest.mark.slow
 def test_on_round_ends_a_run_on_flowers_runtime():
     pytest.importorskip("ray")
-    settings = {"data": {"clients": 2}, "strategy": {"name": "ditto"}}
-    file = as_file(Experiment(rounds=9, **settings))
+    file = as_file(Experiment(rounds=9, data={"clients": 2}))
     stop = "on_round=lambda line: line['round'] == 2"
     offline(
         sys.executable,
         "-c",
         f"import fedpareto; fedpareto.run({file!r}, 'run', backend='ray', {stop})",
     )
-    expected = train(rounds=2, **settings).model
+    expected = train(rounds=2, data={"clients": 2}).model
     torch.testing.assert_close(flat(fedpareto.load("run").model), flat(expected), rtol=0, atol=1e-5)

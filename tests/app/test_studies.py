@@ -70,13 +70,10 @@ def test_a_front_keeps_each_model_and_a_point_can_be_steered_on(cli):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rule", ["chebyshev", "wc-mgda", "linear"])
-def test_a_sweep_traces_the_fonseca_fleming_front(processes, rule):
+def test_a_sweep_traces_the_fonseca_fleming_front(cli, rule):
     Path("e.toml").write_text(f"[data]\nsource = 'fonseca-fleming'\n[strategy]\nrule = '{rule}'")
     points = "--points=4" if rule == "linear" else "--points=11"
-    quick = "import fedpareto.report.page as page; page.Chart.source = ''"
-    processes.start(
-        "front", "e.toml", "--out=f", points, "--set=evaluate_every=1000", prelude=quick
-    ).finish()
+    cli("front", "e.toml", "--out=f", points, "--set=evaluate_every=1000")
     front = json.loads(Path("f/front.json").read_text())
     found = np.array([list(point["losses"].values()) for point in front["points"]])
     along = np.linspace(-1, 1, 4001)[:, None]

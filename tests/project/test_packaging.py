@@ -29,7 +29,7 @@ def checkout(tmp_path):
     return tmp_path / "source"
 
 
-def install(requirement):
+def assert_demo_runs_from(requirement):
     """Install it alone into a new environment, which borrows the dependencies of this one."""
     subprocess.run([sys.executable, "-m", "venv", "env"], check=True)
     [packages] = Path("env").glob("lib/*/site-packages")
@@ -39,32 +39,23 @@ def install(requirement):
         ["env/bin/python", "-c", "import fedpareto; print(fedpareto.__file__)"], text=True
     )
     assert str(packages) in where
-    return packages
-
-
-def files_in(folder):
-    return {file.relative_to(folder).as_posix() for file in folder.rglob("*.*")}
-
-
-def source_files(checkout):
-    return {
-        f"fedpareto/{folder}/{name}".replace("/app/", "/", 1)
-        for folder in FOLDERS
-        for name in files_in(checkout / folder)
-    }
+    subprocess.run(["env/bin/fedpareto", "demo", "--out", "run"], check=True)
+    assert figure(summary_of("run"), "left") >= 0.92 and Path("run/report.html").exists()
 
 
 def test_the_wheel_holds_every_file_and_runs_the_demo(checkout):
-    expected = source_files(checkout)
+    expected = {
+        "fedpareto/" + file.relative_to(checkout).as_posix().removeprefix("app/")
+        for folder in FOLDERS
+        for file in (checkout / folder).rglob("*.*")
+    }
     subprocess.run([sys.executable, "-m", "build", "--outdir", "dist", checkout], check=True)
     [wheel] = Path("dist").glob("*.whl")
     assert {
         name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name
     } == expected
-    install(wheel)
-    subprocess.run(["env/bin/fedpareto", "demo", "--out", "run"], check=True)
-    assert figure(summary_of("run"), "left") >= 0.92 and Path("run/report.html").exists()
+    assert_demo_runs_from(wheel)
 
 
-def test_an_install_from_a_git_url_holds_every_file(checkout):
-    assert source_files(checkout) <= files_in(install(f"git+{checkout.as_uri()}"))
+def test_an_install_from_a_git_url_runs_the_demo(checkout):
+    assert_demo_runs_from(f"git+{checkout.as_uri()}")
