@@ -11,7 +11,7 @@ from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 
 from tests.plain import PlainGrid, flwr_run
 from tests.problems import EXAMPLES, ROOT
-from tests.project.test_docs import blocks
+from tests.project.manual import blocks
 
 APP, PAGE = EXAMPLES / "flower-app", ROOT / "docs/flower.md"
 

@@ -10,8 +10,9 @@ import pytest
 from fedpareto.client.proxy import proxy_for
 from fedpareto.server.credentials.provision import provision
 from tests.deployment import Deployment
-from tests.problems import figure, summary_of
+from tests.problems import ROOT, figure, summary_of
 from tests.processes import free_port
+from tests.project.manual import assert_shown, blocks
 
 VARIABLES = ("grpc_proxy", "https_proxy", "http_proxy", "no_grpc_proxy", "no_proxy")
 
@@ -109,3 +110,4 @@ def test_the_demo_learns_both_digits_and_passes_by_a_proxy_that_is_down(processe
     assert min(figure(summary_of("runs/demo"), name) for name in ("left", "right")) >= 0.92
     assert "round 100/100  loss left" in output and "\x1b" not in output
     assert Path("runs/demo/report.html").exists()
+    assert_shown(*blocks(ROOT / "README.md", "text"), output)

@@ -1,7 +1,6 @@
 """The manual's commands and code really run, and it names every key."""
 
 import re
-import shlex
 import shutil
 from pathlib import Path
 
@@ -9,26 +8,10 @@ import pytest
 
 from fedpareto import Experiment
 from fedpareto.core.settings.explain import keys_of
-from tests.problems import EXAMPLES, ROOT, figure, patients, summary_of, train, write_rows
-from tests.processes import free_port
+from tests.problems import EXAMPLES, ROOT, patients, summary_of, train, write_rows
+from tests.project.manual import TUTORIALS, blocks, run_commands
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(
-        rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE
-    )
-
-
-def run_commands(page, processes):
-    text = "".join(blocks(page, "sh")).replace("\\\n", "").replace("9092", str(free_port()))
-    background = []
-    for line in re.findall(r"^fedpareto (.*)", text, re.MULTILINE):
-        process = processes.start(*shlex.split(line.removesuffix("&"), comments=True))
-        background.append(process) if line.endswith("&") else process.finish()
-    for process in background:
-        process.finish()
 
 
 @pytest.fixture(autouse=True)
@@ -42,13 +25,8 @@ def _the_readers_files():
 
 
 @pytest.mark.slow
-def test_the_readmes_commands(processes):
-    for file in Path().glob("*.csv"):
-        file.unlink()
-    run_commands(ROOT / "README.md", processes)
-    assert summary_of("runs/real")["status"] == "finished"
-    assert figure(summary_of("runs/real"), "diagnosis", "auc", of="pooled") > 0.95
-    assert "predicted_worst_area" in Path("predictions.csv").read_text(encoding="utf-8")
+def test_the_commands_pages_studies(processes):
+    run_commands("".join(blocks(ROOT / "docs/commands.md", "sh")), processes)
     assert all(Path(f"runs/{study}/report.html").exists() for study in ("attack", "front"))
 
 
@@ -57,12 +35,14 @@ def test_the_steering_pages_commands(processes, data_file):
     data_file("heart-disease")
     file = shutil.copytree(EXAMPLES / "fairness", Path("examples/fairness")) / "experiment.toml"
     file.write_text(file.read_text().replace("rounds = 300", "rounds = 10"))
-    run_commands(ROOT / "docs/steering.md", processes)
+    run_commands("".join(blocks(ROOT / "docs/steering.md", "sh")), processes)
     assert summary_of("runs/next")["status"] == "finished"
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if blocks(p, "toml") or blocks(p, "python")], ids=str
+    "page",
+    [p for p in PAGES if p not in TUTORIALS and (blocks(p, "toml") or blocks(p, "python"))],
+    ids=str,
 )
 def test_the_docs_code(page, capsys):
     for block in blocks(page, "toml"):
@@ -97,4 +77,4 @@ def test_links_lead_somewhere(page):
         assert target.exists()
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [title.lower().replace("'", "").replace(" ", "-") for title in titles]
+            assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
