@@ -1,10 +1,11 @@
 """A client that has joined a run: it plans lanes, and finishes replies from their outcomes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from fedpareto.core.errors import EXPLOSION, UserError
 from fedpareto.core.layout import ModelState
@@ -35,6 +36,13 @@ class Plan:
     @property
     def lanes(self) -> list[Lane]:
         return self.shared + self.personal
+
+
+def recipe_of(
+    request: Train, objectives: tuple[str, ...], *, sum_gradients: bool = False
+) -> Recipe:
+    raw = sum_gradients and request.returns == "sketches"
+    return Recipe(objectives, request.steps, request.lr, sum_gradients, request.full_batch, raw=raw)
 
 
 class Client:
@@ -88,35 +96,36 @@ class Client:
         size = None if request.full_batch else max(job.local.batch_size, request.batch_size)
         drawn: dict[Rows, Index] = {}
 
-        def lane(objectives: tuple[str, ...], rows: Rows, sum_gradients: bool) -> Lane:
+        def lane(recipe: Recipe, rows: Rows) -> Lane:
             if rows not in drawn:  # objectives with the same rows share their batches
                 drawn[rows] = draw_batches(len(rows), request.steps, size, rng)
-            recipe = Recipe(
-                objectives,
-                request.steps,
-                request.lr,
-                sum_gradients,
-                size is None,
-                raw=sum_gradients and request.returns == "sketches",
-            )
-            start = (request.parameters, request.buffers)
-            return Lane(recipe, *start, rows, drawn[rows], (*seed, *objectives), client=self.name)
+            start, names = (request.parameters, request.buffers), recipe.objectives
+            return Lane(recipe, *start, rows, drawn[rows], (*seed, *names), client=self.name)
 
         shared, personal = [], []
-        if request.returns in ("gradients", "sketches"):
-            shared = [lane((name,), rows, True) for name, rows in splits.by_objective.items()]
-        elif request.returns == "difference":
-            shared = [lane(splits.objectives, splits.train, False)]
-        elif request.returns == "mixture":
-            shared = [mixed := lane(splits.objectives, splits.train, False)]
-            mixed.recipe = mixed.recipe._replace(mixture=mixture_of(request, splits, self._reach))
+        if request.by_objective:
+            for name, rows in splits.by_objective.items():
+                shared.append(lane(recipe_of(request, (name,), sum_gradients=True), rows))
+        elif request.returns != "nothing":
+            shared = [lane(self.shared_recipe(request), splits.train)]
         if request.personal:
             v = self._personal(request)
             for pull in splits.lambdas:
-                personal.append(copy := lane(splits.objectives, splits.train, False))
+                personal.append(copy := lane(recipe_of(request, splits.objectives), splits.train))
                 copy.parameters, copy.buffers = v.parameters, v.buffers
                 copy.anchor, copy.pull = request.parameters, pull
         return Plan(request, shared, personal)
+
+    def shared_recipe(self, request: Train) -> Recipe:
+        """Return the recipe of the one lane whose change the server wants."""
+        recipe = recipe_of(request, self.splits.objectives)
+        if request.returns != "mixture":
+            return recipe
+        return recipe._replace(mixture=mixture_of(request, self.splits, self._reach))
+
+    def weigh_heads(self, change: Tensor, request: Train) -> None:
+        heads = self.trainer.runtime.layout.parameters.views(change)
+        weigh_heads(heads, request, self.splits, self._reach)
 
     def finish(self, plan: Plan, outcomes: Sequence[Outcome]) -> Update:
         request = plan.request
@@ -134,8 +143,7 @@ class Client:
             if request.returns in ("difference", "mixture"):
                 updates = shared[0].vector.sub_(request.parameters)[None]
                 if request.mix:
-                    heads = self.trainer.runtime.layout.parameters.views(updates)
-                    weigh_heads(heads, request, self.splits, self._reach)
+                    self.weigh_heads(updates, request)
             else:
                 updates = torch.stack([outcome.vector for outcome in shared])
             if len(buffers):
@@ -157,9 +165,11 @@ class Client:
         return messages.Combination(update=torch.where(task_specific, heads, shared))
 
     def probe(self, request: AboutModel) -> messages.Losses:
-        scores = self._score(request, self.splits.train, losses_only=True)
         unknown = dict.fromkeys(self.splits.objectives, math.nan)
-        return messages.Losses(losses=unknown | losses_of(scores))
+        return messages.Losses(losses=unknown | self.losses(request, self.splits.train))
+
+    def losses(self, model: AboutModel | Personal, rows: Rows) -> dict[str, float]:
+        return losses_of(self._score(model, rows, losses_only=True))
 
     def evaluate(
         self, request: messages.Evaluate | messages.Finish, also: Sequence[str] = ()
@@ -211,10 +221,7 @@ class Client:
             return False
         if model.parameters.abs().max() <= EXPLOSION * initial.parameters.abs().max().clamp(1):
             return False
-        now, first = (
-            sum(losses_of(self._score(m, self.splits.train, losses_only=True)).values())
-            for m in (model, initial)
-        )
+        now, first = (sum(self.losses(m, self.splits.train).values()) for m in (model, initial))
         return math.isnan(now) or now > first
 
     def _told(self) -> list[str]:
@@ -226,13 +233,11 @@ class Client:
         models = [Personal(outcome.vector, outcome.buffers) for outcome in outcomes]
 
         def held_back_loss(at: int) -> float:
-            scores = self._score(models[at], self.splits.held_back, losses_only=True)
-            total = sum(losses_of(scores).values())
+            total = sum(self.losses(models[at], self.splits.held_back).values())
             return math.inf if math.isnan(total) else total
 
         best = min(range(len(models)), key=held_back_loss) if models[1:] else 0
-        kept = Personal(models[best].parameters.clone(), models[best].buffers.clone())
-        self.state.keep_personal(request.round, kept, [request.accepted, *request.keep])
+        self.state.keep_personal(request.round, models[best], [request.accepted, *request.keep])
         return self.splits.lambdas[best]
 
     def _score(
@@ -244,3 +249,11 @@ class Client:
         return score(
             runtime, model.parameters, model.buffers, rows, objectives, losses_only=losses_only
         )
+
+
+def answer_together(clients: Sequence[Client], plans: Sequence[Plan]) -> Iterator[Update]:
+    """Train the lanes of several clients of one site in common stacks, and yield their replies."""
+    lanes = [lane for plan in plans for lane in plan.lanes]
+    outcomes = iter(clients[0].trainer.run(lanes) if lanes else ())
+    for client, plan in zip(clients, plans, strict=True):
+        yield client.finish(plan, [next(outcomes) for _ in plan.lanes])

@@ -1,5 +1,9 @@
 """Answering the server's requests for one client in one run."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from fedpareto.core.errors import UserError
 from fedpareto.core.offsets import closing_of
 from fedpareto.core.protocol import messages
@@ -9,9 +13,11 @@ from fedpareto.core.storage import write_json
 from . import outgoing
 from .client import Client
 from .own_scores import own_scores
-from .privacy.guard import Guard, Safeguards
 from .site import Host
 from .state import SCORES, StateFolder
+
+if TYPE_CHECKING:
+    from .privacy.guard import Guard, Safeguards
 
 
 class MessageHandler:
@@ -24,7 +30,7 @@ class MessageHandler:
         self.state = state
         self._host = host
         self._safeguards = safeguards
-        self._client: Client | None = None
+        self.joined: Client | None = None
         self._guard: Guard | None = None
 
     def answer(self, request: Request) -> Reply:
@@ -35,6 +41,8 @@ class MessageHandler:
         if not job.private:
             return self._plainly(request)
         if self._guard is None or self._guard.job is not job:
+            from .privacy.guard import Guard  # only a private run pays for its cryptography
+
             self._guard = Guard(
                 self.name,
                 request.run,
@@ -53,15 +61,15 @@ class MessageHandler:
         return self.state
 
     def release(self, reply: Reply, request: Request) -> Reply:
-        return outgoing.release(reply, request, self._client)
+        return outgoing.release(reply, request, self.joined)
 
     def client(self, request: Request) -> Client:
         """Return the joined client; in a new process, join again from the state folder."""
-        if self._client is None and (join := self.state.recall()):
-            self._client = Client(self.name, self._host.site(join), join, self.state)
-        if self._client is None or self._client.join.run != request.run:
+        if self.joined is None and (join := self.state.recall()):
+            self.joined = Client(self.name, self._host.site(join), join, self.state)
+        if self.joined is None or self.joined.join.run != request.run:
             raise UserError(f"{self.name} has not joined this run.")
-        return self._client
+        return self.joined
 
     def _plainly(self, request: Request) -> Reply:
         return self.release(self._work_out(request), request)
@@ -83,9 +91,9 @@ class MessageHandler:
             case messages.Count():
                 return self._host.site(request).source.count(self.name, request.agreed)
             case messages.Join():
-                site, client = self._host.site(request), self._client
+                site, client = self._host.site(request), self.joined
                 if client is None or client.site is not site or not _same(client.join, request):
-                    self._client = client = Client(self.name, site, request, self.state)
+                    self.joined = client = Client(self.name, site, request, self.state)
                 self.state.remember(request, site.folder)
                 return client.joined()
             case messages.Train():

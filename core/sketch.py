@@ -31,8 +31,10 @@ class Sketcher:
         )
 
     def __call__(self, updates: Tensor) -> Tensor:
-        sketches = [torch.bincount(self.buckets, row * self.signs, self.size) for row in updates]
-        return torch.stack(sketches).to(updates.dtype)
+        """Sketch all rows at once. What counts negatively is first summed in buckets of its own."""
+        places = (self.buckets + self.size * (self.signs < 0)).expand(len(updates), -1)
+        sums = updates.new_zeros(len(updates), 2 * self.size).scatter_add_(1, places, updates)
+        return sums[:, : self.size] - sums[:, self.size :]
 
 
 def shared_buckets(size: int, any_task_specific: bool) -> int:

@@ -40,9 +40,12 @@ class Labelled:
         return None
 
     def take(self, index: Tensor) -> Any:
-        x, y = self.x.index_select(0, index), self.y.index_select(0, index)
-        labels = dict(zip(self.names, y.unbind(1), strict=True))
-        return (self.decode(x) if self.decode else x, labels)
+        labels = self.y.index_select(0, index).unbind(1)
+        return self.inputs(index), dict(zip(self.names, labels, strict=True))
+
+    def inputs(self, index: Tensor) -> Tensor:
+        x = self.x.index_select(0, index)
+        return self.decode(x) if self.decode else x
 
 
 @dataclass(frozen=True, eq=False)

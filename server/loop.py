@@ -9,17 +9,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from flwr.serverapp import Grid
-
 from fedpareto.core.callback import Callback, Verdict
 from fedpareto.core.errors import Diverged, NoQuorum
 from fedpareto.core.privacy.guarantee import guarantee_of
-from fedpareto.core.protocol.flower import NamedGrid
 from fedpareto.core.protocol.job import ClientJob
+from fedpareto.core.protocol.nodes import NamedNodes
 from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.export import warnings_for
 from fedpareto.core.storage import tensor_bytes, write_atomic, write_json
 from fedpareto.strategies.runtime.evaluation import Results
+from fedpareto.strategies.runtime.exchange import Nodes
 from fedpareto.strategies.runtime.federation import Federation, warnings_of
 from fedpareto.strategies.runtime.private_rounds import rounds_of
 from fedpareto.strategies.runtime.rounds import Rounds
@@ -46,15 +45,17 @@ LAZY_CHECKPOINT_SECONDS = 30
 
 def serve(
     experiment: Experiment,
-    grid: Grid,
+    grid: Nodes,
     folder: RunFolder,
     callbacks: Sequence[Callback] = (),
     flush: Flush | None = None,
+    frame: Callable[[Federation, SumJournal], Rounds] = rounds_of,
 ) -> None:
     """Run the experiment, or the rest of it, and leave its outcome in the folder.
 
     Clients in other processes need a checkpoint after every round. Clients in this one give a
-    `flush` that saves them too, and checkpoints can then be rarer.
+    `flush` that saves them too, and checkpoints can then be rarer. They may also bring their own
+    `frame` for the rounds.
     """
     warnings, checkpoints = warnings_of(grid), Checkpoints(folder)
     saved = checkpoints.load()
@@ -71,7 +72,7 @@ def serve(
         )
     journal = SumJournal(None if flush else folder.checkpoint / JOURNAL)
     journal.require_ahead(state.round if state else 0)
-    rounds = rounds_of(Federation(experiment, grid, folder.run, warnings, setup=setup), journal)
+    rounds = frame(Federation(experiment, grid, folder.run, warnings, setup=setup), journal)
     setup, planned = rounds.federation.setup, folder.planned_rounds or experiment.rounds
     if state and planned != experiment.rounds and (setting := rounds.algorithm.paced_by()):
         warnings.add(
@@ -87,7 +88,7 @@ def serve(
     _Loop(
         rounds, saved or Checkpoint(setup, first, first), folder, checkpoints, callbacks, flush
     ).run()
-    if isinstance(grid, NamedGrid):
+    if isinstance(grid, NamedNodes):
         grid.conclude("the run has finished.")
 
 

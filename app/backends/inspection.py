@@ -11,7 +11,7 @@ from ..data.sources import Access, Source, open_source
 from ..strategies.runtime.federation import Federation
 from ..strategies.runtime.private_rounds import rounds_of
 from ..strategies.state import RunSetup
-from .memory import MemoryGrid
+from .simulated import SimulatedClients
 
 
 def with_clients(experiment: Experiment) -> Experiment:
@@ -27,7 +27,7 @@ def inspect(experiment: Experiment, preview: Callable[[Source], None] | None = N
 
     `preview` first sees the source that the clients will use, so that no file is read twice.
     """
-    grid, run = MemoryGrid(experiment, Path()), "inspection"
+    grid, run = SimulatedClients(experiment, Path()), "inspection"
     if preview:
         job = ClientJob.of(experiment)
         preview(grid.host.site(Describe(run=run, settings=job.encode(), work=job.work)).source)

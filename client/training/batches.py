@@ -1,8 +1,9 @@
-"""The batches of one lane, or of a stack of lanes, on the training device."""
+"""The batches of a stack of lanes, on the training device."""
 
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
@@ -11,19 +12,18 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from fedpareto.core.seeds import generator
-from fedpareto.data.rows import Labelled, Store
+from fedpareto.data.rows import Index, Labelled
 
-from .lanes import Lane
 from .runtime import ModelRuntime
+from .stack import Stack
 
 
 @dataclass(frozen=True)
 class Piece:
     """Some of a step's rows, lane after lane.
 
-    A row's loss counts `share` times or, where labels are missing or lanes are padded, by its
-    entry in `weights`, so that each lane's total is a mean over its own labelled rows. `mask`
-    is the dropout of a built-in model, by lane, row and unit.
+    A row counts `share` times in an own loss, and by its entry in `weights` in a built-in one.
+    `mask` is the dropout of a built-in model, by lane, row and unit.
     """
 
     batch: Any
@@ -34,95 +34,98 @@ class Piece:
 
 
 class BatchLoader:
-    """Gathers each step's rows for some lanes, padding the shorter batches.
+    """Gathers each step's rows for a stack. A large full batch comes in several `spans`."""
 
-    With `as_one`, each lane has one objective, and its labels pass for the first lane's.
-    """
-
-    def __init__(
-        self, runtime: ModelRuntime, lanes: Sequence[Lane], *, as_one: bool = False
-    ) -> None:
+    def __init__(self, runtime: ModelRuntime, stack: Stack) -> None:
         self._runtime = runtime
-        self.recipe = recipe = lanes[0].recipe
-        steps = max(len(lane.batches) for lane in lanes)
-        self.width = width = max(lane.batches.shape[1] for lane in lanes)
-        most = runtime.gradient_rows(lanes[0].rows.store) if recipe.full_batch else width
-        self.piece_count = -(-width // most)
-
-        index = np.empty((steps, len(lanes), width), np.int64)
-        padded = any(lane.batches.shape[1] < width for lane in lanes)
-        uneven = [
-            name
-            for name in recipe.objectives
-            if padded or (not as_one and any(name in lane.rows.gaps for lane in lanes))
+        self._stack = stack
+        self.recipe = recipe = stack.recipe
+        self.width = width = stack.batches.shape[2]
+        most = runtime.gradient_rows(stack.stores[0][0]) if recipe.full_batch else width
+        count = -(-width // most)
+        edges = [width * at // count for at in range(count + 1)]
+        self.spans = list(itertools.starmap(slice, itertools.pairwise(edges)))
+        ends = itertools.pairwise(itertools.accumulate((n for _, n in stack.stores), initial=0))
+        self._lanes = list(itertools.starmap(slice, ends))
+        self._runs = [
+            runtime.resident(store, torch.from_numpy(stack.batches[:, lanes]))
+            for (store, _), lanes in zip(stack.stores, self._lanes, strict=True)
         ]
-        counted = {name: np.zeros(index.shape, np.float32) for name in uneven}
-        for at, lane in enumerate(lanes):
-            size = lane.batches.shape[1]
-            index[:, at, :size] = lane.rows.index[lane.batches]
-            if size < width:
-                index[:, at, size:] = lane.rows.index[0]
-            for name, flags in counted.items():
-                known = None if as_one else lane.rows.gaps.get(name)
-                flags[:, at, :size] = 1 if known is None else known[lane.batches]
-        self._weights = {
-            name: runtime.to_device(torch.from_numpy(flags / flags.sum(2, keepdims=True).clip(1)))
-            for name, flags in counted.items()
-        }
-        self._labels = {}
-        if as_one:
-            columns = [
-                lane.rows.labels(*lane.recipe.objectives)[index[:, at]]
-                for at, lane in enumerate(lanes)
-            ]
-            self._labels[recipe.objectives[0]] = runtime.to_device(
-                torch.from_numpy(np.stack(columns, 1))
-            )
-        # Neighbours that share a store are gathered from it in one call.
-        self._runs: list[tuple[Store, Tensor]] = []
-        start = 0
-        for store, run in itertools.groupby(lane.rows.store for lane in lanes):
-            stop = start + len(list(run))
-            self._runs.append(runtime.resident(store, torch.from_numpy(index[:, start:stop])))
-            start = stop
-        self._shape = index.shape[:2]
         # A step of size 0 only measures, so it drops nothing.
         self._dropout = runtime.job.model.drops if recipe.lr else 0.0
-        self._streams = [
-            (generator(*lane.seed, "dropout"), lane.batches.shape[1])
-            for lane in (lanes if self._dropout else ())
-        ]
+        self._streams = [generator(*seed, "dropout") for seed in stack.seeds if self._dropout]
 
     def pieces(self, step: int) -> Iterator[Piece]:
-        step %= self._shape[0]
-        edges = [self.width * at // self.piece_count for at in range(self.piece_count + 1)]
-        for start, stop in itertools.pairwise(edges):
-            parts = [(store, index[step, :, start:stop].flatten()) for store, index in self._runs]
-            if self._labels:
-                inputs = [cast(Labelled, store).x.index_select(0, rows) for store, rows in parts]
-                labels = {s: y[step, :, start:stop].flatten() for s, y in self._labels.items()}
-                batch = torch.cat(inputs) if inputs[1:] else inputs[0], labels
-            else:
-                first, *rest = (store.take(rows) for store, rows in parts)
-                batch = tree_map(lambda *leaves: torch.cat(leaves), first, *rest) if rest else first
-            weights = {
-                name: counted[step, :, start:stop] for name, counted in self._weights.items()
-            }
-            shape = (self._shape[1], stop - start)
+        step %= len(self._stack.batches)
+        for span in self.spans:
+            first, *rest = (store.take(rows[step, :, span].flatten()) for store, rows in self._runs)
+            batch = tree_map(lambda *leaves: torch.cat(leaves), first, *rest) if rest else first
             yield Piece(
                 self._runtime.to_device(batch),
-                shape,
+                (len(self._stack), span.stop - span.start),
                 1 / self.width,
-                weights,
-                self._mask(start, stop),
+                {name: weights[step, :, span] for name, weights in self._weights.items()},
+                self.mask(span),
             )
 
-    def _mask(self, start: int, stop: int) -> Tensor | None:
+    def inputs(self, step: int, span: slice) -> Tensor:
+        """Return a built-in model's inputs, by lane and row."""
+        step %= len(self._stack.batches)
+        parts = [
+            cast(Labelled, store).inputs(rows[step, :, span].flatten())
+            for store, rows in self._runs
+        ]
+        return self._flat(parts).view(len(self._stack), span.stop - span.start, -1)
+
+    def distinct_inputs(self, span: slice) -> tuple[Tensor, Tensor]:
+        """Return the first step's inputs, each once, and their places by lane and row."""
+        parts, places, count = [], [], 0
+        for (store, _), lanes in zip(self._stack.stores, self._lanes, strict=True):
+            batches = self._stack.batches[0, lanes, span]
+            rows, inverse = np.unique(batches, return_inverse=True)
+            resident, index = self._runtime.resident(store, torch.from_numpy(rows))
+            parts.append(cast(Labelled, resident).inputs(index))
+            places.append(inverse.reshape(batches.shape) + count)
+            count += len(rows)
+        return self._flat(parts), self._runtime.to_device(torch.from_numpy(np.concatenate(places)))
+
+    def labels(
+        self, objectives: Sequence[str], chosen: Index, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        """Return labels and their weights, by step, lane, row and that lane's `chosen` objective.
+
+        The weights make a mean over a lane's own labelled rows. A missing label is given as 0.
+        """
+        stack, parts = self._stack, []
+        for (store, _), lanes in zip(stack.stores, self._lanes, strict=True):
+            assert isinstance(store, Labelled)
+            columns = np.array([store.names.index(name) for name in objectives])[chosen[lanes]]
+            parts.append(store.y.numpy()[stack.batches[:, lanes, :, None], columns[:, None]])
+        labels = np.concatenate(parts, 1)
+        counted = ~np.isnan(labels) & (np.arange(self.width) < stack.sizes[:, None])[..., None]
+        weights = counted / counted.sum(2, keepdims=True).clip(1)
+        found = torch.from_numpy(np.where(counted, labels, 0)), torch.from_numpy(weights)
+        return self._runtime.to_device((found[0].to(dtype), found[1].to(dtype)))
+
+    def mask(self, span: slice) -> Tensor | None:
         """Each lane draws for its own rows from its own stream, so a stack changes no mask."""
         if not self._dropout:
             return None
-        draws = np.zeros((len(self._streams), stop - start, self._runtime.head_width), np.float32)
-        for lane_draws, (rng, size) in zip(draws, self._streams, strict=True):
-            rng.random(dtype=np.float32, out=lane_draws[: max(size - start, 0)])
+        shape = len(self._streams), span.stop - span.start, self._runtime.head_width
+        draws = np.zeros(shape, np.float32)
+        for lane, rng, size in zip(draws, self._streams, self._stack.sizes, strict=True):
+            rng.random(dtype=np.float32, out=lane[: max(size - span.start, 0)])
         kept = (draws >= self._dropout) * np.float32(1 / (1 - self._dropout))
         return self._runtime.to_device(torch.from_numpy(kept))
+
+    @cached_property
+    def _weights(self) -> dict[str, Tensor]:
+        if not (names := [s for s in self.recipe.objectives if s not in self._runtime.custom]):
+            return {}
+        every = np.tile(np.arange(len(names)), (len(self._stack), 1))
+        _, weights = self.labels(names, every, self._runtime.layout.parameters.dtype)
+        return dict(zip(names, weights.unbind(3), strict=True))
+
+    def _flat(self, parts: list[Tensor]) -> Tensor:
+        x = self._runtime.to_device(torch.cat(parts) if parts[1:] else parts[0])
+        return x.flatten(1).to(self._runtime.layout.parameters.dtype)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .lanes import Recipe
 from .optimizers import Anchors, GradientSource, Stepping, optimise
+from .outer import add_scaled
 
 
 def descend(
@@ -23,7 +24,8 @@ def descend(
 ) -> None:
     """Take K steps in place: v ← v − η_L (∇F(v) + lambda (v − w)).
 
-    `totals` gains Δ, the sum of the gradients. `anchors` pairs each parameter's w with lambda.
+    `totals` gains Δ, the sum of the gradients, and then nothing needs the last v. `anchors` pairs
+    each parameter's w with lambda.
     """
     if not (stepping.is_plain or recipe.measures):
         optimise(parameters, gradients_at, recipe, stepping, totals, anchors)
@@ -34,13 +36,13 @@ def descend(
         with torch.no_grad():
             for at, (v, gradient) in enumerate(zip(parameters, gradients, strict=True)):
                 lr = recipe.lr * (mixture.rates[at] if mixture else 1)
-                decay = stepping.weight_decay * (mixture.decays[at] if mixture else 1)
-                if gradient is not None and decay:
-                    gradient = gradient.to_dense().add(v, alpha=decay)
+                if gradient is not None and stepping.weight_decay:
+                    decay = stepping.weight_decay * (mixture.decays[at] if mixture else 1)
+                    gradient = gradient.to_dense() + decay * v
                 if anchors is not None:
                     w, pull = anchors[at]
                     v.lerp_(w, recipe.lr * pull)
-                if gradient is not None:
-                    v.sub_(gradient, alpha=lr)
-                    if totals is not None:
-                        totals[at].add_(gradient)
+                if gradient is not None and totals is not None:
+                    add_scaled(totals[at], gradient, 1)
+                if gradient is not None and (totals is None or step + 1 < recipe.steps):
+                    add_scaled(v, gradient, -lr)

@@ -12,9 +12,10 @@ from fedpareto.core.errors import UserError
 from fedpareto.core.losses import ROW_LOSSES, prediction_of
 
 from .batches import BatchLoader, Piece
-from .optimizers import Gradients
 from .runtime import ModelRuntime
 from .unlabelled import has_no_label
+
+Gradients = Sequence[Tensor | None]
 
 
 class Differentiator:
@@ -59,7 +60,7 @@ class Differentiator:
     @torch.enable_grad()
     def __call__(self, step: int) -> Gradients:
         total, losses, shares = self._sum_over_pieces(step)
-        if self._loader.piece_count > 1 and shares != self._shares:
+        if self._loader.spans[1:] and shares != self._shares:
             self._shares = shares  # each mean is over the pieces that have labels
             total, losses, _ = self._sum_over_pieces(step)
         if self._first is None:
@@ -125,9 +126,7 @@ class Differentiator:
             prediction = prediction.float()
         label = piece.batch[1][name].view(piece.shape).to(prediction.dtype)
         row_loss = ROW_LOSSES[self._runtime.task.specs[name].kind]
-        if name in piece.weights:
-            return (row_loss(prediction, label.nan_to_num()) * piece.weights[name]).sum(-1)
-        return row_loss(prediction, label).sum(-1) * piece.share
+        return (row_loss(prediction, label.nan_to_num()) * piece.weights[name]).sum(-1)
 
     def _own_loss(self, name: str, output: Any, piece: Piece) -> Tensor | None:
         objective, is_users = self._runtime.custom[name], self._runtime.is_users(name)

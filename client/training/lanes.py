@@ -14,17 +14,18 @@ class Mixture(NamedTuple):
     """A lane whose loss weighs its objectives, and whose parameters step at their own rates.
 
     There is one of the `weights` for each objective. The others have an entry for each parameter
-    tensor, and multiply its gradient, its weight decay and its learning rate.
+    tensor, and multiply its gradient, its weight decay and its learning rate. In a dense stack,
+    where lanes and heads differ, such an entry is a tensor.
     """
 
     weights: tuple[float, ...]
-    gradients: tuple[float, ...]
-    decays: tuple[float, ...]
-    rates: tuple[float, ...]
+    gradients: tuple[Tensor | float, ...]
+    decays: tuple[Tensor | float, ...]
+    rates: tuple[Tensor | float, ...]
 
 
 class Recipe(NamedTuple):
-    """What lanes must have in common to run as one stack.
+    """What a lane trains, and how.
 
     A `raw` lane returns the gradient itself, whatever the optimiser.
     """

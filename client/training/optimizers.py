@@ -13,9 +13,8 @@ from torch.optim import Optimizer
 from fedpareto.core.errors import DataError, UserError, blamed_on
 
 from .lanes import Recipe
+from .outer import Gradients, Outer
 
-Gradients = Sequence[Tensor | None]
-"""One per parameter; None for a parameter that the loss does not reach."""
 Anchors = Sequence[tuple[Tensor, Tensor]]
 
 
@@ -81,8 +80,8 @@ def optimise(
     As in a plain loop, the pull is part of the loss, and weight decay comes after clipping.
     """
     mixture, ones = recipe.mixture, [1.0] * len(parameters)
-    rates = [recipe.lr * rate for rate in (mixture.rates if mixture else ones)]
-    decays = [stepping.weight_decay * decay for decay in (mixture.decays if mixture else ones)]
+    rates = [recipe.lr * float(rate) for rate in (mixture.rates if mixture else ones)]
+    decays = [stepping.weight_decay * float(f) for f in (mixture.decays if mixture else ones)]
     optimizers = [
         stepping.build([v for v, rate in zip(parameters, rates, strict=True) if rate == lr], lr)
         for lr in dict.fromkeys(rates)
@@ -95,7 +94,7 @@ def optimise(
     def set_gradients(step: int) -> None:
         found = gradients_at(step)
         with torch.no_grad():
-            gradients = [g if g is None or stepping.is_own else g.to_dense() for g in found]
+            gradients = [_for_optimiser(gradient, stepping) for gradient in found]
             for at, (w, pull) in enumerate(anchors or ()):
                 toward, gradient = (parameters[at] - w) * pull, gradients[at]
                 gradients[at] = toward if gradient is None else toward + gradient
@@ -131,7 +130,16 @@ def optimise(
         v.grad = None
 
 
-def _clipped(gradients: Gradients, longest: float, *, stacked: bool) -> list[Tensor | None]:
+def _for_optimiser(gradient: Tensor | Outer | None, stepping: Stepping) -> Tensor | None:
+    """The user's own optimiser may want a sparse gradient as it is."""
+    if gradient is None or (stepping.is_own and isinstance(gradient, Tensor)):
+        return gradient
+    return gradient.to_dense()
+
+
+def _clipped(
+    gradients: Sequence[Tensor | None], longest: float, *, stacked: bool
+) -> list[Tensor | None]:
     """Shorten each lane's gradient as `clip_grad_norm_` does."""
     rows = (g.to_dense().reshape(len(g) if stacked else 1, -1) for g in gradients if g is not None)
     if not (norms := [torch.linalg.vector_norm(row, dim=1) for row in rows]):

@@ -14,6 +14,7 @@ from fedpareto.core.seeds import torch_seeded
 from .lanes import Lane
 from .runners import run_alone, run_stacked
 from .runtime import ModelRuntime
+from .stack import Stack
 from .trial import Trial
 
 MOST_STACKED_BYTES = {"cpu": 16 * 2**20, "cuda": 256 * 2**20}
@@ -132,7 +133,7 @@ def _checksum(value: Any) -> Any:
 
 def _stack_agrees(runtime: ModelRuntime, lanes: list[Lane], expected: torch.Tensor) -> bool:
     try:
-        found = run_stacked(runtime, lanes)[0][0]
+        found = run_stacked(runtime, Stack.of(lanes)).vectors()[0]
     except Exception:  # vmap refuses much that is fine in a loop, each with its own error
         return False
     return bool((found - expected).norm() <= 1e-2 * expected.norm())

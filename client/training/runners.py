@@ -1,22 +1,24 @@
 """The two ways to run lanes: one in the model itself, or a stack in one batched computation."""
 
-from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fedpareto.core.layout import Segment, as_real
+from fedpareto.core.layout import as_real
 
 from .batches import BatchLoader, Piece
+from .dense_stack import DenseStack
 from .descent import descend
 from .gradients import Differentiator
 from .lanes import Lane
 from .runtime import ModelRuntime
-from .stacking import dense_forward, stacked_forward
+from .stack import Stack, Trained
+from .stacking import stacked_forward
 
 Block = tuple[Tensor, Tensor, Tensor]
-"""The vectors, buffers and first losses of some lanes, one row each, still on the device."""
+"""The vector, buffers and first losses of a lane, as one row each, still on the device."""
 
 
 def run_alone(runtime: ModelRuntime, lane: Lane) -> Block:
@@ -29,7 +31,7 @@ def run_alone(runtime: ModelRuntime, lane: Lane) -> Block:
 
     gradients = Differentiator(
         runtime,
-        BatchLoader(runtime, [lane]),
+        BatchLoader(runtime, Stack.of([lane])),
         recipe.objectives,
         replica.parameters,
         forward,
@@ -52,18 +54,17 @@ def run_alone(runtime: ModelRuntime, lane: Lane) -> Block:
     return vector[None], runtime.trained_buffers(replica)[None], gradients.first_losses
 
 
-def run_stacked(runtime: ModelRuntime, lanes: Sequence[Lane]) -> Block:
-    """The lanes share a recipe, their buffers and any anchor, and the model changes no buffer."""
-    first, segment = lanes[0], runtime.layout.parameters
-    if runtime.head_kind(first.recipe):
-        return _run_by_head(runtime, lanes)
-    module = runtime.load(None, first.buffers, training=True).module
-    starts = [lane.parameters for lane in lanes]
-    if all(start is first.parameters for start in starts):
-        stack = runtime.to_device(first.parameters).repeat(len(lanes), 1)
-    else:
-        stack = runtime.to_device(torch.stack(starts))
-    parameters = [view.detach().requires_grad_() for view in segment.views(stack)]
+def run_stacked(runtime: ModelRuntime, stack: Stack) -> Trained:
+    """The model must change no buffer."""
+    recipe, segment = stack.recipe, runtime.layout.parameters
+    if runtime.runs_dense(recipe):
+        if recipe.sum_gradients and (recipe.steps, recipe.lr) == (1, 0):
+            count = len(stack)
+            return DenseStack(runtime, stack).gradients(np.arange(count), np.ones(count), count)
+        return DenseStack(runtime, stack).train()
+    module = runtime.load(None, stack.buffers, training=True).module
+    vectors = runtime.to_device(stack.copies())
+    parameters = [view.detach().requires_grad_() for view in segment.views(vectors)]
     named = {slot.name: tensor for slot, tensor in zip(segment.slots, parameters, strict=True)}
 
     model = stacked_forward(module, named)
@@ -73,46 +74,18 @@ def run_stacked(runtime: ModelRuntime, lanes: Sequence[Lane]) -> Block:
             raise TypeError("A stack takes one input.")
         return model(x.unflatten(0, piece.shape), piece.mask, *rest)
 
-    recipe = first.recipe
     gradients = Differentiator(
-        runtime, BatchLoader(runtime, lanes), recipe.objectives, parameters, forward, stacked=True
+        runtime, BatchLoader(runtime, stack), recipe.objectives, parameters, forward, stacked=True
     )
-    vectors, totals, anchors = stack, None, None
+    totals, anchors = None, None
     if recipe.sum_gradients:
-        vectors = torch.zeros_like(stack)
+        vectors = torch.zeros_like(vectors)
         totals = segment.views(vectors)
-    anchor = next((lane.anchor for lane in lanes if lane.anchor is not None), None)
-    if anchor is not None:
-        pulls = runtime.to_device(torch.tensor([lane.pull for lane in lanes], dtype=stack.dtype))
-        views = segment.views(runtime.to_device(anchor))
+    if stack.anchor is not None:
+        pulls = runtime.to_device(torch.tensor(stack.pulls, dtype=vectors.dtype))
+        views = segment.views(runtime.to_device(stack.anchor))
         anchors = [(w, pulls.view(-1, *[1] * w.dim())) for w in views]
     descend(parameters, gradients, recipe, runtime.stepping, totals, anchors)
-    buffers = first.buffers.expand(len(lanes), -1)
-    return vectors, buffers, gradients.first_losses
-
-
-def _run_by_head(runtime: ModelRuntime, lanes: Sequence[Lane]) -> Block:
-    """Sum the gradients of lanes that each train one head of a dense model, all of one kind.
-
-    A lane holds only the trunk and its head, so lanes of different objectives share the stack.
-    """
-    first, (trunk, heads) = lanes[0], runtime.dense_parts
-    [name] = first.recipe.objectives
-    segment = Segment(slots=trunk.slots + heads[name][1].slots)
-    starts = torch.tensor([heads[lane.recipe.objectives[0]][0] for lane in lanes])
-    places = runtime.to_device(starts[:, None] + torch.arange(heads[name][1].size))
-    x = runtime.to_device(first.parameters)
-    stack = torch.cat([x[: trunk.size].expand(len(lanes), -1), x[places]], 1)
-    parameters = [view.detach().requires_grad_() for view in segment.views(stack)]
-    model = dense_forward(runtime.replica.module, parameters, [name])
-
-    def forward(piece: Piece, x: Tensor, *rest: Any) -> Any:
-        return model(x.unflatten(0, piece.shape), piece.mask)
-
-    loader, sums = BatchLoader(runtime, lanes, as_one=True), torch.zeros_like(stack)
-    gradients = Differentiator(runtime, loader, [name], parameters, forward, stacked=True)
-    descend(parameters, gradients, first.recipe, runtime.stepping, segment.views(sums), None)
-    vectors = stack.new_zeros(len(lanes), len(x))
-    vectors[:, : trunk.size] = sums[:, : trunk.size]
-    vectors.scatter_(1, places, sums[:, trunk.size :])
-    return vectors, first.buffers.expand(len(lanes), -1), gradients.first_losses
+    losses = gradients.first_losses.new_zeros(len(stack), len(runtime.task.specs))
+    losses[:, runtime.columns_of(recipe)] = gradients.first_losses
+    return Trained([vectors], losses)

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,6 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from fedpareto.core.copying import copy_of, overlapping
 from fedpareto.core.errors import UserError
-from fedpareto.core.layout import Segment
 from fedpareto.core.losses import ROW_LOSSES
 from fedpareto.core.models import MultiHead
 from fedpareto.core.models.calling import Advice, Call, Caller, inputs_of
@@ -26,6 +25,7 @@ from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.task import Task
 from fedpareto.data.rows import Labelled, Store
 
+from .dense import DenseModel
 from .lanes import Recipe
 from .optimizers import Stepping
 
@@ -129,27 +129,24 @@ class ModelRuntime:
         replica: Replica = self._local.replica
         return replica
 
-    def head_kind(self, recipe: Recipe) -> tuple[str, int] | None:
-        """Return the head's kind and width, if a lane sums gradients for one of a dense model."""
-        spec = self.task.specs[recipe.objectives[0]]
-        dense = isinstance(self._model, MultiHead) and self._model.is_dense
-        plain = (
-            dense
-            and recipe.sum_gradients
-            and spec.kind in ROW_LOSSES
-            and not self.layout.frozen.slots
-        )
-        return (spec.kind, spec.outputs) if plain else None
-
     @cached_property
-    def dense_parts(self) -> tuple[Segment, dict[str, tuple[int, Segment]]]:
-        """A dense model's trunk, and each head with its start in the vector of parameters."""
-        assert isinstance(self._model, MultiHead)
-        slots, sizes = self.layout.parameters.slots, self.layout.parameters.sizes
-        depth = len(slots) - 2 * len(self._model.objectives)
-        places = zip(self._model.objectives, range(depth, len(slots), 2), strict=True)
-        heads = {s: (sum(sizes[:at]), Segment(slots=slots[at : at + 2])) for s, at in places}
-        return Segment(slots=slots[:depth]), heads
+    def dense(self) -> DenseModel | None:
+        is_dense = isinstance(model := self._model, MultiHead) and model.is_dense
+        return DenseModel(self.task, cast(MultiHead, model)) if is_dense else None
+
+    def runs_dense(self, recipe: Recipe) -> bool:
+        """Whether such a lane can take the backward pass that is written out."""
+        heads = recipe.objectives if recipe.sum_gradients else self.task.specs
+        return (
+            self.dense is not None
+            and not self.layout.frozen.slots
+            and (recipe.sum_gradients or self.stepping.is_plain)
+            and self.custom.keys().isdisjoint(heads)
+        )
+
+    def columns_of(self, recipe: Recipe) -> list[int]:
+        """Return the places of a recipe's objectives among the task's."""
+        return list(map(list(self.task.specs).index, recipe.objectives))
 
     def is_users(self, objective: str) -> bool:
         return self.task.specs[objective].kind == "custom"

@@ -30,7 +30,9 @@ def with_parameters(module: nn.Module, values: dict[str, Tensor]) -> Callable[..
 def stacked_forward(module: nn.Module, parameters: dict[str, Tensor]) -> Callable[..., Any]:
     """Return forward(x, mask, *rest) of the models whose stacked parameters are given."""
     if isinstance(module, MultiHead) and module.is_dense:
-        return dense_forward(module, list(parameters.values()), module.objectives)
+        silu = any(isinstance(layer, nn.SiLU) for layer in module.trunk.children())
+        activation = nn.functional.silu if silu else torch.relu_
+        return partial(_dense, list(parameters.values()), module.objectives, activation)
 
     def forward(x: Tensor, mask: Tensor | None, *rest: Any) -> Any:
         def one_lane(weights: dict[str, Tensor], rows: Tensor, more: dict[str, Tensor]) -> Any:
@@ -41,14 +43,6 @@ def stacked_forward(module: nn.Module, parameters: dict[str, Tensor]) -> Callabl
     return forward
 
 
-def dense_forward(
-    module: nn.Module, tensors: Sequence[Tensor], objectives: list[str]
-) -> Callable[..., Any]:
-    """The tensors are a dense model's trunk, followed by the heads of these objectives."""
-    silu = any(isinstance(layer, nn.SiLU) for layer in module.get_submodule("trunk").children())
-    return partial(_dense, tensors, objectives, nn.functional.silu if silu else torch.relu_)
-
-
 def _dense(
     tensors: Sequence[Tensor],
     objectives: list[str],
@@ -57,7 +51,7 @@ def _dense(
     mask: Tensor | None,
     only: Sequence[str] = (),
 ) -> dict[str, Tensor]:
-    """The built-in dense models, at about half of vmap's cost.
+    """The built-in dense models under autograd, as own losses need, at half of vmap's cost.
 
     Rows run along the last axis, so that a weight's gradient comes in the weight's own order.
     """

@@ -1,25 +1,29 @@
 """Deciding how lanes run. The choice follows from the model and the lanes, never from a timing."""
 
-import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import cache, partial
+from typing import TypeVar
 
+import numpy as np
 import torch
 
 from fedpareto.core.errors import DataError, blamed_on
 from fedpareto.core.layout import ModelState
 from fedpareto.core.seeds import torch_seeded
-from fedpareto.data.rows import Rows
+from fedpareto.data.rows import Index, Rows, Store
 
-from .lanes import Lane, Outcome
+from .lanes import Lane, Outcome, Recipe
 from .probe import Traits, probe_model
-from .runners import Block, run_alone, run_stacked
+from .runners import run_alone, run_stacked
 from .runtime import ModelRuntime
+from .stack import Stack
 from .trial import Trial, try_step
 
+T = TypeVar("T")
 STACK_BYTES = {"cpu": 8 * 2**20, "cuda": 512 * 2**20}
 """How much of parameters and inputs one stack holds. On a CPU, more only falls out of the cache."""
 SMALL_BATCH = 512
@@ -60,36 +64,74 @@ class Trainer:
 
     def run(self, lanes: Sequence[Lane]) -> list[Outcome]:
         """Train the lanes, and return their outcomes in the same order."""
-        if self._tried and self.runtime.job.model.factory is not None:
-            self.runtime.forget_replicas()  # the trials may have left their marks on the model
-        self._tried = False
         jobs = self._jobs(lanes)
-        cores = torch.get_num_threads()
         # Lanes that draw random numbers take turns, since torch has one generator for all threads.
-        side_by_side = self.runtime.device.type == "cpu" and not any(map(self._is_random, lanes))
-        work = [[lanes[at] for at in job] for job in jobs]
-        if side_by_side and len(jobs) >= cores > 1:
-            blocks = list(_workers(cores).map(self._run_job, work))
-            torch.set_num_threads(cores)
-        else:
-            blocks = list(map(self._run_job, work))
+        in_turn = any(map(self._is_random, lanes))
+        work = [partial(self._run_job, [lanes[at] for at in job]) for job in jobs]
         outcomes: dict[int, Outcome] = {}
-        for job, (vectors, buffers, losses) in zip(jobs, blocks, strict=True):
-            rows = map(Outcome, vectors.cpu().unbind(), buffers.cpu().unbind(), losses.tolist())
-            outcomes.update(zip(job, rows, strict=True))
+        for job, found in zip(jobs, self.run_all(work, in_turn=in_turn), strict=True):
+            outcomes.update(zip(job, found, strict=True))
         for at in (at for job in jobs if job[1:] and self.runtime.has_users_code for at in job):
             if any(map(math.isnan, outcomes[at].losses)):  # alone, it can leave a batch out
                 [outcomes[at]] = self.run([lanes[at]])
         return [outcomes[at] for at in range(len(lanes))]
 
-    def _run_job(self, lanes: Sequence[Lane]) -> Block:
-        with torch.enable_grad():
-            if len(lanes) > 1:
-                return run_stacked(self.runtime, lanes)
-            [lane] = lanes
-            seeded = torch_seeded(*lane.seed) if self._is_random(lane) else nullcontext()
-            with blamed_on(lane.step_name, DataError), seeded:
-                return run_alone(self.runtime, lane)
+    def run_all(self, jobs: Sequence[Callable[[], T]], *, in_turn: bool = False) -> list[T]:
+        """Give each core whole jobs, if there are enough of them."""
+        if self._tried and self.runtime.job.model.factory is not None:
+            self.runtime.forget_replicas()  # the trials may have left their marks on the model
+        self._tried, cores = False, torch.get_num_threads()
+        if in_turn or self.runtime.device.type != "cpu" or not len(jobs) >= cores > 1:
+            return list(map(_with_gradients, jobs))
+        results = list(_workers(cores).map(_with_gradients, jobs))
+        torch.set_num_threads(cores)
+        return results
+
+    def kinship(self, recipe: Recipe) -> object:
+        """Lanes of equal kinship may share a stack. There is none for those that cannot stack."""
+        runtime = self.runtime
+        if not runtime.job.local.stack or (runtime.device.type == "cpu" and runtime.convolutional):
+            return None
+        if not all(self._traits[name].stackable for name in recipe.objectives):
+            return None
+        if runtime.dense is None or not runtime.runs_dense(recipe):
+            return recipe
+        steps = recipe._replace(objectives=(), mixture=None)
+        return steps, recipe.mixture is None, runtime.dense.head_kind(recipe)
+
+    def width_classes(self, recipe: Recipe, widths: Index) -> Index:
+        """Batches of one class may share a stack. Padding at most doubles a lane's batch."""
+        if not all(self._traits[name].paddable for name in recipe.objectives):
+            return widths
+        local = self.runtime.job.local
+        small = max(local.batch_size, min(local.round_rows or 0, SMALL_BATCH))
+        return np.where(widths <= small, 0, np.frexp(widths)[1])
+
+    def in_stacks(
+        self, lanes: Index, width: int, store: Store, *, pooled: bool = False
+    ) -> list[Index]:
+        """Cut kindred lanes into even stacks. `pooled` ones hold no copy of the model."""
+        runtime, rows = self.runtime, min(width, self.runtime.piece_rows)
+        model = rows * runtime.head_width if pooled else runtime.layout.parameters.size
+        lane_bytes = 4 * (model + rows * runtime.input_size)
+        held = rows * runtime.row_bytes.get(store, 0)
+        room = STACK_BYTES["cpu" if runtime.device.type == "cpu" else "cuda"]
+        count = -(-len(lanes) // max(room // max(lane_bytes, held // 8), 1))
+        return np.array_split(lanes, count)
+
+    def _run_job(self, lanes: Sequence[Lane]) -> list[Outcome]:
+        runtime, lane = self.runtime, lanes[0]
+        if lanes[1:] or (runtime.runs_dense(lane.recipe) and self._kin_of(lane)):
+            trained = run_stacked(runtime, Stack.of(lanes))
+            rows = zip(lanes, trained.vectors().cpu(), trained.losses.tolist(), strict=True)
+            return [
+                Outcome(vector, one.buffers, [losses[at] for at in runtime.columns_of(one.recipe)])
+                for one, vector, losses in rows
+            ]
+        seeded = torch_seeded(*lane.seed) if self._is_random(lane) else nullcontext()
+        with blamed_on(lane.step_name, DataError), seeded:
+            [vector], [buffers], [losses] = run_alone(runtime, lane)
+        return [Outcome(vector.cpu(), buffers.cpu(), losses.tolist())]
 
     def _is_random(self, lane: Lane) -> bool:
         random = any(self._traits[name].random for name in lane.recipe.objectives)
@@ -97,46 +139,29 @@ class Trainer:
 
     def _jobs(self, lanes: Sequence[Lane]) -> list[list[int]]:
         """Group the lanes' positions into stacks; a lane that cannot be stacked goes alone."""
-        runtime = self.runtime
-        on_cpu = runtime.device.type == "cpu"
-        if not runtime.job.local.stack or (on_cpu and runtime.convolutional):
-            return [[at] for at in range(len(lanes))]
         groups: dict[object, list[int]] = {}
         for at, lane in enumerate(lanes):
-            groups.setdefault(self._kinship(lane) or at, []).append(at)
+            groups.setdefault(self._kin_of(lane) or at, []).append(at)
         jobs = []
         for group in groups.values():
-            rows = min(max(lanes[at].batches.shape[1] for at in group), runtime.piece_rows)
-            lane_bytes = 4 * (runtime.layout.parameters.size + rows * runtime.input_size)
-            held = rows * runtime.row_bytes.get(lanes[group[0]].rows.store, 0)
-            most = max(STACK_BYTES["cpu" if on_cpu else "cuda"] // max(lane_bytes, held // 8), 1)
-            count = -(-len(group) // most)
-            jobs += [
-                group[len(group) * at // count : len(group) * (at + 1) // count]
-                for at in range(count)
-            ]
+            width = max(lanes[at].batches.shape[1] for at in group)
+            stacks = self.in_stacks(np.array(group), width, lanes[group[0]].rows.store)
+            jobs += [stack.tolist() for stack in stacks]
         return jobs
 
-    def _kinship(self, lane: Lane) -> tuple[object, ...] | None:
-        """Lanes of equal kinship may share a stack. Padding at most doubles a lane's batch."""
-        stackable, paddable = self._abilities(lane.recipe.objectives)
-        if not stackable or not lane.rows.store.stackable:
+    def _kin_of(self, lane: Lane) -> tuple[object, ...] | None:
+        if not lane.rows.store.stackable or (kinship := self.kinship(lane.recipe)) is None:
             return None
-        width = lane.batches.shape[1]
-        if paddable:
-            local = self.runtime.job.local
-            small = width <= max(local.batch_size, min(local.round_rows or 0, SMALL_BATCH))
-            width = 0 if small else width.bit_length()
-        kind = self.runtime.head_kind(lane.recipe)
-        recipe = lane.recipe._replace(objectives=()) if kind else lane.recipe
-        return recipe, kind, width, lane.rows.store.form
-
-    def _abilities(self, objectives: Sequence[str]) -> tuple[bool, bool]:
-        traits = [self._traits[name] for name in objectives]
-        return all(trait.stackable for trait in traits), all(trait.paddable for trait in traits)
+        [width] = self.width_classes(lane.recipe, np.array(lane.batches.shape[1:]))
+        return kinship, width, lane.rows.store.form
 
 
-@functools.cache
+def _with_gradients(job: Callable[[], T]) -> T:
+    with torch.enable_grad():
+        return job()
+
+
+@cache
 def _workers(cores: int) -> ThreadPoolExecutor:
     """Threads that each keep one core busy with whole jobs, which beats splitting small kernels."""
 

@@ -21,6 +21,7 @@ from .batches import BatchLoader, Piece
 from .gradients import Differentiator
 from .lanes import Lane, Recipe
 from .runtime import ModelRuntime
+from .stack import Stack
 
 TRIAL_ROWS = 8
 
@@ -135,7 +136,7 @@ def _step(runtime: ModelRuntime, lane: Lane) -> Trial:
 
     outputs: list[Any] = []
     before = [parameter.detach().clone() for parameter in replica.parameters]
-    loader = BatchLoader(runtime, [lane])
+    loader = BatchLoader(runtime, Stack.of([lane]))
     source = Watching(runtime, loader, [name], replica.parameters, forward, stacked=False)
     reach = [at for at, gradient in enumerate(source(0)) if gradient is not None]
     if runtime.has_users_code:

@@ -13,6 +13,7 @@ from torch import Tensor
 from ..errors import printable
 from ..record import Record
 from .messages import PROTOCOL, REPLY_TO, Evaluate, Request, Train
+from .messages import BadMessage as BadMessage
 
 RecordT = TypeVar("RecordT", bound=Record)
 
@@ -22,10 +23,6 @@ _REQUESTS = {kind.__name__: kind for kind in REPLY_TO}
 
 # Received tensors are views of the message's bytes, which nothing here writes to.
 warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
-
-
-class BadMessage(ValueError):
-    """A message that does not follow the protocol."""
 
 
 def message_type(request: Request) -> str:

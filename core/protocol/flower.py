@@ -3,7 +3,7 @@
 import copy
 import itertools
 from abc import abstractmethod
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from flwr.app import ArrayRecord, Error, Message, RecordDict
 from flwr.common import serde
@@ -12,7 +12,7 @@ from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
-from ..warning_log import WarningLog
+from .nodes import NamedNodes
 
 REFUSAL = 1000
 """The code of a client's own error. The first release's clients give 0."""
@@ -54,44 +54,24 @@ def error_reply(request: Message, reason: str, code: int = 0) -> Message:
     return Message(Error(code=code, reason=reason), reply_to=request)
 
 
-class NamedGrid(Grid):
+class NamedGrid(NamedNodes, Grid):
     """A Grid that vouches for its nodes' names, and yields replies in the requests' order."""
-
-    in_process = False
-    """Whether the nodes are the caller's own objects, which answer as they are asked."""
 
     def __init__(self) -> None:
         try:
             _ = TaskIdentity.run_id
         except RuntimeError:
             TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1
-        self.warnings = WarningLog()
+        super().__init__()
         self._run = Run.create_empty(TaskIdentity.run_id)
         self._message_ids = map(str, itertools.count(1))
         self._pushed: dict[str, Message] = {}
-
-    @abstractmethod
-    def name_of(self, node_id: int) -> str | None:
-        """Return the name of a node, or None once it is gone."""
 
     @abstractmethod
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterator[Message]:
         """Yield the replies lazily, in the order of the messages."""
-
-    def dismiss(self, node_id: int, reason: str) -> None:
-        """Tell a node why it cannot take part, where the transport has a way to."""
-
-    def conclude(self, reason: str) -> None:
-        """Tell each node that was not sent the final model, busy or not, that the run is over."""
-
-    def removed(self) -> Collection[str]:
-        """Return the clients that can never connect again."""
-        return ()
-
-    def expect(self, message_bytes: int) -> None:
-        """Learn how large the run's vectors are, so that a transport can refuse larger replies."""
 
     def set_run(self, run: Run) -> None:
         self._run = run

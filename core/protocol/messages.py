@@ -23,6 +23,10 @@ Vector = Annotated[Tensor, Field(exclude=True)]
 """A tensor that travels as raw bytes beside the message's JSON."""
 
 
+class BadMessage(ValueError):
+    """A message that does not follow the protocol."""
+
+
 class Request(Record):
     run: str
 
@@ -270,3 +274,9 @@ def phase_of(request: Request) -> Phase:
         case Train() | Collect():
             return request.phase
     return "combine" if isinstance(request, Combine) else "evaluate"
+
+
+def size_of(reply: Reply) -> int:
+    """Count the bytes that a reply's fields and vectors would take on the wire."""
+    vectors = (value.nbytes for value in vars(reply).values() if isinstance(value, Tensor))
+    return len(reply.model_dump_json()) + sum(vectors)

@@ -5,6 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
 from fedpareto.core.settings.parts import Part
 from fedpareto.core.tensors import Tensor
 
@@ -28,6 +31,19 @@ class Accumulator(ABC):
         self, keys: list[str], updates: Tensor, weights: list[float], losses: list[float]
     ) -> None:
         """Take one client's updates: a row for each of its keys."""
+
+    def add_many(
+        self,
+        keys: Sequence[str],
+        places: NDArray[np.int64],
+        updates: Tensor,
+        weights: NDArray[np.float64],
+        losses: NDArray[np.float64],
+    ) -> None:
+        """Take many clients' updates, in their order. `places` gives each row's among `keys`."""
+        rows = zip(places, updates, weights.tolist(), losses.tolist(), strict=True)
+        for place, update, weight, loss in rows:
+            self.add([keys[place]], update[None], [weight], [loss])
 
     @abstractmethod
     def result(self, keys: list[str]) -> Tensor:
@@ -57,22 +73,34 @@ class KeepsReplies(Accumulator):
     ) -> None:
         super().__init__(keys, by_rows, robust)
         self._combine = combine
-        self._kept: dict[str, list[tuple[Tensor, float, float]]] = {key: [] for key in keys}
+        self._kept: dict[str, list[tuple[Tensor, NDArray[np.float64]]]] = {key: [] for key in keys}
 
     def add(
         self, keys: list[str], updates: Tensor, weights: list[float], losses: list[float]
     ) -> None:
         for key, update, weight, loss in zip(keys, updates, weights, losses, strict=True):
-            self._kept[key].append((update, weight, loss))
+            self._kept[key].append((update[None], np.array([[weight], [loss]], float)))
+
+    def add_many(
+        self,
+        keys: Sequence[str],
+        places: NDArray[np.int64],
+        updates: Tensor,
+        weights: NDArray[np.float64],
+        losses: NDArray[np.float64],
+    ) -> None:
+        for place in np.unique(places):
+            rows = np.flatnonzero(places == place)
+            self._kept[keys[place]].append((updates[rows], np.stack([weights, losses])[:, rows]))
 
     def result(self, keys: list[str]) -> Tensor:
         import torch
 
         rows = []
         for key in keys:
-            updates, *figures = zip(*self._kept[key], strict=True)
-            weights, losses = torch.tensor(figures, dtype=torch.float64)
-            replies = Replies(key, torch.stack(updates), weights, losses, self.warnings)
+            updates, figures = zip(*self._kept[key], strict=True)
+            weights, losses = torch.from_numpy(np.concatenate(figures, 1))
+            replies = Replies(key, torch.cat(updates), weights, losses, self.warnings)
             rows.append(self._combine(replies).double())
         return torch.stack(rows)
 

@@ -1,29 +1,33 @@
 """Who takes part in a round: a function of the seed, the round and who is there."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 
-def sample(
-    holdings: Mapping[str, Collection[str]],
-    sizes: Mapping[str, int] | None,
-    count: int,
-    rng: np.random.Generator,
-) -> list[str]:
-    """Draw clients without replacement, by size if given, covering the objectives if it can."""
-    names = list(holdings)
-    if count >= len(names):
-        return names
-    # Sorting exponential draws divided by the sizes is weighted sampling without replacement.
-    waits = rng.exponential(size=len(names)) / ([sizes[name] for name in names] if sizes else 1)
-    order = [names[at] for at in np.argsort(waits)]
-    drawn = order[:count]
-    wanted = frozenset().union(*holdings.values())
-    if wanted.difference(*(holdings[name] for name in drawn)):
-        covering = _cover(order, holdings, wanted, count)
-        drawn = list(dict.fromkeys(covering + order))[:count]
-    return sorted(drawn)
+class Urn:
+    """Clients to draw from, with the objectives that each holds and, to draw by them, sizes."""
+
+    def __init__(
+        self, names: list[str], holdings: Sequence[Collection[str]], sizes: Sequence[int] | None
+    ) -> None:
+        self.names = names
+        self._holdings = dict(zip(names, holdings, strict=True))
+        self._sizes = np.array(sizes or 1)
+        self._wanted = frozenset[str]().union(*holdings)
+
+    def draw(self, count: int, rng: np.random.Generator) -> list[str]:
+        """Draw clients without replacement, covering the objectives if that can be."""
+        names, holdings = self.names, self._holdings
+        if count >= len(names):
+            return names
+        # Sorting exponential draws divided by the sizes is weighted sampling without replacement.
+        waits = rng.exponential(size=len(names)) / self._sizes
+        drawn = [names[at] for at in waits.argpartition(count)[:count]]
+        if self._wanted.difference(*(holdings[name] for name in drawn)):
+            order = [names[at] for at in waits.argsort()]
+            drawn = list(dict.fromkeys(_cover(order, holdings, self._wanted, count) + order))
+        return sorted(drawn[:count])
 
 
 def _cover(

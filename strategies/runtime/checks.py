@@ -8,7 +8,9 @@ import math
 import operator
 from collections.abc import Iterable
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedpareto.core.errors import listing, printable
@@ -17,8 +19,7 @@ from fedpareto.core.names import valid_name
 from fedpareto.core.privacy.blocks import is_label
 from fedpareto.core.privacy.noisy_scores import width_of
 from fedpareto.core.protocol import messages
-from fedpareto.core.protocol.encoding import BadMessage
-from fedpareto.core.protocol.messages import Reply, Request
+from fedpareto.core.protocol.messages import BadMessage, Reply, Request
 from fedpareto.core.ramps import BINS
 from fedpareto.core.scores import Score
 from fedpareto.core.task import (
@@ -39,6 +40,9 @@ _MEANS = {"binary": {"brier"}, "multiclass": set(), "regression": {"mae"}, "surv
 
 class NotFinite(BadMessage):
     """A reply that would be sound but for its numbers, as when training has diverged."""
+
+    def __init__(self) -> None:
+        super().__init__("it holds numbers that are not finite")
 
 
 def check(name: str, request: Request, reply: Reply, setup: RunSetup | None) -> None:
@@ -196,6 +200,14 @@ def _check_vector(vector: Tensor, shape: tuple[int, ...], dtype: torch.dtype) ->
         _check_finite(map(float, vector.aminmax()))  # one NaN spoils both
 
 
+def finite_rows(updates: Tensor) -> NDArray[np.bool_]:
+    """Flag the rows of many updates that would each pass the check. A sum clears nearly all."""
+    finite = abs(updates.sum(1).double().numpy()) < LARGEST
+    for row in np.flatnonzero(~finite):
+        finite[row] = float(updates[row].abs().max()) < LARGEST
+    return finite
+
+
 def _check_score(score: Score, spec: ObjectiveSpec) -> None:
     size, totals = len(spec.classes), score.totals
     _require(
@@ -227,7 +239,7 @@ def _check_score(score: Score, spec: ObjectiveSpec) -> None:
 
 def _check_finite(values: Iterable[float]) -> None:
     if not all(abs(value) < LARGEST for value in values):
-        raise NotFinite("it holds numbers that are not finite")
+        raise NotFinite
 
 
 def _require(holds: bool, what: str) -> None:

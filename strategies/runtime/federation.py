@@ -1,25 +1,28 @@
 """The clients of a run, by name, behind any Flower Grid."""
 
+from __future__ import annotations
+
 import logging
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from flwr.app import Message
-from flwr.serverapp import Grid
 from torch import Tensor
 
 from fedpareto.core.errors import listing
-from fedpareto.core.protocol.flower import NamedGrid
 from fedpareto.core.protocol.messages import Masked, NoisyUpdate, Request, Update
+from fedpareto.core.protocol.nodes import NamedNodes, OwnNodes
 from fedpareto.core.settings import Experiment
 from fedpareto.core.warning_log import WarningLog
 
 from ..cohort import Failure
 from ..state import RunSetup, ServerState
-from .exchange import Exchange, ReplyT
+from .exchange import Exchange, Nodes, ReplyT
 from .registry import POLL_SECONDS, ClientRegistry
+
+if TYPE_CHECKING:
+    from flwr.app import Message
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +33,8 @@ GRACE_SECONDS = 10
 OFFLINE = Failure("offline", "it is not connected, or still busy")
 
 
-def warnings_of(grid: Grid) -> WarningLog:
-    return grid.warnings if isinstance(grid, NamedGrid) else WarningLog()
+def warnings_of(grid: Nodes) -> WarningLog:
+    return grid.warnings if isinstance(grid, NamedNodes) else WarningLog()
 
 
 class Federation:
@@ -40,7 +43,7 @@ class Federation:
     def __init__(
         self,
         experiment: Experiment,
-        grid: Grid,
+        grid: Nodes,
         run: str,
         warnings: WarningLog | None = None,
         *,
@@ -57,6 +60,8 @@ class Federation:
         self._strikes: Counter[str] = Counter()
         self._back_in: dict[str, int] = {}
         self._round = 0
+        self._everyone: list[str] = []
+        """Once they have all joined, the holders among nodes that never leave."""
         self._registry = ClientRegistry(experiment, grid, run, self.warnings)
         self.setup = setup or self._registry.open(initial)
         if setup:
@@ -87,6 +92,8 @@ class Federation:
 
         In a `round`, a client that was too slow of late rests, unless it is needed.
         """
+        if self._everyone:
+            return self._everyone, {}
         timeout, told = self.experiment.timeout, False
         deadline, self._round = time.monotonic() + timeout, round or self._round
         while True:
@@ -104,7 +111,10 @@ class Federation:
         for name, back in self._back_in.items():
             if round and round < back and name in holders and len(holders) - len(absent) > least:
                 absent[name] = Failure("resting", f"it was too slow, and rests until round {back}")
-        return sorted(name for name in holders if name not in absent), absent
+        present = sorted(name for name in holders if name not in absent)
+        if isinstance(self._grid, OwnNodes) and not absent:
+            self._everyone = present
+        return present, absent
 
     def await_joining(self, seconds: float) -> None:
         """Wait so long at most for the newcomers that are at work on joining."""
@@ -169,7 +179,9 @@ class Federation:
 
     def _holders(self) -> list[str]:
         """A client that was removed from the federation is neither awaited nor counted."""
-        removed = self._grid.removed() if isinstance(self._grid, NamedGrid) else ()
+        if self._everyone:
+            return self._everyone
+        removed = self._grid.removed() if isinstance(self._grid, NamedNodes) else ()
         removed = set(removed).difference(
             map(self._registry.names.get, self._grid.get_node_ids()) if removed else ()
         )

@@ -1,11 +1,14 @@
 """A cohort of fedpareto's own clients, which answer one by one through a Grid."""
 
+from __future__ import annotations
+
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
-from flwr.app import Message
 from torch import Tensor
 
 from fedpareto.core.errors import Diverged, NoQuorum, listing, printable
@@ -19,6 +22,10 @@ from ..cohort import MODEL, Aggregate, ClientsLost, Cohort, Failure
 from ..state import ServerState
 from .exchange import Exchange
 from .federation import Federation
+from .loss_table import LossTable
+
+if TYPE_CHECKING:
+    from flwr.app import Message
 
 
 class GridCohort(Cohort):
@@ -76,7 +83,8 @@ class GridCohort(Cohort):
                 self.lambdas[name] = reply.chosen_lambda
             self._warnings += [f"{name}: {printable(warning)}" for warning in reply.warnings]
         self._require_quorum()
-        by_objective = self._median_losses() if accumulator.robust else self.mean(self.losses)
+        table = self.reported()
+        by_objective = table.medians() if accumulator.robust else table.means()
         keys = list(by_objective) if work.by_objective else accumulator.keys
         before = self._state.buffers
         self.outcome = Aggregate(
@@ -132,7 +140,7 @@ class GridCohort(Cohort):
             )
         }
         self._require_quorum()
-        return self.mean(falls)
+        return self._tabulate(falls).means()
 
     def weight(self, name: str, objective: str | None = None) -> float:
         """How much a client counts in a mean."""
@@ -141,19 +149,20 @@ class GridCohort(Cohort):
         client = self.setup.clients[name]
         return client.rows if objective is None else client.labelled[objective]
 
-    def mean(self, figures: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
-        """Average figures, given by client and objective, over each objective's holders."""
-        sums = {objective: [0.0, 0.0] for objective in self.setup.objectives}
-        for name, by_objective in figures.items():
-            for objective, figure in by_objective.items():
-                sums[objective][0] += (weight := self.weight(name, objective)) * figure
-                sums[objective][1] += weight
-        return {objective: total / weight for objective, (total, weight) in sums.items() if weight}
+    def reported(self) -> LossTable:
+        """Return the losses of the clients that still count."""
+        return self._tabulate(self.losses)
 
-    def _median_losses(self) -> dict[str, float]:
-        reported = self.losses.values()
-        held = {s: [losses[s] for losses in reported if s in losses] for s in self.setup.objectives}
-        return {s: statistics.median(losses) for s, losses in held.items() if losses}
+    def _tabulate(self, figures: Mapping[str, Mapping[str, float]]) -> LossTable:
+        objectives, clients = self.setup.objectives, self.setup.clients
+        cells = [
+            (row[s], self.weight(name, s)) if s in row else (0, 0)
+            for name, row in figures.items()
+            for s in objectives
+        ]
+        losses, weights = np.array(cells, float).T.reshape(2, len(figures), len(objectives))
+        honest = np.array([not clients[name].corrupt for name in figures], bool)
+        return LossTable(list(figures), objectives, losses, weights, honest)
 
     def _members(self) -> Sequence[str]:
         return [name for name in self._names if name not in self.failures]
@@ -187,7 +196,10 @@ class GridCohort(Cohort):
     def _require_quorum(self) -> None:
         """Forget the clients that were lost since they replied, and raise if too few are left."""
         self.losses = {name: f for name, f in self.losses.items() if name not in self.failures}
-        if (answered := len(self.losses)) >= self._quorum:
+        self._require(len(self.losses))
+
+    def _require(self, answered: int) -> None:
+        if answered >= self._quorum:
             return
         broken = [name for name, failure in self.failures.items() if failure.kind == "not finite"]
         if answered + len(broken) >= self._quorum and len(broken) > answered:

@@ -1,11 +1,13 @@
 """The cohorts of a private run: one that gets noisy replies, and one that gets only their sum."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
-from flwr.app import Message
 from torch import Tensor
 
 from fedpareto.core.privacy.accounting import Mechanism
@@ -19,6 +21,9 @@ from ..state import ServerState
 from .attendance import Attendance
 from .grid_cohort import GridCohort
 from .secure_sum import Spoilt
+
+if TYPE_CHECKING:
+    from flwr.app import Message
 
 
 class NoisyCohort(GridCohort):

@@ -1,11 +1,12 @@
 """The frame around a round, for a run with differential privacy or secure sums."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from flwr.app import Message
 
 from fedpareto.core.errors import NoQuorum, UserError, listing
 from fedpareto.core.offsets import Floats
@@ -27,6 +28,9 @@ from .private_cohort import MaskedCohort, NoisyCohort
 from .rounds import Rounds
 from .secure_sum import Spoilt
 from .sum_journal import SumJournal
+
+if TYPE_CHECKING:
+    from flwr.app import Message
 
 MOST_VOID = 3
 """So many void rounds in a row stop the run, before it has spent all its numbers."""

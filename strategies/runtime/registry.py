@@ -6,14 +6,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from flwr.serverapp import Grid
 from torch import Tensor
 
 from fedpareto.core.errors import UserError, listing, printable, suggest
 from fedpareto.core.privacy.blocks import Blocks, pooled_columns, pooled_counts
 from fedpareto.core.protocol import messages
-from fedpareto.core.protocol.flower import NamedGrid
 from fedpareto.core.protocol.job import ClientJob
+from fedpareto.core.protocol.nodes import NamedNodes, OwnNodes
 from fedpareto.core.settings import Experiment
 from fedpareto.core.task import ColumnSummary, Moments, Schema
 from fedpareto.core.warning_log import WarningLog
@@ -22,7 +21,7 @@ from ..base import algorithm_of
 from ..cohort import Failure
 from ..state import ClientInfo, RunSetup
 from .costs import largest_message
-from .exchange import Exchange
+from .exchange import Exchange, Nodes
 from .initial import draw_up
 from .roles import assign, choose_corrupt
 from .schema import agree, odd_one_out, with_ramps
@@ -43,7 +42,7 @@ class ClientRegistry:
     `nodes` gives the newest node of each client that has joined.
     """
 
-    def __init__(self, experiment: Experiment, grid: Grid, run: str, warnings: WarningLog) -> None:
+    def __init__(self, experiment: Experiment, grid: Nodes, run: str, warnings: WarningLog) -> None:
         self.nodes: dict[str, int] = {}
         self.names: dict[int, str] = {}
         self.traffic: Counter[int] = Counter()
@@ -100,13 +99,13 @@ class ClientRegistry:
     def resume(self, setup: RunSetup, clients: list[str]) -> None:
         self._assigned = assign(self._experiment, clients, setup.objectives)
         self._corrupt = choose_corrupt(self._experiment, clients)
-        if isinstance(self._grid, NamedGrid):
+        if isinstance(self._grid, NamedNodes):
             most = max(map(len, self._assigned.values()))
             self._grid.expect(largest_message(algorithm_of(self._experiment), setup, most))
 
     def admit(self, setup: RunSetup) -> bool:
         """Take the newcomers a step further, without waiting. Return whether one was just asked."""
-        if self._in_process:
+        if isinstance(self._grid, OwnNodes) or self._in_process:
             self._admit_now(setup)
             return False
         for message in self._grid.pull_messages(list(self.joining)) if self.joining else ():
@@ -123,7 +122,7 @@ class ClientRegistry:
 
     @property
     def _in_process(self) -> bool:
-        return isinstance(self._grid, NamedGrid) and self._grid.in_process
+        return isinstance(self._grid, NamedNodes) and self._grid.in_process
 
     def _agree(self, described: dict[str, messages.Description]) -> Schema | None:
         """Fix the schema. If one client alone keeps the others from agreeing, refuse that one."""
@@ -224,7 +223,7 @@ class ClientRegistry:
         """List the nodes that have not joined, and are not at it."""
         busy = {node for node, _ in self.joining.values()}
         nodes = [n for n in self._grid.get_node_ids() if n not in self._settled and n not in busy]
-        if isinstance(self._grid, NamedGrid):
+        if isinstance(self._grid, NamedNodes):
             self.names |= {node: name for node in nodes if (name := self._grid.name_of(node))}
         return nodes
 
@@ -281,7 +280,7 @@ class ClientRegistry:
         self._warnings.add(f"{name} cannot join: {reason}")
         self._refused.setdefault(name, (time.monotonic(), reason))
         self._settled.add(node)
-        if isinstance(self._grid, NamedGrid):
+        if isinstance(self._grid, NamedNodes):
             self._grid.dismiss(node, reason)
 
     def _wait(self, count: int, absent: set[str], present: int) -> bool:
@@ -295,7 +294,7 @@ class ClientRegistry:
         whom, now = listing(sorted(absent)) or f"{count} more", time.monotonic()
         refused = [told for name, told in self._refused.items() if name in absent or not absent]
         quorate = present >= (self._experiment.min_clients or count) and not self._job.masked
-        if not isinstance(self._grid, NamedGrid):
+        if not isinstance(self._grid, NamedNodes):
             if len(self._refused) >= count or now - self._since > self.join_seconds:
                 reasons = "".join(
                     f" {name}: {why}" for name, (_, why) in list(self._refused.items())[:1]

@@ -1,12 +1,11 @@
 """The frame around an algorithm's round, for our loop and for Flower's `start` alike."""
 
-import statistics
+from __future__ import annotations
+
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
-
-from flwr.app import Message
+from typing import TYPE_CHECKING, Any
 
 from fedpareto.core.errors import EXPLOSION, Diverged, NoQuorum, listing, printable
 from fedpareto.core.offsets import closing_of
@@ -25,12 +24,15 @@ from fedpareto.core.seeds import generator
 
 from ..base import Metrics, algorithm_of
 from ..cohort import ClientsLost, Failure
-from ..maths.sampling import sample
+from ..maths.sampling import Urn
 from ..state import ServerState
 from .evaluation import Results, collect
 from .exchange import Exchange
 from .federation import OFFLINE, Federation
 from .grid_cohort import GridCohort
+
+if TYPE_CHECKING:
+    from flwr.app import Message
 
 
 class Rounds:
@@ -41,6 +43,7 @@ class Rounds:
         self.experiment = federation.experiment
         self.algorithm = algorithm_of(self.experiment)
         self._chooses_lambda = len(ClientJob.of(self.experiment).ditto_lambdas) > 1
+        self._urn: Urn | None = None
         federation.warnings.add(*self.algorithm.warnings(federation.setup))
         attack, clients = self.experiment.attack, federation.setup.clients.values()
         if attack and attack.fraction and not any(client.corrupt for client in clients):
@@ -53,12 +56,8 @@ class Rounds:
         experiment, federation, round = self.experiment, self.federation, state.round + 1
         chosen, absent = federation.gather(federation.quorum, round)
         if experiment.clients_per_round:
-            clients = federation.setup.clients
-            holdings = {name: clients[name].labelled for name in chosen}
-            by_size = experiment.sampling == "size"
-            sizes = {name: clients[name].rows for name in chosen} if by_size else None
             rng = generator(experiment.seed, "sample", round)
-            chosen = sample(holdings, sizes, experiment.clients_per_round, rng)
+            chosen = self._urn_of(chosen).draw(experiment.clients_per_round, rng)
         return self._cohort(replace(state, round=round), chosen, absent, federation.quorum)
 
     def aggregate_train(
@@ -69,30 +68,26 @@ class Rounds:
         while played is None:
             with suppress(ClientsLost):
                 played = self.algorithm.play(replace(before, round=before.round + 1), cohort)
-        (state, metrics), outcome, clients = played, cohort.outcome, federation.setup.clients
+        (state, metrics), outcome = played, cohort.outcome
         assert outcome is not None, "an algorithm's round must call cohort.aggregate"
         federation.warnings.add(*outcome.warnings)
-        typical = statistics.median(
-            abs(f) for losses in cohort.losses.values() for f in losses.values()
-        )
+        reported = cohort.reported()
+        typical = reported.typical()
         state = replace(
             state,
             parameters=state.parameters.to(before.parameters.dtype),
             buffers=outcome.buffers,
-            accepted={**state.accepted, **dict.fromkeys(cohort.losses, state.round)},
+            accepted={**state.accepted, **dict.fromkeys(reported.names, state.round)},
             first_loss=typical if before.first_loss is None else before.first_loss,
         )
         self._require_sound(before, state, typical)
-        answered = {objective for losses in cohort.losses.values() for objective in losses}
         return state, {
-            "clients": len(cohort.losses),
+            "clients": len(reported.names),
             "upload_bytes": federation.received_bytes - received,
-            "losses": cohort.mean(
-                {n: f for n, f in cohort.losses.items() if not clients[n].corrupt}
-            ),
+            "losses": reported.means(honest_only=True),
             **metrics,
             "missed": {name: failure.reason for name, failure in cohort.failures.items()},
-            "idle": [name for name in federation.setup.objectives if name not in answered],
+            "idle": reported.idle(),
             **({"lambdas": cohort.lambdas} if self._chooses_lambda else {}),
         }
 
@@ -163,6 +158,15 @@ class Rounds:
         self, state: ServerState, names: list[str], absent: dict[str, Failure], quorum: int
     ) -> GridCohort:
         return GridCohort(self.federation, state, names, absent, quorum)
+
+    def _urn_of(self, present: list[str]) -> Urn:
+        """Clients that never leave are always the very same list, and so keep their urn."""
+        if self._urn is None or self._urn.names is not present:
+            clients = [self.federation.setup.clients[name] for name in present]
+            sizes = [client.rows for client in clients]
+            by_size = self.experiment.sampling == "size"
+            self._urn = Urn(present, [c.labelled for c in clients], sizes if by_size else None)
+        return self._urn
 
     def _ask_honest(self, kind: type[AboutModel], state: ServerState, **more: Any) -> Exchange:
         federation = self.federation

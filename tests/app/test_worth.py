@@ -121,7 +121,7 @@ def test_a_rounds_rows_are_shared_by_size_but_never_fewer_than_the_batch_size(sm
         return planned
 
     monkeypatch.setattr(Client, "plan", spy)
-    train(changed(small, rounds=1, data={"test_fraction": 0.0}))
+    train(changed(small, rounds=1, data={"test_fraction": 0.0}, local={"stack": False}))
     assert sizes == {"a": round(90 * 80 / 260), "b": round(90 * 150 / 260), "c": 16}
 
 

@@ -10,10 +10,12 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 from fedpareto import Experiment, Objective
-from fedpareto.backends import memory
+from fedpareto.client.simulation import wave, wave_plan
+from fedpareto.client.simulation.population import Population
 from fedpareto.client.site import Permissions, Site
 from fedpareto.client.training import runtime, trainer
 from fedpareto.client.training.lanes import draw_batches
+from fedpareto.client.training.stack import Stack
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings.export import changed
 from tests.problems import clinic, flat, patients, train
@@ -25,9 +27,10 @@ UNEQUAL = {"clients": 12, "sizes": "lognormal", "assignment": 0.5}
 def stacks(monkeypatch):
     """The sizes of the stacks that real training ran."""
     sizes, run = [], trainer.run_stacked
-    monkeypatch.setattr(
-        trainer, "run_stacked", lambda b, lanes: sizes.append(len(lanes)) or run(b, lanes)
-    )
+    for module in (trainer, wave_plan):
+        monkeypatch.setattr(
+            module, "run_stacked", lambda b, stack: sizes.append(len(stack)) or run(b, stack)
+        )
     return sizes
 
 
@@ -148,7 +151,7 @@ def test_waves_chunks_pieces_and_threads_change_nothing(model, monkeypatch):
     settings = {"rounds": 1, "data": data, "model": {"name": model}, "local": {"steps": 1}}
     experiment = Experiment(**settings, strategy={"name": "fmgda"})
     whole = flat(train(experiment).model)
-    monkeypatch.setattr(memory, "WAVE_BYTES", 300_000)
+    monkeypatch.setattr(wave, "WAVE_BYTES", 300_000)
     monkeypatch.setattr(trainer, "STACK_BYTES", {"cpu": 1})
     monkeypatch.setattr(runtime, "PIECE_NUMBERS", 1)
     torch.set_num_threads(2)
@@ -167,12 +170,16 @@ def test_local_steps_never_read_from_the_device(model, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(runtime, "choose_device", lambda _: torch.device("meta"))
             own = runtime.ModelRuntime(self.runtime.job, self.runtime.task, self.runtime._model, {})
-        stack = [lane for lane in lanes if lane.anchor is not None]
-        for block in (trainer.run_stacked(own, stack), trainer.run_alone(own, lanes[0])):
-            shapes.append((block[0].device.type, len(block[0])))
+        stack = Stack.of([lane for lane in lanes if lane.anchor is not None])
+        for found in (
+            trainer.run_stacked(own, stack).vectors(),
+            trainer.run_alone(own, lanes[0])[0],
+        ):
+            shapes.append((found.device.type, len(found)))
         return run(self, lanes)
 
     monkeypatch.setattr(trainer.Trainer, "run", on_meta)
+    monkeypatch.setattr(Population, "can_hold", lambda clients: False)
     data = {"source": "digit-grid", "clients": 2}
     train(
         rounds=1, data=data, model={"name": model}, local={"steps": 1}, strategy={"name": "ditto"}

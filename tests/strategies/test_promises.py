@@ -9,7 +9,6 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fedpareto
-from fedpareto import Experiment
 from fedpareto.backends.memory import MemoryGrid
 from fedpareto.client.client import Client
 from fedpareto.core.settings.export import changed
@@ -115,5 +114,5 @@ def test_an_own_rule_can_do_without_the_pass_over_all_rows(reads_losses, passes,
     calls, probe = [], Client.probe
     monkeypatch.setattr(Client, "probe", lambda *both: calls.append(1) or probe(*both))
     rule.reads_losses = reads_losses
-    run = train(Experiment(rounds=1, data={"clients": 2}, strategy={"rule": rule}))
+    run = train(rounds=1, data={"clients": 2}, strategy={"rule": rule}, local={"stack": False})
     assert len(calls) == passes and run.summary["status"] == "finished"

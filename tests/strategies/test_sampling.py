@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedpareto.strategies.maths.sampling import sample
+from fedpareto.strategies.maths.sampling import Urn
 
 
 @given(
@@ -18,7 +18,7 @@ from fedpareto.strategies.maths.sampling import sample
 )
 def test_a_sample_covers_every_objective_whenever_its_size_allows(rows, count, seed):
     holdings = {f"c{at}": row for at, row in enumerate(rows)}
-    drawn = sample(holdings, None, count, np.random.default_rng(seed))
+    drawn = Urn([*holdings], [*holdings.values()], None).draw(count, np.random.default_rng(seed))
     assert len(set(drawn)) == min(count, len(rows))
     everything = set().union(*rows)
     possible = any(
@@ -28,6 +28,6 @@ def test_a_sample_covers_every_objective_whenever_its_size_allows(rows, count, s
 
 
 def test_sampling_by_size_is_proportional():
-    rng, holdings = np.random.default_rng(0), {"a": "x", "b": "x"}
-    counts = Counter(sample(holdings, {"a": 1, "b": 3}, 1, rng)[0] for _ in range(4000))
+    rng, urn = np.random.default_rng(0), Urn(["a", "b"], ["x", "x"], [1, 3])
+    counts = Counter(urn.draw(1, rng)[0] for _ in range(4000))
     assert counts["b"] / 4000 == pytest.approx(0.75, abs=0.02)

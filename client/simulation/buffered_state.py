@@ -9,18 +9,25 @@ from torch import Tensor
 from fedpareto.core.protocol.messages import Join
 from fedpareto.core.storage import draft_of, json_bytes, read_json, tensor_bytes, write_atomic
 
-from .state import DATA, MODEL, RECORD, Personal, StateFolder
+from ..state import DATA, MODEL, RECORD, Personal, StateFolder
+from .personal_models import PersonalModels
 
 
 class BufferedState(StateFolder):
-    """`originals` is shared by a run's clients, so that their final models can be one file."""
+    """`originals` is shared by a run's clients, so that their final models can be one file.
 
-    def __init__(self, path: Path, name: str, originals: list[Path]) -> None:
+    The client's personal models are on its `shelf` in `models`.
+    """
+
+    def __init__(
+        self, path: Path, name: str, originals: list[Path], models: PersonalModels, shelf: int
+    ) -> None:
         super().__init__(path, name)
         self._originals = originals
         self._joined: tuple[Join, Path] | None = None
-        self._models: dict[int, Personal] = {}
-        self._on_disk: set[int] = set()
+        self._models = models
+        self.shelf = shelf
+        self._written: Collection[int] = ()
         self._checkpointed: Collection[int] | None = None
         self._data_note: dict[str, Any] | None = None
         self._stash: tuple[int, Tensor] | None = None
@@ -43,14 +50,10 @@ class BufferedState(StateFolder):
         self._joined = join, code_folder
 
     def personal(self, round: int) -> Personal | None:
-        if round not in self._models and (stored := super().personal(round)):
-            self._models[round] = stored
-            self._on_disk.add(round)
-        return self._models.get(round)
+        return self._models.get(self.shelf, round) or super().personal(round)
 
     def keep_personal(self, round: int, model: Personal, older: Sequence[int]) -> None:
-        self._models = {at: self._models[at] for at in older if at in self._models} | {round: model}
-        self._on_disk.discard(round)
+        self._models.put(self.shelf, round, model, list(older))
 
     def stash(self, round: int, updates: Tensor) -> None:
         self._stash = round, updates
@@ -66,10 +69,12 @@ class BufferedState(StateFolder):
         if note := self._data_note:
             self._data_note = None
             super().note_data(note)
-        for round in (unsaved := self._models.keys() & set(rounds) - self._on_disk):
+        found = {round: self._models.get(self.shelf, round) for round in rounds}
+        unsaved = {at: model for at, model in found.items() if model and at not in self._written}
+        for round, model in unsaved.items():
             self.path.mkdir(parents=True, exist_ok=True)
-            self._write_personal(round, self._models[round], sync=False)
-        self._on_disk |= unsaved
+            self._write_personal(round, model, sync=False)
+        self._written = [round for round, model in found.items() if model]
         if unsaved and self._checkpointed is not None:
             self._prune(*rounds, *self._checkpointed)
         self._checkpointed = rounds

@@ -1,0 +1,189 @@
+"""The memory back end's cohort, which trains, checks and averages a wave as whole tensors."""
+
+import itertools
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic_core import to_json
+from torch import Tensor
+
+from ..client.simulation.measuring import losses_on
+from ..client.simulation.population import Population
+from ..client.simulation.row_sets import TRAIN
+from ..client.simulation.wave import Wave, waves
+from ..client.simulation.wave_plan import Asked
+from ..core.errors import printable
+from ..core.offsets import Floats
+from ..core.protocol.messages import Combination, Losses, Reply, Train, Update, size_of
+from ..core.protocol.work import LocalWork
+from ..data.rows import Index
+from ..strategies.aggregators.base import Accumulator
+from ..strategies.aggregators.mean import RunningMean
+from ..strategies.cohort import MODEL, Aggregate, Failure
+from ..strategies.runtime.checks import LARGEST, NotFinite, finite_rows
+from ..strategies.runtime.exchange import dropped
+from ..strategies.runtime.federation import Federation
+from ..strategies.runtime.grid_cohort import GridCohort
+from ..strategies.runtime.loss_table import LossTable
+from ..strategies.runtime.rounds import Rounds
+from ..strategies.state import ServerState
+
+
+class WaveRounds(Rounds):
+    """Rounds whose training needs no messages. Evaluation still asks client by client."""
+
+    def __init__(self, federation: Federation, population: Population) -> None:
+        super().__init__(federation)
+        self._population = population
+        self._places = dict(zip(population.names, itertools.count()))
+
+    def _cohort(
+        self, state: ServerState, names: list[str], absent: dict[str, Failure], quorum: int
+    ) -> GridCohort:
+        places = np.fromiter(map(self._places.__getitem__, names), np.int64, len(names))
+        return WaveCohort(self.federation, state, self._population, places, quorum)
+
+
+class WaveCohort(GridCohort):
+    """Gives what a `GridCohort` of the same clients would, and counts what they would upload."""
+
+    def __init__(
+        self,
+        federation: Federation,
+        state: ServerState,
+        population: Population,
+        clients: Index,
+        quorum: int,
+    ) -> None:
+        super().__init__(federation, state, population.names[clients].tolist(), {}, quorum)
+        self._population = population
+        self._clients = clients
+        """Those that have not failed, by their places in the population."""
+        self._rows = int(population.rows[clients].sum())
+        self._losses = np.zeros((0, 0))
+        self._whole: tuple[list[str], Tensor, Tensor] | None = None
+
+    def aggregate(self, work: LocalWork, accumulator: Accumulator) -> Aggregate:
+        self._by_rows, state = accumulator.by_rows, self._state
+        about = self._federation.about_model(state, "")
+        request = Train(**about, **dict(work), participants=len(self._names))
+        sums_suffice = isinstance(accumulator, RunningMean)
+        done = waves(self._population, request, self._asked(work), sums_suffice=sums_suffice)
+        clients, losses = zip(*(self._fold(wave, work, accumulator) for wave in done), strict=True)
+        self._clients, self._losses = np.concatenate(clients), np.concatenate(losses)
+        self._require(len(self._clients))
+        table = self.reported()
+        by_objective = table.medians() if accumulator.robust else table.means()
+        keys = list(by_objective) if work.by_objective else accumulator.keys
+        means = accumulator.result(keys) if keys else torch.zeros(0, 0)
+        if work.sketch and work.returns == "gradients":  # the mean of sketches is the mean's sketch
+            self._whole = keys, means, self.setup.task.layout.parameters.mask(work.task_specific)
+            means = self._population.site.sketcher(request)(means)
+        warnings = self._warnings + accumulator.warnings
+        self.outcome = Aggregate(
+            keys, means, by_objective, state.buffers, dict(self.failures), warnings
+        )
+        return self.outcome
+
+    def shares(self, by_rows: bool) -> dict[str, float]:
+        self._by_rows, clients = by_rows, self._clients
+        held = self._weights(clients).sum(0) / self._client_weights(clients).sum()
+        shares = zip(self.setup.objectives, held.tolist(), strict=True)
+        return {objective: share for objective, share in shares if share}
+
+    def combine(self, coefficients: Mapping[str, tuple[float, float]]) -> Tensor:
+        assert self._whole is not None
+        keys, means, task_specific = self._whole
+        shared, heads = means.new_tensor([coefficients[key] for key in keys]).T @ means
+        reply = Combination(update=self._state.parameters)
+        self._federation.received_bytes += len(self._clients) * size_of(reply)
+        return torch.where(task_specific, heads, shared)
+
+    def falls(self, parameters: Tensor) -> dict[str, float]:
+        clients = self._clients
+        losses = losses_on(self._population, clients, TRAIN, parameters[None], 0 * clients)
+        self._count(Losses(losses={}), clients, losses)
+        return self._table(self._losses - losses).means()
+
+    def reported(self) -> LossTable:
+        return self._table(self._losses)
+
+    def _table(self, figures: Floats) -> LossTable:
+        names, corrupt = self._population.names, self._population.corrupt
+        clients, objectives = self._clients, self.setup.objectives
+        weights = self._weights(clients)
+        return LossTable(names[clients].tolist(), objectives, figures, weights, ~corrupt[clients])
+
+    def _asked(self, work: LocalWork) -> Asked:
+        federation, clients = self._federation, self._clients
+        share = (federation.experiment.local.round_rows or 0) / max(self._rows, 1)
+        sizes = np.rint(share * self._population.rows[clients]).astype(np.int64)
+        states = [self._state, *federation.retained]
+        rounds = np.zeros((len(clients), len(states)), np.int64)
+        for column, state in zip(rounds.T, states * work.personal, strict=False):
+            names = self._population.names[clients]
+            column[:] = list(map(state.accepted.get, names, itertools.repeat(0)))
+        return Asked(clients, sizes, rounds, self._weights(clients))
+
+    def _fold(self, wave: Wave, work: LocalWork, accumulator: Accumulator) -> tuple[Index, Floats]:
+        """Drop the replies that are not finite, and add the others. Return whose those are."""
+        names, updates = self._population.names, wave.updates
+        sound: NDArray[np.bool_] = abs(wave.losses).max(1) < LARGEST
+        if wave.pooled is None:
+            sound[wave.owners[~finite_rows(updates)]] = False
+        self.failures |= dict.fromkeys(names[wave.clients[~sound]], dropped(NotFinite()))
+        clients, losses = wave.clients[sound], wave.losses[sound]
+        if len(updates) and len(clients):
+            self._add(wave, work, accumulator, sound)
+        if work.personal and self._population.lambdas.shape[1] > 1:
+            self.lambdas |= zip(names[clients], wave.lambdas[sound].tolist(), strict=True)
+        told = (pair for pair in wave.warnings if pair[0] not in self.failures)
+        self._warnings += [f"{name}: {printable(text)}" for name, text in told]
+        empty = self._state.buffers
+        self._count(Update(losses={}, updates=empty, buffers=empty), clients, losses)
+        vectors = int(sound[wave.owners].sum()) * (work.sketch or len(self._state.parameters))
+        lambdas = _digits(wave.lambdas[sound]) - len("null") * len(clients) if work.personal else 0
+        self._federation.received_bytes += vectors * self._state.parameters.itemsize + lambdas
+        return clients, losses
+
+    def _add(
+        self, wave: Wave, work: LocalWork, accumulator: Accumulator, sound: NDArray[np.bool_]
+    ) -> None:
+        keys = self.setup.objectives if work.by_objective else [MODEL]
+        if wave.pooled is not None:
+            accumulator.add_many(keys, wave.keys, wave.updates, wave.pooled, 0 * wave.pooled)
+            return
+        kept = sound[wave.owners]
+        owners, places = wave.owners[kept], wave.keys[kept]
+        if work.by_objective:
+            weights, losses = self._weights(wave.clients), wave.losses
+        else:
+            held = self._population.held[wave.clients].sum(1, keepdims=True)
+            weights = self._client_weights(wave.clients)[:, None]
+            losses = wave.losses.sum(1, keepdims=True, where=sound[:, None]) / held
+        updates = wave.updates if kept.all() else wave.updates[torch.from_numpy(kept)]
+        accumulator.add_many(keys, places, updates, weights[owners, places], losses[owners, places])
+
+    def _weights(self, clients: Index) -> Floats:
+        """How much each client counts in each objective's mean."""
+        table = self._population.labelled if self._by_rows else self._population.held
+        return table[clients].astype(float)
+
+    def _client_weights(self, clients: Index) -> Floats:
+        return (
+            self._population.rows[clients].astype(float) if self._by_rows else np.ones(len(clients))
+        )
+
+    def _count(self, empty: Reply, clients: Index, losses: Floats) -> None:
+        """Count the bytes of replies that are like the `empty` one, but for their losses."""
+        held = self._population.held[clients]
+        keys = [len(to_json(name).decode() + ":,") for name in self.setup.objectives]
+        frames = len(clients) * (size_of(empty) - len(","))
+        self._federation.received_bytes += frames + int(held.sum(0) @ keys) + _digits(losses[held])
+
+
+def _digits(numbers: Floats) -> int:
+    """Count the characters that these numbers take in a message."""
+    return len(to_json(numbers.tolist())) - len("[]") - max(len(numbers) - 1, 0)

@@ -1,0 +1,138 @@
+"""The built-in dense models with all heads as one layer, and their backward pass written out.
+
+Every tensor has a leading axis of lanes, and then one of rows.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedpareto.core.losses import ROW_LOSSES
+from fedpareto.core.models import MultiHead
+from fedpareto.core.task import ObjectiveSpec, Task
+from fedpareto.data.rows import Index
+
+from .lanes import Recipe
+from .outer import Outer
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What the backward pass needs: each layer's inputs, and the trunk's outputs before SiLU."""
+
+    inputs: list[Tensor]
+    sums: list[Tensor]
+    mask: Tensor | None
+
+    def rows(self, chosen: Tensor) -> "Trace":
+        """Take some rows of a trace without dropout."""
+        inputs, sums = ([t[0][chosen][None] for t in ts] for ts in (self.inputs, self.sums))
+        return Trace(inputs, sums, None)
+
+
+class DenseModel:
+    """Where a dense model's layers lie in its vector, and the two passes through them.
+
+    `tensors` are a weight and a bias for each layer of the trunk, and last for the heads.
+    """
+
+    def __init__(self, task: Task, model: MultiHead) -> None:
+        segment = task.layout.parameters
+        depth = len(segment.slots) - 2 * len(model.objectives)
+        self.objectives = list(task.specs)
+        self.specs = task.objectives
+        self.width = model.width
+        self.shapes = [slot.shape for slot in segment.slots[:depth]]
+        self.edges = list(itertools.accumulate(segment.sizes[:depth], initial=0))
+        """Where each tensor of the trunk starts. The heads start at the last of these."""
+        outputs = [spec.outputs for spec in self.specs]
+        self._starts = np.cumsum([0, *outputs]) * (self.width + 1)
+        self._silu = any(isinstance(layer, nn.SiLU) for layer in model.trunk.children())
+        self.all_places = self.places(np.arange(len(self.specs))[None])
+
+    def head_kind(self, recipe: Recipe) -> tuple[str, int] | None:
+        """Return the kind and width of a lane's head, if it holds one alone and not all."""
+        spec = self.specs[self.objectives.index(recipe.objectives[0])]
+        return (spec.kind, spec.outputs) if recipe.sum_gradients else None
+
+    def places(self, heads: Index) -> Index:
+        """Say where some heads lie after the trunk: first all their weights, then their biases.
+
+        `heads` has a row of objectives for each lane, and each column is of one width.
+        """
+        weights, biases = [], []
+        for column in heads.T:
+            outputs, starts = self.specs[column[0]].outputs, self._starts[column, None]
+            weights.append(starts + np.arange(outputs * self.width))
+            biases.append(starts + outputs * self.width + np.arange(outputs))
+        return np.concatenate(weights + biases, 1)
+
+    def as_layer(self, heads: Tensor) -> list[Tensor]:
+        """Turn the numbers at `places` into one weight and one bias."""
+        outputs = heads.shape[1] // (self.width + 1)
+        weight, bias = heads.split([outputs * self.width, outputs], 1)
+        return [weight.unflatten(1, (outputs, self.width)).contiguous(), bias.contiguous()]
+
+    def features(self, tensors: Sequence[Tensor], x: Tensor, mask: Tensor | None) -> Trace:
+        """Run the trunk. The last of the trace's inputs goes into the heads."""
+        inputs, sums = [x], []
+        for at in range(0, len(self.shapes), 2):
+            summed = linear(inputs[-1], *tensors[at : at + 2])
+            sums += [summed] * self._silu
+            inputs.append(nn.functional.silu(summed) if self._silu else summed.relu_())
+        if mask is not None:
+            inputs[-1] = inputs[-1] * mask
+        return Trace(inputs, sums, mask)
+
+    def backward(
+        self, tensors: Sequence[Tensor], trace: Trace, slopes: Tensor
+    ) -> list[Outer | Tensor]:
+        """Return each tensor's gradient, given the loss's `slopes` at the heads' outputs."""
+        gradients: list[Outer | Tensor] = []
+        for layer, inputs in reversed(list(enumerate(trace.inputs))):
+            gradients[:0] = Outer(slopes, inputs), slopes.sum(1)
+            if layer:
+                slopes = slopes.bmm(tensors[2 * layer])
+                if trace.mask is not None and inputs is trace.inputs[-1]:
+                    slopes *= trace.mask
+                if self._silu:
+                    slopes = torch.ops.aten.silu_backward(slopes, trace.sums[layer - 1])
+                else:
+                    slopes = torch.ops.aten.threshold_backward(slopes, inputs, 0)
+        return gradients
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return torch.baddbmm(bias.unsqueeze(1), x, weight.mT)
+
+
+def row_losses(specs: Sequence[ObjectiveSpec], outputs: Tensor, labels: Tensor) -> Tensor:
+    """Return each row's loss on each objective. Neighbours of one kind take a single call."""
+    runs = [(*key, len(list(run))) for key, run in itertools.groupby(map(_kind, specs))]
+    if not runs[1:]:
+        return ROW_LOSSES[runs[0][0]](outputs.unflatten(-1, (len(specs), -1)), labels)
+    predictions = outputs.split([width * count for _, width, count in runs], -1)
+    columns = labels.split([count for _, _, count in runs], -1)
+    losses = [
+        ROW_LOSSES[kind](prediction.unflatten(-1, (count, width)), column)
+        for (kind, width, count), prediction, column in zip(runs, predictions, columns, strict=True)
+    ]
+    return torch.cat(losses, -1)
+
+
+def losses_and_slopes(
+    specs: Sequence[ObjectiveSpec], outputs: Tensor, labels: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return `row_losses`, and the gradient of their weighted sum at the outputs."""
+    with torch.enable_grad():
+        losses = row_losses(specs, leaf := outputs.detach().requires_grad_(), labels)
+        total = (losses * weights).sum()
+    return losses.detach(), torch.autograd.grad(total, leaf)[0]
+
+
+def _kind(spec: ObjectiveSpec) -> tuple[str, int]:
+    return spec.kind, spec.outputs

@@ -1,0 +1,203 @@
+"""A stack of a dense model's lanes, which may each train other objectives."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedpareto.data.rows import Index
+
+from .batches import BatchLoader
+from .dense import linear, losses_and_slopes, row_losses
+from .descent import descend
+from .lanes import Mixture
+from .outer import Gradients, Outer, add_scaled, scaled
+from .runtime import ModelRuntime
+from .stack import Stack, Trained
+
+
+class DenseStack:
+    """Trains or measures a stack. A lane that sums one objective's gradients holds only its head.
+
+    Any other lane holds all heads, and those of the objectives that it lacks count for nothing.
+    """
+
+    stacked = True
+    loss: Tensor | float = 0.0
+
+    def __init__(self, runtime: ModelRuntime, stack: Stack) -> None:
+        assert runtime.dense is not None
+        self._runtime, self._model, self._stack = runtime, runtime.dense, stack
+        self._loader = BatchLoader(runtime, stack)
+        self._dtype = runtime.layout.parameters.dtype
+        names = self._model.objectives
+        if stack.recipe.sum_gradients:
+            heads = np.array([[names.index(recipe.objectives[0])] for recipe in stack.recipes])
+            self._places = self._model.places(heads)[stack.follows]
+        else:
+            heads = np.tile(np.arange(len(names)), (len(stack.recipes), 1))
+            self._places = self._model.all_places
+        self._heads = heads[stack.follows]
+        self._specs = [self._model.specs[at] for at in heads[0]]
+        self._first = torch.zeros((), dtype=self._dtype, device=runtime.device)
+
+    def train(self) -> Trained:
+        stack, model, recipe = self._stack, self._model, self._stack.recipe
+        tensors, anchors, totals = self._tensors, None, None
+        if stack.anchor is not None and stack.pulls is not None:
+            pulls = self._tensor(stack.pulls)
+            pulled_to = self._layers(stack.anchor[None])
+            anchors = [(w, pulls.view(-1, *[1] * (w.dim() - 1))) for w in pulled_to]
+        if recipe.sum_gradients:
+            totals = list(map(torch.zeros_like, tensors))
+        recipe = recipe._replace(mixture=self._mixture)
+        descend(tensors, self, recipe, self._runtime.stepping, totals, anchors)
+        *trunk, weight, bias = (tensor.flatten(1) for tensor in totals or tensors)
+        heads = bias.new_zeros(len(stack), stack.models.shape[1] - model.edges[-1])
+        places = self._runtime.to_device(torch.from_numpy(self._places))
+        heads.scatter_(1, places.expand(len(stack), -1), torch.cat([weight, bias], 1))
+        return Trained([*trunk, heads], self._by_objective(self._first))
+
+    def gradients(self, targets: Index, weights: NDArray[np.float64], count: int) -> Trained:
+        """Take one gradient of each lane at their common model, from a single forward pass.
+
+        Each is added, by its weight, to the one of `count` vectors that its target names. The
+        lanes of one target have the same objective.
+        """
+        stack, model, runtime = self._stack, self._model, self._runtime
+        x = runtime.to_device(stack.models[stack.starts[0]][None])
+        trunk, start = self._trunk(x), model.edges[-1]
+        heads = model.as_layer(x[0, start:][runtime.to_device(torch.from_numpy(self._places))])
+        labels, counted = self._loader.labels(*self._labelled, self._dtype)
+        vectors, losses = x.new_zeros(count, x.shape[1]), x.new_zeros(())
+        for span in self._loader.spans:
+            inputs, places = self._loader.distinct_inputs(span)
+            trace, rows = model.features(trunk, inputs[None], None), counted[0, :, span]
+            outputs = linear(trace.inputs[-1][0][places], *heads)
+            weighted = rows * self._tensor(weights)[:, None, None]
+            found, slopes = losses_and_slopes(self._specs, outputs, labels[0, :, span], weighted)
+            losses = losses + (found * rows).sum(1)
+            for target in np.unique(targets).tolist():
+                lanes = np.flatnonzero(targets == target)
+                head, first = [t[lanes[0]][None] for t in heads], start + self._places[lanes[0], 0]
+                vector, chosen = vectors[target][None], runtime.to_device(torch.from_numpy(lanes))
+                own = vector[:, first : first + self._places.shape[1]]
+                totals = [*self._trunk(vector), *model.as_layer(own)]
+                at = trace.rows(places[chosen].flatten())
+                gradients = model.backward(trunk + head, at, slopes[chosen].flatten(0, 1)[None])
+                decay = runtime.stepping.weight_decay * (span.start == 0) * weights[lanes].sum()
+                for total, gradient, v in zip(totals, gradients, trunk + head, strict=True):
+                    add_scaled(total, gradient, 1)
+                    if decay:
+                        total.add_(v, alpha=decay)
+        return Trained([vectors], self._by_objective(losses))
+
+    def losses(self) -> Tensor:
+        """Return each lane's mean losses on its batch, worked out in float64."""
+        labels, counted = self._loader.labels(*self._labelled, torch.float64)
+        losses = labels.new_zeros(())
+        for span in self._loader.spans:
+            trace = self._model.features(self._tensors, self._loader.inputs(0, span), None)
+            outputs = linear(trace.inputs[-1], *self._tensors[-2:]).double()
+            found = row_losses(self._specs, outputs, labels[0, :, span]) * counted[0, :, span]
+            losses = losses + found.sum(1)
+        return self._by_objective(losses)
+
+    def __call__(self, step: int) -> Gradients:
+        """Give `descend` a step's gradients."""
+        labels, counted, weights = (tensor[step % len(tensor)] for tensor in self._labels)
+        model, tensors, total = self._model, self._tensors, list[Outer | Tensor]()
+        for span in self._loader.spans:
+            trace = model.features(
+                tensors, self._loader.inputs(step, span), self._loader.mask(span)
+            )
+            outputs = linear(trace.inputs[-1], *tensors[-2:])
+            found, slopes = losses_and_slopes(
+                self._specs, outputs, labels[:, span], weights[:, span]
+            )
+            if not step:
+                self._first = self._first + (found * counted[:, span]).sum(1)
+            gradients = model.backward(tensors, trace, slopes)
+            if total:
+                pairs = zip(total, gradients, strict=True)
+                gradients = [add_scaled(so_far.to_dense(), more, 1) for so_far, more in pairs]
+            total = gradients
+        return list(map(scaled, total, self._mixture.gradients)) if self._mixture else total
+
+    @cached_property
+    def _tensors(self) -> list[Tensor]:
+        """Each lane's own parameters. A batched product is fast only into a contiguous tensor."""
+        stack, model = self._stack, self._model
+        stretches = zip(model.edges, model.edges[1:], model.shapes, strict=False)
+        trunk = [stack.copies(start, stop).view(-1, *shape) for start, stop, shape in stretches]
+        heads = stack.models.numpy()[stack.starts[:, None], model.edges[-1] + self._places]
+        return self._runtime.to_device(trunk + model.as_layer(torch.from_numpy(heads)))
+
+    @property
+    def _labelled(self) -> tuple[list[str], Index]:
+        used, chosen = np.unique(self._heads, return_inverse=True)
+        return [self._model.objectives[at] for at in used], chosen.reshape(self._heads.shape)
+
+    @cached_property
+    def _labels(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The labels, their weights in an objective's mean, and their weights in a lane's loss."""
+        labels, counted = self._loader.labels(*self._labelled, self._dtype)
+        if self._stack.recipe.sum_gradients:
+            return labels, counted, counted
+        shares = self._tensor(self._shares[self._stack.follows])
+        return labels, counted, counted * shares[:, None]
+
+    @cached_property
+    def _shares(self) -> NDArray[np.float64]:
+        """How much each objective counts in each recipe's loss."""
+        names = self._model.objectives
+        shares = np.zeros((len(self._stack.recipes), len(names)))
+        for row, recipe in zip(shares, self._stack.recipes, strict=True):
+            weights = recipe.mixture.weights if recipe.mixture else 1 / len(recipe.objectives)
+            row[list(map(names.index, recipe.objectives))] = weights
+        return shares
+
+    @cached_property
+    def _mixture(self) -> Mixture | None:
+        """The recipes' factors, spread over the lanes and over the outputs of all heads."""
+        recipes, depth = self._stack.recipes, len(self._model.shapes)
+        decays = self._runtime.stepping.weight_decay and not recipes[0].sum_gradients
+        if not (recipes[0].mixture or decays):
+            return None
+        factors = np.ones((3, len(recipes), depth + 2 * len(self._specs)))
+        for at, recipe in enumerate(recipes):
+            factors[:, at] = recipe.mixture[1:] if recipe.mixture else 1
+        factors[1, :, depth::2] *= self._shares != 0  # only what the loss reaches decays
+        outputs = [spec.outputs for spec in self._specs]
+
+        def spread(table: NDArray[np.float64]) -> tuple[Tensor | float, ...]:
+            layers = [table[:, at, None] for at in range(0, depth, 2)]
+            layers.append(table[:, depth::2].repeat(outputs, 1))
+            spread: list[Tensor | float] = []
+            for layer in layers:
+                if (layer == layer[0, 0]).all():
+                    spread += [float(layer[0, 0])] * 2
+                else:
+                    spread += (bias := self._tensor(layer[self._stack.follows]))[..., None], bias
+            return tuple(spread)
+
+        return Mixture((), *map(spread, factors))
+
+    def _trunk(self, vectors: Tensor) -> list[Tensor]:
+        stretches = zip(self._model.edges, self._model.edges[1:], self._model.shapes, strict=False)
+        return [vectors[:, start:stop].unflatten(1, shape) for start, stop, shape in stretches]
+
+    def _layers(self, vector: Tensor) -> list[Tensor]:
+        heads = vector[0, self._model.edges[-1] :][torch.from_numpy(self._places)]
+        return self._runtime.to_device(self._trunk(vector) + self._model.as_layer(heads))
+
+    def _by_objective(self, losses: Tensor) -> Tensor:
+        if not self._stack.recipe.sum_gradients:
+            return losses
+        heads = self._runtime.to_device(torch.from_numpy(self._heads))
+        return losses.new_zeros(len(losses), len(self._model.specs)).scatter_(1, heads, losses)
+
+    def _tensor(self, values: NDArray[np.float64]) -> Tensor:
+        return self._runtime.to_device(torch.from_numpy(values).to(self._dtype))

@@ -1,0 +1,38 @@
+"""A weight's gradient as a product that is never worked out, but added in place."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Outer:
+    """For each lane, the sum over rows of the outer product of a layer's slopes and its inputs."""
+
+    slopes: Tensor
+    inputs: Tensor
+
+    def to_dense(self) -> Tensor:
+        return self.slopes.mT.bmm(self.inputs)
+
+
+Gradients = Sequence[Tensor | Outer | None]
+"""One per parameter; None for a parameter that the loss does not reach."""
+
+
+def add_scaled(total: Tensor, gradient: Tensor | Outer, factor: Tensor | float) -> Tensor:
+    if isinstance(factor, Tensor):
+        return total.addcmul_(gradient.to_dense(), factor)
+    if isinstance(gradient, Outer):
+        return total.baddbmm_(gradient.slopes.mT, gradient.inputs, alpha=factor)
+    return total.add_(gradient, alpha=factor)
+
+
+def scaled(gradient: Tensor | Outer, factor: Tensor | float) -> Tensor | Outer:
+    if not isinstance(factor, Tensor) and factor == 1:
+        return gradient
+    if isinstance(gradient, Outer):
+        by_row = factor.mT if isinstance(factor, Tensor) else factor
+        return Outer(gradient.slopes * by_row, gradient.inputs)
+    return gradient * factor

@@ -1,0 +1,102 @@
+"""A stack is many lanes as arrays, which train in one batched computation."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedpareto.data.rows import Index, Store
+
+from .lanes import Lane, Recipe
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Lanes that take the same number of steps at the same rate.
+
+    Attributes:
+        recipes: Only the lanes of a dense model may have more than one between them.
+        follows: Each lane's place in `recipes`.
+        models: Vectors of parameters, a row each.
+        starts: Each lane's row in `models`.
+        stores: Each store, with how many neighbouring lanes take their rows from it.
+        batches: Rows of the stores, by step and lane. A single step stands for all.
+        sizes: The rows in each lane's batch. The rest is padding, which counts for nothing.
+        seeds: Each lane's. A model without dropout needs none.
+        anchor: Where each step pulls the lanes, each by its entry in `pulls`.
+    """
+
+    recipes: Sequence[Recipe]
+    follows: Index
+    models: Tensor
+    starts: Index
+    buffers: Tensor
+    stores: Sequence[tuple[Store, int]]
+    batches: Index
+    sizes: Index
+    seeds: Sequence[tuple[int | str, ...]] = ()
+    anchor: Tensor | None = None
+    pulls: NDArray[np.float64] | None = None
+
+    @classmethod
+    def of(cls, lanes: Sequence[Lane]) -> Self:
+        recipes = {recipe: at for at, recipe in enumerate({lane.recipe: 0 for lane in lanes})}
+        models = {id(lane.parameters): lane.parameters for lane in lanes}
+        places = {key: at for at, key in enumerate(models)}
+        sizes = np.array([lane.batches.shape[1] for lane in lanes])
+        steps = max(len(lane.batches) for lane in lanes)
+        batches = np.empty((steps, len(lanes), sizes.max()), np.int64)
+        for at, (lane, size) in enumerate(zip(lanes, sizes, strict=True)):
+            batches[:, at, :size] = lane.rows.index[lane.batches]
+            batches[:, at, size:] = lane.rows.index[0]
+        stores = itertools.groupby(lane.rows.store for lane in lanes)
+        return cls(
+            list(recipes),
+            np.array([recipes[lane.recipe] for lane in lanes]),
+            torch.stack([*models.values()]) if len(models) > 1 else lanes[0].parameters[None],
+            np.array([places[id(lane.parameters)] for lane in lanes]),
+            lanes[0].buffers,
+            [(store, len(list(run))) for store, run in stores],
+            batches,
+            sizes,
+            [lane.seed for lane in lanes],
+            next((lane.anchor for lane in lanes if lane.anchor is not None), None),
+            np.array([lane.pull for lane in lanes]),
+        )
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.recipes[0]
+
+    def copies(self, start: int = 0, stop: int | None = None) -> Tensor:
+        """Return each lane's own copy of a stretch of its parameters."""
+        return torch.from_numpy(self.models.numpy()[self.starts, start:stop])
+
+
+@dataclass(frozen=True)
+class Trained:
+    """What a stack comes to, with a row for each lane, and still on the device.
+
+    The `parts`, side by side, are the summed gradients or the final parameters. `losses` are
+    those of the first step, with a column for each of the task's objectives.
+    """
+
+    parts: Sequence[Tensor]
+    losses: Tensor
+
+    def vectors(self) -> Tensor:
+        return torch.cat([*self.parts], 1) if self.parts[1:] else self.parts[0]
+
+    def write(self, into: Tensor, rows: Index) -> None:
+        """Copy the vectors to these rows of a tensor on the CPU."""
+        columns = into.split([part.shape[1] for part in self.parts], 1)
+        for target, part in zip(columns, self.parts, strict=True):
+            target.numpy()[rows] = part.cpu().numpy()
