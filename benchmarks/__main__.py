@@ -6,10 +6,13 @@ import platform
 
 import torch
 
-from . import evaluation, memory, privacy, scale, sketch, speed, table, transport
+from . import evaluation, memory, objectives, privacy, sketch, speed, table, tiny, transport
 
 PARTS = {
     "speed": speed.against_loop,
+    "objectives": objectives.main,
+    "tiny": tiny.against_loop,
+    "scale": tiny.at_scale,
     "ray": speed.against_ray,
     "transport": transport.main,
     "memory": memory.main,
@@ -17,7 +20,6 @@ PARTS = {
     "masks": privacy.secure_sums,
     "noise": privacy.private_steps,
     "sketch": sketch.main,
-    "scale": scale.main,
     "table": table.main,
 }
 

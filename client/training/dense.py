@@ -30,7 +30,7 @@ class Trace:
 
     def rows(self, chosen: Tensor) -> "Trace":
         """Take some rows of a trace without dropout."""
-        inputs, sums = ([t[0][chosen][None] for t in ts] for ts in (self.inputs, self.sums))
+        inputs, sums = ([t.index_select(1, chosen) for t in ts] for ts in (self.inputs, self.sums))
         return Trace(inputs, sums, None)
 
 
@@ -96,18 +96,19 @@ class DenseModel:
         for layer, inputs in reversed(list(enumerate(trace.inputs))):
             gradients[:0] = Outer(slopes, inputs), slopes.sum(1)
             if layer:
-                slopes = slopes.bmm(tensors[2 * layer])
+                weight = tensors[2 * layer]  # for a single output, a product of matrices is slow
+                slopes = slopes * weight if weight.shape[1] == 1 else slopes.bmm(weight)
                 if trace.mask is not None and inputs is trace.inputs[-1]:
                     slopes *= trace.mask
                 if self._silu:
-                    slopes = torch.ops.aten.silu_backward(slopes, trace.sums[layer - 1])
+                    torch.ops.aten.silu_backward(slopes, trace.sums[layer - 1], grad_input=slopes)
                 else:
-                    slopes = torch.ops.aten.threshold_backward(slopes, inputs, 0)
+                    torch.ops.aten.threshold_backward(slopes, inputs, 0, grad_input=slopes)
         return gradients
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return torch.baddbmm(bias.unsqueeze(1), x, weight.mT)
+    return x.bmm(weight.mT).add_(bias.unsqueeze(1))
 
 
 def row_losses(specs: Sequence[ObjectiveSpec], outputs: Tensor, labels: Tensor) -> Tensor:

@@ -78,7 +78,7 @@ class Stack:
 
     def copies(self, start: int = 0, stop: int | None = None) -> Tensor:
         """Return each lane's own copy of a stretch of its parameters."""
-        return torch.from_numpy(self.models.numpy()[self.starts, start:stop])
+        return self.models[:, start:stop].index_select(0, torch.from_numpy(self.starts))
 
 
 @dataclass(frozen=True)

@@ -36,4 +36,5 @@ class LossTable:
 
     def idle(self) -> list[str]:
         """List the objectives that nobody answered for."""
-        return [self.objectives[at] for at in np.flatnonzero(self.weights.sum(0) == 0)]
+        answered = self.means()
+        return [objective for objective in self.objectives if objective not in answered]
