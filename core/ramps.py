@@ -3,6 +3,8 @@
 The knots are quantiles of one histogram of z-scores, which the sites' histograms sum to.
 """
 
+from functools import cache
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,17 +20,36 @@ def histogram(z: NDArray[np.float64], people: NDArray[np.int64] | None, least: i
     A merged count goes into the bin of its median, so that no extreme value shows. Without
     `people`, each value is another person's.
     """
-    places = ((np.arcsinh(2 * z) / REACH + 1) / 2 * BINS).clip(0, BINS - 1).astype(np.uint8)
-    ends, edges = np.bincount(places, minlength=BINS).cumsum(), [0]
-    people = None if people is None else people[np.argsort(places, kind="stable")]
+    if people is None:
+        sizes = np.histogram(z, _borders())[0]
+    else:
+        places = _places(z)
+        sizes, people = np.bincount(places, minlength=BINS), people[places.argsort(kind="stable")]
+    ends, edges = sizes.cumsum(), [0]
     for stop in ends:
         covered = stop - edges[-1] if people is None else len(np.unique(people[edges[-1] : stop]))
         if covered >= least:
             edges.append(stop)
     counts = [0] * BINS
-    for start, stop in zip(edges[:-1], [*edges[1:-1], len(places)], strict=False):
+    for start, stop in zip(edges[:-1], [*edges[1:-1], len(z)], strict=False):
         counts[ends.searchsorted((start + stop) // 2, "right")] += int(stop - start)
     return counts
+
+
+def _places(z: NDArray[np.float64]) -> NDArray[np.uint8]:
+    return ((np.arcsinh(2 * z) / REACH + 1) / 2 * BINS).clip(0, BINS - 1).astype(np.uint8)
+
+
+@cache
+def _borders() -> NDArray[np.float64]:
+    """Bisect for each bin's least z, to the last bit. Counting by these spares the slow asinh."""
+    bins = np.arange(1, BINS)
+    below, least = np.full(BINS - 1, -np.sinh(REACH)), np.full(BINS - 1, np.sinh(REACH))
+    while (np.nextafter(below, least) < least).any():
+        middle = (below + least) / 2
+        reached = _places(middle) >= bins
+        below, least = np.where(reached, below, middle), np.where(reached, middle, least)
+    return np.concatenate([[-np.inf], least, [np.inf]])
 
 
 def knots_of(counts: NDArray[np.int64]) -> list[float]:
