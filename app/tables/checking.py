@@ -1,36 +1,29 @@
 """What `fedpareto check` shows."""
 
+from functools import partial
+
 from ..backends.inspection import inspect, with_clients
 from ..core.errors import listing, printable
 from ..core.settings import Experiment
-from ..data.sources import Source
-from ..data.sources.table import OwnTables
 from ..report.outcome import byte_size
 from ..report.terminal import say, show_table
 from ..strategies.aggregators.base import KeepsReplies
 from ..strategies.base import algorithm_of
 from ..strategies.runtime.costs import upload_bytes
 from ..strategies.state import RunSetup
-from .site_check import show_privacy, show_tables
+from .privacy_check import show_privacy
 
 MOST_CLIENTS, MOST_OBJECTIVES = 20, 8
-SITES_ABREAST, MOST_SITES = 8, 200
 
 
 def check(experiment: Experiment) -> None:
     """Open the run without training, and show the data, the matrix A and the costs."""
     experiment = with_clients(experiment)
+    preview = None
+    if experiment.data.is_table:
+        from .site_check import preview_tables  # only tables need pyarrow
 
-    def preview(source: Source) -> None:
-        if not isinstance(source, OwnTables):
-            return
-        source.on_demand, names = True, experiment.client_names or []
-        for at in range(0, min(len(names), MOST_SITES), SITES_ABREAST):
-            abreast = names[at : at + SITES_ABREAST]
-            show_tables(experiment, {name: source.site(name) for name in abreast})
-        if len(names) > MOST_SITES:
-            say(f"These are the first {MOST_SITES} of {len(names):,} sites; all are checked.")
-
+        preview = partial(preview_tables, experiment)
     setup = inspect(experiment, preview)
     for spec in setup.task.objectives if experiment.data.is_table else ():
         if spec.classes:

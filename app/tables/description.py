@@ -13,7 +13,8 @@ from pydantic import Field, FiniteFloat, ValidationError
 from ..core.errors import UserError, listing
 from ..core.labels import rank, tidy
 from ..core.record import Record
-from ..data.tables.cells import Flags, Index, Reading, Sheet
+from ..data.tables.arrays import Flags, Index
+from ..data.tables.cells import Reading, Sheet
 from ..data.tables.columns import FEW_CATEGORIES, Words, data_rows, read_words
 from ..data.tables.missing import suspected_code
 from ..data.tables.numbers import Numbers, parse_number, scan, settle
@@ -92,7 +93,7 @@ def describe_file(
     person = None if group is None else sheet.require(group)
     if person is not None:
         reasons[person] = "an identifier"
-    scanned = {at: scan(sheet, at) for at in named if at in numeric and not reasons[at]}
+    scanned = scan(sheet, [at for at in named if at in numeric and not reasons[at]])
     notes = [*sheet.notes, *sheet.doubts, *settle(sheet, scanned)]
     kept, left_out = data_rows(sheet, scanned)
     notes += left_out

@@ -6,17 +6,18 @@ from pathlib import Path
 import numpy as np
 
 from ..core.errors import UserError, listing, printable
-from ..core.privacy.guarantee import guarantee_of
-from ..core.privacy.words import in_words, unprotected
 from ..core.protocol.job import ClientJob
 from ..core.settings import Experiment
-from ..data.sources import Access
+from ..data.sources import Access, Source
 from ..data.sources.table import OwnTables
-from ..data.tables.cells import Flags
+from ..data.tables.arrays import Flags
 from ..data.tables.columns import UNKNOWN, Table
 from ..data.tables.missing import suspected_code
 from ..data.tables.site import SiteTable, follow_up_of, has_label, label_columns
 from ..report.terminal import complain, say, show_table
+from .privacy_check import show_privacy
+
+SITES_ABREAST, MOST_SITES = 8, 200
 
 
 def check_apart(experiment: Experiment, path: Path) -> None:
@@ -37,18 +38,15 @@ def check_site(experiment: Experiment, file: Path, name: str) -> None:
     show_privacy(experiment)
 
 
-def show_privacy(experiment: Experiment) -> None:
-    if not experiment.private:
-        return
-    figures = guarantee_of(ClientJob.of(experiment))
-    say(printable(" ".join(in_words(figures))))
-    if experiment.noisy:
-        say(
-            f"The noise is σ = {figures['noise_multiplier']:g} times the clipping bound, in each "
-            f"of {figures['steps']:,} steps. A step samples each {printable(figures['unit'])} with "
-            f"a chance of {figures['rate']:.3g}."
-        )
-    say(f"Not protected: {'; '.join(unprotected(figures))}.")
+def preview_tables(experiment: Experiment, source: Source) -> None:
+    """Show the sites' tables side by side, and spare the source the encoding of their rows."""
+    assert isinstance(source, OwnTables)
+    source.on_demand, names = True, experiment.client_names or []
+    for at in range(0, min(len(names), MOST_SITES), SITES_ABREAST):
+        abreast = names[at : at + SITES_ABREAST]
+        show_tables(experiment, {name: source.site(name) for name in abreast})
+    if len(names) > MOST_SITES:
+        say(f"These are the first {MOST_SITES} of {len(names):,} sites; all are checked.")
 
 
 def _check_file(experiment: Experiment, file: Path, name: str) -> None:
@@ -112,7 +110,7 @@ def show_tables(experiment: Experiment, sites: Mapping[str, SiteTable]) -> None:
     ]
     for feature in experiment.data.features:
         missing = [
-            "no column" if feature in table.absent else int((~table.known(feature)).sum())
+            "no column" if feature in table.absent else int(np.count_nonzero(~table.known(feature)))
             for table in tables
         ]
         if any(missing):

@@ -13,8 +13,7 @@ from fedpareto.core.task import Schema
 
 from ..rows import ClientData, Index
 from ..tables.columns import Table
-from ..tables.sheets import open_sheet
-from ..tables.site import SiteTable, label_columns, read_table, reading_of
+from ..tables.site import SiteTable, label_columns, open_table
 from .base import Access, Source
 
 _HANDED_ON: dict[str, Table] = {}
@@ -86,5 +85,4 @@ class OwnTables(Source):
         )
 
     def _read(self, name: str) -> Table:
-        file, job = self.access.file_of(name), self.job
-        return read_table(open_sheet(file, job.data.features, reading_of(job)), job)
+        return open_table(self.access.file_of(name), self.job)

@@ -9,18 +9,17 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from fedpareto.core.errors import DataError, suggest
 from fedpareto.core.labels import identity, tidy
 from fedpareto.core.settings.sections import Data
 
+from .arrays import Flags, Index, as_arrow, flags, values_of
+
 MAX_BYTES = 2**30
 MOST_COLUMNS, LONGEST_CELL = 100_000, 1_000_000
 BATCH_CELLS = 200_000
 
-Index = NDArray[np.int64]
-Flags = NDArray[np.bool_]
 Row = tuple[int, list[str]]
 """A line's number in the file, and its cells."""
 
@@ -51,7 +50,8 @@ class Sheet:
 
     `typed` flags the cells of a column that a workbook stores as numbers. `gaps` says why some
     cells of a column only seem blank. `notes` and `doubts` are as in a `Table`. With
-    `only_data`, no row is taken for a total or a note.
+    `only_data`, no row is taken for a total or a note. `marks` has the decimal mark of each column
+    that was converted while its text was read.
     """
 
     origin: str
@@ -65,6 +65,7 @@ class Sheet:
     notes: tuple[str, ...] = ()
     doubts: tuple[str, ...] = ()
     only_data: bool = False
+    marks: dict[int, str] = field(default_factory=dict)
 
     @classmethod
     def of_rows(cls, origin: str, header: list[str], rows: Iterable[Row], reading: Reading) -> Self:
@@ -94,7 +95,7 @@ class Sheet:
 
     def text(self, at: int, rows: Index | None = None) -> Any:
         """Return a column, or some rows of it, as one Arrow array of text without nulls."""
-        column = self.columns[at] if rows is None else self.columns[at].take(rows)
+        column = self.columns[at] if rows is None else self.columns[at].take(as_arrow(rows))
         try:
             text = column.cast(pa.large_string())
         except pa.ArrowException as error:
@@ -117,13 +118,24 @@ class Sheet:
             cells = (part.text(at).to_pylist() for at in range(len(self.header)))
             yield from map(list, zip(*cells, strict=True))
 
+    def blank_rows(self, columns: Iterable[int]) -> Index:
+        """Return the rows that have nothing in any of these columns."""
+        rows = np.arange(len(self.lines))
+        for at in sorted(columns, key=lambda at: at not in self.marks):  # the quickest first
+            if not len(rows):
+                break
+            if at in self.marks:
+                rows = rows[flags(self.columns[at].is_null().combine_chunks())[rows]]
+            else:
+                text = pc.utf8_trim_whitespace(
+                    self.text(at, rows if len(rows) < len(self.lines) else None)
+                )
+                rows = rows[values_of(pc.binary_length(text), np.int64) == 0]
+        return rows
+
     def without_empty_rows(self) -> "Sheet":
-        empty = np.arange(len(self.lines))
-        for at in range(len(self.header)):
-            text = self.text(at, empty if at else None)
-            empty = empty[flags(pc.equal(pc.utf8_trim_whitespace(text), ""))]
-            if not len(empty):
-                return self
+        if not len(empty := self.blank_rows(range(len(self.header)))):
+            return self
         kept = np.ones(len(self.lines), bool)
         kept[empty] = False
         mask = pa.array(kept)
@@ -145,11 +157,6 @@ class Sheet:
         for at, name in enumerate(self.header):
             positions.setdefault(identity(name), []).append(at)
         return positions
-
-
-def flags(mask: Any) -> Flags:
-    found: Flags = mask.fill_null(False).to_numpy(zero_copy_only=False)
-    return found
 
 
 def refuse_if_large(origin: object, size: int) -> None:

@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 from fedpareto.core.errors import DataError, listing
 from fedpareto.core.labels import identity, matching, tidy
 
-from .cells import Flags, Index, Sheet
+from .arrays import Flags, Index, values_of
+from .cells import Sheet
 from .missing import LIKELY_MISSING, MISSING, is_error
 from .numbers import Numbers, parse_number, scan, settle
+from .threads import for_each
 from .totals import summary_rows
 
 ABSENT, UNKNOWN = -1, -2
@@ -64,11 +66,12 @@ class Table:
             return self.words[column].codes >= 0
         return np.zeros(len(self), bool)
 
-    def select(self, rows: Index) -> "Table":
+    def select(self, rows: Index | slice) -> "Table":
+        lines = self.lines[rows]
         return replace(
             self,
-            lines=self.lines[rows],
-            numbers={name: values[rows] for name, values in self.numbers.items()},
+            lines=lines,
+            numbers=for_each(self.numbers, lambda name: self.numbers[name][rows], len(lines)),
             words={name: replace(own, codes=own.codes[rows]) for name, own in self.words.items()},
         )
 
@@ -78,9 +81,7 @@ def read_columns(sheet: Sheet, numeric: Sequence[str], categorical: Sequence[str
     names = [*numeric, *categorical]
     absent = {n for n in matching(sheet.reading.optional, names) if sheet.find(n) is None}
     positions = {name: sheet.require(name) for name in names if name not in absent}
-    scanned = {
-        positions[name]: scan(sheet, positions[name]) for name in numeric if name in positions
-    }
+    scanned = scan(sheet, [positions[name] for name in numeric if name in positions])
     notes, doubts = [*sheet.notes, *settle(sheet, scanned)], list(sheet.doubts)
     kept, left_out = data_rows(sheet, scanned)
     rows, numbers, words = np.flatnonzero(kept), {}, {}
@@ -97,10 +98,13 @@ def read_columns(sheet: Sheet, numeric: Sequence[str], categorical: Sequence[str
     for name in numeric:
         values = np.full(len(kept), np.nan) if name in absent else scanned[positions[name]].values
         numbers[name] = values if len(rows) == len(kept) else values[rows]
+    present = [name for name in categorical if name not in absent]
+    read = for_each(present, lambda name: read_words(sheet, positions[name], rows), len(rows))
     for name in categorical:
-        words[name] = Words(np.full(len(rows), ABSENT), [])
-        if name not in absent:
-            words[name], odd = read_words(sheet, positions[name], rows)
+        if name in absent:
+            words[name] = Words(np.full(len(rows), ABSENT), [])
+        else:
+            words[name], odd = read[name]
             doubts += _doubts(sheet, positions[name], odd, lines)
     told = tuple(dict.fromkeys(doubts + left_out))
     return Table(sheet.origin, lines, numbers, words, told, tuple(notes), frozenset(absent))
@@ -112,7 +116,7 @@ def read_words(sheet: Sheet, at: int, rows: Index) -> tuple[Words, dict[str, Fla
     A value's first spelling stands for all.
     """
     encoded = sheet.text(at, rows if len(rows) < len(sheet.lines) else None).dictionary_encode()
-    cells, indices = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+    cells, indices = encoded.dictionary.to_pylist(), values_of(encoded.indices, np.int32)
     known = dict.fromkeys([*MISSING, *map(identity, sheet.reading.missing)], ABSENT)
     spellings, codes, errors = list[str](), np.full(len(cells), ABSENT), []
     for index, cell in enumerate(cells):
@@ -168,9 +172,10 @@ def _has_units(columns: Sequence[Numbers]) -> bool:
 
 
 def _refuse_footer(sheet: Sheet, row: int) -> None:
-    if any(column.type != "string" for column in sheet.columns):
+    if any(own.type != "string" and at not in sheet.marks for at, own in enumerate(sheet.columns)):
         return  # a typed file has no room for notes
-    lead, *rest = (column[row].as_py() or "" for column in sheet.columns)
+    cells = (column[row].as_py() for column in sheet.columns)
+    lead, *rest = ("" if cell is None else str(cell) for cell in cells)
     is_note = any(map(str.strip, sheet.header[2:])) and not "".join(rest).strip()
     if (is_note and any(map(str.isalpha, lead))) or _TOTAL.fullmatch(identity(lead)):
         raise DataError(f"{sheet.place(0, row)} looks like a footer. Delete that row.")
@@ -178,7 +183,7 @@ def _refuse_footer(sheet: Sheet, row: int) -> None:
 
 def _refuse_other_cells(sheet: Sheet, at: int, column: Numbers, kept: Flags) -> None:
     """Refuse a word among numbers, and numbers of which only some have a unit."""
-    if (words := column.odd.get("word", False) & kept).any():
+    if "word" in column.odd and (words := column.odd["word"] & kept).any():
         raise DataError(
             f"{sheet.place(at, int(words.argmax()))} is not a plain number. Correct it, add it to "
             "data.missing if it marks a missing value, or list the column in data.categorical if "

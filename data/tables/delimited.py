@@ -5,7 +5,7 @@ import csv
 import io
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,12 +15,14 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from fedpareto.core.errors import DataError
+from fedpareto.core.labels import identity
 
 from .cells import LONGEST_CELL, Reading, Row, Sheet, refuse_if_large
+from .decimals import Decimals, find_decimals
 from .headers import HEADER_WITHIN, Header, Wanted, find_header, require_header
 
 DELIMITERS = ",;\t|"
-BLOCK_BYTES = 2**21
+BLOCK_BYTES, LARGE_BYTES = 2**21, 2**22
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n|$)")
 _UNCLOSED = 'a quotation mark (") is not closed properly.'
 _TOO_LONG = f"a cell is longer than the limit of {LONGEST_CELL:,} characters."
@@ -37,7 +39,7 @@ def _counts(cells: list[str]) -> bool:
     return isinstance(cells, _Broken) or any(map(str.strip, cells))
 
 
-def read_delimited(path: Path, wanted: Wanted, reading: Reading) -> Sheet:
+def read_delimited(path: Path, wanted: Wanted, reading: Reading, numeric: Collection[str]) -> Sheet:
     refuse_if_large(path, path.stat().st_size)
     origin, (content, notes) = str(path), _as_utf_8(path, reading)
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
@@ -47,7 +49,15 @@ def read_delimited(path: Path, wanted: Wanted, reading: Reading) -> Sheet:
     names = header.cells
     if _has_row_names(content, names, below):
         names = ["", *names]
-    sheet = _by_arrow(origin, content, delimiter, names, below[0]) if below else None
+    sheet = None
+    if below and len(content) > LARGE_BYTES and not reading.strict:
+        places = [
+            at for at, name in enumerate(names[: len(below[0][1])]) if identity(name) in numeric
+        ]
+        if (decimals := find_decimals([cells for _, cells in below], places, reading)).columns:
+            sheet = _by_arrow(origin, content, delimiter, names, below[0], decimals)
+    if below and sheet is None:
+        sheet = _by_arrow(origin, content, delimiter, names, below[0], Decimals())
     if sheet is None:
         records = itertools.islice(_records(content, delimiter), header.at + 1, None)
         sheet = Sheet.of_rows(origin, names, _even(origin, names, records), reading)
@@ -146,7 +156,7 @@ def _even(origin: str, header: list[str], rows: Iterator[Row]) -> Iterator[Row]:
 
 
 def _by_arrow(
-    origin: str, content: bytes, delimiter: str, header: list[str], first: Row
+    origin: str, content: bytes, delimiter: str, header: list[str], first: Row, decimals: Decimals
 ) -> Sheet | None:
     """Read the rows from `first` on, or return None where they are not all plain and even."""
     line, width = first[0], len(first[1])
@@ -157,30 +167,37 @@ def _by_arrow(
     body, quoted = pa.py_buffer(content)[start:stop], content.find(b'"', start) >= 0
     if quoted and not _is_well_quoted(body, delimiter):
         return None
-    names = list(map(str, range(width)))
+    marks = dict.fromkeys(decimals.columns, decimals.mark)
+    kinds = {str(at): pa.float64() if at in marks else pa.string() for at in range(width)}
     try:
         columns = pyarrow.csv.read_csv(
             pa.BufferReader(body),
-            pyarrow.csv.ReadOptions(column_names=names, block_size=BLOCK_BYTES),
+            pyarrow.csv.ReadOptions(column_names=list(kinds), block_size=BLOCK_BYTES),
             pyarrow.csv.ParseOptions(
                 delimiter=delimiter, newlines_in_values=quoted, ignore_empty_lines=False
             ),
             pyarrow.csv.ConvertOptions(
-                check_utf8=False, column_types=dict.fromkeys(names, pa.string())
+                check_utf8=False,
+                column_types=kinds,
+                decimal_point=decimals.mark,
+                null_values=decimals.blanks,
             ),
         ).columns
     except pa.ArrowInvalid:
         return None
-    longest = [pc.max(pc.binary_length(column)).as_py() for column in columns]
-    if max(longest) > LONGEST_CELL or any(longest[len(header) :]):
+    texts = {at: column for at, column in enumerate(columns) if at not in marks}
+    longest = {at: pc.max(pc.binary_length(column)).as_py() for at, column in texts.items()}
+    if any(length > (LONGEST_CELL if at < len(header) else 0) for at, length in longest.items()):
         return None
     spans = np.ones(count := len(columns[0]), np.int64)
     if quoted and _line_breaks(content, start, stop) >= count:
-        for column in columns:
+        for column in texts.values():
             spans += pc.count_substring_regex(column, r"\r\n|\r|\n").to_numpy()
-    columns += [pa.chunked_array([pa.repeat("", count)])] * (len(header) - width)
-    sheet = Sheet(origin, header, line + spans.cumsum() - spans, columns[: len(header)])
-    return sheet.without_empty_rows()
+    columns += [pa.chunked_array([pa.repeat("", count)]) for _ in header[width:]]
+    sheet = Sheet(
+        origin, header, line + spans.cumsum() - spans, columns[: len(header)], marks=marks
+    )
+    return sheet.without_empty_rows() if decimals.kept_all_of(sheet) else None
 
 
 def _line_breaks(content: bytes, start: int, stop: int) -> int:

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +15,13 @@ from numpy.typing import NDArray
 from fedpareto.core.errors import DataError
 from fedpareto.core.labels import identity
 
-from .cells import Flags, Index, Sheet, flags
+from .arrays import Flags, Index, as_arrow, bitmap, flags, floats_of, texts, values_of
+from .cells import Sheet
 from .missing import LIKELY_MISSING, MISSING, is_error
+from .threads import for_each
 
 LARGEST, GLANCE = 1e30, 200
+BLOCK_BYTES = 2**19  # as many as stay in the cache
 OTHER_MARK = {".": ",", ",": "."}
 MARK_BESIDE = {",": ".", ";": ","}
 """The decimal mark that goes with a file's delimiter."""
@@ -90,43 +94,68 @@ class Numbers:
     assumed: str | None = None
 
 
-def scan(sheet: Sheet, at: int) -> Numbers:
-    """Read a column. Plain numbers are converted by pyarrow, and each other spelling once by us."""
+def scan(sheet: Sheet, columns: Collection[int]) -> dict[int, Numbers]:
+    """Read columns. Plain numbers are converted by pyarrow, and each other spelling once by us."""
+    return for_each(columns, partial(_scan, sheet), len(sheet.lines))
+
+
+def is_moderate(column: Any) -> bool:
+    """Whether a column of floats surely has no NaN, and no number that is too large."""
+    return bool(pc.sum(pc.abs(column), min_count=0).as_py() <= LARGEST)
+
+
+def _scan(sheet: Sheet, at: int) -> Numbers:
+    column = sheet.columns[at]
+    if at in sheet.marks or (column.type == pa.float64() and is_moderate(column)):
+        return Numbers(floats_of(pa.concat_arrays(column.chunks)), set(sheet.marks.get(at, "")))
     text, own = sheet.text(at), sheet.reading.missing
-    if b" " in (letters := _letters(text)):
-        letters = _letters(text := pc.utf8_trim_whitespace(text))
-    ends = np.frombuffer(text.buffers()[1], np.int64, len(text) + 1)
+    if _holds(text, " "):
+        text = pc.utf8_trim_whitespace(text)
+    ends = _ends(text)
     filled = ends[1:] > ends[:-1]
     if own:
-        filled &= ~flags(pc.is_in(text, pa.array(own, text.type)))
-    last = np.frombuffer(letters or b" ", np.uint8)[ends[1:] - 1]
+        filled &= ~flags(pc.is_in(text, texts(own)))
+    last = _letters(text)[ends[1:] - 1]
     plain = filled & (last >= ord("0")) & (last <= ord("9"))
     try:
-        values = _converted(text, letters, plain)
+        values = _converted(text, plain)
     except pa.ArrowInvalid:
         plain &= flags(pc.match_substring_regex(text, _PLAIN))
-        values = _converted(text, letters, plain)
-    plain &= np.abs(values) <= LARGEST
+        values = _converted(text, plain)
+    plain &= (values >= -LARGEST) & (values <= LARGEST)
     found = Numbers(values)
     _read_others(found, text, np.flatnonzero(filled & ~plain), set(map(identity, own)))
     written = plain & ~sheet.stored_numbers(at)
-    marks = [mark for mark in ".," if mark.encode() in letters and written.any()]
+    marks = [mark for mark in ".," if written.any() and _holds(text, mark)]
     _weigh(found, text, written, marks, thorough=sheet.reading.strict)
     return found
 
 
-def _letters(text: Any) -> bytes:
-    """Return all cells' bytes, end to end."""
-    return bytes(text.buffers()[2] or b"")
+def _letters(text: Any) -> NDArray[np.uint8]:
+    """Return a view of all cells' bytes, end to end."""
+    return np.frombuffer(text.buffers()[2] or b"\0", np.uint8)
 
 
-def _converted(text: Any, letters: bytes, chosen: Flags) -> NDArray[np.float64]:
+def _holds(text: Any, letter: str) -> bool:
+    letters = _letters(text)
+    blocks = (letters[at : at + BLOCK_BYTES] for at in range(0, len(letters), BLOCK_BYTES))
+    return any((block == ord(letter)).any() for block in blocks)
+
+
+def _ends(text: Any) -> Index:
+    """Return 0, and then where each cell ends among the letters."""
+    return np.frombuffer(text.buffers()[1], np.int64, len(text) + 1)
+
+
+def _converted(text: Any, chosen: Flags) -> NDArray[np.float64]:
     """Convert the chosen cells, with either decimal mark."""
-    valid = pa.py_buffer(np.packbits(chosen, bitorder="little"))
-    buffers = [valid, text.buffers()[1], pa.py_buffer(letters.replace(b",", b"."))]
-    numbers = pa.Array.from_buffers(text.type, len(text), buffers).cast(pa.float64())
-    values: NDArray[np.float64] = numbers.to_numpy(zero_copy_only=False, writable=True)
-    return values
+    pointed = letters = _letters(text)
+    if _holds(text, ","):
+        pointed = (letters == ord(",")).view(np.uint8)
+        pointed *= ord(".") - ord(",")
+        pointed += letters
+    buffers = [bitmap(chosen), text.buffers()[1], pa.py_buffer(pointed)]
+    return floats_of(pa.Array.from_buffers(text.type, len(text), buffers).cast(pa.float64()))
 
 
 def _weigh(found: Numbers, text: Any, written: Flags, marks: list[str], *, thorough: bool) -> None:
@@ -135,7 +164,7 @@ def _weigh(found: Numbers, text: Any, written: Flags, marks: list[str], *, thoro
         hurried = len(marks) == 1 and not (thorough or found.proven - {mark})
         for count in (GLANCE, len(text)) if hurried else (len(text),):
             marked = flags(pc.match_substring(text[:count], mark)) & written[:count]
-            two_ways = flags(pc.match_substring_regex(text[:count], _TWO_WAYS)) & marked
+            two_ways = _reads_two_ways(text[:count], mark) & marked
             if (marked & ~two_ways).any():
                 found.proven.add(mark)
                 if hurried:
@@ -145,9 +174,25 @@ def _weigh(found: Numbers, text: Any, written: Flags, marks: list[str], *, thoro
                 found.two_ways[mark] = two_ways | found.two_ways.get(mark, False)
 
 
+def _reads_two_ways(text: Any, mark: str) -> Flags:
+    """Flag the plain numbers that match `_TWO_WAYS`, in a third of the time that matching takes."""
+    letter = partial(_letters(text).take, mode="clip")
+    starts, stops = _ends(text)[:-1], _ends(text)[1:]
+    found: Flags = letter(stops - 4) == ord(mark)
+    if found.any():
+        first = letter(starts)
+        starts = starts + ((first == ord("+")) | (first == ord("-")))
+        length = stops - starts
+        found &= (
+            (length >= len("1,234")) & (length <= len("123,456")) & (letter(starts) != ord("0"))
+        )
+        found &= np.maximum(letter(stops - 3), letter(stops - 2)) <= ord("9")  # no exponent
+    return found
+
+
 def _read_others(found: Numbers, text: Any, rows: Index, own_marks: Collection[str]) -> None:
-    encoded = text.take(rows).dictionary_encode()
-    codes, cells = encoded.indices.to_numpy(), encoded.dictionary.to_pylist()
+    encoded = text.take(as_arrow(rows)).dictionary_encode()
+    codes, cells = values_of(encoded.indices, np.int32), encoded.dictionary.to_pylist()
     values, kinds = np.full(len(cells), np.nan), dict[tuple[str, str], list[int]]()
     for code, cell in enumerate(cells):
         key = identity(cell) if own_marks else cell.strip().casefold()

@@ -1,6 +1,6 @@
 """Opening a table, whichever kind of file holds it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -20,9 +20,16 @@ _PACKAGES = {".sav": "SPSS", ".dta": "Stata", ".sas7bdat": "SAS", ".xpt": "SAS",
 
 
 def open_sheet(
-    path: Path, names: Sequence[str], reading: Reading | None = None, labels: Sequence[str] = ()
+    path: Path,
+    names: Sequence[str],
+    reading: Reading | None = None,
+    labels: Sequence[str] = (),
+    numeric: Collection[str] = (),
 ) -> Sheet:
-    """Read the table whose header holds the names or, without any, the likeliest table."""
+    """Read the table whose header holds the names or, without any, the likeliest table.
+
+    `numeric` has the identities of columns that will be read only as numbers.
+    """
     reading, suffix = reading or Reading(), path.suffix.lower()
     optional = matching(reading.optional, names)
     wanted = Wanted(names, [name for name in names if name not in optional], labels)
@@ -36,7 +43,7 @@ def open_sheet(
         elif suffix in PARQUET:
             sheet = _read_parquet(path, reading)
         else:
-            sheet = read_delimited(path, wanted, reading)
+            sheet = read_delimited(path, wanted, reading, numeric)
     except (OSError, pa.ArrowException) as error:
         raise DataError(f"Cannot read {path}: {getattr(error, 'strerror', 0) or error}.") from error
     for name in wanted.required:

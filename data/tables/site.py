@@ -4,6 +4,7 @@ import difflib
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from fedpareto.core.settings.sections import Shared
 from fedpareto.core.task import (
     MOST_CATEGORIES,
     ColumnSummary,
+    Feature,
     Moments,
     ObjectiveSpec,
     Schema,
@@ -27,11 +29,17 @@ from fedpareto.core.task import (
 )
 
 from ..rows import ClientData, Index, Rows, labelled_store
-from .cells import Flags, Reading, Sheet
-from .columns import FEW_CATEGORIES, Table, read_columns
+from .arrays import Flags
+from .cells import Reading, Sheet
+from .columns import ABSENT, FEW_CATEGORIES, Table, read_columns
 from .encoding import encode_features, encode_labels, unknown_categories
 from .events import times_and_events
+from .sheets import open_sheet
 from .splitting import split_table
+from .threads import for_each
+
+GLANCE = 100
+"""This many rows for each person that is needed usually show that there are enough."""
 
 
 def label_columns(job: Shared) -> dict[str, str]:
@@ -68,6 +76,15 @@ def reading_of(job: Shared) -> Reading:
     return Reading.of(job.data, strict=job.noisy)
 
 
+def open_table(file: Path, job: ClientJob) -> Table:
+    numeric, words = columns_by_kind(job)
+    as_text = {identity(name) for name in (*words, job.data.group, job.data.split_by) if name}
+    only_numeric = set(map(identity, numeric)) - as_text
+    return read_table(
+        open_sheet(file, job.data.features, reading_of(job), numeric=only_numeric), job
+    )
+
+
 def read_table(sheet: Sheet, job: ClientJob) -> Table:
     """Read the columns that the experiment uses. Labels and optional features may be absent."""
     data = job.data
@@ -102,7 +119,11 @@ def _near_misses(sheet: Sheet, table: Table, job: ClientJob) -> Iterator[str]:
 
 
 def _moments(values: NDArray[np.float64]) -> Moments:
-    return Moments(count=len(values), mean=values.mean(), squares=values.var() * len(values))
+    """This overwrites the values, where `var` would copy them."""
+    count, mean = len(values), values.mean()
+    values -= mean
+    values *= values
+    return Moments(count=count, mean=mean, squares=values.mean() * count)
 
 
 class SiteTable:
@@ -111,6 +132,8 @@ class SiteTable:
     def __init__(self, job: ClientJob, name: str, table: Table) -> None:
         self.table = table
         self.train, self.validation, self.test = split_table(job, name, table)
+        self._trains = np.zeros(len(table), bool)
+        self._trains[self.train] = True
         self._job = job
         self._data = data = job.data
         self._people = (
@@ -121,7 +144,7 @@ class SiteTable:
         """Summarise the training rows, except what covers fewer than `min_count` people."""
         labels, events = label_columns(self._job), self._job.event_columns
         columns = [*self._data.features, *(c for name, c in labels.items() if name not in events)]
-        found = {column: self._summary(column) for column in columns if column in self.table}
+        found = for_each([c for c in columns if c in self.table], self._summary, len(self.train))
         for name, event in events.items():
             if labels[name] in self.table and event in self.table:
                 found[times_of_events(labels[name], event)] = self._summary_of_events(name)
@@ -130,16 +153,12 @@ class SiteTable:
     def counts(self, schema: Schema) -> Counts:
         """Count the training rows by value and by class, at the agreed scaling."""
         found = Counts(histograms={}, gaps=[], classes={})
-        for feature in schema.features or ():
-            if feature.categories is None:
-                rows = self.train[self.table.known(feature.name)[self.train]]
-                z = (self.table.numbers[feature.name][rows] - feature.offset) / feature.scale
-                found.gaps.extend([feature.name] * (len(rows) < len(self.train)))
-                if self._data.declares(feature.name):
-                    continue
-                if self._enough(rows) and ((z > z.min()) & (z < z.max())).any():
-                    people = None if self._data.group is None else self._people[rows]
-                    found.histograms[feature.name] = histogram(z, people, self._data.min_count)
+        numeric = {f.name: f for f in schema.features or () if f.categories is None}
+        counted = for_each(numeric, lambda name: self._count(numeric[name]), len(self.train))
+        for name, (has_gaps, bins) in counted.items():
+            found.gaps.extend([name] * has_gaps)
+            if bins:
+                found.histograms[name] = bins
         for name in label_columns(self._job):
             labels = labels_of(self.table, self._job, spec := schema.specs[name])[self.train]
             if spec.classes and self._enough(self.train[known := ~np.isnan(labels)]):
@@ -153,7 +172,7 @@ class SiteTable:
             return False
         if self._data.group is not None and identity(column) == identity(self._data.group):
             return True
-        distinct = len(np.unique(self.table.words[column].codes))
+        distinct = int(np.count_nonzero(np.bincount(self.table.words[column].codes - ABSENT)))
         if column in label_columns(self._job).values():
             return distinct > MOST_CATEGORIES
         return distinct > min(MOST_CATEGORIES, max(FEW_CATEGORIES, math.sqrt(len(self.table))))
@@ -205,8 +224,29 @@ class SiteTable:
                     yield f"column {column} has values far outside its range in data.ranges."
 
     def _enough(self, rows: Index) -> bool:
-        people = len(rows) if self._data.group is None else len(np.unique(self._people[rows]))
-        return people >= self._data.min_count
+        least = self._data.min_count
+        if self._data.group is None or len(rows) < least:
+            return len(rows) >= least
+        glance = rows[: GLANCE * least]
+        return any(len(np.unique(self._people[some])) >= least for some in (glance, rows))
+
+    def _known(self, column: str) -> Index:
+        """Return the training rows that have a value."""
+        return np.flatnonzero(self.table.known(column) & self._trains)
+
+    def _count(self, feature: Feature) -> tuple[bool, list[int]]:
+        """Return whether a training row lacks the number, and the histogram if there is one."""
+        rows = self._known(feature.name)
+        has_gaps = len(rows) < len(self.train)
+        if self._data.declares(feature.name) or not self._enough(rows):
+            return has_gaps, []
+        z = self.table.numbers[feature.name][rows]
+        z -= feature.offset
+        z /= feature.scale
+        if not ((z > z.min()) & (z < z.max())).any():
+            return has_gaps, []
+        people = None if self._data.group is None else self._people[rows]
+        return has_gaps, histogram(z, people, self._data.min_count)
 
     def _summary_of_events(self, name: str) -> ColumnSummary:
         times, events = follow_up_of(self.table, self._job, name)
@@ -216,7 +256,7 @@ class SiteTable:
         return ColumnSummary(moments=_moments(times[rows]))
 
     def _summary(self, column: str) -> ColumnSummary:
-        rows = self.train[self.table.known(column)[self.train]]
+        rows = self._known(column)
         if self._data.declares(column) or not self._enough(rows) or self.is_identifier(column):
             return ColumnSummary()
         moments, shared = None, []
@@ -224,7 +264,10 @@ class SiteTable:
             moments = _moments(self.table.numbers[column][rows])
         if words := self.table.words.get(column):
             codes = words.codes[rows]
-            common = [code for code in np.unique(codes) if self._enough(rows[codes == code])]
+            counts = np.bincount(codes - ABSENT)
+            common = np.flatnonzero(counts >= max(self._data.min_count, 1)) + ABSENT
+            if self._data.group is not None:
+                common = common[[self._enough(rows[codes == code]) for code in common]]
             shared = sorted(
                 filter(is_shareable, (words.spellings[code] for code in common)), key=rank
             )

@@ -11,9 +11,11 @@ from fedpareto.core.seeds import derive, generator
 
 from ..partitions import split
 from ..rows import Index
+from .arrays import as_arrow, values_of
 from .columns import Table
+from .threads import for_each
 
-BLOCK_ROWS = 2**14  # as many as stay in the cache
+BLOCK_ROWS = 2**16  # as many as stay in the cache
 
 
 def split_table(job: ClientJob, name: str, table: Table) -> tuple[Index, Index, Index]:
@@ -49,26 +51,47 @@ def _by_values(seed: int, table: Table, fold: Callable[[str], str]) -> NDArray[n
     split in the right shares.
     """
     rows = np.full(len(table), derive(seed, "split"), np.uint64)
-    for name in {*table.numbers, *table.words}:
-        if words := table.words.get(name):
-            keys = [derive(fold(word)) for word in words.spellings]
-            bits = np.array([*keys, 0], np.uint64)[words.codes]
-        else:
-            bits = (table.numbers[name] + 0.0).view(np.uint64)
-        bits ^= np.uint64(derive(fold(name)))
-        known = table.known(name)
-        for start in range(0, len(rows), BLOCK_ROWS):
-            block = slice(start, start + BLOCK_ROWS)
-            rows[block] += _scramble(bits[block]) * known[block]
-    order = np.argsort(rows, kind="stable")
-    repeats = np.empty(len(rows), np.uint64)
-    repeats[order] = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
+    salts = {name: np.uint64(derive(fold(name))) for name in {*table.numbers, *table.words}}
+    keys = {
+        name: np.array([*(derive(fold(word)) for word in words.spellings), 0], np.uint64)
+        for name, words in table.words.items()
+    }
+
+    def add_cells(start: int) -> None:
+        part = table.select(block := slice(start, start + BLOCK_ROWS))
+        for name, salt in salts.items():
+            if name in keys:
+                bits = keys[name][part.words[name].codes]
+            else:
+                bits = (part.numbers[name] + 0.0).view(np.uint64)
+            bits ^= salt
+            _scramble(bits)[~part.known(name)] = 0
+            rows[block] += bits
+
+    for_each(range(0, len(rows), BLOCK_ROWS), add_cells, len(rows))
+    repeats = _equals_above(rows)
     draws: NDArray[np.float64] = (_scramble(_scramble(rows) + repeats) >> 11) / 2**53
     return draws
 
 
+def _equals_above(rows: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Count, for each row, the earlier ones that equal it."""
+    kinds = values_of(as_arrow(rows).dictionary_encode().indices, np.int32).astype(np.int64)
+    places, repeats = np.arange(len(rows)), np.empty(len(rows), np.uint64)
+    ordered, order = np.divmod(np.sort(kinds * len(rows) + places), len(rows))  # a stable sort
+    sizes = np.bincount(kinds)
+    repeats[order] = places - (sizes.cumsum() - sizes)[ordered]
+    return repeats
+
+
 def _scramble(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """The output function of SplitMix64, with which a change of one bit changes half of them."""
-    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
-    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
-    return (bits ^ (bits >> 31)).astype(np.uint64)
+    """The output function of SplitMix64, with which a change of one bit changes half of them.
+
+    It works in place.
+    """
+    bits ^= bits >> 30
+    bits *= 0xBF58476D1CE4E5B9
+    bits ^= bits >> 27
+    bits *= 0x94D049BB133111EB
+    bits ^= bits >> 31
+    return bits

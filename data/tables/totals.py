@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from .threads import for_each
+
 Floats = NDArray[np.float64]
 
 MOST_COLUMNS, MOST_SEARCHED, FOOT_ROWS = 32, 4, 8
@@ -26,8 +28,10 @@ def summary_rows(columns: Sequence[Floats]) -> list[int]:
         return []
     count = len(columns[0])
     foot = range(max(count - FOOT_ROWS, 2), count)
-    running = {row for values in columns[:MOST_SEARCHED] for row in _running_sums(values)}
-    inner = [_Statistics(values[1 : foot.start]) for values in columns]
+    places = range(len(columns))
+    sums = for_each(places[:MOST_SEARCHED], lambda at: _running_sums(columns[at]), count)
+    running = {row for rows in sums.values() for row in rows}
+    inner = [*for_each(places, lambda at: _Statistics(columns[at][1 : foot.start]), count).values()]
     above = _joined(inner, columns, [0])
     for row in sorted(running - set(foot))[:FOOT_ROWS]:
         if _is_sum([_Statistics(values[:row]) for values in columns], _cells(columns, row)):
@@ -51,8 +55,9 @@ class _Statistics:
 
     def __init__(self, values: Floats) -> None:
         known = values[~np.isnan(values)]
-        self.count, self.terms = len(known), int(np.count_nonzero(known))
-        self.total, self.largest = float(known.sum()), float(np.abs(known).max(initial=0))
+        self.count, self.terms = len(known), int(np.count_nonzero(known != 0))
+        self.total = float(known.sum())
+        self.largest = float(max(known.max(initial=0), -known.min(initial=0)))
         self.sample = known[:1000].copy()
 
     def add(self, value: float) -> None:

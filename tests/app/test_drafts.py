@@ -375,8 +375,8 @@ def test_check_warns_of_other_units_and_of_codes_and_counts_limits(capsys, caplo
 
 
 def test_a_file_that_split_by_shares_out_is_read_once(monkeypatch):
-    opened, original = [], source.open_sheet
-    monkeypatch.setattr(source, "open_sheet", lambda *given: opened.append(1) or original(*given))
+    opened, original = [], source.open_table
+    monkeypatch.setattr(source, "open_table", lambda *given: opened.append(1) or original(*given))
     file = write_rows("all.csv", beside(patients(), site=lambda n: "ab"[n % 2]))
     train(experiment := clinic({}, {"path": file, "split_by": "site"}))
     assert len(opened) == 1

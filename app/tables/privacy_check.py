@@ -1,0 +1,22 @@
+"""What `fedpareto check` says of a private run's guarantee."""
+
+from ..core.errors import printable
+from ..core.privacy.guarantee import guarantee_of
+from ..core.privacy.words import in_words, unprotected
+from ..core.protocol.job import ClientJob
+from ..core.settings import Experiment
+from ..report.terminal import say
+
+
+def show_privacy(experiment: Experiment) -> None:
+    if not experiment.private:
+        return
+    figures = guarantee_of(ClientJob.of(experiment))
+    say(printable(" ".join(in_words(figures))))
+    if experiment.noisy:
+        say(
+            f"The noise is σ = {figures['noise_multiplier']:g} times the clipping bound, in each "
+            f"of {figures['steps']:,} steps. A step samples each {printable(figures['unit'])} with "
+            f"a chance of {figures['rate']:.3g}."
+        )
+    say(f"Not protected: {'; '.join(unprotected(figures))}.")
