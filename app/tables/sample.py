@@ -3,11 +3,17 @@
 from pathlib import Path
 
 import numpy as np
-from sklearn.datasets import load_breast_cancer
 
 from ..core.errors import UserError
+from ..data.bundled import read_bundled
 
 SITES = {"north": 230, "south": 180, "west": 139, "new": 20}
+MEANS = (
+    *("radius", "texture", "perimeter", "area", "smoothness", "compactness", "concavity"),
+    *("concave_points", "symmetry", "fractal_dimension"),
+)
+"""The data's first columns. Their standard errors follow, and then their worst values."""
+DIAGNOSES = ("malignant", "benign")
 CREDIT = """\
 north.csv, south.csv, west.csv and new.csv hold the Breast Cancer Wisconsin (Diagnostic) data:
 W. H. Wolberg, O. L. Mangasarian, N. Street and W. Street, UCI Machine Learning Repository,
@@ -24,19 +30,18 @@ no labels.
 
 def write_sample(folder: Path) -> list[str]:
     """Write the files, and return their names."""
-    data = load_breast_cancer()
-    names = [name.removeprefix("mean ").replace(" ", "_") for name in data.feature_names[:10]]
-    header = ["sample_id", *names, "diagnosis", "worst_area"]
-    area = list(data.feature_names).index("worst area")
-    order, start = np.random.RandomState(0).permutation(len(data.target)), 0
+    x, classes = read_bundled("breast_cancer.csv", skip=1)
+    header = ["sample_id", *MEANS, "diagnosis", "worst_area"]
+    area = 2 * len(MEANS) + MEANS.index("area")
+    order, start = np.random.RandomState(0).permutation(len(x)), 0
     files = {"sample-credit.txt": CREDIT}
     for site, count in SITES.items():
         rows = [
             [
                 f"{site[0].upper()}{number:03}",
-                *(f"{value:g}" for value in data.data[row, :10]),
-                data.target_names[data.target[row]],
-                f"{data.data[row, area]:g}",
+                *(f"{value:g}" for value in x[row, : len(MEANS)]),
+                DIAGNOSES[classes[row]],
+                f"{x[row, area]:g}",
             ]
             for number, row in enumerate(order[start : start + count], start + 1)
         ]

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from fedpareto.core.seeds import generator
 from fedpareto.core.task import ObjectiveSpec
 
+from ..bundled import read_bundled
 from ..rows import Index, labelled_store
 from .base import Access
 from .images import overlay, standardised, ten_class_pool
@@ -42,10 +43,8 @@ def digit_grid(_: Access) -> Pool:
 
 def _draw(places: int) -> tuple[NDArray[Any], Index]:
     """Draw a digit for each place of each row. Test rows use digits that training never sees."""
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
+    pixels, digits = read_bundled("digits.csv.gz")
     rng = generator("digits")
-    train, test = np.split(rng.permutation(len(digits.target)), [TRAIN_DIGITS])
+    train, test = np.split(rng.permutation(len(digits)), [TRAIN_DIGITS])
     chosen = np.c_[rng.choice(train, (places, TRAIN_ROWS)), rng.choice(test, (places, TEST_ROWS))]
-    return digits.images.astype(np.float32)[chosen], digits.target[chosen].astype(np.int64)
+    return pixels.reshape(-1, 8, 8).astype(np.float32)[chosen], digits[chosen]
