@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Collection
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 from torch import nn
@@ -21,9 +21,10 @@ from .core.settings import Experiment
 from .core.settings.export import changed
 from .core.storage import read_json, read_tensors
 from .core.task import Task
-from .inputs import predict_own
 from .server.folder import CLIENTS, EXPERIMENT, MODEL, SUMMARY, TASK, RunFolder
-from .tables.prediction import Predictor
+
+if TYPE_CHECKING:
+    from .tables.prediction import Predictor
 
 
 def load(
@@ -114,6 +115,8 @@ class Run:
             client: Whose personal model to use. By default a run folder uses the global model,
                 and a state folder its personal model if it has one.
         """
+        from .inputs import predict_own
+
         predictor = self._predictor(client or self._default_client())
         data, local = self.experiment.data, self.experiment.local
         own = data.source == "python" and self.experiment.model.factory is not None
@@ -126,7 +129,9 @@ class Run:
     def _default_client(self) -> str | None:
         return self._owner if self._job.personal else None
 
-    def _predictor(self, client: str | None) -> Predictor:
+    def _predictor(self, client: str | None) -> "Predictor":
+        from .tables.prediction import Predictor  # only predicting needs the readers of tables
+
         model = self.model if client is None else self.personal_model(client)
         held = self._task.specs if client is None else self._clients[client]
         found = (self._record if self._owner else self.summary).get("thresholds", {})
@@ -168,7 +173,7 @@ def predict_file(path: Path, file: Path, out: Path, client: str | None, *, share
     return name
 
 
-def choose_model(run: Run, client: str | None, *, shared: bool = False) -> tuple[Predictor, str]:
+def choose_model(run: Run, client: str | None, *, shared: bool = False) -> tuple["Predictor", str]:
     """Return the model that a command uses, and its name in words."""
     client = None if shared else client or run._default_client()
     name = f"the personal model of {client}" if client else "the global model"

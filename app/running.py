@@ -2,30 +2,26 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .backends.flower import run_on_flower
 from .backends.inspection import with_clients
-from .backends.memory import run_in_memory
-from .backends.processes import run_over_grpc
-from .core.callback import Callback
 from .core.errors import UserError, suggest
-from .core.settings import Experiment
+from .core.settings import Experiment, registry
 from .loading import Run
 from .report import reporting
 from .report.terminal import progress, speaking
 from .server.callbacks import Display, OnRound
 
-BACKENDS: dict[str, Callable[[Experiment, Path, bool, Sequence[Callback]], None]] = {
-    "memory": run_in_memory,
-    "grpc": run_over_grpc,
-    "flower": partial(run_on_flower, ray=False),
-    "ray": partial(run_on_flower, ray=True),
+BACKENDS = {
+    "memory": "backends.memory:run_in_memory",
+    "grpc": "backends.processes:run_over_grpc",
+    "flower": "backends.flower:run_on_flower",
+    "ray": "backends.flower:run_on_ray",
 }
+"""By import path, so that a run imports only its own."""
 
 
 def run(
@@ -59,5 +55,5 @@ def run(
         progress(experiment.rounds, quiet) as show,
     ):
         callbacks = [Display(show), *([OnRound(on_round)] if on_round else [])]
-        BACKENDS[backend](with_clients(experiment), path, resume, callbacks)
+        registry.load(BACKENDS[backend])(with_clients(experiment), path, resume, callbacks)
     return Run(path, experiment, scratch)

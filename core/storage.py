@@ -6,13 +6,14 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import safetensors
-import safetensors.torch
-from torch import Tensor
 
 from .errors import FedparetoError, UserError
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 FORMAT = 1
 REPLACE_ATTEMPTS, REPLACE_PAUSE_SECONDS = 100, 0.05
@@ -74,13 +75,15 @@ def read_json(path: Path) -> dict[str, Any]:
         raise unreadable(path, error) from error
 
 
-def tensor_bytes(tensors: Mapping[str, Tensor], notes: Mapping[str, Any]) -> bytes:
+def tensor_bytes(tensors: Mapping[str, "Tensor"], notes: Mapping[str, Any]) -> bytes:
     """Serialise tensors with versioned notes. Copies are taken, since tied tensors are refused."""
+    from safetensors.torch import save  # credentials are stored without torch
+
     copies = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
-    return safetensors.torch.save(copies, {"fedpareto": json.dumps({"format": FORMAT, **notes})})
+    return save(copies, {"fedpareto": json.dumps({"format": FORMAT, **notes})})
 
 
-def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def read_tensors(path: Path) -> tuple[dict[str, "Tensor"], dict[str, Any]]:
     """Return the tensors and the notes that `tensor_bytes` wrote."""
     try:
         path.open("rb").close()  # safetensors calls every file that it cannot open missing

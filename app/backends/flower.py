@@ -40,8 +40,19 @@ server = app_with_callbacks(experiment, {out!r}, {resume}, [Relay({home!r})])
 """
 
 
+def run_on_ray(
+    experiment: Experiment, out: Path, resume: bool, callbacks: Sequence[Callback]
+) -> None:
+    run_on_flower(experiment, out, resume, callbacks, ray=True)
+
+
 def run_on_flower(
-    experiment: Experiment, out: Path, resume: bool, callbacks: Sequence[Callback], *, ray: bool
+    experiment: Experiment,
+    out: Path,
+    resume: bool,
+    callbacks: Sequence[Callback],
+    *,
+    ray: bool = False,
 ) -> None:
     count = experiment.client_count or 0
     require_processes(experiment, 0 if ray else count, server_too=True)

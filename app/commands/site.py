@@ -125,7 +125,7 @@ def runs(
 ) -> None:
     """List the runs that this site took part in, and what left it for each."""
     from ..client.home import SiteFolder
-    from ..report.site import runs_table
+    from ..report.site_runs import runs_table
 
     folder = SiteFolder(state)
     header, rows = runs_table(folder)

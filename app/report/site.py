@@ -1,15 +1,14 @@
-"""A site's own view: the page of one of its runs, and the list of them all."""
+"""A site's own view: the page of one of its runs."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ..client.audit import AuditLog
 from ..client.disclosure import disclose
-from ..client.home import RUNS, SiteFolder
+from ..client.home import RUNS
 from ..client.privacy import journal
-from ..client.state import MODEL, RECORD, SCORES
+from ..client.state import RECORD, SCORES
 from ..core.errors import listing
 from ..core.gains import HEADLINE
 from ..core.privacy.guarantee import guarantee_of
@@ -20,18 +19,18 @@ from ..core.storage import read_json
 from .gains import MEANINGS, Finding, finding_of, gain_text, metric_name
 from .outcome import byte_size, number
 from .page import Grid, Page
+from .site_runs import bytes_in, sent_among
 
 MODELS = {"global": "shared", "personal": "personal", "alone": "alone", "constant": "constant"}
-_NOT_SENT = ("job", "forgotten")
 
 
 def site_page(folder: Path) -> Page:
     record = read_json(folder / RECORD)
     home = folder.resolve().parents[1] if folder.resolve().parent.name == RUNS else folder
     lines = [line for line in AuditLog(home).lines() if line["run"] == record["run"]]
-    sent = [line for line in lines if line["kind"] not in _NOT_SENT]
+    sent = sent_among(lines)
     results = read_json(folder / SCORES) if (folder / SCORES).exists() else {}
-    total = f"{len(sent):,} messages left this site, with {byte_size(_bytes(sent))} in all."
+    total = f"{len(sent):,} messages left this site, with {byte_size(bytes_in(sent))} in all."
     page = Page(f"{record['name']} in run {record['run']}", f"{_verdict(results)} {total}")
     page.warnings = list(dict.fromkeys(line["refused"] for line in lines if "refused" in line))
     if results:
@@ -45,37 +44,6 @@ def site_page(folder: Path) -> Page:
     page.tables += [_sent(sent, job), did]
     page.appendix = [_every_metric(results)] if results else []
     return page
-
-
-def runs_table(folder: SiteFolder) -> tuple[list[str], list[list[object]]]:
-    """List every run that the site was offered, or stores."""
-    by_run: dict[str, list[dict[str, Any]]] = {}
-    for line in folder.audit.lines():
-        by_run.setdefault(line["run"] or "-", []).append({**line, "content": None})
-    stored, rows = folder.runs(), list[list[object]]()
-    for run in {**by_run, **stored}:
-        lines = by_run.get(run, [])
-        sent, kinds = [line for line in lines if line["kind"] not in _NOT_SENT], Counter[str]()
-        kinds.update(line["kind"] for line in sent)
-        if run in stored:
-            status = "finished" if (stored[run].path / MODEL).exists() else "not finished"
-        else:
-            last = lines[-1]
-            status = (
-                "forgotten"
-                if last["kind"] == "forgotten"
-                else "refused"
-                if "refused" in last
-                else "offered"
-            )
-        began = lines[0]["time"][:16].replace("T", " ") if lines else "-"
-        held = listing(f"{count} {kind}" for kind, count in kinds.items())
-        rows.append([run, began, status, held or "no record", len(sent), byte_size(_bytes(sent))])
-    return ["run", "offered (UTC)", "status", "what left", "messages", "size"], rows
-
-
-def _bytes(lines: Iterable[Mapping[str, Any]]) -> int:
-    return sum(line["bytes"] for line in lines)
 
 
 def _verdict(results: Mapping[str, Any]) -> str:
@@ -137,7 +105,9 @@ def _sent(lines: list[dict[str, Any]], job: ClientJob) -> Grid:
     by_kind: dict[tuple[str, str], list[dict[str, Any]]] = {}
     for line in lines:
         by_kind.setdefault((line["kind"], line["held"]), []).append(line)
-    rows = [[*kind, f"{len(alike):,}", byte_size(_bytes(alike))] for kind, alike in by_kind.items()]
+    rows = [
+        [*kind, f"{len(alike):,}", byte_size(bytes_in(alike))] for kind, alike in by_kind.items()
+    ]
     risk = ", though a dishonest server could work out rows from updates" * (not job.noisy)
     caption = f"No row and no personal model was sent{risk}. audit.jsonl lists every message."
     return Grid(

@@ -3,8 +3,8 @@
 import math
 
 import numpy as np
+import scipy
 import torch
-from scipy.special import ndtri
 from torch import Tensor
 
 from fedpareto.core.offsets import Floats
@@ -29,7 +29,7 @@ class SecretNoise:
         values = np.empty(count)
         for start in range(0, count, _PIECE):
             part = values[start : start + _PIECE]
-            ndtri(self.uniform(DRAWS * len(part))).reshape(DRAWS, -1).sum(0, out=part)
+            scipy.special.ndtri(self.uniform(DRAWS * len(part))).reshape(DRAWS, -1).sum(0, out=part)
         return np.divide(values, math.sqrt(DRAWS), out=values)
 
     def seed(self) -> int:
