@@ -22,7 +22,7 @@ from ..core.losses import ROW_LOSSES, prediction_of
 from ..core.settings.sections import Data
 from ..core.survival import chances_of_surviving, positions, risks_of
 from ..core.task import Feature, ObjectiveSpec, Task
-from ..data.tables.cells import Reading, Sheet
+from ..data.tables.cells import LONGEST_CELL, Reading, Sheet
 from ..data.tables.columns import Table, read_columns
 from ..data.tables.encoding import encode_features, far_values, unknown_categories
 from ..data.tables.numbers import parse_number
@@ -227,7 +227,8 @@ def _require_free(out: Path, file: Path, added: list[str]) -> None:
     if out.samefile(file):
         raise UserError(f"--out is the input file {file}; choose another name.")
     with out.open(encoding="utf-8-sig", errors="replace", newline="") as earlier:
-        header = next(csv.reader(io.StringIO(earlier.read(csv.field_size_limit()), "")), [])
+        top = earlier.read(min(csv.field_size_limit(), LONGEST_CELL))
+        header = next(csv.reader(io.StringIO(top, "")), [])
     if out.stat().st_size and header[-len(added) :] != added:
         raise UserError(
             f"{out} exists and does not end with this run's predictions, so it stays. Choose "
