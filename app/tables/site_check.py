@@ -14,6 +14,7 @@ from ..data.tables.arrays import Flags
 from ..data.tables.columns import UNKNOWN, Table
 from ..data.tables.missing import suspected_code
 from ..data.tables.site import SiteTable, follow_up_of, has_label, label_columns
+from ..data.tables.threads import for_each
 from ..report.terminal import complain, say, show_table
 from .privacy_check import show_privacy
 
@@ -102,6 +103,10 @@ def _unlisted(table: Table, experiment: Experiment) -> dict[str, Flags]:
     return {column: rows for column, rows in found.items() if rows.any()}
 
 
+def _suspected_codes(table: Table) -> dict[str, float | None]:
+    return for_each(table.numbers, lambda name: suspected_code(table.numbers[name]), len(table))
+
+
 def show_tables(experiment: Experiment, sites: Mapping[str, SiteTable]) -> None:
     tables = [site.table for site in sites.values()]
     rows: list[list[object]] = [
@@ -134,8 +139,8 @@ def show_tables(experiment: Experiment, sites: Mapping[str, SiteTable]) -> None:
     ):
         say(printable(line))
     for name, table in zip(sites, tables, strict=True):
-        for column, values in table.numbers.items():
-            if (code := suspected_code(values)) is not None:
+        for column, code in _suspected_codes(table).items():
+            if code is not None:
                 text = (
                     f"{name}: column {column} has {code:.0f}, apart from all its other values. If "
                     'that means "not measured", add it to data.missing.'

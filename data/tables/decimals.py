@@ -7,6 +7,7 @@ from typing import NamedTuple
 from .cells import Reading, Sheet
 from .missing import MISSING
 from .numbers import is_moderate, parse_number
+from .threads import for_each
 
 
 class Decimals(NamedTuple):
@@ -23,7 +24,8 @@ class Decimals(NamedTuple):
         """
         if len(self.blanks) > 1 and len(sheet.blank_rows(range(1, len(sheet.header)))):
             return False
-        return all(is_moderate(sheet.columns[at]) for at in self.columns)
+        found = for_each(self.columns, lambda at: is_moderate(sheet.columns[at]), len(sheet.lines))
+        return all(found.values())
 
 
 def find_decimals(
