@@ -5,9 +5,12 @@ import csv
 import io
 import itertools
 import re
-from collections.abc import Collection, Iterator
+import threading
+import weakref
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +26,7 @@ from .headers import HEADER_WITHIN, Header, Wanted, find_header, require_header
 
 DELIMITERS = ",;\t|"
 BLOCK_BYTES, LARGE_BYTES = 2**21, 2**22
+RELEASE_SECONDS = 1
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n|$)")
 _UNCLOSED = 'a quotation mark (") is not closed properly.'
 _TOO_LONG = f"a cell is longer than the limit of {LONGEST_CELL:,} characters."
@@ -169,21 +173,19 @@ def _by_arrow(
         return None
     marks = dict.fromkeys(decimals.columns, decimals.mark)
     kinds = {str(at): pa.float64() if at in marks else pa.string() for at in range(width)}
-    try:
-        columns = pyarrow.csv.read_csv(
-            pa.BufferReader(body),
-            pyarrow.csv.ReadOptions(column_names=list(kinds), block_size=BLOCK_BYTES),
-            pyarrow.csv.ParseOptions(
-                delimiter=delimiter, newlines_in_values=quoted, ignore_empty_lines=False
-            ),
-            pyarrow.csv.ConvertOptions(
-                check_utf8=False,
-                column_types=kinds,
-                decimal_point=decimals.mark,
-                null_values=decimals.blanks,
-            ),
-        ).columns
-    except pa.ArrowInvalid:
+    options = (
+        pyarrow.csv.ReadOptions(column_names=list(kinds), block_size=BLOCK_BYTES),
+        pyarrow.csv.ParseOptions(
+            delimiter=delimiter, newlines_in_values=quoted, ignore_empty_lines=False
+        ),
+        pyarrow.csv.ConvertOptions(
+            check_utf8=False,
+            column_types=kinds,
+            decimal_point=decimals.mark,
+            null_values=decimals.blanks,
+        ),
+    )
+    if not (columns := _parse(content, slice(start, stop), options)):
         return None
     texts = {at: column for at, column in enumerate(columns) if at not in marks}
     longest = {at: pc.max(pc.binary_length(column)).as_py() for at, column in texts.items()}
@@ -198,6 +200,23 @@ def _by_arrow(
         origin, header, line + spans.cumsum() - spans, columns[: len(header)], marks=marks
     )
     return sheet.without_empty_rows() if decimals.kept_all_of(sheet) else None
+
+
+def _parse(content: bytes, part: slice, options: Sequence[Any]) -> list[Any]:
+    """Return the columns, or none if pyarrow cannot read them.
+
+    Its threads let go of the bytes only after it returns, and if Python is exiting by then, the
+    process aborts. So this waits for them.
+    """
+    view, released = memoryview(content)[part], threading.Event()
+    weakref.finalize(view, released.set)
+    try:
+        return list(pyarrow.csv.read_csv(pa.BufferReader(pa.py_buffer(view)), *options).columns)
+    except pa.ArrowInvalid:
+        return []
+    finally:
+        del view
+        released.wait(RELEASE_SECONDS)
 
 
 def _line_breaks(content: bytes, start: int, stop: int) -> int:

@@ -1,5 +1,6 @@
 """Opening a table, whichever kind of file holds it."""
 
+import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -61,7 +62,8 @@ def _read_parquet(path: Path, reading: Reading) -> Sheet:
     import pyarrow.parquet
 
     refuse_if_large(path, path.stat().st_size)
-    with path.open("rb") as stream:
+    path.open("rb").close()  # Python says more plainly why a file cannot be opened
+    with pa.OSFile(os.fsencode(path)) as stream:  # a Python stream could abort the process at exit
         file = pyarrow.parquet.ParquetFile(stream)
         refuse_if_wide(path, file.metadata.num_columns)
         if (cells := file.metadata.num_rows * file.metadata.num_columns) > MOST_PARQUET_CELLS:
