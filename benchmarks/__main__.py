@@ -6,7 +6,7 @@ import platform
 
 import torch
 
-from . import evaluation, memory, objectives, privacy, sketch, speed, table, tiny, transport
+from . import evaluation, memory, objectives, privacy, sketch, speed, start, table, tiny, transport
 
 PARTS = {
     "speed": speed.against_loop,
@@ -20,6 +20,7 @@ PARTS = {
     "masks": privacy.secure_sums,
     "noise": privacy.private_steps,
     "sketch": sketch.main,
+    "start": start.main,
     "table": table.main,
 }
 

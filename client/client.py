@@ -74,6 +74,7 @@ class Client:
             objective: self.trainer.traits(objective, self._initial, rows)
             for objective, rows in self.splits.by_objective.items()
         }
+        self.trainer.forget_trials()
         self._reach = {objective: found.reach for objective, found in traits.items()}
         self._remarks = list(dict.fromkeys(text for t in traits.values() for text in t.warnings))
 

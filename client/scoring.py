@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -31,13 +32,15 @@ def score(
     losses_only: bool = False,
 ) -> dict[str, Score]:
     """Score each objective on the rows that have its label; one with no such rows is left out."""
+    if not len(rows):
+        return {}
     pieces: dict[str, list[Score]] = {}
     own = {
         name: _OwnScores(name, runtime, losses_only=losses_only)
         for name in objectives
         if name in runtime.custom
     }
-    with torch_seeded("score"):
+    with _seeded(runtime, rows):
         for size, batch, output in _forward(runtime, parameters, buffers, rows, objectives):
             for name in objectives:
                 if name in own:
@@ -110,7 +113,7 @@ def outputs_of(
     runtime: ModelRuntime, parameters: Tensor, buffers: Tensor, rows: Rows, objective: str
 ) -> Tensor:
     """Return a built-in objective's outputs for some rows, of which there is at least one."""
-    with torch_seeded("score"):
+    with _seeded(runtime, rows):
         pieces = _forward(runtime, parameters, buffers, rows, [objective])
         return torch.cat(
             [prediction_of(output, objective).cpu() for _, _, output in pieces]
@@ -119,6 +122,12 @@ def outputs_of(
 
 def losses_of(scores: Mapping[str, Score]) -> dict[str, float]:
     return {name: found.means["loss"] for name, found in scores.items()}
+
+
+def _seeded(runtime: ModelRuntime, rows: Rows) -> AbstractContextManager[None]:
+    """Only the user's code can draw random numbers here."""
+    may_draw = runtime.has_users_code or not rows.store.stackable
+    return torch_seeded("score") if may_draw else nullcontext()
 
 
 def _forward(

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from .errors import UserError
 from .objective import Objective
-from .survival import survival_loss
+from .survival import survival_loss, survival_slopes
 
 
 def _binary(prediction: Tensor, label: Tensor) -> Tensor:
@@ -32,6 +32,16 @@ ROW_LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "survival": survival_loss,
 }
 """Map predictions (..., rows, outputs) and labels (..., rows) to one loss per row."""
+
+
+def row_slopes(kind: str, prediction: Tensor, label: Tensor) -> Tensor:
+    """Return the gradient of each row's loss at its prediction, without autograd."""
+    if kind == "survival":
+        return survival_slopes(prediction, label)
+    label = label.unsqueeze(-1)
+    if kind == "multiclass":
+        return prediction.softmax(-1).scatter_add_(-1, label.long(), torch.full_like(label, -1))
+    return prediction.sigmoid().sub_(label) if kind == "binary" else (prediction - label).mul_(2)
 
 
 def _squared_distance(output: Tensor, batch: Any) -> Tensor:

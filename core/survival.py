@@ -89,6 +89,13 @@ def survival_loss(outputs: Tensor, labels: Tensor) -> Tensor:
     return ((survived + struck) * functional.softplus(logits) - struck * logits).sum(-1)
 
 
+def survival_slopes(outputs: Tensor, labels: Tensor) -> Tensor:
+    """Return the gradient of each row's loss at its outputs."""
+    survived, struck = course_of(labels)
+    slopes = (survived + struck) * logits_of(outputs).sigmoid() - struck
+    return torch.cat([slopes.sum(-1, keepdim=True), DEPARTURE * slopes], -1)
+
+
 def exposures(places: Floats) -> Floats:
     """Return the share of each interval (a row) that has passed at each position (a column)."""
     return (places - np.arange(INTERVALS)[:, None]).clip(0, 1)

@@ -7,6 +7,7 @@ From the global model w, a client makes two updates, both in `client/training/de
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from fedpareto.core.protocol.work import LocalWork
 from fedpareto.core.settings.parts import Part
@@ -34,7 +35,7 @@ class FedAvg(Algorithm):
 class Ditto(FedAvg):
     """FedAvg, while each client also trains a personal model, pulled toward the global one."""
 
-    @property
+    @cached_property
     def personal(self) -> Personal:
         return self.experiment.personal or Personal.model_validate({})
 

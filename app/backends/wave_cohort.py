@@ -16,7 +16,7 @@ from ..client.simulation.wave import Wave, waves
 from ..client.simulation.wave_plan import Asked
 from ..core.errors import printable
 from ..core.offsets import Floats
-from ..core.protocol.messages import Combination, Losses, Reply, Train, Update, size_of
+from ..core.protocol.messages import Combination, Losses, Train, Update, size_of
 from ..core.protocol.work import LocalWork
 from ..data.rows import Index
 from ..strategies.aggregators.base import Accumulator
@@ -29,6 +29,10 @@ from ..strategies.runtime.grid_cohort import GridCohort
 from ..strategies.runtime.loss_table import LossTable
 from ..strategies.runtime.rounds import Rounds
 from ..strategies.state import ServerState
+
+_NO_LOSSES = size_of(Losses(losses={}))
+_NO_UPDATE = size_of(Update(losses={}, updates=torch.zeros(0), buffers=torch.zeros(0)))
+"""The bytes of replies that hold nothing."""
 
 
 class WaveRounds(Rounds):
@@ -62,7 +66,7 @@ class WaveCohort(GridCohort):
         self._clients = clients
         """Those that have not failed, by their places in the population."""
         self._rows = int(population.rows[clients].sum())
-        self._losses = np.zeros((0, 0))
+        self._reported: LossTable | None = None
         self._whole: tuple[list[str], Tensor, Tensor] | None = None
 
     def aggregate(self, work: LocalWork, accumulator: Accumulator) -> Aggregate:
@@ -72,9 +76,9 @@ class WaveCohort(GridCohort):
         sums_suffice = isinstance(accumulator, RunningMean)
         done = waves(self._population, request, self._asked(work), sums_suffice=sums_suffice)
         clients, losses = zip(*(self._fold(wave, work, accumulator) for wave in done), strict=True)
-        self._clients, self._losses = np.concatenate(clients), np.concatenate(losses)
+        self._clients = np.concatenate(clients)
         self._require(len(self._clients))
-        table = self.reported()
+        self._reported = table = self._table(np.concatenate(losses))
         by_objective = table.medians() if accumulator.robust else table.means()
         keys = list(by_objective) if work.by_objective else accumulator.keys
         means = accumulator.result(keys) if keys else torch.zeros(0, 0)
@@ -104,11 +108,12 @@ class WaveCohort(GridCohort):
     def falls(self, parameters: Tensor) -> dict[str, float]:
         clients = self._clients
         losses = losses_on(self._population, clients, TRAIN, parameters[None], 0 * clients)
-        self._count(Losses(losses={}), clients, losses)
-        return self._table(self._losses - losses).means()
+        self._count(_NO_LOSSES, clients, losses)
+        return self._table(self.reported().losses - losses).means()
 
     def reported(self) -> LossTable:
-        return self._table(self._losses)
+        assert self._reported is not None
+        return self._reported
 
     def _table(self, figures: Floats) -> LossTable:
         names, corrupt = self._population.names, self._population.corrupt
@@ -120,51 +125,48 @@ class WaveCohort(GridCohort):
         federation, clients = self._federation, self._clients
         share = (federation.experiment.local.round_rows or 0) / max(self._rows, 1)
         sizes = np.rint(share * self._population.rows[clients]).astype(np.int64)
-        states = [self._state, *federation.retained]
-        rounds = np.zeros((len(clients), len(states)), np.int64)
-        for column, state in zip(rounds.T, states * work.personal, strict=False):
-            names = self._population.names[clients]
-            column[:] = list(map(state.accepted.get, names, itertools.repeat(0)))
+        names = self._population.names[clients].tolist()
+        states = [self._state, *federation.retained] if work.personal else []
+        accepted = [list(map(state.accepted.get, names, itertools.repeat(0))) for state in states]
+        rounds = np.array(accepted or np.zeros((1, len(names))), np.int64).T
         return Asked(clients, sizes, rounds, self._weights(clients))
 
     def _fold(self, wave: Wave, work: LocalWork, accumulator: Accumulator) -> tuple[Index, Floats]:
         """Drop the replies that are not finite, and add the others. Return whose those are."""
-        names, updates = self._population.names, wave.updates
         sound: NDArray[np.bool_] = abs(wave.losses).max(1) < LARGEST
         if wave.pooled is None:
-            sound[wave.owners[~finite_rows(updates)]] = False
-        self.failures |= dict.fromkeys(names[wave.clients[~sound]], dropped(NotFinite()))
-        clients, losses = wave.clients[sound], wave.losses[sound]
-        if len(updates) and len(clients):
-            self._add(wave, work, accumulator, sound)
+            sound[wave.owners[~finite_rows(wave.updates)]] = False
+        if not sound.all():
+            names = self._population.names[wave.clients[~sound]]
+            self.failures |= dict.fromkeys(names, dropped(NotFinite()))
+            wave.keep(sound)
+        if len(wave.updates):
+            self._add(wave, work, accumulator)
         if work.personal and self._population.lambdas.shape[1] > 1:
-            self.lambdas |= zip(names[clients], wave.lambdas[sound].tolist(), strict=True)
+            names = self._population.names[wave.clients]
+            self.lambdas |= zip(names, wave.lambdas.tolist(), strict=True)
         told = (pair for pair in wave.warnings if pair[0] not in self.failures)
         self._warnings += [f"{name}: {printable(text)}" for name, text in told]
-        empty = self._state.buffers
-        self._count(Update(losses={}, updates=empty, buffers=empty), clients, losses)
-        vectors = int(sound[wave.owners].sum()) * (work.sketch or len(self._state.parameters))
-        lambdas = _digits(wave.lambdas[sound]) - len("null") * len(clients) if work.personal else 0
-        self._federation.received_bytes += vectors * self._state.parameters.itemsize + lambdas
-        return clients, losses
+        x = self._state.parameters
+        self._count(_NO_UPDATE, wave.clients, wave.losses)
+        self._federation.received_bytes += len(wave.owners) * (work.sketch or len(x)) * x.itemsize
+        if work.personal:
+            self._federation.received_bytes += _digits(wave.lambdas) - len("null") * len(
+                wave.clients
+            )
+        return wave.clients, wave.losses
 
-    def _add(
-        self, wave: Wave, work: LocalWork, accumulator: Accumulator, sound: NDArray[np.bool_]
-    ) -> None:
-        keys = self.setup.objectives if work.by_objective else [MODEL]
+    def _add(self, wave: Wave, work: LocalWork, accumulator: Accumulator) -> None:
         if wave.pooled is not None:
-            accumulator.add_many(keys, wave.keys, wave.updates, wave.pooled, 0 * wave.pooled)
-            return
-        kept = sound[wave.owners]
-        owners, places = wave.owners[kept], wave.keys[kept]
-        if work.by_objective:
-            weights, losses = self._weights(wave.clients), wave.losses
+            weights, losses = wave.pooled, np.zeros_like(wave.pooled)
+        elif work.by_objective:
+            weights = self._weights(wave.clients)[wave.owners, wave.keys]
+            losses = wave.losses[wave.owners, wave.keys]
         else:
-            held = self._population.held[wave.clients].sum(1, keepdims=True)
-            weights = self._client_weights(wave.clients)[:, None]
-            losses = wave.losses.sum(1, keepdims=True, where=sound[:, None]) / held
-        updates = wave.updates if kept.all() else wave.updates[torch.from_numpy(kept)]
-        accumulator.add_many(keys, places, updates, weights[owners, places], losses[owners, places])
+            weights = self._client_weights(wave.clients)
+            losses = wave.losses.sum(1) / self._population.held[wave.clients].sum(1)
+        keys = self.setup.objectives if work.by_objective else [MODEL]
+        accumulator.add_many(keys, wave.keys, wave.updates, weights, losses)
 
     def _weights(self, clients: Index) -> Floats:
         """How much each client counts in each objective's mean."""
@@ -172,15 +174,14 @@ class WaveCohort(GridCohort):
         return table[clients].astype(float)
 
     def _client_weights(self, clients: Index) -> Floats:
-        return (
-            self._population.rows[clients].astype(float) if self._by_rows else np.ones(len(clients))
-        )
+        rows = self._population.rows
+        return rows[clients].astype(float) if self._by_rows else np.ones(len(clients))
 
-    def _count(self, empty: Reply, clients: Index, losses: Floats) -> None:
-        """Count the bytes of replies that are like the `empty` one, but for their losses."""
+    def _count(self, empty: int, clients: Index, losses: Floats) -> None:
+        """Count the bytes of replies that would take so many if they were `empty` of losses."""
         held = self._population.held[clients]
         keys = [len(to_json(name).decode() + ":,") for name in self.setup.objectives]
-        frames = len(clients) * (size_of(empty) - len(","))
+        frames = len(clients) * (empty - len(","))
         self._federation.received_bytes += frames + int(held.sum(0) @ keys) + _digits(losses[held])
 
 

@@ -12,6 +12,8 @@ from fedpareto.core.storage import draft_of, json_bytes, read_json, tensor_bytes
 from ..state import DATA, MODEL, RECORD, Personal, StateFolder
 from .personal_models import PersonalModels
 
+MOST_LISTED = 100
+
 
 class BufferedState(StateFolder):
     """`originals` is shared by a run's clients, so that their final models can be one file.
@@ -49,6 +51,14 @@ class BufferedState(StateFolder):
     def remember(self, join: Join, code_folder: Path) -> None:
         self._joined = join, code_folder
 
+    def _record_of(self, join: Join, code_folder: Path) -> dict[str, Any]:
+        """Many clients are counted, since a list of them in each one's folder would fill a disk."""
+        data = join.settings["data"]
+        if isinstance(names := data.get("clients"), list) and len(names) > MOST_LISTED:
+            settings = join.settings | {"data": data | {"clients": len(names)}}
+            join = join.model_copy(update={"settings": settings})
+        return super()._record_of(join, code_folder)
+
     def personal(self, round: int) -> Personal | None:
         return self._models.get(self.shelf, round) or super().personal(round)
 
@@ -68,7 +78,8 @@ class BufferedState(StateFolder):
         """Write these rounds' personal models, beside those that the last checkpoint names."""
         if note := self._data_note:
             self._data_note = None
-            super().note_data(note)
+            self.path.mkdir(parents=True, exist_ok=True, mode=0o700)
+            write_atomic(self.path / DATA, json_bytes(note), sync=False)
         found = {round: self._models.get(self.shelf, round) for round in rounds}
         unsaved = {at: model for at, model in found.items() if model and at not in self._written}
         for round, model in unsaved.items():

@@ -1,7 +1,8 @@
 """Many clients' lanes as arrays, and the stacks that they fall into."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise, starmap
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,18 @@ from ..training.lanes import Recipe
 from ..training.stack import Stack
 from .population import Population
 from .row_sets import Batches
+
+
+def runs_of(numbers: Index) -> Iterator[slice]:
+    """Yield the stretches of equal numbers."""
+    ends = (numbers[1:] != numbers[:-1]).nonzero()[0] + 1
+    return starmap(slice, pairwise([0, *ends.tolist(), len(numbers)]))
+
+
+def distinct(numbers: Index) -> tuple[Index, Index]:
+    """`np.unique` with its inverse, for small natural numbers, at a fraction of the cost."""
+    used = np.bincount(numbers).nonzero()[0]
+    return used, used.searchsorted(numbers)
 
 
 @dataclass(frozen=True)
@@ -34,6 +47,19 @@ class LaneTable:
     anchor: Tensor | None = None
     pulls: NDArray[np.float64] | None = None
 
+    def then(self, other: "LaneTable") -> "LaneTable":
+        """Put the other's lanes after these. Its models must begin with these lanes' own."""
+        assert other.pulls is not None
+        return replace(
+            other,
+            owners=np.concatenate([self.owners, other.owners]),
+            recipes=[*self.recipes, *other.recipes],
+            follows=np.concatenate([self.follows, other.follows + len(self.recipes)]),
+            sets=np.concatenate([self.sets, other.sets]),
+            starts=np.concatenate([self.starts, other.starts]),
+            pulls=np.concatenate([np.zeros(len(self.owners)), other.pulls]),
+        )
+
     def groups(self, *, pooled: bool = False) -> Iterator[Index]:
         """Yield the lanes of each stack. `pooled` lanes hold no copy of the model."""
         population, trainer = self.population, self.population.trainer
@@ -42,17 +68,19 @@ class LaneTable:
         widths = self.batches.widths[self.sets]
         keys = trainer.width_classes(population.measuring, widths) * len(kinds) + kins[self.follows]
         order = keys.argsort(kind="stable")
-        for kindred in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1):
+        for kindred in map(order.__getitem__, runs_of(keys[order])):
             width = int(widths[kindred].max())
-            yield from trainer.in_stacks(kindred, width, population.sets.store, pooled=pooled)
+            copies = 0 if pooled else 1 + self.recipes[self.follows[kindred[0]]].sum_gradients
+            yield from trainer.in_stacks(kindred, width, population.sets.store, copies)
 
     def stack(self, lanes: Index) -> Stack:
         population, job = self.population, self.population.site.job
-        used, follows = np.unique(self.follows[lanes], return_inverse=True)
+        used, follows = distinct(self.follows[lanes])
         recipes, seeds = [self.recipes[at] for at in used], []
         if job.model.drops:
             pairs = zip(population.names[self.owners[lanes]], follows, strict=True)
             seeds = [(job.seed, self.round, name, *recipes[at].objectives) for name, at in pairs]
+        pulls = None if self.pulls is None else self.pulls[lanes]
         return Stack(
             recipes,
             follows,
@@ -63,6 +91,6 @@ class LaneTable:
             self.batches.padded(self.sets[lanes]),
             self.batches.widths[self.sets[lanes]],
             seeds,
-            self.anchor,
-            None if self.pulls is None else self.pulls[lanes],
+            self.anchor if pulls is not None and pulls.any() else None,
+            pulls,
         )

@@ -10,8 +10,10 @@ from ..state import Personal
 
 VERSIONS = 6
 """A client's newest model, the accepted one, and as many as a request may ask it to keep."""
-INITIAL, MISSING = 0, -1
-"""The row of the model that every client starts from, and that of a model which is not here."""
+GLOBAL, INITIAL, MISSING = 0, 1, -1
+"""The rows of the round's global model, of the initial one, and of a model that is not here."""
+FIRST_BYTES = 2**30
+"""Up to this size, there is room for two models of each client from the start."""
 
 
 class PersonalModels:
@@ -28,7 +30,8 @@ class PersonalModels:
 
     def begin(self, initial: Personal) -> None:
         if not len(self.parameters):
-            self.parameters, self._buffers = (v[None].clone() for v in vars(initial).values())
+            self.parameters, self._buffers = (v.repeat(2, 1) for v in vars(initial).values())
+            self._grow(min(2 * len(self._rows), FIRST_BYTES // initial.parameters.nbytes))
 
     def find(self, clients: Index, rounds: Index) -> Index:
         """Return each client's row for its round. Round 0 is the initial model."""
@@ -64,7 +67,8 @@ class PersonalModels:
         count = len(self.parameters)
 
         def grown(old: Tensor) -> Tensor:
-            new = old.new_empty(count + more, old.shape[1])
+            shape = count + more, old.shape[1]
+            new = torch.from_numpy(np.empty(shape, old.numpy().dtype))  # numpy takes large pages
             new[:count] = old
             return new
 

@@ -85,11 +85,11 @@ class RowSets:
         firsts = lengths.cumsum() - lengths
         places = np.arange(lengths.sum()) - firsts.repeat(lengths)
         owner, rng = None, None
-        for at in np.flatnonzero(counts > sizes).tolist():
+        table = np.array([np.arange(len(sets)), counts, sizes, firsts]).T
+        for at, count, size, first in table[counts > sizes].tolist():
             if rng is None or owners[at] != owner:
                 owner, rng = owners[at], generator(*seed, owners[at])
-            drawn = draw_batches(counts[at], steps, sizes[at], rng)
-            places[firsts[at] : firsts[at] + lengths[at]] = drawn.ravel()
+            places[first : first + steps * size] = draw_batches(count, steps, size, rng).ravel()
         rows = self._rows[places + starts.repeat(lengths)]
         return Batches(rows, firsts, widths, widths * (counts > sizes), steps)
 

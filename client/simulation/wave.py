@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedpareto.core.offsets import Floats
@@ -14,7 +15,7 @@ from fedpareto.data.rows import Index
 from .. import outgoing
 from ..client import answer_together
 from ..training.dense_stack import DenseStack
-from .lane_table import LaneTable
+from .lane_table import LaneTable, runs_of
 from .measuring import losses_on
 from .personal_lanes import PersonalLanes
 from .population import Population
@@ -23,6 +24,8 @@ from .wave_plan import Asked, WavePlan
 
 WAVE_BYTES = 48 * 2**20
 """Clients are trained in waves whose lanes hold about this much, so that memory stays flat."""
+HUGE = 1e30
+"""With a loss above this, each client's own update must be there to be checked."""
 
 
 def waves(
@@ -42,9 +45,8 @@ def waves(
     widths = asked.widths(population, request)
     held = 4 * widths * runtime.input_size if pools else request.parameters.nbytes
     sizes = lanes * (held + widths * widths.itemsize * (1 if request.full_batch else request.steps))
-    cuts = np.flatnonzero(np.diff((sizes.cumsum() - sizes) // WAVE_BYTES)) + 1
-    for start, stop in zip([0, *cuts], [*cuts, len(clients)], strict=True):
-        wave = Wave(WavePlan(population, request, asked[start:stop]))
+    for stretch in runs_of((sizes.cumsum() - sizes) // WAVE_BYTES):
+        wave = Wave(WavePlan(population, request, asked[stretch]))
         if not (pools and wave.pool()):
             wave.train()
         yield wave
@@ -77,12 +79,13 @@ class Wave:
         plan, population, request = self._plan, self._population, self._request
         lanes = np.arange(len(self.owners))
         self.updates = request.parameters.new_empty(len(lanes), len(request.parameters))
-        first = np.zeros((len(lanes), len(population.objectives)))
-        jobs = plan.jobs(self._shared_lanes(), self.updates, lanes, first) if len(lanes) else []
-        personal = PersonalLanes(plan) if request.personal else None
-        population.trainer.run_all(jobs + (personal.jobs if personal else []))
+        table, targets = self._shared_lanes(), [(self.updates, lanes)]
+        if personal := PersonalLanes.of(plan):
+            table, targets = table.then(personal.table), [*targets, personal.target]
+        losses = plan.train(table, targets)
+        first, rest = losses[: len(lanes)], losses[len(lanes) :]
         if personal:
-            self.lambdas, self.losses = personal.keep_best()
+            self.lambdas[personal.clients], self.losses[personal.clients] = personal.keep_best(rest)
         if request.by_objective:
             self.losses[self.owners, self.keys] = first[lanes, self.keys]
         elif len(lanes):
@@ -92,8 +95,9 @@ class Wave:
         if population.runtime.has_users_code:  # alone, a lane can leave out a batch with no label
             plan.apart |= np.isnan(self.losses).any(1)
         self._take_exact_losses()
-        self._answer_apart()
-        for at in np.flatnonzero(population.corrupt[self.clients]).tolist():
+        if plan.apart.any():
+            self._answer_apart()
+        for at in population.corrupt[self.clients].nonzero()[0].tolist():
             client, updates = population.clients[self.clients[at]], self._updates_of(at)
             updates.copy_(outgoing.tampered(updates, request, client))
         if request.returns == "sketches":
@@ -112,7 +116,7 @@ class Wave:
             totals = np.bincount(targets, weights[lanes]).astype(float)
             stack = DenseStack(population.runtime, table.stack(lanes))
             found = stack.gradients(targets, weights[lanes] / totals[targets], len(objectives))
-            losses, means = found.losses.cpu().numpy(), found.vectors().cpu()
+            losses, means = found.losses.cpu().numpy(), found.parts[0].cpu()
             self.losses[owners[lanes], keys[lanes]] = losses[np.arange(len(lanes)), keys[lanes]]
             return objectives, totals, sketch(means) if sketch else means
 
@@ -120,10 +124,17 @@ class Wave:
         objectives, totals, means = zip(*population.trainer.run_all(jobs), strict=True)
         self._take_exact_losses()
         self.updates = torch.cat(means)
-        if not (np.isfinite(self.losses).all() and self.updates.sum().isfinite()):
+        if not (abs(self.losses).max() < HUGE and self.updates.sum().isfinite()):
             return False
         self.keys, self.pooled = np.concatenate(objectives), np.concatenate(totals)
         return True
+
+    def keep(self, chosen: NDArray[np.bool_]) -> None:
+        """Drop the other clients' replies."""
+        rows = chosen[self.owners]
+        self.owners, self.keys = (chosen.cumsum() - 1)[self.owners[rows]], self.keys[rows]
+        self.clients, self.updates = self.clients[chosen], self.updates[torch.from_numpy(rows)]
+        self.losses, self.lambdas = self.losses[chosen], self.lambdas[chosen]
 
     def _shared_lanes(self) -> LaneTable:
         plan, population, request = self._plan, self._population, self._request

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
+from itertools import accumulate, pairwise, starmap
 
 import numpy as np
 from torch import Tensor
@@ -14,7 +15,8 @@ from fedpareto.data.rows import Index
 from ..client import Client, recipe_of
 from ..training.lanes import Recipe
 from ..training.runners import run_stacked
-from .lane_table import LaneTable
+from .lane_table import LaneTable, distinct
+from .personal_models import GLOBAL
 from .population import Kinds, Population
 from .row_sets import TRAIN
 
@@ -38,8 +40,8 @@ class Asked:
     def widths(self, population: Population, request: Train) -> Index:
         """Return the rows in each client's batches."""
         rows: Index = population.rows[self.clients]
-        sizes = self.batch_sizes.clip(population.site.job.local.batch_size)
-        return rows if request.full_batch else rows.clip(max=sizes)
+        sizes = np.maximum(self.batch_sizes, population.site.job.local.batch_size)
+        return rows if request.full_batch else np.minimum(rows, sizes, out=sizes)
 
 
 class WavePlan:
@@ -77,34 +79,40 @@ class WavePlan:
         self, owners: Index, kinds: Kinds, recipe: Callable[[Client], Recipe]
     ) -> LaneTable:
         """Each of these lanes trains on all its owner's objectives. Those of a kind do it alike."""
-        used, follows = np.unique(kinds.of[self.clients[owners]], return_inverse=True)
+        used, follows = distinct(kinds.of[self.clients[owners]])
         recipes = [recipe(self.population.clients[at]) for at in kinds.examples[used]]
         return self._table(owners, TRAIN, recipes, follows)
 
-    def jobs(
-        self, table: LaneTable, into: Tensor, rows: Index, losses: Floats
-    ) -> list[Callable[[], None]]:
-        """Each job trains a stack, and writes its lanes' `rows` and their `losses`."""
-        runtime, jobs = self.population.runtime, list[Callable[[], None]]()
+    def train(self, table: LaneTable, targets: Sequence[tuple[Tensor, Index]]) -> Floats:
+        """Train the lanes, and return their first losses.
+
+        The first lanes' vectors go to the rows that the first target names, and so on.
+        """
+        runtime, jobs = self.population.runtime, []
+        losses = np.zeros((len(table.owners), len(self.population.objectives)))
+        ends = list(accumulate((len(rows) for _, rows in targets), initial=0))
 
         def job(lanes: Index) -> None:
             trained = run_stacked(runtime, table.stack(lanes))
-            trained.write(into, rows[lanes])
             losses[lanes] = trained.losses.cpu().numpy()
+            stretches = starmap(slice, pairwise(lanes.searchsorted(ends).tolist()))
+            for (into, rows), first, own in zip(targets, ends, stretches, strict=False):
+                trained.write(own, into, rows[lanes[own] - first])
 
-        for lanes in table.groups():
+        for lanes in table.groups() if len(losses) else ():
             if len(lanes) > 1 or runtime.runs_dense(table.recipes[table.follows[lanes[0]]]):
                 jobs.append(partial(job, lanes))
             else:
                 self.apart[self.clients.searchsorted(table.owners[lanes])] = True
-        return jobs
+        self.population.trainer.run_all(jobs)
+        return losses
 
     def _table(
         self, owners: Index, columns: Index | int, recipes: Sequence[Recipe], follows: Index
     ) -> LaneTable:
         population, request, clients = self.population, self.request, self.clients[owners]
         sets = self._sets.searchsorted(population.sets.ids[clients, columns])
-        start = request.parameters[None], np.zeros_like(owners)
+        start = request.parameters[None], np.full_like(owners, GLOBAL)
         return LaneTable(
             population, request.round, clients, recipes, follows, self._batches, sets, *start
         )

@@ -103,8 +103,9 @@ class BatchLoader:
             parts.append(store.y.numpy()[stack.batches[:, lanes, :, None], columns[:, None]])
         labels = np.concatenate(parts, 1)
         counted = ~np.isnan(labels) & (np.arange(self.width) < stack.sizes[:, None])[..., None]
-        weights = counted / counted.sum(2, keepdims=True).clip(1)
-        found = torch.from_numpy(np.where(counted, labels, 0)), torch.from_numpy(weights)
+        weights = counted / np.maximum(counted.sum(2, keepdims=True), 1)
+        labels[~counted] = 0
+        found = torch.from_numpy(labels), torch.from_numpy(weights)
         return self._runtime.to_device((found[0].to(dtype), found[1].to(dtype)))
 
     def mask(self, span: slice) -> Tensor | None:

@@ -4,20 +4,23 @@ Every tensor has a leading axis of lanes, and then one of rows.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedpareto.core.losses import ROW_LOSSES
+from fedpareto.core.losses import ROW_LOSSES, row_slopes
 from fedpareto.core.models import MultiHead
 from fedpareto.core.task import ObjectiveSpec, Task
 from fedpareto.data.rows import Index
 
 from .lanes import Recipe
 from .outer import Outer
+
+_RELU_BACKWARD = torch.ops.aten.threshold_backward.grad_input
+_SILU_BACKWARD = torch.ops.aten.silu_backward.grad_input
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class DenseModel:
         outputs = [spec.outputs for spec in self.specs]
         self._starts = np.cumsum([0, *outputs]) * (self.width + 1)
         self._silu = any(isinstance(layer, nn.SiLU) for layer in model.trunk.children())
+        self.all_heads = Heads(self.specs)
         self.all_places = self.places(np.arange(len(self.specs))[None])
 
     def head_kind(self, recipe: Recipe) -> tuple[str, int] | None:
@@ -101,9 +105,9 @@ class DenseModel:
                 if trace.mask is not None and inputs is trace.inputs[-1]:
                     slopes *= trace.mask
                 if self._silu:
-                    torch.ops.aten.silu_backward(slopes, trace.sums[layer - 1], grad_input=slopes)
+                    _SILU_BACKWARD(slopes, trace.sums[layer - 1], grad_input=slopes)
                 else:
-                    torch.ops.aten.threshold_backward(slopes, inputs, 0, grad_input=slopes)
+                    _RELU_BACKWARD(slopes, inputs, 0, grad_input=slopes)
         return gradients
 
 
@@ -111,29 +115,32 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return x.bmm(weight.mT).add_(bias.unsqueeze(1))
 
 
-def row_losses(specs: Sequence[ObjectiveSpec], outputs: Tensor, labels: Tensor) -> Tensor:
-    """Return each row's loss on each objective. Neighbours of one kind take a single call."""
-    runs = [(*key, len(list(run))) for key, run in itertools.groupby(map(_kind, specs))]
-    if not runs[1:]:
-        return ROW_LOSSES[runs[0][0]](outputs.unflatten(-1, (len(specs), -1)), labels)
-    predictions = outputs.split([width * count for _, width, count in runs], -1)
-    columns = labels.split([count for _, _, count in runs], -1)
-    losses = [
-        ROW_LOSSES[kind](prediction.unflatten(-1, (count, width)), column)
-        for (kind, width, count), prediction, column in zip(runs, predictions, columns, strict=True)
-    ]
-    return torch.cat(losses, -1)
+class Heads:
+    """Some objectives, whose outputs lie side by side. Neighbours of one kind take one call."""
+
+    def __init__(self, specs: Sequence[ObjectiveSpec]) -> None:
+        self.outputs = [spec.outputs for spec in specs]
+        runs = itertools.groupby((spec.kind, spec.outputs) for spec in specs)
+        self._runs = [(kind, len(list(run)), width) for (kind, width), run in runs]
+
+    def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """Return each row's loss on each objective."""
+        parts = self._parts(outputs, labels)
+        return _joined([ROW_LOSSES[kind](prediction, y) for kind, prediction, y in parts])
+
+    def slopes(self, outputs: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+        """Return the gradient at the outputs of the weighted sum of those losses."""
+        parts = zip(self._parts(outputs, labels), self._by_run(weights), strict=True)
+        return _joined([row_slopes(*part).mul_(w.unsqueeze(-1)).flatten(-2) for part, w in parts])
+
+    def _parts(self, outputs: Tensor, labels: Tensor) -> Iterator[tuple[str, Tensor, Tensor]]:
+        predictions = outputs.split_with_sizes([n * width for _, n, width in self._runs], -1)
+        for (kind, *shape), p, y in zip(self._runs, predictions, self._by_run(labels), strict=True):
+            yield kind, p.view(*p.shape[:-1], *shape), y
+
+    def _by_run(self, columns: Tensor) -> Sequence[Tensor]:
+        return columns.split_with_sizes([count for _, count, _ in self._runs], -1)
 
 
-def losses_and_slopes(
-    specs: Sequence[ObjectiveSpec], outputs: Tensor, labels: Tensor, weights: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Return `row_losses`, and the gradient of their weighted sum at the outputs."""
-    with torch.enable_grad():
-        losses = row_losses(specs, leaf := outputs.detach().requires_grad_(), labels)
-        total = (losses * weights).sum()
-    return losses.detach(), torch.autograd.grad(total, leaf)[0]
-
-
-def _kind(spec: ObjectiveSpec) -> tuple[str, int]:
-    return spec.kind, spec.outputs
+def _joined(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts, -1) if parts[1:] else parts[0]

@@ -10,7 +10,7 @@ from torch import Tensor
 from fedpareto.data.rows import Index
 
 from .batches import BatchLoader
-from .dense import linear, losses_and_slopes, row_losses
+from .dense import Heads, linear
 from .descent import descend
 from .lanes import Mixture
 from .outer import Gradients, Outer, add_scaled, scaled
@@ -32,17 +32,17 @@ class DenseStack:
         self._runtime, self._model, self._stack = runtime, runtime.dense, stack
         self._loader = BatchLoader(runtime, stack)
         self._dtype = runtime.layout.parameters.dtype
-        names = self._model.objectives
+        model = self._model
         if stack.recipe.sum_gradients:
-            heads = np.array([[names.index(recipe.objectives[0])] for recipe in stack.recipes])
-            self._places = self._model.places(heads)[stack.follows]
+            heads = np.array([[model.objectives.index(r.objectives[0])] for r in stack.recipes])
+            self._heads, self._places = heads[stack.follows], model.places(heads)[stack.follows]
+            self._held = Heads([model.specs[heads[0, 0]]])
         else:
-            heads = np.tile(np.arange(len(names)), (len(stack.recipes), 1))
-            self._places = self._model.all_places
-        self._heads = heads[stack.follows]
-        self._specs = [self._model.specs[at] for at in heads[0]]
+            self._heads = np.arange(len(model.specs))[None].repeat(len(stack), 0)
+            self._places, self._held = model.all_places, model.all_heads
         self._first = torch.zeros((), dtype=self._dtype, device=runtime.device)
 
+    @torch.inference_mode()
     def train(self) -> Trained:
         stack, model, recipe = self._stack, self._model, self._stack.recipe
         tensors, anchors, totals = self._tensors, None, None
@@ -77,8 +77,8 @@ class DenseStack:
             trace, rows = model.features(trunk, inputs[None], None), counted[0, :, span]
             outputs = linear(trace.inputs[-1][0][places], *heads)
             weighted = rows * self._tensor(weights)[:, None, None]
-            found, slopes = losses_and_slopes(self._specs, outputs, labels[0, :, span], weighted)
-            losses = losses + (found * rows).sum(1)
+            slopes = self._held.slopes(outputs, labels[0, :, span], weighted)
+            losses = losses + (self._held.losses(outputs, labels[0, :, span]) * rows).sum(1)
             for target in np.unique(targets).tolist():
                 lanes = np.flatnonzero(targets == target)
                 head, first = [t[lanes[0]][None] for t in heads], start + self._places[lanes[0], 0]
@@ -101,7 +101,7 @@ class DenseStack:
         for span in self._loader.spans:
             trace = self._model.features(self._tensors, self._loader.inputs(0, span), None)
             outputs = linear(trace.inputs[-1], *self._tensors[-2:]).double()
-            found = row_losses(self._specs, outputs, labels[0, :, span]) * counted[0, :, span]
+            found = self._held.losses(outputs, labels[0, :, span]) * counted[0, :, span]
             losses = losses + found.sum(1)
         return self._by_objective(losses)
 
@@ -110,15 +110,13 @@ class DenseStack:
         labels, counted, weights = (tensor[step % len(tensor)] for tensor in self._labels)
         model, tensors, total = self._model, self._tensors, list[Outer | Tensor]()
         for span in self._loader.spans:
-            trace = model.features(
-                tensors, self._loader.inputs(step, span), self._loader.mask(span)
-            )
+            x, mask = self._loader.inputs(step, span), self._loader.mask(span)
+            trace = model.features(tensors, x, mask)
             outputs = linear(trace.inputs[-1], *tensors[-2:])
-            found, slopes = losses_and_slopes(
-                self._specs, outputs, labels[:, span], weights[:, span]
-            )
             if not step:
-                self._first = self._first + (found * counted[:, span]).sum(1)
+                losses = self._held.losses(outputs, labels[:, span])
+                self._first = self._first + (losses * counted[:, span]).sum(1)
+            slopes = self._held.slopes(outputs, labels[:, span], weights[:, span])
             gradients = model.backward(tensors, trace, slopes)
             if total:
                 pairs = zip(total, gradients, strict=True)
@@ -132,11 +130,14 @@ class DenseStack:
         stack, model = self._stack, self._model
         stretches = zip(model.edges, model.edges[1:], model.shapes, strict=False)
         trunk = [stack.copies(start, stop).view(-1, *shape) for start, stop, shape in stretches]
-        heads = stack.models.numpy()[stack.starts[:, None], model.edges[-1] + self._places]
-        return self._runtime.to_device(trunk + model.as_layer(torch.from_numpy(heads)))
+        places = torch.from_numpy(self._places).expand(len(stack), -1)
+        heads = stack.copies(model.edges[-1]).gather(1, places)
+        return self._runtime.to_device(trunk + model.as_layer(heads))
 
     @property
     def _labelled(self) -> tuple[list[str], Index]:
+        if not self._stack.recipe.sum_gradients:
+            return self._model.objectives, self._heads
         used, chosen = np.unique(self._heads, return_inverse=True)
         return [self._model.objectives[at] for at in used], chosen.reshape(self._heads.shape)
 
@@ -166,15 +167,14 @@ class DenseStack:
         decays = self._runtime.stepping.weight_decay and not recipes[0].sum_gradients
         if not (recipes[0].mixture or decays):
             return None
-        factors = np.ones((3, len(recipes), depth + 2 * len(self._specs)))
+        factors = np.ones((3, len(recipes), depth + 2 * len(self._held.outputs)))
         for at, recipe in enumerate(recipes):
             factors[:, at] = recipe.mixture[1:] if recipe.mixture else 1
         factors[1, :, depth::2] *= self._shares != 0  # only what the loss reaches decays
-        outputs = [spec.outputs for spec in self._specs]
 
         def spread(table: NDArray[np.float64]) -> tuple[Tensor | float, ...]:
             layers = [table[:, at, None] for at in range(0, depth, 2)]
-            layers.append(table[:, depth::2].repeat(outputs, 1))
+            layers.append(table[:, depth::2].repeat(self._held.outputs, 1))
             spread: list[Tensor | float] = []
             for layer in layers:
                 if (layer == layer[0, 0]).all():

@@ -93,10 +93,10 @@ class Trained:
     losses: Tensor
 
     def vectors(self) -> Tensor:
-        return torch.cat([*self.parts], 1) if self.parts[1:] else self.parts[0]
+        return torch.cat([*self.parts], 1)
 
-    def write(self, into: Tensor, rows: Index) -> None:
-        """Copy the vectors to these rows of a tensor on the CPU."""
-        columns = into.split([part.shape[1] for part in self.parts], 1)
-        for target, part in zip(columns, self.parts, strict=True):
-            target.numpy()[rows] = part.cpu().numpy()
+    def write(self, lanes: slice, into: Tensor, rows: Index) -> None:
+        """Copy some lanes' vectors to these rows of a tensor on the CPU."""
+        targets = into.split_with_sizes([part.shape[1] for part in self.parts], 1)
+        for target, part in zip(targets, self.parts, strict=True):
+            target.index_put_([torch.from_numpy(rows)], part[lanes].cpu())

@@ -24,7 +24,7 @@ from .stack import Stack
 from .trial import Trial, try_step
 
 T = TypeVar("T")
-STACK_BYTES = {"cpu": 8 * 2**20, "cuda": 512 * 2**20}
+STACK_BYTES = {"cpu": 6 * 2**20, "cuda": 512 * 2**20}
 """How much of parameters and inputs one stack holds. On a CPU, more only falls out of the cache."""
 SMALL_BATCH = 512
 """Up to this size, padding the batches that `round_rows` gives costs less than another stack."""
@@ -51,6 +51,10 @@ class Trainer:
             trial = self._trial(objective, state, rows)
             self._traits[objective] = probe_model(self.runtime, trial)
         return self._traits[objective]
+
+    def forget_trials(self) -> None:
+        """Let go of what was tried on one client's rows, once it has joined."""
+        self._trials.clear()
 
     def _trial(self, objective: str, state: ModelState, rows: Rows, client: str = "") -> Trial:
         if (objective, rows) not in self._trials:
@@ -107,17 +111,15 @@ class Trainer:
         small = max(local.batch_size, min(local.round_rows or 0, SMALL_BATCH))
         return np.where(widths <= small, 0, np.frexp(widths)[1])
 
-    def in_stacks(
-        self, lanes: Index, width: int, store: Store, *, pooled: bool = False
-    ) -> list[Index]:
-        """Cut kindred lanes into even stacks. `pooled` ones hold no copy of the model."""
+    def in_stacks(self, lanes: Index, width: int, store: Store, copies: int) -> list[Index]:
+        """Cut kindred lanes into one stack, or an even number. Each has `copies` of the model."""
         runtime, rows = self.runtime, min(width, self.runtime.piece_rows)
-        model = rows * runtime.head_width if pooled else runtime.layout.parameters.size
-        lane_bytes = 4 * (model + rows * runtime.input_size)
+        numbers = rows * (runtime.input_size + 2 * runtime.head_width)
+        lane_bytes = 4 * (copies * runtime.layout.parameters.size + numbers)
         held = rows * runtime.row_bytes.get(store, 0)
         room = STACK_BYTES["cpu" if runtime.device.type == "cpu" else "cuda"]
         count = -(-len(lanes) // max(room // max(lane_bytes, held // 8), 1))
-        return np.array_split(lanes, count)
+        return np.array_split(lanes, min(count + count % 2, len(lanes))) if count > 1 else [lanes]
 
     def _run_job(self, lanes: Sequence[Lane]) -> list[Outcome]:
         runtime, lane = self.runtime, lanes[0]
@@ -145,7 +147,8 @@ class Trainer:
         jobs = []
         for group in groups.values():
             width = max(lanes[at].batches.shape[1] for at in group)
-            stacks = self.in_stacks(np.array(group), width, lanes[group[0]].rows.store)
+            copies = 1 + (first := lanes[group[0]]).recipe.sum_gradients
+            stacks = self.in_stacks(np.array(group), width, first.rows.store, copies)
             jobs += [stack.tolist() for stack in stacks]
         return jobs
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -161,6 +162,10 @@ def _tensors_in_graph(loss: Tensor) -> Iterator[Any]:
         seen.add(node)
         waiting += [source for source, _ in node.next_functions]
         yield getattr(node, "variable", None)
-        for key in dir(node):
-            saved = getattr(node, key) if key.startswith("_raw_saved_") else None
-            yield getattr(saved, "data", None)
+        for key in _saved_by(type(node)):
+            yield getattr(getattr(node, key), "data", None)
+
+
+@cache
+def _saved_by(kind: type) -> list[str]:
+    return [key for key in dir(kind) if key.startswith("_raw_saved_")]

@@ -9,9 +9,6 @@ from fedpareto.core.tensors import Tensor
 
 from .base import Accumulator, Aggregator, Average
 
-FOLDED_AT_ONCE = 2**17
-"""So many numbers stay in the cache while they are widened to float64 and added."""
-
 
 class Mean(Aggregator):
     """Each client counts alike, or by its rows. Noisy updates always count by rows."""
@@ -51,15 +48,12 @@ class RunningMean(Accumulator):
         weights: NDArray[np.float64],
         losses: NDArray[np.float64],
     ) -> None:
-        import torch
-
-        sums, most = self._sums_for(updates), max(FOLDED_AT_ONCE // updates.shape[1], 1)
-        for key, weight in zip(keys, np.bincount(places, weights).tolist(), strict=False):
-            self._weights[key] += weight
-        targets = torch.tensor(list(map(self.keys.index, keys)))[places]
-        pieces = (t.split(most) for t in (targets, updates, torch.from_numpy(weights)[:, None]))
-        for rows, piece, factors in zip(*pieces, strict=True):
-            sums.index_add_(0, rows, piece.to(sums.dtype, copy=True).mul_(factors))
+        sums, rows = self._sums_for(updates).numpy(), updates.numpy()
+        for place in set(places.tolist()):
+            own, key = places == place, keys[place]
+            chosen, factors = (rows, weights) if own.all() else (rows[own], weights[own])
+            sums[self.keys.index(key)] += np.einsum("i,ij->j", factors, chosen)  # widens as it goes
+            self._weights[key] += float(factors.sum())
 
     def result(self, keys: list[str]) -> Tensor:
         assert self._sums is not None
@@ -68,5 +62,7 @@ class RunningMean(Accumulator):
 
     def _sums_for(self, updates: Tensor) -> Tensor:
         if self._sums is None:
-            self._sums = updates.new_zeros(()).double().new_zeros(len(self.keys), updates.shape[1])
+            import torch
+
+            self._sums = torch.zeros(len(self.keys), updates.shape[1], dtype=torch.float64)
         return self._sums

@@ -203,7 +203,7 @@ def _check_vector(vector: Tensor, shape: tuple[int, ...], dtype: torch.dtype) ->
 def finite_rows(updates: Tensor) -> NDArray[np.bool_]:
     """Flag the rows of many updates that would each pass the check. A sum clears nearly all."""
     finite = abs(updates.sum(1).double().numpy()) < LARGEST
-    for row in np.flatnonzero(~finite):
+    for row in (~finite).nonzero()[0]:
         finite[row] = float(updates[row].abs().max()) < LARGEST
     return finite
 

@@ -1,5 +1,6 @@
 """The losses that a round's clients reported, and their averages."""
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -22,19 +23,22 @@ class LossTable:
     def means(self, *, honest_only: bool = False) -> dict[str, float]:
         """Average each objective's losses over its holders, if it has any."""
         weights = self.weights * self.honest[:, None] if honest_only else self.weights
-        with np.errstate(invalid="ignore"):  # a line search's trial may overflow
-            sums = (self.losses * weights).sum(0).tolist()
+        sums = np.einsum("ij,ij->j", self.losses, weights).tolist()
         columns = zip(self.objectives, sums, weights.sum(0).tolist(), strict=True)
         return {objective: total / weight for objective, total, weight in columns if weight}
 
     def medians(self) -> dict[str, float]:
         columns = zip(self.objectives, self.losses.T, self.weights.T > 0, strict=True)
-        return {s: float(np.median(losses[held])) for s, losses, held in columns if held.any()}
+        return {s: _median(losses[held]) for s, losses, held in columns if held.any()}
 
     def typical(self) -> float:
-        return float(np.median(abs(self.losses[self.weights > 0])))
+        return _median(abs(self.losses[self.weights > 0]))
 
     def idle(self) -> list[str]:
         """List the objectives that nobody answered for."""
-        answered = self.means()
-        return [objective for objective in self.objectives if objective not in answered]
+        totals = zip(self.objectives, self.weights.sum(0).tolist(), strict=True)
+        return [objective for objective, weight in totals if not weight]
+
+
+def _median(values: Floats) -> float:
+    return float(statistics.median(np.sort(values).tolist()))

@@ -17,7 +17,6 @@ HEAVY = {
         "pandas",
     ),
 }
-FLOWER = {"flwr", "grpc", "cryptography"}
 DRAFT = "init table north.csv south.csv west.csv --label diagnosis"
 
 
@@ -45,10 +44,10 @@ def test_credentials_need_cryptography_alone():
 @pytest.mark.slow
 def test_training_and_using_a_model_import_only_what_they_use():
     after("init sample", DRAFT, "init fsmgda --out digits.toml")
-    assert after("check digits.toml") - FLOWER == {"torch"}
-    assert after("check experiment.toml") - FLOWER == {"torch", "pyarrow"}
+    assert after("check digits.toml") == {"torch"}
+    assert after("check experiment.toml") == {"torch", "pyarrow"}
     trained = after("run experiment.toml --out run --set rounds=1")
-    assert trained - FLOWER <= {"torch", "pyarrow", "matplotlib", "scipy.special", "scipy.optimize"}
+    assert trained <= {"torch", "pyarrow", "matplotlib", "scipy.special", "scipy.optimize"}
     at_a_site = "check experiment.toml --data north.csv", "predict run new.csv --out predicted.csv"
     assert after(*at_a_site) == {"torch", "pyarrow"}
     loading = "import fedpareto, fedpareto.report.site_runs; fedpareto.load('run').model"

@@ -174,4 +174,10 @@ def test_personal_models_keep_just_what_a_dict_would(puts):
         for client, row in enumerate(shelves.find(np.arange(3), np.full(3, round))):
             found = None if row == MISSING else shelves.parameters[row, 0]
             assert found == expected[client].get(round)
-    assert len(shelves.parameters) <= 2 * (len(puts) + 1)
+
+
+def test_personal_models_reuse_their_rows():
+    shelves, model = PersonalModels(1), Personal(torch.ones(2), torch.zeros(0))
+    for round in range(1, 50):
+        shelves.put(0, round, model, [round - 1])
+    assert len(shelves.parameters) == 2 + 2  # beside the global and the initial model

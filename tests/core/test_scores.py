@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import balanced_accuracy_score, log_loss, roc_auc_score
 
+from fedpareto.core.losses import ROW_LOSSES, row_slopes
 from fedpareto.core.scores import Score, score_of, summarise
 from fedpareto.core.task import ObjectiveSpec
 
@@ -42,3 +43,14 @@ def test_rmse_is_in_the_users_units_and_the_worst_is_the_highest():
     assert figures["rmse"] == pytest.approx(
         {"pooled": 10 * 7**0.5, "mean": 20, "std": 10, "worst": 30}
     )
+
+
+@given(kind=st.sampled_from(list(ROW_LOSSES)), seed=st.integers(0, 999), spread=st.floats(0.1, 30))
+def test_the_written_out_slopes_are_autograds(kind, seed, spread):
+    rng = np.random.default_rng(seed)
+    width = {"multiclass": 4, "survival": 9}.get(kind, 1)
+    prediction = torch.tensor(rng.normal(0, spread, (2, 5, width)), requires_grad=True)
+    classes = rng.integers(max(width, 2), size=(2, 5)).astype(float)
+    label = torch.tensor(classes if kind in ("binary", "multiclass") else rng.normal(0, 5, (2, 5)))
+    ROW_LOSSES[kind](prediction, label).sum().backward()
+    torch.testing.assert_close(row_slopes(kind, prediction.detach(), label), prediction.grad)
