@@ -16,6 +16,7 @@ from ..tables.columns import Table
 from ..tables.site import SiteTable, label_columns, open_table
 from .base import Access, Source
 
+FEW_ROWS = 100
 _HANDED_ON: dict[str, Table] = {}
 """The table that was read to name the clients, until the run's own source takes it."""
 
@@ -37,7 +38,7 @@ class OwnTables(Source):
 
     def load(self, name: str, schema: Schema) -> ClientData:
         data = self.site(name).encode(schema, on_demand=self.on_demand)
-        del self._sites[name]  # the raw columns are no longer needed
+        self._sites.pop(name, None)  # the raw columns are no longer needed
         return data
 
     def clients(self) -> int | list[str]:
@@ -49,9 +50,11 @@ class OwnTables(Source):
         return sorted(table.words[column].spellings, key=rank)
 
     def site(self, name: str) -> SiteTable:
-        if name not in self._sites:
-            self._sites[name] = SiteTable(self.job, name, self._table(name))
-        return self._sites[name]
+        """A few rows of a file that is shared out are picked again, since thousands add up."""
+        site = self._sites.get(name) or SiteTable(self.job, name, self._table(name))
+        if self.job.data.split_by is None or len(site.table) > FEW_ROWS:
+            self._sites[name] = site
+        return site
 
     def _table(self, name: str) -> Table:
         column = self.job.data.split_by

@@ -21,6 +21,7 @@ from ..base import algorithm_of
 from ..cohort import Failure
 from ..state import ClientInfo, RunSetup
 from .costs import largest_message
+from .descriptions import packed
 from .exchange import Exchange, Nodes
 from .initial import draw_up
 from .roles import assign, choose_corrupt
@@ -77,7 +78,7 @@ class ClientRegistry:
             fresh = [node for node in self._strangers() if node not in self._described]
             for node, description in self._ask(dict.fromkeys(fresh, request), None):
                 if expected is None or description.name in known:
-                    described[description.name] = description
+                    described[description.name] = packed(description)
                 else:
                     self._refuse(node, f"it is not expected.{suggest(description.name, known)}")
             if not self._wait(count - len(described), known - described.keys(), len(described)):
@@ -86,6 +87,7 @@ class ClientRegistry:
         self.resume(setup, expected or sorted(described))
         self._require_holders(set().union(*self._assigned.values()), setup)
         absent = set(described)
+        described.clear()
         while absent:
             self._admit_now(setup)
             absent -= self.nodes.keys()
