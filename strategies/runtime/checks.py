@@ -201,10 +201,13 @@ def _check_vector(vector: Tensor, shape: tuple[int, ...], dtype: torch.dtype) ->
 
 
 def finite_rows(updates: Tensor) -> NDArray[np.bool_]:
-    """Flag the rows of many updates that would each pass the check. A sum clears nearly all."""
-    finite = abs(updates.sum(1).double().numpy()) < LARGEST
-    for row in (~finite).nonzero()[0]:
-        finite[row] = float(updates[row].abs().max()) < LARGEST
+    """Flag the rows of many updates that would each pass the check.
+
+    Float32 holds nothing finite that is too large, so there a finite sum clears a row.
+    """
+    finite = np.isfinite(updates.sum(1).numpy()) & (updates.dtype == torch.float32)
+    if not finite.all():
+        finite = updates.abs().amax(1).double().numpy() < LARGEST
     return finite
 
 

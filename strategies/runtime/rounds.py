@@ -103,11 +103,14 @@ class Rounds:
         federation, failures = self.federation, dict[str, Failure]()
         replies = federation.receive(exchange, Evaluation, failures, arrived)
         results = collect(federation.setup.task, replies)
-        if not results.summary and any(f.kind == "not finite" for f in failures.values()):
+        honest, scored = federation.honest_holders(), len(results.by_client)
+        quorum = min(federation.quorum, len(honest))
+        broken = sum(failure.kind == "not finite" for failure in failures.values())
+        most_broke = scored < broken and scored < quorum <= scored + broken
+        if most_broke or (broken and not results.summary):
             raise Diverged(f"the losses after round {state.round} are not finite")
-        honest = federation.honest_holders()
         absent = {n: failures.get(n, OFFLINE).reason for n in honest if n not in results.by_client}
-        if len(results.by_client) < (quorum := min(federation.quorum, len(honest))):
+        if scored < quorum:
             names = listing(f"{name} ({why})" for name, why in absent.items())
             raise NoQuorum(f"its figures need {quorum} clients. Absent: {names}.")
         for name, why in absent.items():

@@ -22,6 +22,7 @@ from fedpareto.client.training import runtime, trainer
 from fedpareto.core.callback import numbers_in
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings.export import changed
+from fedpareto.strategies.runtime.checks import finite_rows
 from tests.problems import clinic, flat, patients, train
 
 DITTO, AUTO = {"strategy": {"name": "ditto"}}, {"personal": {"lambda": "auto"}}
@@ -145,6 +146,15 @@ def test_a_client_whose_update_is_not_finite_is_left_out(strategy, waves):
     run = assert_equals_the_plain_cohort(clinics(strategy=strategy, attack=attack), waves)
     [why] = run.history[0]["missed"].values()
     assert "not finite" in why and run.history[0]["clients"] == 4
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "passes"), [(torch.float32, 3e38, True), (torch.float64, 1e150, False)]
+)
+def test_a_row_is_judged_by_its_entries_and_not_by_their_sum(dtype, size, passes):
+    rows = torch.tensor([[size, -size], [size, size], [1, 2], [math.nan, 0]], dtype=dtype)
+    assert finite_rows(rows).tolist() == [passes, passes, True, False]
+    assert finite_rows(rows[:1]).tolist() == [passes]
 
 
 def test_no_client_is_asked_by_itself_in_a_round_of_training(monkeypatch):

@@ -233,3 +233,11 @@ def test_one_objective_taking_the_weight_is_announced(normalize):
     run = train(bowls(clients, rounds=20, local={"lr": 1e-4}, strategy={"normalize": normalize}))
     told = [text for text in run.summary["warnings"] if "near has taken 100%" in text]
     assert len(told) == (not normalize) and all("strategy.normalize" in text for text in told)
+
+
+def test_scores_that_overflow_at_most_clients_are_a_divergence_and_not_an_absence():
+    """Two personal models are thrown far off by one step, in ways that cancel in the mean."""
+    clients = {"p": ("a", [[1e40]]), "q": ("a", [[-1e40]]), "r": ("a", [[0.0]])}
+    experiment = bowls(clients, local={"steps": 1, "lr": 1e20}, strategy={"name": "ditto"})
+    with pytest.raises(Diverged, match="losses after round 1 are not finite"):
+        train(experiment)
