@@ -19,8 +19,8 @@ WORK = {
     "Ditto on Fashion-MNIST": (Experiment(EXAMPLES / "fashion-ditto.toml"), 1000, 1000),
     f"MultiMNIST, lenet, {LENET_CLIENTS} clients": (
         Experiment(EXAMPLES / "multi-mnist.toml", data={"clients": LENET_CLIENTS}),
-        9,
-        7,
+        6,
+        4,
     ),
 }
 

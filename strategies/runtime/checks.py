@@ -205,8 +205,8 @@ def finite_rows(updates: Tensor) -> NDArray[np.bool_]:
 
     Float32 holds nothing finite that is too large, so there a finite sum clears a row.
     """
-    finite = np.isfinite(updates.sum(1).numpy()) & (updates.dtype == torch.float32)
-    if not finite.all():
+    finite: NDArray[np.bool_] = np.isfinite(updates.sum(1).numpy())
+    if updates.dtype != torch.float32 or not finite.all():
         finite = updates.abs().amax(1).double().numpy() < LARGEST
     return finite
 
