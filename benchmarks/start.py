@@ -1,6 +1,6 @@
 """The commands on the sample's small tables, where nearly all their time goes into starting.
 
-Times are of the wall clock, and the best of three.
+Times are of the wall clock, and the better of two.
 """
 
 import subprocess
@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 
-REPEATS = 3
+REPEATS = 2
 COMMANDS = [
     "--help",
     "init fsmgda --out digits.toml",
