@@ -26,10 +26,11 @@ CASES = {
     "commas": (",.", "mlp", 0, None),
     "decimal commas": (";,", "mlp", 0, None),
     "commas, as init drafts": (",.", "tabular", 0, None),
-    "and 5 columns of words": (",.", "tabular", 5, None),
+    "whole numbers": (",", "tabular", 0, None),
+    "5 columns of words": (",.", "tabular", 5, None),
     "and split_by one of them": (",.", "tabular", 5, NAMES[0]),
 }
-"""The delimiter and the decimal mark, the model, the columns of words, and `data.split_by`."""
+"""The delimiter and any decimal mark, the model, the columns of words, and `data.split_by`."""
 
 
 def check(file, model, words, split_by):
@@ -48,7 +49,7 @@ def check(file, model, words, split_by):
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before, wall, megabytes
 
 
-def by_arrow(file, delimiter, point):
+def by_arrow(file, delimiter, point="."):
     """Return the CPU seconds and the wall seconds."""
     cpu, wall = time.process_time(), time.perf_counter()
     pyarrow.csv.read_csv(
@@ -63,11 +64,13 @@ def lines_of(marks, words):
     """Return the header and a block of rows."""
     rng, text = np.random.default_rng(0), io.StringIO()
     block = np.c_[rng.normal(50, 20, (BLOCK, COLUMNS - 1)), rng.integers(2, size=BLOCK)]
-    np.savetxt(text, block[:, words:], ["%.4f"] * (COLUMNS - 1 - words) + ["%d"], ",")
+    number, scale = ("%.4f", 1) if marks[1:] else ("%d", [100] * (COLUMNS - 1) + [1])
+    np.savetxt(text, (block * scale)[:, words:], [number] * (COLUMNS - 1 - words) + ["%d"], ",")
     numbers = re.sub(r"[^,\n]*00,", ",", text.getvalue())  # one number in a hundred is missing
     rows = zip(rng.choice(WORDS, (BLOCK, words)), numbers.splitlines(), strict=True)
     lines = [[*NAMES, "y"], *([*cells, rest] for cells, rest in rows)]
-    return [",".join(line).translate(str.maketrans(",.", marks)) + "\n" for line in lines]
+    local = str.maketrans(",."[: len(marks)], marks)
+    return [",".join(line).translate(local) + "\n" for line in lines]
 
 
 def main():

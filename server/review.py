@@ -46,16 +46,16 @@ class ResultReview(Callback):
         rising, unlearned, falling = dict[str, int](), dict[str, int](), []
         for name in self.task.specs:
             train, test = (_losses(history, model, name, split) for split in ("train", "test"))
-            if (
+            curve = test or train
+            earlier = [loss for round, loss in curve.items() if round <= 0.8 * len(history)]
+            if earlier and _last(curve) < (1 - FALL) * min(earlier):
+                falling.append(name)  # a lower loss just before the end is then only jitter
+            elif (
                 test
                 and _last(test) > (1 + RISE) * test[best := min(test, key=test.__getitem__)] >= 0
             ):
                 both = best in train and _last(train) > (1 + RISE) * train[best] >= 0
                 (unlearned if both else rising)[name] = best
-            curve = test or train
-            earlier = [loss for round, loss in curve.items() if round <= 0.8 * len(history)]
-            if earlier and _last(curve) < (1 - FALL) * min(earlier):
-                falling.append(name)
         if rising and kept is None:
             yield (
                 f"The test loss is rising for {_since(rising)}: the model is learning its training "

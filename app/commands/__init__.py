@@ -3,14 +3,22 @@
 import io
 import signal
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from ..backends.stopping import Stopped, stop_on_signals
 from ..core.errors import FedparetoError
 from ..report.terminal import complain, say, speaking
 from . import credentials, deploying, judging, preparing, site, studying, training
+
+
+class _Command(TyperCommand):
+    def get_help(self, ctx: Any) -> str:
+        """Typer escapes brackets for rich, also in help that rich does not print."""
+        return super().get_help(ctx).replace("\\[", "[")
+
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -37,7 +45,7 @@ for _command in (
     studying.front,
     studying.report,
 ):
-    app.command()(_command)
+    app.command(cls=_Command)(_command)
 
 
 def _show_version(wanted: bool) -> None:

@@ -49,9 +49,11 @@ class DenseModel:
         self.objectives = list(task.specs)
         self.specs = task.objectives
         self.width = model.width
-        self.shapes = [slot.shape for slot in segment.slots[:depth]]
-        self.edges = list(itertools.accumulate(segment.sizes[:depth], initial=0))
-        """Where each tensor of the trunk starts. The heads start at the last of these."""
+        shapes = [slot.shape for slot in segment.slots[:depth]]
+        edges = list(itertools.accumulate(segment.sizes[:depth], initial=0))
+        self.trunk = list(zip(edges[:-1], edges[1:], shapes, strict=True))
+        """Where each tensor of the trunk starts and stops, and its shape."""
+        self.heads_start = edges[-1]
         outputs = [spec.outputs for spec in self.specs]
         self._starts = np.cumsum([0, *outputs]) * (self.width + 1)
         self._silu = any(isinstance(layer, nn.SiLU) for layer in model.trunk.children())
@@ -84,7 +86,7 @@ class DenseModel:
     def features(self, tensors: Sequence[Tensor], x: Tensor, mask: Tensor | None) -> Trace:
         """Run the trunk. The last of the trace's inputs goes into the heads."""
         inputs, sums = [x], []
-        for at in range(0, len(self.shapes), 2):
+        for at in range(0, len(self.trunk), 2):
             summed = linear(inputs[-1], *tensors[at : at + 2])
             sums += [summed] * self._silu
             inputs.append(nn.functional.silu(summed) if self._silu else summed.relu_())

@@ -55,7 +55,7 @@ class DenseStack:
         recipe = recipe._replace(mixture=self._mixture)
         descend(tensors, self, recipe, self._runtime.stepping, totals, anchors)
         *trunk, weight, bias = (tensor.flatten(1) for tensor in totals or tensors)
-        heads = bias.new_zeros(len(stack), stack.models.shape[1] - model.edges[-1])
+        heads = bias.new_zeros(len(stack), stack.models.shape[1] - model.heads_start)
         places = self._runtime.to_device(torch.from_numpy(self._places))
         heads.scatter_(1, places.expand(len(stack), -1), torch.cat([weight, bias], 1))
         return Trained([*trunk, heads], self._by_objective(self._first))
@@ -68,7 +68,7 @@ class DenseStack:
         """
         stack, model, runtime = self._stack, self._model, self._runtime
         x = runtime.to_device(stack.models[stack.starts[0]][None])
-        trunk, start = self._trunk(x), model.edges[-1]
+        trunk, start = self._trunk(x), model.heads_start
         heads = model.as_layer(x[0, start:][runtime.to_device(torch.from_numpy(self._places))])
         labels, counted = self._loader.labels(*self._labelled, self._dtype)
         vectors, losses = x.new_zeros(count, x.shape[1]), x.new_zeros(())
@@ -128,10 +128,9 @@ class DenseStack:
     def _tensors(self) -> list[Tensor]:
         """Each lane's own parameters. A batched product is fast only into a contiguous tensor."""
         stack, model = self._stack, self._model
-        stretches = zip(model.edges, model.edges[1:], model.shapes, strict=False)
-        trunk = [stack.copies(start, stop).view(-1, *shape) for start, stop, shape in stretches]
+        trunk = [stack.copies(start, stop).view(-1, *shape) for start, stop, shape in model.trunk]
         places = torch.from_numpy(self._places).expand(len(stack), -1)
-        heads = stack.copies(model.edges[-1]).gather(1, places)
+        heads = stack.copies(model.heads_start).gather(1, places)
         return self._runtime.to_device(trunk + model.as_layer(heads))
 
     @property
@@ -163,7 +162,7 @@ class DenseStack:
     @cached_property
     def _mixture(self) -> Mixture | None:
         """The recipes' factors, spread over the lanes and over the outputs of all heads."""
-        recipes, depth = self._stack.recipes, len(self._model.shapes)
+        recipes, depth = self._stack.recipes, len(self._model.trunk)
         decays = self._runtime.stepping.weight_decay and not recipes[0].sum_gradients
         if not (recipes[0].mixture or decays):
             return None
@@ -186,11 +185,10 @@ class DenseStack:
         return Mixture((), *map(spread, factors))
 
     def _trunk(self, vectors: Tensor) -> list[Tensor]:
-        stretches = zip(self._model.edges, self._model.edges[1:], self._model.shapes, strict=False)
-        return [vectors[:, start:stop].unflatten(1, shape) for start, stop, shape in stretches]
+        return [vectors[:, at:stop].unflatten(1, shape) for at, stop, shape in self._model.trunk]
 
     def _layers(self, vector: Tensor) -> list[Tensor]:
-        heads = vector[0, self._model.edges[-1] :][torch.from_numpy(self._places)]
+        heads = vector[0, self._model.heads_start :][torch.from_numpy(self._places)]
         return self._runtime.to_device(self._trunk(vector) + self._model.as_layer(heads))
 
     def _by_objective(self, losses: Tensor) -> Tensor:

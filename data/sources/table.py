@@ -1,6 +1,7 @@
 """The user's own spreadsheets: one file per client, or one file split by a column."""
 
 from functools import cached_property
+from itertools import pairwise, starmap
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from fedpareto.core.protocol.messages import Counts, Description
 from fedpareto.core.settings.declared import columns_by_kind
 from fedpareto.core.task import Schema
 
-from ..rows import ClientData, Index
+from ..rows import ClientData
 from ..tables.columns import Table
 from ..tables.site import SiteTable, label_columns, open_table
 from .base import Access, Source
@@ -68,15 +69,19 @@ class OwnTables(Source):
         return self._pooled.select(self._rows[identity(name)])
 
     @cached_property
-    def _rows(self) -> dict[str, Index]:
-        """Each client's rows in the one file."""
+    def _rows(self) -> dict[str, slice]:
+        """Each client's rows in `_pooled`."""
         owners = self._pooled.words[self.job.data.split_by or ""]
-        parts = np.split(owners.codes.argsort(kind="stable"), np.bincount(owners.codes).cumsum())
-        return dict(zip(map(identity, owners.spellings), parts, strict=False))
+        ends = pairwise([0, *np.bincount(owners.codes).cumsum().tolist()])
+        return dict(zip(map(identity, owners.spellings), starmap(slice, ends), strict=False))
 
     @cached_property
     def _pooled(self) -> Table:
-        return _HANDED_ON.pop(self._request(), None) or self._read("")
+        """The one file, with each client's rows together, so that its table needs no copy."""
+        if handed_on := _HANDED_ON.pop(self._request(), None):
+            return handed_on
+        table = self._read("")
+        return table.select(table.words[self.job.data.split_by or ""].codes.argsort(kind="stable"))
 
     def _request(self) -> str:
         """All that the one file's table depends on."""

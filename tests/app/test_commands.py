@@ -15,6 +15,11 @@ def test_help_answers_without_importing_torch():
     assert "predict" in done.stdout and "typer" in done.stderr and "torch" not in done.stderr
 
 
+def test_help_shows_its_brackets_plainly(cli):
+    shown = cli("run", "--help")
+    assert " [required]" in shown and "\\" not in shown
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [
