@@ -81,7 +81,8 @@ class OwnTables(Source):
         if handed_on := _HANDED_ON.pop(self._request(), None):
             return handed_on
         table = self._read("")
-        return table.select(table.words[self.job.data.split_by or ""].codes.argsort(kind="stable"))
+        table.sort_by(self.job.data.split_by or "")
+        return table
 
     def _request(self) -> str:
         """All that the one file's table depends on."""

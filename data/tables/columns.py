@@ -75,6 +75,13 @@ class Table:
             words={name: replace(own, codes=own.codes[rows]) for name, own in self.words.items()},
         )
 
+    def sort_by(self, column: str) -> None:
+        """Bring the rows of each category together, in place and in their order."""
+        order = self.words[column].codes.argsort(kind="stable")
+        every = self.lines, *self.numbers.values(), *(own.codes for own in self.words.values())
+        arrays = {id(values): values for values in every}  # two labels may name one column
+        for_each(arrays, lambda key: np.copyto(arrays[key], arrays[key][order]), len(order))
+
 
 def read_columns(sheet: Sheet, numeric: Sequence[str], categorical: Sequence[str]) -> Table:
     """Read the named columns, without any rows of totals. An optional one may be absent."""

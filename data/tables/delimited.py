@@ -21,7 +21,7 @@ from fedpareto.core.errors import DataError
 from fedpareto.core.labels import identity
 
 from .cells import LONGEST_CELL, Reading, Row, Sheet, refuse_if_large
-from .decimals import Decimals, find_decimals
+from .decimals import Decimals, conversions
 from .headers import HEADER_WITHIN, Header, Wanted, find_header, require_header
 
 DELIMITERS = ",;\t|"
@@ -53,15 +53,14 @@ def read_delimited(path: Path, wanted: Wanted, reading: Reading, numeric: Collec
     names = header.cells
     if _has_row_names(content, names, below):
         names = ["", *names]
-    sheet = None
+    tries = [Decimals()] if below else []
     if below and len(content) > LARGE_BYTES and not reading.strict:
         places = [
             at for at, name in enumerate(names[: len(below[0][1])]) if identity(name) in numeric
         ]
-        if (decimals := find_decimals([cells for _, cells in below], places, reading)).columns:
-            sheet = _by_arrow(origin, content, delimiter, names, below[0], decimals)
-    if below and sheet is None:
-        sheet = _by_arrow(origin, content, delimiter, names, below[0], Decimals())
+        tries[:0] = conversions(content, [cells for _, cells in below], places, reading)
+    sheets = (_by_arrow(origin, content, delimiter, names, below[0], each) for each in tries)
+    sheet = next(filter(None, sheets), None)
     if sheet is None:
         records = itertools.islice(_records(content, delimiter), header.at + 1, None)
         sheet = Sheet.of_rows(origin, names, _even(origin, names, records), reading)
@@ -171,8 +170,7 @@ def _by_arrow(
     body, quoted = pa.py_buffer(content)[start:stop], content.find(b'"', start) >= 0
     if quoted and not _is_well_quoted(body, delimiter):
         return None
-    marks = dict.fromkeys(decimals.columns, decimals.mark)
-    kinds = {str(at): pa.float64() if at in marks else pa.string() for at in range(width)}
+    marks, kinds = dict(decimals.marks), {str(at): decimals.type_of(at) for at in range(width)}
     options = (
         pyarrow.csv.ReadOptions(column_names=list(kinds), block_size=BLOCK_BYTES),
         pyarrow.csv.ParseOptions(
@@ -181,7 +179,7 @@ def _by_arrow(
         pyarrow.csv.ConvertOptions(
             check_utf8=False,
             column_types=kinds,
-            decimal_point=decimals.mark,
+            decimal_point=decimals.point,
             null_values=decimals.blanks,
         ),
     )

@@ -107,7 +107,8 @@ def is_moderate(column: Any) -> bool:
 def _scan(sheet: Sheet, at: int) -> Numbers:
     column = sheet.columns[at]
     if at in sheet.marks or (column.type == pa.float64() and is_moderate(column)):
-        return Numbers(floats_of(pa.concat_arrays(column.chunks)), set(sheet.marks.get(at, "")))
+        floats = pa.concat_arrays(column.chunks).cast(pa.float64(), safe=False)
+        return Numbers(floats_of(floats), set(sheet.marks.get(at, "")))
     text, own = sheet.text(at), sheet.reading.missing
     if _holds(text, " "):
         text = pc.utf8_trim_whitespace(text)

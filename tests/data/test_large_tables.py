@@ -20,15 +20,16 @@ from fedpareto.data.tables.site import SiteTable, open_table
 
 FILE = Path("t.csv")
 ODD = ["", "NA", "-nan", "inf", "1e31", " ", "<0.5", "5.", "1.234", "1,234", " 2.5", "0x1F", "-9"]
+ODD += ["0X1F", "+5", "007", "1.000", "1e3", "9007199254740993", "9223372036854775808"]
 LAST_ROWS = [
     *(f"a;{cell};3;1" for cell in ODD),
     *(";;;", ";NA;NA;", "note;;;", "note;NA;;", "note;0;;", "Total;1;2;1", "a;1;2"),
 ]
 
 
-def write(mark, blank, last):
+def write(mark, blank, last, digits=2):
     values = np.random.default_rng(0).normal(50, 20, (120, 2))
-    rows = [f"{'ab'[n % 2]};{x:.2f};{z:.4f};{n % 3 % 2}" for n, (x, z) in enumerate(values)]
+    rows = [f"{'ab'[n % 2]};{x:.{digits}f};{z:.4f};{n % 3 % 2}" for n, (x, z) in enumerate(values)]
     text = "\n".join(["w;x;z;y", f"a;{blank};{blank};1", *rows, *rows[:9], last])
     FILE.write_text(text.translate(str.maketrans(".,", ",." if mark == "," else ".,")))
 
@@ -51,11 +52,12 @@ def outcome():
 
 @pytest.mark.parametrize("mark", ".,")
 @pytest.mark.parametrize("blank", ["", "NA"])
+@pytest.mark.parametrize("digits", [0, 2])
 def test_a_large_table_gives_the_numbers_warnings_and_errors_of_a_small_one(
-    monkeypatch, mark, blank
+    monkeypatch, mark, blank, digits
 ):
     for last in LAST_ROWS:
-        write(mark, blank, last)
+        write(mark, blank, last, digits)
         with monkeypatch.context() as patch:
             patch.setattr(delimited, "LARGE_BYTES", 0)
             patch.setattr(threads, "MANY_ROWS", 100)
@@ -65,10 +67,21 @@ def test_a_large_table_gives_the_numbers_warnings_and_errors_of_a_small_one(
 
 
 @pytest.mark.parametrize("mark", ".,")
-def test_a_large_tables_decimals_are_converted_as_they_are_read(monkeypatch, mark):
+@pytest.mark.parametrize(("last", "whole"), [("1", {3: ""}), ("0.5", {})])
+def test_a_large_tables_numbers_are_converted_as_they_are_read(monkeypatch, mark, last, whole):
     monkeypatch.setattr(delimited, "LARGE_BYTES", 0)
-    write(mark, "NA", "a;1;2;1")
-    assert open_sheet(FILE, ["x", "z"], numeric=["x", "z", "y"]).marks == {1: mark, 2: mark}
+    write(mark, "NA", f"a;1;2;{last}")
+    sheet = open_sheet(FILE, ["x", "z"], numeric=["x", "z", "y"])
+    assert sheet.marks == {1: mark, 2: mark} | whole
+
+
+def test_sorting_a_table_keeps_each_row_whole_also_if_a_column_has_two_names():
+    FILE.write_text("site,y\nb,1\na,2\nb,3\nc,4\na,5\n")
+    table = read_columns(open_sheet(FILE, ["y"]), ["y", "Y"], ["site"])
+    table.sort_by("site")
+    assert table.numbers["y"].tolist() == table.numbers["Y"].tolist() == [1, 3, 2, 5, 4]
+    assert table.lines.tolist() == [2, 4, 3, 6, 5]
+    assert table.words["site"].codes.tolist() == [0, 0, 1, 1, 2]
 
 
 def test_blanking_a_code_leaves_a_parquet_files_cells_as_they_are():
