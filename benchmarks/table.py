@@ -30,7 +30,8 @@ CASES = {
     "5 columns of words": (",.", "tabular", 5, None),
     "and split_by one of them": (",.", "tabular", 5, NAMES[0]),
 }
-"""The delimiter and any decimal mark, the model, the columns of words, and `data.split_by`."""
+"""The delimiter and the decimal mark (none for whole numbers), the model, the columns of words,
+and `data.split_by`."""
 
 
 def check(file, model, words, split_by):

@@ -98,7 +98,7 @@ class RunFolder:
         if resume and not is_run and (trained or (self.checkpoint / STATE).exists()):
             read_json(self._identity)  # names the file
         if not is_run or (trained and not resume):
-            also = ", or add --resume to go on with its run" if is_run else ""
+            also = ", or add --resume (in Python, resume=True) to go on with its run" * is_run
             raise UserError(
                 f"{path} already exists, and is never overwritten. Choose another --out{also}."
             )

@@ -17,6 +17,8 @@ TRIAL_ROUNDS = 10
 EVIDENCE = 3.0
 """The log of a likelihood ratio, or a z-score, that chance alone seldom reaches."""
 RISE, FALL = 0.03, 0.01
+JITTER = 0.1
+"""A loss that is still improving may end this much above a lucky round just before."""
 
 
 @dataclass(frozen=True)
@@ -48,14 +50,13 @@ class ResultReview(Callback):
             train, test = (_losses(history, model, name, split) for split in ("train", "test"))
             curve = test or train
             earlier = [loss for round, loss in curve.items() if round <= 0.8 * len(history)]
-            if earlier and _last(curve) < (1 - FALL) * min(earlier):
-                falling.append(name)  # a lower loss just before the end is then only jitter
-            elif (
-                test
-                and _last(test) > (1 + RISE) * test[best := min(test, key=test.__getitem__)] >= 0
-            ):
+            improving = bool(earlier) and _last(curve) < (1 - FALL) * min(earlier)
+            most = 1 + (JITTER if improving else RISE)
+            if test and _last(test) > most * test[best := min(test, key=test.__getitem__)] >= 0:
                 both = best in train and _last(train) > (1 + RISE) * train[best] >= 0
                 (unlearned if both else rising)[name] = best
+            elif improving:
+                falling.append(name)
         if rising and kept is None:
             yield (
                 f"The test loss is rising for {_since(rising)}: the model is learning its training "

@@ -51,7 +51,7 @@ class Sheet:
     `typed` flags the cells of a column that a workbook stores as numbers. `gaps` says why some
     cells of a column only seem blank. `notes` and `doubts` are as in a `Table`. With
     `only_data`, no row is taken for a total or a note. `marks` has the decimal mark of each column
-    that was converted while its text was read.
+    that was converted while its text was read; that of whole numbers is "".
     """
 
     origin: str

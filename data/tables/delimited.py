@@ -21,7 +21,7 @@ from fedpareto.core.errors import DataError
 from fedpareto.core.labels import identity
 
 from .cells import LONGEST_CELL, Reading, Row, Sheet, refuse_if_large
-from .decimals import Decimals, conversions
+from .conversion import Conversion, conversions
 from .headers import HEADER_WITHIN, Header, Wanted, find_header, require_header
 
 DELIMITERS = ",;\t|"
@@ -53,15 +53,16 @@ def read_delimited(path: Path, wanted: Wanted, reading: Reading, numeric: Collec
     names = header.cells
     if _has_row_names(content, names, below):
         names = ["", *names]
-    tries = [Decimals()] if below else []
+    tries: list[Conversion] = []
     if below and len(content) > LARGE_BYTES and not reading.strict:
         places = [
             at for at, name in enumerate(names[: len(below[0][1])]) if identity(name) in numeric
         ]
-        tries[:0] = conversions(content, [cells for _, cells in below], places, reading)
-    sheets = (_by_arrow(origin, content, delimiter, names, below[0], each) for each in tries)
-    sheet = next(filter(None, sheets), None)
-    if sheet is None:
+        tries += conversions(content, [cells for _, cells in below], places, reading)
+    for conversion in [*tries, Conversion()]:
+        if below and (sheet := _by_arrow(origin, content, delimiter, names, below[0], conversion)):
+            break
+    else:
         records = itertools.islice(_records(content, delimiter), header.at + 1, None)
         sheet = Sheet.of_rows(origin, names, _even(origin, names, records), reading)
     return replace(sheet, reading=reading, delimiter=delimiter, notes=notes)
@@ -159,7 +160,12 @@ def _even(origin: str, header: list[str], rows: Iterator[Row]) -> Iterator[Row]:
 
 
 def _by_arrow(
-    origin: str, content: bytes, delimiter: str, header: list[str], first: Row, decimals: Decimals
+    origin: str,
+    content: bytes,
+    delimiter: str,
+    header: list[str],
+    first: Row,
+    conversion: Conversion,
 ) -> Sheet | None:
     """Read the rows from `first` on, or return None where they are not all plain and even."""
     line, width = first[0], len(first[1])
@@ -170,7 +176,7 @@ def _by_arrow(
     body, quoted = pa.py_buffer(content)[start:stop], content.find(b'"', start) >= 0
     if quoted and not _is_well_quoted(body, delimiter):
         return None
-    marks, kinds = dict(decimals.marks), {str(at): decimals.type_of(at) for at in range(width)}
+    marks, kinds = conversion.marks, conversion.types(width)
     options = (
         pyarrow.csv.ReadOptions(column_names=list(kinds), block_size=BLOCK_BYTES),
         pyarrow.csv.ParseOptions(
@@ -179,8 +185,8 @@ def _by_arrow(
         pyarrow.csv.ConvertOptions(
             check_utf8=False,
             column_types=kinds,
-            decimal_point=decimals.point,
-            null_values=decimals.blanks,
+            decimal_point=conversion.mark,
+            null_values=conversion.blanks,
         ),
     )
     if not (columns := _parse(content, slice(start, stop), options)):
@@ -197,7 +203,7 @@ def _by_arrow(
     sheet = Sheet(
         origin, header, line + spans.cumsum() - spans, columns[: len(header)], marks=marks
     )
-    return sheet.without_empty_rows() if decimals.kept_all_of(sheet) else None
+    return sheet.without_empty_rows() if conversion.kept_all_of(sheet) else None
 
 
 def _parse(content: bytes, part: slice, options: Sequence[Any]) -> list[Any]:

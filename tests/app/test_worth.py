@@ -254,12 +254,13 @@ def test_a_rising_test_loss_and_an_unfinished_run_are_told_with_their_mend():
     assert "still improving at the end, for sick" in warnings and "Raise rounds" in warnings
 
 
-def test_a_loss_that_ends_below_its_first_four_fifths_is_not_called_rising():
-    """In rounds 8 to 10, x is 0.017, 0.002 and 0.006 away from the test row."""
-    sets = [torch.utils.data.TensorDataset(torch.tensor([[c]]).double()) for c in (8.0, 7.986)]
+@pytest.mark.parametrize(("row", "warns"), [(7.9882, False), (7.986, True)])
+def test_a_loss_that_still_improves_may_end_a_little_above_its_lowest(row, warns):
+    """In rounds 8 to 10, x is 7.9688, 7.9844 and 7.9922, so the loss rises 9% or 14-fold."""
+    sets = [torch.utils.data.TensorDataset(torch.tensor([[c]], dtype=float)) for c in (8.0, row)]
     run = train(changed(overshooting(), rounds=10, data={"factory": lambda name: sets}))
-    assert figure(run.history[-1], "a", "loss") > 10 * figure(run.history[-2], "a", "loss")
-    assert run.summary["warnings"] == []
+    assert figure(run.history[-1], "a", "loss") > 1.03 * figure(run.history[-2], "a", "loss")
+    assert ("test loss is rising" in " ".join(run.summary["warnings"])) == warns
 
 
 def test_a_model_that_flags_nobody_is_told():

@@ -1,7 +1,7 @@
 """The columns of a large CSV that pyarrow can convert while it reads, so that no text is kept."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -11,26 +11,28 @@ from .missing import MISSING
 from .numbers import is_moderate, parse_number
 from .threads import for_each
 
-WHOLE = ""
-"""The mark of a column of whole numbers."""
 _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,18}")
 
 
-class Decimals(NamedTuple):
-    """Columns whose first rows show them to hold plain numbers with these `marks`, and `blanks`."""
+class Conversion(NamedTuple):
+    """The columns whose first rows hold plain numbers or `blanks`, and nothing else.
 
-    marks: Mapping[int, str] = {}
+    `whole` columns are read as integers. A `1.234` further down then fails the conversion, and
+    is read as text, since it may be a thousand.
+    """
+
+    decimal: Sequence[int] = ()
+    whole: Sequence[int] = ()
+    mark: str = "."
     blanks: Sequence[str] = ("",)
 
     @property
-    def point(self) -> str:
-        return max(self.marks.values(), default=WHOLE) or "."
+    def marks(self) -> dict[int, str]:
+        return dict.fromkeys(self.decimal, self.mark) | dict.fromkeys(self.whole, "")
 
-    def type_of(self, at: int) -> pa.DataType:
-        """A whole column is no float, or a `1.234` further down would pass without a doubt."""
-        return (
-            pa.string() if at not in self.marks else pa.float64() if self.marks[at] else pa.int64()
-        )
+    def types(self, width: int) -> dict[str, pa.DataType]:
+        types = dict.fromkeys(self.decimal, pa.float64()) | dict.fromkeys(self.whole, pa.int64())
+        return {str(at): types.get(at, pa.string()) for at in range(width)}
 
     def kept_all_of(self, sheet: Sheet) -> bool:
         """Whether the converted columns tell all that their text would have.
@@ -39,15 +41,14 @@ class Decimals(NamedTuple):
         """
         if len(self.blanks) > 1 and len(sheet.blank_rows(range(1, len(sheet.header)))):
             return False
-        floats = [at for at, mark in self.marks.items() if mark]
-        found = for_each(floats, lambda at: is_moderate(sheet.columns[at]), len(sheet.lines))
+        found = for_each(self.decimal, lambda at: is_moderate(sheet.columns[at]), len(sheet.lines))
         return all(found.values())
 
 
 def conversions(
     content: bytes, rows: Sequence[list[str]], numeric: Collection[int], reading: Reading
-) -> Iterator[Decimals]:
-    """Yield what to try, by the first rows and the boldest first.
+) -> Iterator[Conversion]:
+    """Yield the conversions that the first rows suggest, in the order in which to try them.
 
     The first column stays text, since it may hold a footer.
     """
@@ -55,13 +56,13 @@ def conversions(
     seen = {cell for column in cells.values() for cell in column if cell.casefold() in MISSING}
     blanks = sorted({"", *seen, *reading.missing})
     filled = {at: rest for at, column in cells.items() if (rest := column.difference(blanks))}
-    by_mark = ({at: mark for at in filled if _proves(filled[at], mark)} for mark in ".,")
-    marks = max(by_mark, key=len)
-    whole = {at: WHOLE for at in filled if all(map(_WHOLE_NUMBER.fullmatch, filled[at]))}
+    by_mark = {mark: [at for at in filled if _proves(filled[at], mark)] for mark in ".,"}
+    mark, decimal = max(by_mark.items(), key=lambda pair: len(pair[1]))
+    whole = [at for at in filled if all(map(_WHOLE_NUMBER.fullmatch, filled[at]))]
     if whole and not _may_hold_hex(content):
-        yield Decimals(marks | whole, blanks)
-    if marks:
-        yield Decimals(marks, blanks)
+        yield Conversion(decimal, whole, mark, blanks)
+    if decimal:
+        yield Conversion(decimal, (), mark, blanks)
 
 
 def _proves(cells: Collection[str], mark: str) -> bool:
@@ -73,5 +74,5 @@ def _proves(cells: Collection[str], mark: str) -> bool:
 
 
 def _may_hold_hex(content: bytes) -> bool:
-    """pyarrow reads `0x10` as 16. One letter is found many times as fast as two."""
+    """pyarrow would read `0x10` as 16. The slow search for it ends at the last x."""
     return any(content.find(b"0" + x, 0, content.rfind(x) + 1) >= 0 for x in (b"x", b"X"))
