@@ -45,15 +45,15 @@ class DenseStack:
     @torch.inference_mode()
     def train(self) -> Trained:
         stack, model, recipe = self._stack, self._model, self._stack.recipe
-        tensors, anchors, totals = self._tensors, None, None
+        tensors, anchors, totals, unpulled = self._tensors, None, None, 0
         if stack.anchor is not None and stack.pulls is not None:
-            pulls = self._tensor(stack.pulls)
+            pulls, unpulled = self._tensor(stack.pulls), int((stack.pulls != 0).argmax())
             pulled_to = self._layers(stack.anchor[None])
             anchors = [(w, pulls.view(-1, *[1] * (w.dim() - 1))) for w in pulled_to]
         if recipe.sum_gradients:
             totals = list(map(torch.zeros_like, tensors))
         recipe = recipe._replace(mixture=self._mixture)
-        descend(tensors, self, recipe, self._runtime.stepping, totals, anchors)
+        descend(tensors, self, recipe, self._runtime.stepping, totals, anchors, unpulled)
         *trunk, weight, bias = (tensor.flatten(1) for tensor in totals or tensors)
         heads = bias.new_zeros(len(stack), stack.models.shape[1] - model.heads_start)
         places = self._runtime.to_device(torch.from_numpy(self._places))

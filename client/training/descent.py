@@ -21,11 +21,12 @@ def descend(
     stepping: Stepping,
     totals: Sequence[Tensor] | None,
     anchors: Anchors | None,
+    unpulled: int = 0,
 ) -> None:
     """Take K steps in place: v ← v − η_L (∇F(v) + lambda (v − w)).
 
     `totals` gains Δ, the sum of the gradients, and then nothing needs the last v. `anchors` pairs
-    each parameter's w with lambda.
+    each parameter's w with lambda, which is 0 for the first `unpulled` lanes of a stack.
     """
     if not (stepping.is_plain or recipe.measures):
         optimise(parameters, gradients_at, recipe, stepping, totals, anchors)
@@ -41,7 +42,8 @@ def descend(
                     gradient = gradient.to_dense() + decay * v
                 if anchors is not None:
                     w, pull = anchors[at]
-                    v.lerp_(w, recipe.lr * pull)
+                    pulled, pull = (v[unpulled:], pull[unpulled:]) if unpulled else (v, pull)
+                    pulled.lerp_(w, recipe.lr * pull)
                 if gradient is not None and totals is not None:
                     add_scaled(totals[at], gradient, 1)
                 if gradient is not None and (totals is None or step + 1 < recipe.steps):

@@ -24,8 +24,11 @@ from .stack import Stack
 from .trial import Trial, try_step
 
 T = TypeVar("T")
-STACK_BYTES = {"cpu": 6 * 2**20, "cuda": 512 * 2**20}
-"""How much of parameters and inputs one stack holds. On a CPU, more only falls out of the cache."""
+STACK_BYTES = {"cpu": 12 * 2**20, "cuda": 512 * 2**20}
+"""How much of parameters and inputs one stack holds.
+
+On a CPU, more falls out of the cache, and with less the threads wait for Python's lock.
+"""
 SMALL_BATCH = 512
 """Up to this size, padding the batches that `round_rows` gives costs less than another stack."""
 

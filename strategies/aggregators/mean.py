@@ -9,6 +9,9 @@ from fedpareto.core.tensors import Tensor
 
 from .base import Accumulator, Aggregator, Average
 
+LONG_UPDATE = 2**15
+"""Torch spreads a longer row over the cores, so such rows are added one by one."""
+
 
 class Mean(Aggregator):
     """Each client counts alike, or by its rows. Noisy updates always count by rows."""
@@ -48,6 +51,9 @@ class RunningMean(Accumulator):
         weights: NDArray[np.float64],
         losses: NDArray[np.float64],
     ) -> None:
+        if updates.shape[1] > LONG_UPDATE:
+            super().add_many(keys, places, updates, weights, losses)
+            return
         sums, rows = self._sums_for(updates).numpy(), updates.numpy()
         for place in set(places.tolist()):
             own, key = places == place, keys[place]

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from fedpareto import Experiment
 from fedpareto.backends.memory import MemoryGrid
+from fedpareto.strategies.aggregators.mean import LONG_UPDATE, RunningMean
 from fedpareto.strategies.base import algorithm_of
 from tests.problems import bowls, position, train
 
@@ -43,6 +44,15 @@ def aggregate(name, updates, warnings=None):
 def test_an_answer_worked_by_hand(name, expected):
     assert aggregate(name, UPDATES, warnings := []) == pytest.approx(expected)
     assert not warnings
+
+
+@pytest.mark.parametrize("length", [2, LONG_UPDATE + 1])
+def test_a_wave_is_averaged_in_float64_by_key_and_weight(length):
+    updates = torch.tensor([2.0**100, 4, 3, 8, -(2.0**100), 6])[:, None].repeat(1, length)
+    places, weights = np.array([0, 1, 2, 1, 0, 0]), np.array([2.0**40, 1, 5, 3, 2.0**40, 2.0**41])
+    mean = RunningMean("abc")
+    mean.add_many("abc", places, updates, weights, np.zeros(6))
+    assert mean.result(["a", "b", "c"]).unique(dim=1).tolist() == [[3], [7], [3]]
 
 
 @pytest.mark.parametrize(("name", "count"), [("krum", 4), ("median", 2), ("trimmed-mean", 1)])
