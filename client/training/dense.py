@@ -114,7 +114,9 @@ class DenseModel:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return x.bmm(weight.mT).add_(bias.unsqueeze(1))
+    """A single output comes quicker as a row than as a column."""
+    product = weight.bmm(x.mT).mT if weight.shape[1] == 1 else x.bmm(weight.mT)
+    return product.add_(bias.unsqueeze(1))
 
 
 class Heads:

@@ -52,6 +52,9 @@ class DenseStack:
             anchors = [(w, pulls.view(-1, *[1] * (w.dim() - 1))) for w in pulled_to]
         if recipe.sum_gradients:
             totals = list(map(torch.zeros_like, tensors))
+            if self._runtime.stepping.is_plain and model.trunk and not np.ptp(stack.starts):
+                # Lanes that return no weights hold the first layer by columns, which is quicker.
+                tensors[0] = tensors[0][0].T.contiguous().repeat(len(stack), 1, 1).mT
         recipe = recipe._replace(mixture=self._mixture)
         descend(tensors, self, recipe, self._runtime.stepping, totals, anchors, unpulled)
         *trunk, weight, bias = (tensor.flatten(1) for tensor in totals or tensors)

@@ -24,9 +24,11 @@ Gradients = Sequence[Tensor | Outer | None]
 def add_scaled(total: Tensor, gradient: Tensor | Outer, factor: Tensor | float) -> Tensor:
     if isinstance(factor, Tensor):
         return total.addcmul_(gradient.to_dense(), factor)
-    if isinstance(gradient, Outer):
+    if not isinstance(gradient, Outer):
+        return total.add_(gradient, alpha=factor)
+    if total.is_contiguous():
         return total.baddbmm_(gradient.slopes.mT, gradient.inputs, alpha=factor)
-    return total.add_(gradient, alpha=factor)
+    return total.mT.baddbmm_(gradient.inputs.mT, gradient.slopes, alpha=factor).mT
 
 
 def scaled(gradient: Tensor | Outer, factor: Tensor | float) -> Tensor | Outer:
