@@ -172,8 +172,9 @@ def test_flowers_own_start_gives_our_loops_model(kind, strategy, tmp_path):
     )
     ours = train(experiment)
     result = kind(experiment).start(MemoryGrid(experiment, tmp_path), ArrayRecord(), num_rounds=3)
-    theirs, rounding = result.arrays.to_torch_state_dict(), 1e-7 * ("sketch" in strategy)
-    torch.testing.assert_close(theirs, ours.model.state_dict(), rtol=0, atol=rounding)
+    theirs = result.arrays.to_torch_state_dict()
+    # Our loop trains by waves, which sum in another order than clients that answer messages.
+    torch.testing.assert_close(theirs, ours.model.state_dict(), rtol=0, atol=1e-7)
     accuracy = result.evaluate_metrics_clientapp[3]["global/left/test/accuracy/mean"]
     assert accuracy == figure(ours.summary, "left")
     handed = fedpareto.load(tmp_path / "client-0").model.state_dict()
