@@ -7,10 +7,14 @@ x-service: &service
   pull_policy: never
   cap_drop: [ALL]
   # Docker may hand containers the host's proxy, which does not know the name `server`.
-  environment: { OMP_NUM_THREADS: "1", no_grpc_proxy: server }
+  environment: &environment { OMP_NUM_THREADS: "1", no_grpc_proxy: server }
 
 x-client: &client
   <<: *service
+  restart: on-failure:5
+  stop_grace_period: 1m
+  # A site's ledger must outlast its container, and each run's state.
+  environment: { <<: *environment, XDG_STATE_HOME: /state/.ledger }
   command: >-
     client --server server:9092 --credentials /credentials --agreed /experiment.toml
     --state /state/${RUN:-compose}
@@ -46,6 +50,9 @@ services:
   server:
     <<: *service
     depends_on: *provisioned
+    restart: on-failure:5
+    stop_grace_period: 1m  # to write the model and the report
+    environment: { <<: *environment, FEDPARETO_SHARE_WITH_GROUP: "1" }
     entrypoint: [sh, -c, 'umask 002; exec fedpareto "$$@"', sh]  # so that your group can write
     # --resume starts afresh in an empty folder, and goes on with a run that was stopped.
     command: server /experiment.toml --out /run-folder --listen 0.0.0.0:9092 --credentials /credentials --resume

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 
 from .client.home import RUNS, SiteFolder
 from .client.state import RECORD, StateFolder
@@ -16,10 +16,11 @@ from .core.imports import LIVE_OBJECT, resolve
 from .core.layout import ModelState
 from .core.models import build_model
 from .core.names import client_folders
-from .core.protocol.job import ClientJob, as_experiment
+from .core.protocol.job import ClientJob
 from .core.settings import Experiment
 from .core.settings.export import changed
-from .core.storage import read_json, read_tensors
+from .core.storage import read_json, read_tensors, unreadable
+from .core.stored_settings import read_stored
 from .core.task import Task
 from .server.folder import CLIENTS, EXPERIMENT, MODEL, SUMMARY, TASK, RunFolder
 
@@ -42,11 +43,10 @@ def load(
         if (folder / RECORD).is_file() or (folder / EXPERIMENT).is_file():
             raise UserError(f"{folder} holds no model yet: it gets one when its run ends.")
         raise UserError(f"{folder} is no run folder or state folder.")
-    if (folder / RECORD).is_file():
-        record = read_json(folder / RECORD)
-        experiment = as_experiment(record["settings"] | {"base_dir": record["code_folder"]})
+    if record := StateFolder(folder, "").record():
+        experiment = Experiment(**record["settings"], base_dir=record["code_folder"])
     else:
-        experiment = Experiment(folder / EXPERIMENT)
+        experiment = read_stored(folder)
     return Run(folder, experiment if model is None else changed(experiment, model=model))
 
 
@@ -58,13 +58,12 @@ class Run:
         self.experiment = experiment
         self._job = ClientJob.of(experiment)
         self._scratch = keeps_alive
-        record = read_json(path / (RECORD if (path / RECORD).is_file() else TASK))
+        record = StateFolder(path, "").record() or read_json(path / TASK)
         self._task = Task.model_validate(record["task"])
         self._owner: str | None = record.get("name")
         self._record = record
-        # Each client's objectives. The first release's state folders list only those it might hold.
         self._clients: dict[str, Collection[str]] = (
-            {self._owner: record.get("held", record["assigned"])}
+            {self._owner: record["held"]}
             if self._owner
             else {name: client["labelled"] for name, client in record["clients"].items()}
         )
@@ -104,6 +103,7 @@ class Run:
                 f"The personal model of {client} is not in {folder}. It is in that client's own "
                 "state folder, once the run has finished."
             )
+        _require_finite(personal.parameters, state.personal_path(round))
         return self._build(ModelState(**vars(personal), frozen=self._global_state().frozen))
 
     def predict(self, rows: Any, client: str | None = None) -> dict[str, NDArray[Any]]:
@@ -145,9 +145,11 @@ class Run:
 
     def _global_state(self) -> ModelState:
         try:
-            return self._task.layout.flatten(read_tensors(self.path / MODEL)[0])
+            state = self._task.layout.flatten(read_tensors(self.path / MODEL)[0])
         except ValueError as error:
             raise UserError(f"{self.path / MODEL} is not this run's model: {error}.") from error
+        _require_finite(state.parameters, self.path / MODEL)
+        return state
 
     def _build(self, state: ModelState) -> nn.Module:
         reference, folder = self.experiment.model.factory, Path(self.experiment.base_dir)
@@ -162,6 +164,11 @@ class Run:
         except RuntimeError as error:
             raise UserError(f"model.factory no longer builds this run's model: {error}") from error
         return model.cpu().eval()
+
+
+def _require_finite(parameters: Tensor, file: Path) -> None:
+    if not parameters.isfinite().all():
+        raise unreadable(file, ValueError("it holds numbers that are not finite"))
 
 
 def predict_file(path: Path, file: Path, out: Path, client: str | None, *, shared: bool) -> str:

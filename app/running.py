@@ -10,10 +10,12 @@ from typing import Any
 from .backends.inspection import with_clients
 from .core.errors import UserError, suggest
 from .core.settings import Experiment, registry
+from .core.settings.private import opening_conflicts
 from .loading import Run
 from .report import reporting
 from .report.terminal import progress, speaking
 from .server.callbacks import Display, OnRound
+from .server.folder import RunFolder
 
 BACKENDS = {
     "memory": "backends.memory:run_in_memory",
@@ -49,6 +51,11 @@ def run(
         experiment = Experiment(experiment)
     scratch = tempfile.TemporaryDirectory() if out is None else None
     path = Path(scratch.name if scratch else out or "")
+    if resume:
+        experiment = RunFolder(path).resumed(experiment)
+    if backend != "memory":  # before any process is started
+        for conflict in opening_conflicts(experiment, simulated=False, real_sites=False):
+            raise UserError(conflict)
     with (
         speaking(quiet),
         reporting(path) if scratch is None else nullcontext(),

@@ -1,15 +1,19 @@
 """The experiments that a site has agreed to, and whether a job is one of them."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from fedpareto.core.errors import NotAgreed, UserError, listing, printable
+from fedpareto.core.migrations import CHANGED_DEFAULTS
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings import Experiment
+from fedpareto.core.settings.export import flatten
 from fedpareto.core.settings.relevance import unused_keys
+from fedpareto.core.stored_settings import with_stored
 
 log = logging.getLogger(__name__)
 
@@ -48,13 +52,19 @@ class Agreement:
                 log.warning("%s", error)
         return found
 
-    def match(self, job: ClientJob) -> list[Experiment]:
-        """Return the agreed experiments that this job is, or raise with what differs."""
+    def match(self, job: ClientJob, begun: Mapping[str, Any] | None = None) -> list[Experiment]:
+        """Return the agreed experiments that this job is, or raise with what differs.
+
+        A run that has `begun` here, with these settings, keeps the defaults of its day.
+        """
         try:
             agreed = self.experiments()
         except UserError as error:
             log.error("%s", error)
             raise NotAgreed("The site's agreed experiment cannot be read.") from error
+        if begun:
+            kept = {key: flatten(begun)[key] for key in CHANGED_DEFAULTS}
+            agreed = {file: with_stored(experiment, kept) for file, experiment in agreed.items()}
         apart = {file: differences(job, experiment) for file, experiment in agreed.items()}
         if not apart:
             raise NotAgreed("The site's folder of agreed experiments holds none.")

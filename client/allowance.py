@@ -1,12 +1,9 @@
 """How often an agreed job may ask for each thing."""
 
-import hashlib
 from pathlib import Path
 
-from torch import Tensor
-
 from fedpareto.core.errors import NotAgreed
-from fedpareto.core.protocol import messages
+from fedpareto.core.protocol import digests, messages
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.work import MOST_PROBES
 from fedpareto.core.storage import json_bytes, read_json, write_atomic
@@ -35,9 +32,11 @@ def spend(folder: Path, job: ClientJob, request: messages.Request, joined: str) 
         due, spare = True, each * (SPARE_ROUNDS + job.rounds // 10)
     elif isinstance(request, messages.SumResiduals) or getattr(request, "closing", None):
         kind, due = f"closing {kind}", request.round == job.rounds
+    if getattr(request, "thresholds", None):
+        kind, due = "a count at the thresholds", request.round == job.rounds
     asked = read_json(folder / ASKED) if (folder / ASKED).exists() else {}
     last = asked.get(kind, {"round": -1, "times": 0, "extra": 0, "digest": ""})
-    digest = joined + digest_of(request, "accepted", "keep", "participants")
+    digest = joined + digests.of_request(request, "accepted", "keep", "participants")
     if digest == last["digest"]:
         return
     times = last["times"] + 1 if request.round <= last["round"] else 1
@@ -50,13 +49,3 @@ def spend(folder: Path, job: ClientJob, request: messages.Request, joined: str) 
     round = max(request.round, last["round"])
     asked[kind] = {"round": round, "times": times, "extra": extra, "digest": digest}
     write_atomic(folder / ASKED, json_bytes(asked), sync=False)
-
-
-def digest_of(request: messages.Request, *left_out: str) -> str:
-    digest = hashlib.sha256(
-        request.model_dump_json(exclude=set(left_out), exclude_defaults=True).encode()
-    )
-    for key, value in vars(request).items():
-        if isinstance(value, Tensor) and key not in left_out:
-            digest.update(value.numpy().data)
-    return digest.hexdigest()

@@ -19,8 +19,8 @@ from fedpareto.data.sources import Access
 
 from .agreement import Agreement
 from .home import SiteFolder
-from .privacy.guard import Safeguards
 from .privacy.ledger import Ledger
+from .safeguards import Safeguards
 from .site import Host, Permissions
 from .site_handler import SiteHandler
 
@@ -38,7 +38,8 @@ def client_app(experiment: Experiment | None = None, state: _Folder = None) -> C
 
     Args:
         experiment: The operator's own experiment. Its files and code are allowed, and a node
-            with no name is the client at its `partition-id`.
+            with no name is the client at its `partition-id`. Such a node is taken
+            to be on the operator's own machine, and needs no agreement.
         state: A folder in which nodes with no `state` of their own each get one.
     """
 
@@ -57,18 +58,24 @@ def _reply(
         )
         attack = config.get("allow-attack") is True
         granted = Permissions.granted_by(experiment) if experiment else Permissions()
+        own_machine = experiment is not None and not config.keys() & {"name", "data", "agreed"}
+        access = Access(Path(data)) if data else granted.access
         permissions = replace(
             granted,
-            access=Access(Path(data)) if data else granted.access,
+            access=access if own_machine else replace(access, reader="site"),
             allow=allow.replace(",", " ").split(),
             allow_attack=granted.allow_attack or attack,
             device=device or None,
         )
-        host = hosts.setdefault((data, allow, attack, device), Host(permissions))
+        host = hosts.setdefault((data, allow, attack, device, own_machine), Host(permissions))
         agreement = Agreement(Path(agreed)) if agreed else None
         folder = _state_folder(experiment, state, config)
         handlers[context.node_id] = SiteHandler(
-            folder, host, agreement, many_runs=True, safeguards=_safeguards(folder, config)
+            folder,
+            host,
+            agreement,
+            many_runs=True,
+            safeguards=_safeguards(folder, config, own_machine=own_machine),
         )
     handler = handlers[context.node_id]
     handler.refusal, handler.finished = None, False
@@ -87,14 +94,17 @@ def _kept_for(flower_run: int) -> tuple[dict[object, Host], dict[int, SiteHandle
     return {}, {}
 
 
-def _safeguards(folder: SiteFolder, config: UserConfig) -> Safeguards:
+def _safeguards(folder: SiteFolder, config: UserConfig, *, own_machine: bool) -> Safeguards:
     keys, ledger = (
         Path(str(config[k])) if k in config else None for k in ("credentials", "ledger")
     )
     if not isinstance(budget := config.get("budget"), int | float | None):
         raise UserError("In the node's config, budget must be a number.")
     credentials = Credentials.read(keys, "client") if keys else None
-    return Safeguards(credentials, Ledger.beside(folder.path, ledger, budget))
+    if own_machine and ledger is None and budget is None:
+        return Safeguards(credentials, own_machine=True)
+    account = Ledger.of_site(folder.name, folder.path, ledger, budget)
+    return Safeguards(credentials, account, own_machine, code_from_server=not own_machine)
 
 
 def _state_folder(experiment: Experiment | None, state: _Folder, config: UserConfig) -> SiteFolder:

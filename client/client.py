@@ -1,5 +1,6 @@
 """A client that has joined a run: it plans lanes, and finishes replies from their outcomes."""
 
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fedpareto.core.curves import bin_of, decided_at
 from fedpareto.core.errors import EXPLOSION, UserError
 from fedpareto.core.layout import ModelState
 from fedpareto.core.protocol import messages
@@ -17,12 +19,15 @@ from fedpareto.data.rows import Index, Rows
 
 from .closing import Closer
 from .data_watch import watch_data
+from .failures import failing_here
 from .mixing import mixture_of, weigh_heads
 from .scoring import losses_of, score
 from .site import Site
 from .splits import hold
 from .state import Personal, StateFolder
 from .training.lanes import Lane, Outcome, Recipe, draw_batches
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -58,36 +63,51 @@ class Client:
         corrupts = bool(self.attack and self.attack.corrupts_labels)
         self.splits = hold(name, site, join, corrupts)
         self.trainer = site.trainer(join.task, self._initial)
-        unlabelled = [
-            objective
-            for objective, rows in self.splits.by_objective.items()
-            if not self.trainer.has_labels(objective, self._initial, rows, name)
-        ]
-        if unlabelled and not site.job.noisy:
-            self.splits = hold(name, site, join, corrupts, unlabelled)
-        scored = (rows.store for rows in self.splits.sides().values())
-        self.trainer.runtime.size_like(self.splits.train.store, scored)
+        self._reach: dict[str, list[int]] = {}
+        self._remarks: list[str] = []
+        with failing_here("Trying the model on this site's rows", noisy=site.job.noisy):
+            self._try_model(corrupts)
+        self.trainer.forget_trials()
         self._untold = watch_data(site.job, join, self.splits.train.store, state)
         """Warnings that the next reply carries."""
         self.closer = Closer(self.trainer.runtime, self.splits)
+
+    def _try_model(self, corrupts: bool) -> None:
+        """Find the objectives that the rows have labels for, and what each one's loss reaches."""
+        trainer, initial = self.trainer, self._initial
+        unlabelled = [
+            objective
+            for objective, rows in self.splits.by_objective.items()
+            if not trainer.has_labels(objective, initial, rows, self.name)
+        ]
+        if unlabelled and not self.site.job.noisy:
+            self.splits = hold(self.name, self.site, self.join, corrupts, unlabelled)
+        scored = (rows.store for rows in self.splits.sides().values())
+        trainer.runtime.size_like(self.splits.train.store, scored)
         traits = {
-            objective: self.trainer.traits(objective, self._initial, rows)
+            objective: trainer.traits(objective, initial, rows)
             for objective, rows in self.splits.by_objective.items()
         }
-        self.trainer.forget_trials()
         self._reach = {objective: found.reach for objective, found in traits.items()}
         self._remarks = list(dict.fromkeys(text for t in traits.values() for text in t.warnings))
 
     def joined(self) -> messages.Joined:
-        splits = self.splits
-        if splits.lambdas and not self.site.job.attack:  # under attack, a bad model is a result
-            self.state.set_aside(self._has_diverged)
+        """At a real site, the warnings about its file stay in its own log."""
+        splits, job = self.splits, self.site.job
+        if splits.lambdas and not job.attack:  # under attack, a bad model is a result
+            with failing_here("Checking the stored personal models", noisy=job.noisy):
+                self.state.set_aside(self._has_diverged)
+        about_rows = splits.warnings
+        if self.site.access.reader == "site":
+            for warning in about_rows:
+                log.warning("%s: %s", self.name, warning)
+            about_rows = []
         return messages.Joined(
             name=self.name,
             rows=len(splits.train),
             labelled={name: len(rows) for name, rows in splits.by_objective.items()},
             reach=self._reach,
-            warnings=(self._told() + splits.warnings + self._remarks)[:100],
+            warnings=(self._told() + about_rows + self._remarks)[:100],
         )
 
     def plan(self, request: Train) -> Plan:
@@ -184,13 +204,20 @@ class Client:
         elif self.splits.lambdas:
             models["personal"] = self._personal(request)
         found = messages.Evaluation(scores={})
-        if request.closing or also:
+        recount = isinstance(request, messages.Evaluate) and request.thresholds
+        if (request.closing or also) and not recount:
             shared, wanted = models.get("personal", request), [*self.site.job.baselines, *also]
             found = self.closer.baselines(shared, request.closing or messages.Closing(), wanted)
         for which, model in models.items():
             for split, rows in self.splits.sides().items():
                 for name, scored in self._score(model, rows).items():
                     found.scores.setdefault(which, {}).setdefault(name, {})[split] = scored
+        for which, by_objective in found.scores.items():
+            for name, by_split in by_objective.items():
+                threshold = request.thresholds.get(which, {}).get(name)
+                if threshold and self.join.task.specs[name].balanced:
+                    place = bin_of(threshold)
+                    by_split |= {split: decided_at(own, place) for split, own in by_split.items()}
         return found
 
     def close(self, request: messages.Finish) -> messages.Finished:

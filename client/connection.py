@@ -2,7 +2,9 @@
 
 import http.client
 import logging
+import os
 import queue
+import secrets
 import socket
 import ssl
 import time
@@ -15,10 +17,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from fedpareto.core.credentials import Credentials, expiry_warnings
 from fedpareto.core.errors import UserError, printable
 from fedpareto.core.protocol import flower, framing
-from fedpareto.core.protocol.messages import PROTOCOL
+from fedpareto.core.protocol.version import PROTOCOL, mismatch, named_in
 
 from .app import app_around
-from .proxy import proxy_for, split_address
+from .proxy import overlooked_proxy, proxy_for, split_address
 from .site_handler import SiteHandler
 
 log = logging.getLogger(__name__)
@@ -26,6 +28,7 @@ log = logging.getLogger(__name__)
 REDIAL_SECONDS = 0.5
 DIAGNOSE_EVERY = 20
 DIAGNOSE_SECONDS = 5
+_PROCESS = secrets.token_hex(8)
 _OPTIONS = [
     *framing.KEEP_ALIVE,
     ("grpc.initial_reconnect_backoff_ms", 200),
@@ -43,9 +46,18 @@ class RunOver(UserError):
     """The run finished without this client, which so has no final model."""
 
 
+class Replaced(UserError):
+    """Another process has connected under this client's name, so this one must not try again."""
+
+
 def take_part(address: str, handler: SiteHandler, credentials: Credentials | None) -> None:
     """Answer the server until the run is over. Raises UserError if either side refuses."""
     failures, proxy = 0, proxy_for(address)
+    if variable := overlooked_proxy(address):
+        log.warning(
+            "%s is set, but gRPC reads only %s, in lower case. So this client dials directly.",
+            *(variable, variable.lower()),
+        )
     with _channel(address, credentials) as channel:
         while not handler.finished:
             if credentials and not failures:
@@ -68,7 +80,12 @@ def take_part(address: str, handler: SiteHandler, credentials: Credentials | Non
 
 def _refused(address: str, name: str, call: grpc.Call) -> UserError:
     reason = printable(call.details() or "")
-    if framing.OVER_KEY in dict(call.trailing_metadata() or ()):
+    marks = dict(call.trailing_metadata() or ())
+    if (servers := named_in(reason)) is not None:
+        reason = mismatch(name, PROTOCOL, servers)
+    if framing.REPLACED_KEY in marks:
+        return Replaced(f"The server at {address} dropped {name}: {reason}")
+    if framing.OVER_KEY in marks:
         return RunOver(f"The run at {address} is over, and {name} has no final model: {reason}")
     return UserError(f"The server at {address} refused {name}: {reason}")
 
@@ -93,7 +110,11 @@ def _session(channel: grpc.Channel, handler: SiteHandler) -> tuple[bool, grpc.Ca
         while (payload := outbox.get()) is not None:
             yield from framing.frames(payload)
 
-    metadata = [(framing.NAME_KEY, handler.name.encode()), (framing.PROTOCOL_KEY, str(PROTOCOL))]
+    metadata = [
+        (framing.NAME_KEY, handler.name.encode()),
+        (framing.PROTOCOL_KEY, str(PROTOCOL)),
+        (framing.PROCESS_KEY, f"{_PROCESS}-{os.getpid()}"),
+    ]
     stream = channel.stream_stream(f"/{framing.SERVICE}/{framing.METHOD}")(
         outgoing(), metadata=metadata
     )
@@ -157,6 +178,11 @@ def _diagnose(address: str, credentials: Credentials | None) -> None:
             raise UserError(
                 f"The server at {address} refuses clients that have no certificate. "
                 "Use --credentials in place of --insecure."
+            ) from error
+        if "not yet valid" in error.verify_message:
+            raise UserError(
+                f"The certificate of the server at {address} is not yet valid. Set the clock "
+                "right, here or where the certificate was made."
             ) from error
         raise UserError(
             f"The certificate of the server at {address} is refused ({error.verify_message}). "

@@ -1,6 +1,7 @@
 """Noticing that a site's data has changed since its run began."""
 
 import hashlib
+import logging
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from fedpareto.core.protocol.messages import Join
 from fedpareto.data.rows import FromDataset, Labelled, Store
 
 from .state import StateFolder
+
+log = logging.getLogger(__name__)
 
 SHIFT = 2.0
 """A mean that moves by this many standard deviations is another unit or column, not new rows."""
@@ -41,10 +44,13 @@ def watch_data(job: ClientJob, join: Join, store: Store, state: StateFolder) -> 
         if abs(mean - before["means"].get(name, mean)) > SHIFT * before["spreads"].get(name, 1)
     ]
     if moved:
-        raise UserError(
+        text = (
             f"This site's data has changed since the run began: {listing(moved)} now lies far from "
             "its earlier values, as with another unit. Restore the file, or start a new run."
         )
+        if not job.noisy:
+            raise UserError(text)
+        log.warning("%s", text)  # one row can move a mean so far, so the server must not see it
     state.note_data(before | {"digest": note["digest"]})
     return [
         "its data has changed since the run began, so the results mix the old rows and the new."

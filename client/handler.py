@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from fedpareto.core.errors import UserError
 from fedpareto.core.offsets import closing_of
-from fedpareto.core.protocol import messages
+from fedpareto.core.protocol import digests, messages
 from fedpareto.core.protocol.messages import Reply, Request
 from fedpareto.core.storage import write_json
 
@@ -17,7 +17,8 @@ from .site import Host
 from .state import SCORES, StateFolder
 
 if TYPE_CHECKING:
-    from .privacy.guard import Guard, Safeguards
+    from .privacy.guard import Guard
+    from .safeguards import Safeguards
 
 
 class MessageHandler:
@@ -115,4 +116,4 @@ class MessageHandler:
 
 
 def _same(first: messages.Join, second: messages.Join) -> bool:
-    return first.model_dump() == second.model_dump() and first.parameters.equal(second.parameters)
+    return digests.of_request(first) == digests.of_request(second)

@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from fedpareto.core.errors import UserError, cannot_write
 from fedpareto.core.names import folder_name
+from fedpareto.core.storage import lock_on, make_folder
 
 from .audit import AuditLog
 from .privacy import journal
@@ -35,7 +36,7 @@ class SiteFolder:
         """Keep other processes out, which would push this client off the server."""
         self.check_usable()
         try:
-            lock = FileLock(self.path / "lock", timeout=0).acquire()
+            lock = lock_on(self.path / "lock", wait=False).acquire()
         except Timeout:
             raise UserError(f"Another client is already running in {self.path}.") from None
         with lock:
@@ -44,7 +45,7 @@ class SiteFolder:
     def check_usable(self) -> None:
         """Raise unless the folder can be written, and is empty or this client's own."""
         try:
-            self.path.mkdir(parents=True, exist_ok=True, mode=0o700)
+            make_folder(self.path)
             tempfile.TemporaryFile(dir=self.path).close()
         except OSError as error:
             raise cannot_write(f"The state folder {self.path}", error) from error

@@ -1,23 +1,19 @@
-"""The one way out of a client. Every reply passes `release`, and every failure `explain`.
+"""The one way out of a client. Every reply passes `release`.
 
 In a private run, `privacy/guard.py` stands behind this.
 """
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
-
+import numpy as np
 from torch import Tensor
 
-from fedpareto.core.errors import DataError, FedparetoError, NotAgreed, printable
-from fedpareto.core.follow_up import coarsened
-from fedpareto.core.protocol.messages import Evaluation, Reply, Request, Train, Update
-from fedpareto.core.scores import Score
+from fedpareto.core.averages import rows_to_average
+from fedpareto.core.offsets import ResidualSums, residual_sums
+from fedpareto.core.protocol.messages import Evaluation, Reply, Request, Residuals, Train, Update
 from fedpareto.core.seeds import generator
+from fedpareto.core.small_counts import coarsened, hides_counts
+from fedpareto.data.rows import Rows
 
 from .client import Client
-
-log = logging.getLogger(__name__)
 
 
 def release(reply: Reply, request: Request, client: Client | None) -> Reply:
@@ -25,29 +21,6 @@ def release(reply: Reply, request: Request, client: Client | None) -> Reply:
     for stage in (_attack, _sketch, _withhold):
         reply = stage(reply, request, client) if client else reply
     return reply
-
-
-def explain(error: Exception, *, noisy: bool) -> str:
-    """Return what the server is told of a failure. Details stay here if they might quote data."""
-    if isinstance(error, NotAgreed if noisy else FedparetoError) and not isinstance(
-        error, DataError
-    ):
-        return printable(str(error), 2000)
-    return f"{type(error).__name__}; that client's log has the details"
-
-
-@contextmanager
-def failing_here(work: str, *, noisy: bool) -> Iterator[None]:
-    """With noise, keep a failure of work on the rows from the server.
-
-    The server chooses the model. It could choose one that fails only if a certain row is there.
-    """
-    try:
-        yield
-    except Exception as error:
-        if not noisy:
-            raise
-        log.error("%s failed, and the server is not told: %s", work, error)
 
 
 def tampered(updates: Tensor, request: Train, client: Client) -> Tensor:
@@ -74,20 +47,53 @@ def _sketch(reply: Reply, request: Request, client: Client) -> Reply:
 
 
 def _withhold(reply: Reply, request: Request, client: Client) -> Reply:
-    """Scores that cover fewer than `min_count` rows stay here."""
-    if not isinstance(reply, Evaluation):
-        return reply
+    """Whatever covers fewer than `min_count` rows stays here."""
     least = client.site.job.data.min_count
-    kept = Evaluation(scores={}, gains={s: g for s, g in reply.gains.items() if g.rows >= least})
+    if least > 1 and isinstance(reply, Evaluation):
+        return _safe_scores(reply, client, least)
+    if least > 1 and isinstance(reply, Residuals):
+        sums = {s: _safe_sums(s, sums, client, least) for s, sums in reply.sums.items()}
+        return Residuals(sums={s: safe for s, safe in sums.items() if safe})
+    return reply
+
+
+def _safe_scores(reply: Evaluation, client: Client, least: int) -> Evaluation:
+    """Where a count is withheld, a constant's loss or a gain in ranking would give it away."""
+    kept, ranked = Evaluation(scores={}), set[str]()
     for which, by_objective in reply.scores.items():
         for objective, by_split in by_objective.items():
-            if enough := {s: _coarse(f, least) for s, f in by_split.items() if f.rows >= least}:
-                kept.scores.setdefault(which, {})[objective] = enough
+            for split, score in by_split.items():
+                rows = client.splits.sides()[split]
+                if score.rows < least or _few_rows_decide(objective, rows, client, least):
+                    continue
+                if which == "constant" and hides_counts(score, least):
+                    continue
+                coarse = coarsened(score, least)
+                kept.scores.setdefault(which, {}).setdefault(objective, {})[split] = coarse
+                if split == "test" and (coarse.counted or not score.counted):
+                    ranked.add(objective)
+    kept.gains.update({s: gain for s, gain in reply.gains.items() if s in ranked})
     return kept
 
 
-def _coarse(score: Score, least: int) -> Score:
-    """A row's risk beside its time would single it out, so no risk covers fewer than `least`."""
-    if not score.follow_up:
-        return score
-    return score.model_copy(update={"follow_up": coarsened(score.follow_up, least)})
+def _few_rows_decide(objective: str, rows: Rows, client: Client, least: int) -> bool:
+    if client.join.task.specs[objective].kind != "regression":
+        return False
+    return rows_to_average(rows.labels(objective)[rows.index], least) is None
+
+
+def _safe_sums(name: str, sums: ResidualSums, client: Client, least: int) -> ResidualSums | None:
+    """The labels' means leave out what only a few rows have."""
+    spec, rows = client.join.task.specs[name], client.splits.by_objective[name]
+    labels = rows.labels(name)[rows.index].astype(np.float64)
+    if spec.kind == "regression":
+        averaged = rows_to_average(labels, least)
+        labels = labels[:0] if averaged is None else labels[averaged]
+    else:  # a time counts by its interval
+        kinds = np.sign(labels) * np.ceil(abs(labels)) if spec.kind == "survival" else labels
+        _, places, counts = np.unique(kinds, return_inverse=True, return_counts=True)
+        labels = labels[counts[places] >= least]
+    if not len(labels):
+        return None
+    means = residual_sums(spec, np.zeros((len(labels), spec.outputs)), labels).means
+    return sums.model_copy(update={"means": means})

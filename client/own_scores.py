@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from fedpareto.core.curves import bin_of, decided_at
 from fedpareto.core.gains import HEADLINE
 from fedpareto.core.protocol.messages import Finish
 from fedpareto.core.scores import metrics
@@ -16,8 +15,6 @@ def own_scores(client: Client, finish: Finish) -> dict[str, Any]:
     scores: dict[str, Any] = {}
     for which, by_objective in found.scores.items():
         for name, by_split in by_objective.items():
-            if threshold := finish.thresholds.get(which, {}).get(name):
-                by_split = {s: decided_at(f, bin_of(threshold)) for s, f in by_split.items()}
             figures = {s: {"rows": f.rows, **metrics(f, specs[name])} for s, f in by_split.items()}
             scores.setdefault(which, {})[name] = figures
     gains = {s: {"metric": HEADLINE[specs[s].kind], **g.figures()} for s, g in found.gains.items()}

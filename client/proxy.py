@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from urllib.parse import SplitResult, unquote, urlsplit
 
 GRPC_DEFAULT_PORT = 443
+_VARIABLES = ("grpc_proxy", "https_proxy", "http_proxy")
 _LOOPBACK = ("localhost", "127.0.0.0/8", "::1/128")
 
 
@@ -37,13 +38,24 @@ class Proxy:
 
 def proxy_for(address: str) -> Proxy | None:
     """Return the proxy on the way to HOST:PORT. Loopback never has one."""
-    variable, value = _first_set("grpc_proxy", "https_proxy", "http_proxy")
-    host, exempt = split_address(address)[0], _first_set("no_grpc_proxy", "no_proxy")[1]
-    if not any(_covers(entry.strip(), host) for entry in (*_LOOPBACK, *exempt.split(","))):
+    variable, value = _first_set(*_VARIABLES)
+    if not _is_exempt(address):
         with suppress(ValueError):  # gRPC passes over a value that is no http URL
             if (url := urlsplit(value)).scheme == "http" and url.hostname and url.port != 0:
                 return Proxy(variable, url)
     return None
+
+
+def overlooked_proxy(address: str) -> str | None:
+    """Name a variable in capitals that would have set a proxy, had it been in lower case."""
+    if _is_exempt(address) or _first_set(*_VARIABLES)[0]:
+        return None
+    return next((name.upper() for name in _VARIABLES if os.environ.get(name.upper())), None)
+
+
+def _is_exempt(address: str) -> bool:
+    host, exempt = split_address(address)[0], _first_set("no_grpc_proxy", "no_proxy")[1]
+    return any(_covers(entry.strip(), host) for entry in (*_LOOPBACK, *exempt.split(",")))
 
 
 def split_address(address: str) -> tuple[str, int]:

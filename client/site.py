@@ -7,7 +7,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fedpareto.core.errors import DataError, UserError
+from torch import Tensor
+
+from fedpareto.core.declared import spec_of
+from fedpareto.core.errors import DataError, NotAgreed, UserError
 from fedpareto.core.imports import LIVE_OBJECT, resolve
 from fedpareto.core.layout import ModelState
 from fedpareto.core.losses import SYNTHETIC, as_objective
@@ -70,14 +73,15 @@ class Site:
                 "labels and updates. To take part, add --allow-attack."
             )
         self._code = {key: permissions.code(key, ref) for key, ref in job.client_code.items()}
-        self._access = replace(permissions.access, factory=self._code.get("data.factory"))
+        self.access = replace(permissions.access, factory=self._code.get("data.factory"))
         self._trainer: Trainer | None = None
+        self._frozen: Tensor | None = None
         self._sketcher: tuple[int, Sketcher] | None = None
 
     @cached_property
     def source(self) -> Source:
         data = self.job.data.model_copy(update={"collate": self._code.get("data.collate")})
-        return open_source(self.job.model_copy(update={"data": data}), self._access)
+        return open_source(self.job.model_copy(update={"data": data}), self.access)
 
     @cached_property
     def attack(self) -> Attack | None:
@@ -90,7 +94,8 @@ class Site:
         return attack
 
     def trainer(self, task: Task, initial: ModelState) -> Trainer:
-        if self._trainer is None or self._trainer.runtime.task != task:
+        """Return the trainer of a task. Its model holds the frozen weights of `initial`."""
+        if self._trainer is None or not self._serves(task, initial):
             with _kept_here():
                 model = build_model(self.job, task, self._code.get("model.factory"))
             if not task.layout.fits(model):
@@ -104,9 +109,16 @@ class Site:
             for name in self.job.objectives:
                 if (key := f"objectives.{name}") in self._code:
                     custom[name] = as_objective(key, self._code[key])
-            optimizer = self._code.get("local.optimizer")
+                    if self.job.private and task.specs.get(name) != spec_of(name, custom[name]):
+                        raise NotAgreed(f"The server's task describes {name} wrongly.")
+            optimizer, self._frozen = self._code.get("local.optimizer"), initial.frozen
             self._trainer = Trainer(ModelRuntime(self.job, task, model, custom, optimizer))
         return self._trainer
+
+    def _serves(self, task: Task, initial: ModelState) -> bool:
+        assert self._trainer is not None and self._frozen is not None
+        same = self._frozen is initial.frozen or self._frozen.equal(initial.frozen)
+        return same and self._trainer.runtime.task == task
 
     def sketcher(self, request: Train) -> Sketcher:
         if self._sketcher is None or self._sketcher[0] != request.round:

@@ -9,18 +9,18 @@ from flwr.app import Message
 
 from fedpareto.core.errors import FedparetoError, NotAgreed, UserError, printable
 from fedpareto.core.names import valid_name
-from fedpareto.core.protocol import encoding, messages
+from fedpareto.core.protocol import digests, encoding, messages
 from fedpareto.core.protocol.flower import REFUSAL, error_reply
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings import Experiment
 
-from . import outgoing
+from . import failures
 from .agreement import Agreement
-from .allowance import digest_of, spend
+from .allowance import spend
 from .disclosure import ERROR, REPLIES, content_of, disclose, held_in_private
 from .handler import MessageHandler
 from .home import SiteFolder
-from .privacy.guard import Safeguards
+from .safeguards import Safeguards
 from .site import Host, Permissions
 from .state import StateFolder
 from .terms import Terms
@@ -91,7 +91,7 @@ class SiteHandler:
         """Store how each model of the finished run does here, and return its folder."""
         if self._finish is None or self._handler is None:
             return None
-        with outgoing.failing_here("Scoring the final models", noisy=self._is_noisy):
+        with failures.failing_here("Scoring the final models", noisy=self._is_noisy):
             return self._handler.write_scores(self._finish)
         return None
 
@@ -124,21 +124,24 @@ class SiteHandler:
         self._take_job(join, state, offered=False)
         if self._terms:
             self._terms.check(join)
-        self._joined = (run, digest_of(join) if self._terms else "")
+        self._joined = (run, digests.of_request(join) if self._terms else "")
 
     def _take_job(self, opening: messages.Opening, state: StateFolder, *, offered: bool) -> None:
         job, host = ClientJob.decode(opening.settings, opening.work), self.host
         is_new = self._offered != (opening.run, job)
-        if ledger := self.safeguards.ledger:
-            ledger.admit(job)
-        if self.agreement:
-            agreed = self.agreement.match(job)
+        agreed = self.agreement.match(job, _begun(opening.run, state)) if self.agreement else []
+        self.safeguards.admit(job, agreed)
+        if agreed:
             self._terms = Terms(job, agreed, self.name)
             host = Host(_widened(host.permissions, agreed[0]))
         if offered:
             self._count_opening(opening, job)
         if offered and (is_new or isinstance(opening, messages.Describe)):
-            details = {"agreed": self.agreement is not None, "held": list(disclose(job))}
+            details: dict[str, Any] = {
+                "agreed": self.agreement is not None,
+                "held": list(disclose(job)),
+            }
+            details["code_from_server"] = self.safeguards.code_from_server
             self.folder.audit.write(opening.run, "job", 0, **details, settings=opening.settings)
         if offered and is_new:
             self._announce(opening.run, job)
@@ -164,7 +167,7 @@ class SiteHandler:
             return
         kind = messages.phase_of(opening) if isinstance(opening, messages.Tally) else None
         seen = self.openings.setdefault(kind or type(opening).__name__, set())
-        digest = view + digest_of(opening, *ignored)
+        digest = view + digests.of_request(opening, *ignored)
         if len(seen | {digest}) > MOST_OPENINGS:
             raise NotAgreed(
                 f"The server has opened {MOST_OPENINGS} runs that differ, and finished none. More "
@@ -190,13 +193,19 @@ class SiteHandler:
             self.refusal = error if isinstance(error, FedparetoError) else UserError(repr(error))
         if error is not self.refusal:
             log.error("%s: %s", self.name, error, exc_info=not isinstance(error, FedparetoError))
-        reason = outgoing.explain(error, noisy=self._is_noisy)
+        reason = failures.explain(error, noisy=self._is_noisy)
         details: dict[str, Any] = {"refused": reason} if self.refusal else {"content": reason}
         if isinstance(request, messages.Opening):
             details["settings"] = request.settings
         run = printable(request.run, 64) if request else None
         self.folder.audit.write(run, ERROR[0], len(reason.encode()), held=ERROR[1], **details)
         return reason
+
+
+def _begun(run: str, state: StateFolder) -> dict[str, Any] | None:
+    """Return the settings of a run that has trained here."""
+    record = None if state.is_free() else state.record()
+    return record["settings"] if record and record["run"] == run else None
 
 
 def _widened(permissions: Permissions, agreed: Experiment) -> Permissions:

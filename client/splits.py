@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedpareto.core.errors import DataError
+from fedpareto.core.errors import DataError, NotAgreed
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.messages import Join, Split
 from fedpareto.core.seeds import generator
@@ -54,6 +54,12 @@ def hold(
             f"The data of {name} does not fit the run's task: its rows have shape "
             f"{known.input_shape} against {task.input_shape}, or its classes differ."
         )
+    if (
+        known
+        and job.private
+        and list(task.specs) != [*dict.fromkeys([*known.specs, *job.objectives])]
+    ):
+        raise NotAgreed("The server's task is not the agreed job's, in the objectives.")
     data = source.load_corrupt(name, task) if corrupt_data else source.load(name, task)
     if data.validation is None:
         data = _with_validation(data, job, name)

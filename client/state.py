@@ -14,9 +14,13 @@ from typing import Any
 
 from torch import Tensor
 
+from fedpareto.core import migrations
 from fedpareto.core.errors import UserError
 from fedpareto.core.protocol.messages import Join
 from fedpareto.core.storage import (
+    blaming,
+    file_mode,
+    make_folder,
     read_json,
     read_tensors,
     tensor_bytes,
@@ -58,30 +62,36 @@ class StateFolder:
         return not ((self.path / _STARTED).exists() or (self.path / MODEL).exists())
 
     def bind(self) -> None:
-        (self.path / _STARTED).touch()
+        (self.path / _STARTED).touch(file_mode())
 
     def record(self) -> dict[str, Any] | None:
-        return read_json(self.path / RECORD) if (self.path / RECORD).exists() else None
+        if not (self.path / RECORD).exists():
+            return None
+        with blaming(self.path / RECORD):
+            return migrations.client_record(read_json(self.path / RECORD))
 
     def remember(self, join: Join, code_folder: Path) -> None:
         """Keep the invitation, for a runtime that starts a new process for every request."""
         vectors = {"parameters": join.parameters, "buffers": join.buffers, "frozen": join.frozen}
-        self.path.mkdir(parents=True, exist_ok=True, mode=0o700)
+        make_folder(self.path)
         write_atomic(self.path / INITIAL, tensor_bytes(vectors, {}))
         write_json(self.path / RECORD, (self.record() or {}) | self._record_of(join, code_folder))
 
     def recall(self) -> Join | None:
-        if record := self.record():
-            return Join.model_validate(record | read_tensors(self.path / INITIAL)[0])
-        return None
+        record = self.record()
+        if record is None:
+            return None
+        fields = {key: value for key, value in record.items() if key in Join.model_fields}
+        with blaming(self.path / RECORD):
+            return Join.model_validate(fields | read_tensors(self.path / INITIAL)[0])
 
     def personal(self, round: int) -> Personal | None:
-        path = self._personal_path(round)
+        path = self.personal_path(round)
         return Personal(**read_tensors(path)[0]) if path.exists() else None
 
     def set_aside(self, has_diverged: Callable[[Personal], bool]) -> None:
         """Move the personal models that have diverged out of the way, so that none is built on."""
-        for path in map(self._personal_path, self._stored_rounds()):
+        for path in map(self.personal_path, self._stored_rounds()):
             with suppress(UserError):  # a damaged one is named when it is needed
                 if has_diverged(Personal(**read_tensors(path)[0])):
                     path.replace(_aside(path, "diverged"))
@@ -96,7 +106,7 @@ class StateFolder:
         with suppress(UserError):
             if (model := self.personal(accepted)) and len(model.parameters) == size:
                 return model, []
-        path = self._personal_path(accepted)
+        path = self.personal_path(accepted)
         if path.exists():
             trouble = "is damaged, and was set aside"
             path.replace(_aside(path, "damaged"))
@@ -121,7 +131,7 @@ class StateFolder:
         return read_json(self.path / DATA) if noted else None
 
     def note_data(self, note: dict[str, Any]) -> None:
-        self.path.mkdir(parents=True, exist_ok=True, mode=0o700)
+        make_folder(self.path)
         write_json(self.path / DATA, note)
 
     def keep_personal(self, round: int, model: Personal, older: Sequence[int]) -> None:
@@ -161,15 +171,15 @@ class StateFolder:
     def _record_of(self, join: Join, code_folder: Path) -> dict[str, Any]:
         return {"name": self.name, "code_folder": str(code_folder), **join.model_dump(mode="json")}
 
-    def _personal_path(self, round: int) -> Path:
+    def personal_path(self, round: int) -> Path:
         return self.path / f"personal-{round}.safetensors"
 
     def _write_personal(self, round: int, model: Personal, *, sync: bool) -> None:
-        write_atomic(self._personal_path(round), tensor_bytes(vars(model), {}), sync=sync)
+        write_atomic(self.personal_path(round), tensor_bytes(vars(model), {}), sync=sync)
 
     def _prune(self, *kept: int) -> None:
         for round in set(self._stored_rounds()).difference(kept):
-            self._personal_path(round).unlink()
+            self.personal_path(round).unlink()
 
     def _stored_rounds(self) -> list[int]:
         """List the personal models' rounds, newest first. An operator's own copies do not count."""

@@ -1,6 +1,6 @@
 """The requests that an agreed job implies. Whatever is not listed here is refused.
 
-A request's field is either harmless, or has a check that the job decides.
+A request's field is either the server's own choice, or has a check that the job decides.
 """
 
 import math
@@ -8,18 +8,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
+from fedpareto.core.declared import departures
 from fedpareto.core.errors import NotAgreed, listing, printable
-from fedpareto.core.labels import identity
+from fedpareto.core.layout import Segment
 from fedpareto.core.protocol import messages
 from fedpareto.core.protocol.job import ClientJob
-from fedpareto.core.ramps import QUANTILES
+from fedpareto.core.roles import assign, choose_corrupt
 from fedpareto.core.schedules import decay
 from fedpareto.core.settings import Experiment
-from fedpareto.core.survival import edges_of_range
-from fedpareto.core.task import MOST_CATEGORIES_IN_ALL, ObjectiveSpec, Schema
+from fedpareto.core.task import Schema, Task
 
-HARMLESS = {
-    *("run", "parameters", "buffers", "frozen"),  # the model's values are the server's to choose
+SERVERS_CHOICES = {
+    *("run", "parameters", "buffers", "frozen"),  # the model's values
     *("accepted", "keep", "thresholds"),  # they say what the site stores
     *("exact_losses", "participants"),  # losses over all rows tell less than those of a batch
     *("task_specific", "shared", "own", "mix"),  # a mix of updates tells no more than they do
@@ -50,7 +52,7 @@ class Terms:
         if isinstance(request, messages.Opening):
             verdicts |= {"settings": True, "work": True}
         fields = type(request).model_fields
-        if wrong := [key for key in fields if key not in HARMLESS and not verdicts.get(key)]:
+        if wrong := [key for key in fields if key not in SERVERS_CHOICES and not verdicts.get(key)]:
             values = {key: getattr(request, key) for key in wrong}
             shown = (
                 f"{k} = {v!r:.60}" if isinstance(v, int | float | str | list) else k
@@ -68,13 +70,10 @@ class Terms:
         return {"agreed": self._fits(request.agreed)} if counts else None
 
     def _join(self, request: messages.Join) -> Verdicts:
-        attack = self.job.attack
         return {
-            "task": self._fits(request.task) and self._has_thresholds(request.task),
-            "assigned": all(
-                s in request.task.specs and self._may_hold(s) for s in request.assigned
-            ),
-            "corrupt": not request.corrupt or bool(attack and attack.fraction),
+            "task": self._fits(request.task, thresholds=True),
+            "assigned": self._is_assigned(request.assigned, list(request.task.specs)),
+            "corrupt": request.corrupt in self._may_be_corrupt(),
         }
 
     def _train(self, request: messages.Train) -> Verdicts:
@@ -101,15 +100,16 @@ class Terms:
         return self._in_run(request) if sketched else None
 
     def _probe(self, request: messages.Probe) -> Verdicts | None:
-        # The first release numbers a probe by the round before.
         searches = self.job.work.line_search and not self.job.private
-        return {"round": 0 <= request.round <= self.job.rounds} if searches else None
+        return self._in_run(request) if searches else None
 
     def _sum_residuals(self, request: messages.SumResiduals) -> Verdicts | None:
         return self._in_run(request) if self._closes else None
 
-    def _with_closing(self, request: messages.Evaluate | messages.Finish) -> Verdicts:
+    def _with_closing(self, request: messages.Evaluate | messages.Finish) -> Verdicts | None:
         verdicts = {"closing": self._closes or request.closing is None, **self._in_run(request)}
+        if self.job.private and isinstance(request, messages.Evaluate) and request.thresholds:
+            return None
         if self.job.noisy and isinstance(request, messages.Evaluate):
             verdicts["round"] = request.round == self.job.rounds
         return verdicts
@@ -133,6 +133,31 @@ class Terms:
     ) -> Verdicts:
         return {"round": 1 <= request.round <= self.job.rounds}
 
+    def _is_assigned(self, assigned: list[str], objectives: list[str]) -> bool:
+        """In a private run a site holds just what the agreed file gives it, and else at most."""
+        if assigned != [name for name in objectives if name in assigned and self._may_hold(name)]:
+            return False
+        names = self.job.client_names or [self.name]
+        if not (self.job.private and self.agreed and self.name in names):
+            return True
+
+        def implies(experiment: Experiment) -> bool:
+            rule = experiment.data.assignment
+            by_place = rule != "all" and not isinstance(rule, dict)
+            if "data.assignment" in experiment.may_vary or (by_place and not self.job.client_names):
+                return True
+            return assigned == assign(experiment, names, objectives)[self.name]
+
+        return any(map(implies, self.agreed))
+
+    def _may_be_corrupt(self) -> tuple[bool, ...]:
+        job = self.job
+        if not (job.attack and job.attack.fraction):
+            return (False,)
+        if job.private and job.client_names:
+            return (self.name in choose_corrupt(job, job.client_names),)
+        return False, True
+
     def _may_hold(self, objective: str) -> bool:
         def allows(experiment: Experiment) -> bool:
             table, rule = experiment.objectives.get(objective), experiment.data.assignment
@@ -147,44 +172,27 @@ class Terms:
 
         return not self.agreed or any(map(allows, self.agreed))
 
-    def _fits(self, schema: Schema) -> bool:
-        """A table's task has the agreed columns and kinds. Other sources are checked on joining."""
-        data = self.job.data
-        if not data.is_table:
-            return schema.features is None
-        categorical, features = set(map(identity, data.categorical)), schema.features or []
-        kinds = {name: table.kind or "custom" for name, table in self.job.objectives.items()}
-        return (
-            [(f.name, f.categories is not None) for f in features]
-            == [(name, identity(name) in categorical) for name in data.features]
-            and all(
-                len(f.knots) <= len(QUANTILES) and f.width <= MOST_CATEGORIES_IN_ALL
-                for f in features
+    def _fits(self, schema: Schema, *, thresholds: bool = False) -> bool:
+        """Other sources than tables are checked further on joining."""
+        if parts := list(departures(self.job, schema, thresholds=thresholds)):
+            raise NotAgreed(
+                printable(f"The server's task is not the agreed job's, in {listing(parts)}.")
             )
-            and schema.input_shape == (sum(feature.width for feature in features),)
-            and sorted((spec.name, spec.kind) for spec in schema.objectives)
-            == sorted(kinds.items())
-            and all(
-                max(spec.outputs, len(spec.classes)) <= MOST_CATEGORIES_IN_ALL
-                for spec in schema.objectives
-            )
-            and all(self._has_intervals(schema.specs[name]) for name in self.job.event_columns)
-        )
+        return True
 
-    def _has_intervals(self, spec: ObjectiveSpec) -> bool:
-        """A declared range of times fixes the periods by which rows are counted."""
-        table = self.job.objectives[spec.name]
-        if not (ends := self.job.data.range_of(table.column or spec.name)):
-            return True
-        agreed = ObjectiveSpec.survival(spec.name, edges_of_range(*ends), table.times)
-        return spec.edges == agreed.edges
 
-    def _has_thresholds(self, schema: Schema) -> bool:
-        agreed = {name: table.threshold for name, table in self.job.objectives.items()}
-        return all(
-            ("balanced" if spec.balanced else spec.threshold) == (agreed.get(spec.name) or 0.5)
-            for spec in schema.objectives
-        )
+def require_shapes(request: messages.Request, task: Task) -> None:
+    """Raise unless a request's vectors fit the model. Others could fail on some rows only."""
+
+    def fits(vector: Tensor, segment: Segment) -> bool:
+        return vector.shape == (segment.size,) and vector.dtype == segment.dtype
+
+    for key, value in vars(request).items():
+        if isinstance(value, Tensor) and not fits(value, getattr(task.layout, key)):
+            raise NotAgreed(f"The server's {key} do not fit the run's model.")
+    flags = getattr(request, "task_specific", [])
+    if flags and len(flags) != len(task.layout.parameters.slots):
+        raise NotAgreed("The server's task_specific does not fit the run's model.")
 
 
 _CHECKS: dict[type[messages.Request], Callable[[Terms, Any], Verdicts | None]] = {

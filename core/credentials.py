@@ -1,12 +1,14 @@
 """One party's folder of credentials, as `fedpareto provision` writes it."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric.types import PublicKeyTypes
 from cryptography.hazmat.primitives.serialization import (
     Encoding,
@@ -20,6 +22,8 @@ from .storage import read_json, unreadable
 AUTHORITY, CERTIFICATE, KEY, MANIFEST = "ca.pem", "cert.pem", "key.pem", "credentials.json"
 REQUEST = "request.pem"
 NOTICE = timedelta(days=60)
+DAMAGED = (ValueError, TypeError, InvalidSignature, UnsupportedAlgorithm, x509.InvalidVersion)
+"""What reading a damaged key or certificate may raise."""
 RENEW = "Renew it with `fedpareto provision --renew`."
 
 
@@ -52,20 +56,47 @@ class Credentials:
             )
         try:
             keys = cls(folder, *((folder / f).read_bytes() for f in (AUTHORITY, CERTIFICATE, KEY)))
-            keys.parsed.verify_directly_issued_by(x509.load_pem_x509_certificate(keys.authority))
-            if load_pem_private_key(keys.key, None).public_key() != keys.parsed.public_key():
-                raise ValueError("the key is not the certificate's")
         except OSError as error:
             raise unreadable(Path(error.filename or folder), error) from error
-        except (ValueError, InvalidSignature) as error:
-            raise UserError(
-                f"The credentials in {folder} cannot be used "
-                f"({str(error) or 'the certificate is from another authority'}). "
-                "Copy the whole folder again."
-            ) from error
-        if has_expired(keys.parsed):
-            raise UserError(f"The certificate in {folder} has expired. {RENEW}")
+        keys._require_sound()
+        keys._require_current()
         return keys
+
+    def _require_sound(self) -> None:
+        if b"ENCRYPTED" in self.key:
+            raise UserError(
+                f"{self.folder / KEY} has a password, which a service cannot type. Store it "
+                f"without one: openssl pkey -in {KEY} -out NEW.pem"
+            )
+        with self._blaming(AUTHORITY, "its own signature is wrong"):
+            authority = x509.load_pem_x509_certificate(self.authority)
+            authority.verify_directly_issued_by(authority)
+        with self._blaming(CERTIFICATE, "the certificate is from another authority"):
+            self.parsed.verify_directly_issued_by(authority)
+        with self._blaming(KEY, "it is no key"):
+            if load_pem_private_key(self.key, None).public_key() != self.parsed.public_key():
+                raise ValueError("the key is not the certificate's")
+
+    @contextmanager
+    def _blaming(self, file: str, reason: str) -> Iterator[None]:
+        try:
+            yield
+        except DAMAGED as error:
+            raise UserError(
+                f"The credentials in {self.folder} cannot be used ({file}: "
+                f"{str(error) or reason}). Copy the whole folder again."
+            ) from error
+
+    def _require_current(self) -> None:
+        if has_expired(self.parsed):
+            raise UserError(f"The certificate in {self.folder} has expired. {RENEW}")
+        start, now = self.parsed.not_valid_before_utc, datetime.now(UTC)
+        if now < start:
+            raise UserError(
+                f"The certificate in {self.folder} is not yet valid. It starts at "
+                f"{start:%Y-%m-%d %H:%M} UTC, and this machine's clock says {now:%Y-%m-%d %H:%M}. "
+                "Set the clock right, here or where the certificate was made."
+            )
 
     @property
     def parsed(self) -> x509.Certificate:

@@ -44,9 +44,13 @@ def curves(score: Score, spec: ObjectiveSpec) -> dict[str, Any]:
 
     A binary objective adds `roc`, as points (false, true positive rate), and `calibration`, as
     (mean probability, share of yes, rows) for groups of about equal size. A survival objective
-    adds `risk_groups`, and its intervals' `edges`.
+    adds `risk_groups`, and its intervals' `edges`. `withheld` rows are in none of these counts.
     """
     found: dict[str, Any] = {"rows": score.rows, "totals": score.totals, "hits": score.hits}
+    if spec.kind != "regression" and score.counted < score.rows:
+        found["withheld"] = score.rows - score.counted
+        if not score.counted:
+            return found
     if spec.kind == "survival":
         return found | {"risk_groups": risk_groups(score.follow_up), "edges": spec.edges}
     if spec.kind != "binary":

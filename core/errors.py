@@ -47,6 +47,10 @@ class NoQuorum(FedparetoError):
     """Too few clients answered for a round to count."""
 
 
+class SitesGone(FedparetoError):
+    """So many sites have been removed that no round can ever count again."""
+
+
 @contextmanager
 def blamed_on(culprit: str, kind: type[UserError] = UserError) -> Iterator[None]:
     """Report a failure of the user's own code by its name and its last line, as their mistake."""

@@ -72,19 +72,6 @@ def dense(cells: Mapping[int, int]) -> Counts:
     return counts.reshape(SHAPE)
 
 
-def coarsened(cells: Mapping[int, int], least: int) -> dict[int, int]:
-    """Merge neighbouring risks until each covers `least` rows, in the bin of their median."""
-    counts, starts = dense(cells), [0]
-    below = np.pad(counts.sum((1, 2)).cumsum(), (1, 0))
-    for at in range(1, RISK_BINS):
-        if min(below[at] - below[starts[-1]], below[-1] - below[at]) >= least:
-            starts.append(at)
-    middles = (below[starts] + below[[*starts[1:], RISK_BINS]]) // 2
-    merged = np.zeros_like(counts)
-    merged[below[1:-1].searchsorted(middles, "right")] = np.add.reduceat(counts, starts)
-    return sparse(merged)
-
-
 def binned_concordance(cells: Mapping[int, int], close: Sequence[int]) -> float | None:
     """Estimate the concordance, if any pair counts.
 

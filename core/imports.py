@@ -2,7 +2,9 @@
 
 import importlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,19 @@ from .errors import UserError, blamed_on
 
 LIVE_OBJECT = "<python object>"
 """Stands in, on the wire and on disk, for code that was given as an object and has no path."""
+
+
+_allowed: ContextVar[Collection[str] | None] = ContextVar("allowed", default=None)
+
+
+@contextmanager
+def importing_only(allowed: Collection[str]) -> Iterator[None]:
+    """In a block that works on a stored folder, import no code of the user's but these modules."""
+    token = _allowed.set(allowed)
+    try:
+        yield
+    finally:
+        _allowed.reset(token)
 
 
 def resolve(key: str, reference: object, folder: Path) -> Any:
@@ -23,6 +38,12 @@ def resolve(key: str, reference: object, folder: Path) -> Any:
             'Put it in a module and name it as "module:name".'
         )
     module, _, name = reference.partition(":")
+    allowed = _allowed.get()
+    if allowed is not None and module not in allowed and reference not in allowed:
+        raise UserError(
+            f"This folder sets {key} to {reference}, which would be imported from {folder} and "
+            f"run. If you trust that code, add --allow {module}."
+        )
     _forget_namesake(module, folder)
     # The folders stay on the path, for the user's code may import its neighbours later.
     sys.path[:] = dict.fromkeys([str(folder), *sys.path, str(Path.cwd())])

@@ -22,10 +22,14 @@ def tidy(text: str) -> str:
     return plain.rstrip("0").rstrip(".") if "." in plain else plain
 
 
+def caseless(text: str) -> str:
+    return tidy(text).casefold()
+
+
 @functools.lru_cache(2**17)
 def identity(text: str) -> str:
     """Return what all spellings of one name or class have in common."""
-    return tidy(text).casefold().translate(_PLAINLY)
+    return caseless(text).translate(_PLAINLY)
 
 
 def matching(names: Iterable[str], columns: Sequence[str]) -> set[str]:

@@ -4,12 +4,11 @@ from pydantic import BaseModel, ConfigDict
 
 
 class Record(BaseModel):
-    """Immutable, validated data. Unknown fields are skipped, so a later release may add some."""
+    """Immutable, validated data. An unknown field is an error."""
 
     model_config = ConfigDict(
         frozen=True,
+        extra="forbid",
         arbitrary_types_allowed=True,
         ser_json_inf_nan="constants",
-        validate_by_name=True,
-        serialize_by_alias=True,
     )

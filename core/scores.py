@@ -1,6 +1,7 @@
 """A model's scores on one client's rows, and their summary over clients."""
 
 import math
+import statistics
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any
@@ -31,6 +32,10 @@ class Score(Record):
     objective's rows by true and predicted class. `negatives` and `positives` are the histograms
     of a binary objective's scores. `labels` is the mean and variance of a regression's target.
     `follow_up` and `close_pairs` are a survival objective's counts, as in `follow_up.py`.
+
+    `small_counts.py` withholds or merges what covers few rows. `merged` then has the rows and hits
+    of the rare classes together. `ranking_lost` is what the merging of bins took off the AUC or
+    the concordance, times the rows.
     """
 
     rows: Annotated[Size, Field(ge=1)]
@@ -43,6 +48,13 @@ class Score(Record):
     labels: tuple[float, Annotated[float, Field(ge=0)]] | None = None
     follow_up: dict[Annotated[int, Field(ge=0, lt=CELLS)], Size] = Field(default_factory=dict)
     close_pairs: list[Annotated[int, Field(ge=0, le=2**62)]] = Field(default_factory=list)
+    merged: tuple[Size, Size] = (0, 0)
+    ranking_lost: Annotated[float, Field(ge=-(2**40), le=2**40)] = 0.0
+
+    @property
+    def counted(self) -> int:
+        """The rows that the counts cover. Those of a site that withheld its counts are missing."""
+        return sum(self.totals) + self.merged[0] + sum(self.follow_up.values())
 
 
 def score_of(
@@ -94,7 +106,6 @@ def pool(scores: Sequence[Score]) -> Score:
     for name in dict.fromkeys(name for score in scores for name in score.means):
         having = [score for score in scores if name in score.means]
         means[name] = sum(s.rows * s.means[name] for s in having) / sum(s.rows for s in having)
-    # The first release's clients send neither of these two.
     tables, moments = [s.confusion for s in scores], [s.labels for s in scores if s.labels]
     labels = None
     if len(moments) == len(scores):
@@ -112,6 +123,8 @@ def pool(scores: Sequence[Score]) -> Score:
         labels=labels,
         close_pairs=list(map(sum, zip(*(score.close_pairs for score in scores), strict=True))),
         follow_up=_summed(score.follow_up for score in scores),
+        merged=(sum(s.merged[0] for s in scores), sum(s.merged[1] for s in scores)),
+        ranking_lost=sum(score.ranking_lost for score in scores),
     )
 
 
@@ -125,19 +138,24 @@ def metrics(score: Score, spec: ObjectiveSpec) -> dict[str, float]:
     recalls = {
         at: hit / n for at, (hit, n) in enumerate(zip(score.hits, score.totals, strict=True)) if n
     }
+    if score.totals and score.counted:
+        values["accuracy"] = (sum(score.hits) + score.merged[1]) / score.counted
     if recalls:
-        values["accuracy"] = sum(score.hits) / score.rows
-        values["balanced_accuracy"] = sum(recalls.values()) / len(recalls)
-    if any(score.negatives.values()) and any(score.positives.values()):
-        values["auc"] = _auc(score.negatives, score.positives)
-    concordance = (
-        binned_concordance(score.follow_up, score.close_pairs) if score.follow_up else None
-    )
-    if concordance is not None:
-        values["concordance"] = concordance
+        as_one = [score.merged[1] / score.merged[0]] if score.merged[0] else []
+        values["balanced_accuracy"] = statistics.fmean([*recalls.values(), *as_one])
+    if (ranked := ranking(score)) is not None:
+        restored = min(max(ranked + score.ranking_lost / score.counted, 0), 1)
+        values["concordance" if score.follow_up else "auc"] = restored
     if spec.kind == "binary":
         values |= {("specificity", "sensitivity")[at]: recall for at, recall in recalls.items()}
     return values | score.means
+
+
+def ranking(score: Score) -> float | None:
+    """Return the AUC or the concordance that the binned counts give, if they give one."""
+    if any(score.negatives.values()) and any(score.positives.values()):
+        return _auc(score.negatives, score.positives)
+    return binned_concordance(score.follow_up, score.close_pairs) if score.follow_up else None
 
 
 def lower_is_better(metric: str, spec: ObjectiveSpec) -> bool:

@@ -10,13 +10,18 @@ from fedpareto.core.task import Schema
 from .rows import FromDataset, Rows, whole
 
 
-def corrupt_labels(rows: Rows, schema: Schema, rng: np.random.Generator) -> Rows:
+def corrupt_labels(
+    rows: Rows, schema: Schema, rng: np.random.Generator, *, by_row: bool = False
+) -> Rows:
     """Flip binary labels, and draw the others uniformly. A missing label stays missing.
 
     The labels of a user's own dataset are opaque, so they are shuffled among its rows.
+    With `by_row`, as differential privacy needs, no row bears on another: those stay as they are.
     """
     store = rows.store
     if isinstance(store, FromDataset):
+        if by_row:
+            return rows
         partners = torch.from_numpy(rng.permutation(len(store.dataset)))
         return replace(rows, store=replace(store, partners=partners))
     y = store.y.numpy()[rows.index]
@@ -27,5 +32,8 @@ def corrupt_labels(rows: Rows, schema: Schema, rng: np.random.Generator) -> Rows
         elif spec.kind == "multiclass":
             labels[known] = rng.integers(spec.outputs, size=known.sum())
         elif known.any():
-            labels[known] = rng.uniform(np.nanmin(labels), np.nanmax(labels), known.sum())
-    return whole(replace(store, x=store.x[rows.index], y=torch.from_numpy(y)), len(rows))
+            low, high = (-1, 1) if by_row else (np.nanmin(labels), np.nanmax(labels))
+            labels[known] = rng.uniform(low, high, known.sum())
+    people = None if store.people is None else rows.people
+    corrupt = replace(store, x=store.x[rows.index], y=torch.from_numpy(y), people=people)
+    return whole(corrupt, len(rows))

@@ -21,7 +21,7 @@ def server_app(
 
     The keys `out` and `resume` of Flower's run config take the place of the arguments.
     """
-    return app_with_callbacks(experiment, out, resume, ())
+    return app_with_callbacks(experiment, out, resume, (), real_sites=True)
 
 
 def app_with_callbacks(
@@ -29,6 +29,8 @@ def app_with_callbacks(
     out: str | os.PathLike[str] | None,
     resume: bool,
     callbacks: Sequence[Callback],
+    *,
+    real_sites: bool = False,
 ) -> ServerApp:
     app = ServerApp()
 
@@ -36,7 +38,9 @@ def app_with_callbacks(
     def main(grid: Grid, context: Context) -> None:
         path = Path(str(context.run_config.get("out", out or f"runs/{context.run_id}")))
         again = context.run_config.get("resume", resume) is True
-        with RunFolder.claim(path.expanduser(), experiment, resume=again) as folder:
-            serve(experiment, grid, folder, callbacks)
+        path = path.expanduser()
+        settings = RunFolder(path).resumed(experiment) if again else experiment
+        with RunFolder.claim(path, settings, resume=again) as folder:
+            serve(settings, grid, folder, callbacks, real_sites=real_sites)
 
     return app

@@ -9,6 +9,7 @@ from typing import Any
 
 from fedpareto.core.callback import Callback, Line, Verdict, numbers_in
 from fedpareto.core.errors import UserError
+from fedpareto.core.storage import make_folder
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class TensorBoard(Callback):
             from tensorboardX import SummaryWriter
         except ImportError as error:
             raise UserError("tensorboard = true needs: pip install tensorboardX.") from error
+        make_folder(folder / "tensorboard")
         self._open = partial(SummaryWriter, str(folder / "tensorboard"))
         self._writer: Any = None
 

@@ -1,16 +1,19 @@
 """What `--resume` needs. Each file is replaced in one step, so a kill leaves the old or the new."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
+from fedpareto.core import migrations
 from fedpareto.core.errors import UserError
 from fedpareto.core.layout import ModelState
+from fedpareto.core.settings import Experiment
 from fedpareto.core.storage import (
     blaming,
     read_json,
+    read_notes,
     read_tensors,
     tensor_bytes,
     write_atomic,
@@ -47,7 +50,7 @@ class Checkpoints:
         self._folder = folder
         self._saved_clients: dict[str, ClientInfo] | None = None
 
-    def load(self) -> Checkpoint | None:
+    def load(self, experiment: Experiment) -> Checkpoint | None:
         """Return the run as last saved; None if it never opened."""
         place = self._folder.checkpoint
         if not (place / STATE).exists():
@@ -57,7 +60,8 @@ class Checkpoints:
         with blaming(task := self._folder.path / TASK):
             stored = read_json(task)
             clients = {name: ClientInfo.model_validate(c) for name, c in stored["clients"].items()}
-            setup = RunSetup(Task.model_validate(stored["task"]), initial, clients, stored["reach"])
+            agreed = migrations.task(Task.model_validate(stored["task"]), experiment)
+            setup = RunSetup(agreed, initial, clients, stored["reach"])
         self._saved_clients = dict(clients)
         tensors, notes = read_tensors(place / STATE)
         with blaming(place / STATE):
@@ -74,13 +78,15 @@ class Checkpoints:
                 f"{task}, {place / INITIAL} and {place / STATE} are not of one model. Restore them "
                 "from one copy of this run's folder."
             )
-        if "traffic" not in notes and self._folder.summary().get("status") == "diverged":
-            state = self._before_divergence(setup, state)
-        return Checkpoint(
-            setup, state, proven or state, best, notes["warnings"], notes.get("traffic", {})
-        )
+        if migrations.holds_diverged_state(notes, self._folder.summary()):
+            tensors, kept = read_tensors(self._folder.path / MODEL)
+            model = setup.task.layout.flatten(tensors)
+            state = migrations.state_of_model(state, model, kept["round"])
+        notes = migrations.checkpoint_notes(notes)
+        return Checkpoint(setup, state, proven or state, best, notes["warnings"], notes["traffic"])
 
-    def save(self, checkpoint: Checkpoint) -> None:
+    def save(self, checkpoint: Checkpoint, metrics: str) -> None:
+        """`metrics` is the checksum of the lines of metrics, up to the state's round."""
         setup, place = checkpoint.setup, self._folder.checkpoint
         if self._saved_clients is None:
             write_atomic(place / INITIAL, tensor_bytes(vars(setup.initial), {}))
@@ -93,6 +99,7 @@ class Checkpoints:
             )
         tensors: dict[str, Tensor] = {}
         notes: dict[str, Any] = {"warnings": checkpoint.warnings, "traffic": checkpoint.traffic}
+        notes["metrics"] = metrics
         proven = None if checkpoint.proven is checkpoint.state else checkpoint.proven
         for role, state in (
             ("progress", checkpoint.state),
@@ -104,19 +111,6 @@ class Checkpoints:
                 vectors = {name: fields.pop(name) for name in _VECTORS} | fields.pop("moments")
                 tensors |= {_prefix(role) + name: vector for name, vector in vectors.items()}
         write_atomic(place / STATE, tensor_bytes(tensors, notes))
-
-    def _before_divergence(self, setup: RunSetup, state: ServerState) -> ServerState:
-        """The first release checkpointed a diverged state, and kept the sound one as its model."""
-        tensors, notes = read_tensors(self._folder.path / MODEL)
-        model, round = setup.task.layout.flatten(tensors), notes["round"]
-        accepted = {name: min(last, round) for name, last in state.accepted.items()}
-        return replace(
-            state,
-            round=round,
-            parameters=model.parameters,
-            buffers=model.buffers,
-            accepted=accepted,
-        )
 
 
 def _prefix(role: str) -> str:
@@ -137,4 +131,4 @@ def _unpack(
 def saved_warnings(folder: RunFolder) -> list[str]:
     """Return the warnings of a run in progress, as of its last checkpoint."""
     file = folder.checkpoint / STATE
-    return list(read_tensors(file)[1]["warnings"]) if file.exists() else []
+    return list(read_notes(file)["warnings"]) if file.exists() else []

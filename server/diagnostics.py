@@ -8,6 +8,8 @@ from fedpareto.core.callback import Callback, Line, Verdict
 from fedpareto.core.errors import listing
 from fedpareto.strategies.state import RunSetup
 
+from .summary import absences_in_words
+
 log = logging.getLogger(__name__)
 
 
@@ -24,7 +26,9 @@ class RunDiagnostics(Callback):
 
     def on_end(self, history: Sequence[Line], summary: Mapping[str, Any]) -> Verdict:
         scored = not summary.get("privacy", {}).get("epsilon")
-        return Verdict(warnings=list(_doubts(history, scored)) if history else [])
+        doubts = list(_doubts(history, scored)) if history else []
+        absent = absences_in_words(summary)
+        return Verdict(warnings=[absent, *doubts] if absent else doubts)
 
     def _absences(self, line: Line) -> Iterator[str]:
         round, missed, idle = line["round"], line.get("missed", {}), line.get("idle", [])

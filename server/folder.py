@@ -1,30 +1,36 @@
 """The run folder: claiming it, and the files that users read."""
 
-import json
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
+from fedpareto.core import migrations
 from fedpareto.core.errors import UserError, cannot_write, listing
 from fedpareto.core.settings import Experiment
-from fedpareto.core.settings.export import filled_in, flatten, to_toml
+from fedpareto.core.settings.export import filled_in, flatten
 from fedpareto.core.storage import (
     blaming,
     draft_of,
     is_vacant,
+    lock_on,
+    make_folder,
     read_json,
+    read_notes,
     read_tensors,
-    unreadable,
     write_atomic,
     write_json,
 )
+from fedpareto.core.stored_settings import EXPERIMENT as EXPERIMENT
+from fedpareto.core.stored_settings import read_stored, stored_bytes, with_stored
 
-EXPERIMENT, METRICS, SUMMARY = "experiment.toml", "metrics.jsonl", "summary.json"
+from .metrics_file import as_line, read_lines, too_short
+
+METRICS, SUMMARY = "metrics.jsonl", "summary.json"
 MODEL, TASK, SCORES = "model.safetensors", "task.json", "scores.json"
 CHECKPOINT, CLIENTS = "checkpoint", "clients"
 INITIAL, STATE, JOURNAL = "initial.safetensors", "state.safetensors", "journal.json"
@@ -32,6 +38,7 @@ INITIAL, STATE, JOURNAL = "initial.safetensors", "state.safetensors", "journal.j
 _MAY_CHANGE = {
     *("rounds", "evaluate_every", "timeout", "min_clients", "stop_below", "device", "tensorboard"),
     *("base_dir", "local.stack", "strategy.true_stationarity", "patience", "baselines", "may_vary"),
+    *("give_up_after", "privacy.trusted_server"),
 }
 _RATES = {"local.lr", "strategy.lr"}
 _PATHS = {"start_from", "data.path", "data.files"}
@@ -58,8 +65,9 @@ class RunFolder:
         folder, existed, held_run = cls(path), path.exists(), (path / EXPERIMENT).exists()
         is_new = folder.require_usable(experiment, resume=resume)
         try:
-            folder.checkpoint.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(folder._lock, timeout=0).acquire()
+            make_folder(path)
+            make_folder(folder.checkpoint)
+            lock = lock_on(folder._lock, wait=False).acquire()
         except Timeout:
             raise UserError(f"Another process is running in {path}.") from None
         except OSError as error:
@@ -71,7 +79,7 @@ class RunFolder:
                 else:
                     folder.planned_rounds = folder.settings()["rounds"]
                 # Last, so that a folder counts as vacant until it can be resumed.
-                write_atomic(path / EXPERIMENT, to_toml(experiment).encode())
+                write_atomic(path / EXPERIMENT, stored_bytes(experiment))
                 yield folder
         except UserError:
             if not held_run and not (path / TASK).exists():
@@ -81,6 +89,15 @@ class RunFolder:
                 if not existed:
                     path.rmdir()
             raise
+
+    def resumed(self, experiment: Experiment) -> Experiment:
+        """Give the keys that an experiment leaves out the values of the run that is in here."""
+        if not (self._identity.is_file() and self._holds_training()):
+            return experiment
+        stored = self.settings()
+        if self.summary().get("status") == "diverged":
+            stored.pop("strategy.lr", None)  # by default it follows from the local rate
+        return with_stored(experiment, stored)
 
     def require_usable(
         self, experiment: Experiment, *, resume: bool, paths_may_change: bool = True
@@ -108,7 +125,7 @@ class RunFolder:
         if differences:
             raise UserError(
                 f"Cannot resume with other settings than those in {path / EXPERIMENT}: "
-                f"{listing(differences)}. Repeat any --set that it started with. To go on from its "
+                f"{listing(differences)}. To go on from its "
                 "model with other settings, start a new run with start_from."
             )
         if trained:
@@ -165,23 +182,20 @@ class RunFolder:
 
     def _require_whole(self) -> None:
         """Raise, before anything is touched, unless the files are sound and belong together."""
-        (
-            self.run,
-            read_json(self.path / TASK),
-            read_tensors(self.checkpoint / INITIAL),
-        )
+        read_json(self._identity)
+        read_tensors(self.checkpoint / INITIAL)
+        for file in (self.path / TASK, self.path / SCORES, self.checkpoint / JOURNAL):
+            if file.exists() or file.name == TASK:
+                read_json(file)
         round = self._saved_round()
         with blaming(self.path / METRICS):
             lines = len({line["round"] for line in self.history()} & set(range(1, round + 1)))
-        mend = "Restore it from a newer copy, or start a new run with start_from."
         if lines < round:
-            raise UserError(
-                f"{self.path / METRICS} has {lines} of the run's {round} rounds. {mend}"
-            )
+            raise too_short(self.path / METRICS, lines, round)
         if (newer := self._model_round()) > round:
             raise UserError(
                 f"{self.checkpoint / STATE} is of round {round}, older than the model of round "
-                f"{newer}. {mend}"
+                f"{newer}. Restore it from a newer copy, or start a new run with start_from."
             )
 
     def _start_afresh(self) -> None:
@@ -201,25 +215,20 @@ class RunFolder:
 
     def settings(self) -> dict[str, Any]:
         """Return the settings that the run last had, by dotted key, as this release reads them."""
-        if not (file := self.path / EXPERIMENT).exists():
-            raise unreadable(file, FileNotFoundError("there is no such file"))
-        return flatten(filled_in(Experiment(file)))
+        return flatten(filled_in(read_stored(self.path)))
 
     def history(self) -> list[dict[str, Any]]:
-        """Read the lines of metrics. One that is still being written is left out."""
-        file = self.path / METRICS
-        lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
-        try:
-            return [json.loads(line) for line in lines if line.strip()]
-        except ValueError as error:
-            raise UserError(f"{file} is damaged ({error}). Restore it from a copy.") from error
+        """Read the lines of metrics, and check those that the checkpoint covers."""
+        state = self.checkpoint / STATE
+        if not state.exists():
+            return read_lines(self.path / METRICS)
+        notes = migrations.checkpoint_notes(read_notes(state))
+        with blaming(state):
+            rounds = notes["progress"]["round"]
+        return read_lines(self.path / METRICS, rounds, notes["metrics"])
 
     def rewind(self, round: int) -> list[dict[str, Any]]:
         """Drop the lines of rounds that no checkpoint covers, and return the rest."""
         kept = [line for line in self.history() if line["round"] <= round]
-        write_atomic(self.path / METRICS, "".join(map(as_line, kept)).encode())
+        write_atomic(self.path / METRICS, b"".join(map(as_line, kept)))
         return kept
-
-
-def as_line(metrics: Mapping[str, Any]) -> str:
-    return json.dumps(metrics) + "\n"

@@ -7,16 +7,17 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from fedpareto.core.callback import Callback, Verdict
-from fedpareto.core.errors import Diverged, NoQuorum
+from fedpareto.core.errors import Diverged, SitesGone, UserError
 from fedpareto.core.privacy.guarantee import guarantee_of
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.nodes import NamedNodes
 from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.export import warnings_for
-from fedpareto.core.storage import tensor_bytes, write_atomic, write_json
+from fedpareto.core.settings.private import opening_conflicts
+from fedpareto.core.storage import owners_only, tensor_bytes, write_atomic, write_json
 from fedpareto.strategies.runtime.evaluation import Results
 from fedpareto.strategies.runtime.exchange import Nodes
 from fedpareto.strategies.runtime.federation import Federation, warnings_of
@@ -28,18 +29,18 @@ from fedpareto.strategies.state import ServerState
 from .callbacks import TensorBoard
 from .checkpoint import Checkpoint, Checkpoints
 from .diagnostics import RunDiagnostics
-from .folder import JOURNAL, METRICS, MODEL, SCORES, SUMMARY, RunFolder, as_line
+from .folder import JOURNAL, METRICS, MODEL, SCORES, SUMMARY, RunFolder
+from .metrics_file import Checksums, as_line
 from .review import ResultReview
 from .selection import KeepBest
 from .summary import latest_figures, summarise
+from .waiting import Waiting
 
 log = logging.getLogger(__name__)
 
 Flush = Callable[[Sequence[Mapping[str, int]]], None]
-T = TypeVar("T")
 
 _CLOSING = ("personal", "baselines", "gains", "thresholds")
-ATTEMPTS = 3
 LAZY_CHECKPOINT_SECONDS = 30
 
 
@@ -50,29 +51,40 @@ def serve(
     callbacks: Sequence[Callback] = (),
     flush: Flush | None = None,
     frame: Callable[[Federation, SumJournal], Rounds] = rounds_of,
+    *,
+    real_sites: bool = False,
 ) -> None:
     """Run the experiment, or the rest of it, and leave its outcome in the folder.
 
     Clients in other processes need a checkpoint after every round. Clients in this one give a
     `flush` that saves them too, and checkpoints can then be rarer. They may also bring their own
-    `frame` for the rounds.
+    `frame` for the rounds. The server waits for `real_sites` as long as it takes.
     """
     warnings, checkpoints = warnings_of(grid), Checkpoints(folder)
-    saved = checkpoints.load()
+    saved = checkpoints.load(experiment)
+    if saved is None or flush is None:
+        for conflict in opening_conflicts(experiment, simulated=bool(flush), real_sites=real_sites):
+            raise UserError(conflict)
     setup, state = (saved.setup, saved.state) if saved else (None, None)
     warnings.keep(saved.warnings if saved else ())
     warnings.add(*warnings_for(experiment))
     if experiment.tensorboard:
         callbacks = [*callbacks, TensorBoard(folder.path)]
-    if state and state.round == experiment.rounds:
+    played = state is not None and state.round == experiment.rounds
+    was_finished = played and folder.summary().get("status") == "finished"
+    if was_finished:
         log.info(
             "All %d rounds are played; raise rounds for more. Clients that come within %g s "
             "are handed the final model.",
-            *(state.round, experiment.timeout),
+            *(experiment.rounds, experiment.timeout),
         )
     journal = SumJournal(None if flush else folder.checkpoint / JOURNAL)
     journal.require_ahead(state.round if state else 0)
-    rounds = frame(Federation(experiment, grid, folder.run, warnings, setup=setup), journal)
+    federation = Federation(experiment, grid, folder.run, warnings, setup=setup)
+    federation.needs_everyone = _needs_everyone(experiment) and not (flush or was_finished)
+    waiting = Waiting(federation, patient=real_sites and not was_finished)
+    code_from_server = real_sites and not isinstance(grid, NamedNodes)
+    rounds = frame(federation, journal)
     setup, planned = rounds.federation.setup, folder.planned_rounds or experiment.rounds
     if state and planned != experiment.rounds and (setting := rounds.algorithm.paced_by()):
         warnings.add(
@@ -86,10 +98,24 @@ def serve(
     callbacks = [RunDiagnostics(setup), *rounds.algorithm.callbacks(setup), review, *callbacks]
     first = setup.first_state()
     _Loop(
-        rounds, saved or Checkpoint(setup, first, first), folder, checkpoints, callbacks, flush
+        rounds=rounds,
+        start=saved or Checkpoint(setup, first, first),
+        folder=folder,
+        checkpoints=checkpoints,
+        callbacks=callbacks,
+        flush=flush,
+        waiting=waiting,
+        code_from_server=code_from_server,
     ).run()
     if isinstance(grid, NamedNodes):
         grid.conclude("the run has finished.")
+
+
+def _needs_everyone(experiment: Experiment) -> bool:
+    """A consortium's model must be of all its tables, unless the experiment says that fewer do."""
+    absent = experiment.privacy.absent if experiment.masked and experiment.privacy else 0
+    fewer = experiment.min_clients or experiment.clients_per_round or absent
+    return experiment.data.is_table and not fewer
 
 
 @dataclass
@@ -100,6 +126,8 @@ class _Loop:
     checkpoints: Checkpoints
     callbacks: Sequence[Callback]
     flush: Flush | None
+    waiting: Waiting
+    code_from_server: bool
 
     def __post_init__(self) -> None:
         self.warnings = self.rounds.federation.warnings
@@ -107,6 +135,9 @@ class _Loop:
         self.state, self.proven, self.best = self.start.state, self.start.proven, self.start.best
         self.divergence: list[str] = []
         self.closing_figures: dict[str, Any] = {}
+        history = self.folder.history()[: self.state.round]
+        self.checksums = Checksums(map(as_line, history))
+        self.scored = any("global" in line or "personal" in line for line in history[-1:])
 
     def run(self) -> None:
         status = "stopped"
@@ -114,6 +145,9 @@ class _Loop:
             self._play_rounds()
             self._finish()
             status = "finished"
+        except SitesGone:
+            self._hand_out()
+            raise
         except Diverged as error:
             self.state = self.proven = max(
                 self.proven, self.best or self.proven, key=lambda s: s.round
@@ -128,12 +162,13 @@ class _Loop:
     def _play_rounds(self) -> None:
         self._save()
         history = self.folder.rewind(self.state.round)
+        self.rounds.federation.reassemble()
         stop = self._heed(callback.on_start(history) for callback in self.callbacks).stop
-        with (self.folder.path / METRICS).open("a", encoding="utf-8") as metrics:
+        with open(self.folder.path / METRICS, "ab", opener=owners_only) as metrics:
             saved = clock = time.perf_counter()
             while self.state.round < self.rounds.experiment.rounds and not stop:
                 self.rounds.federation.retained = [self.proven, *filter(None, [self.best])]
-                state, figures = self._persist(self.state.round + 1, self._train)
+                state, figures = self.waiting.until_done(self.state.round + 1, self._train)
                 self.proven = self.state
                 if evaluated := self.rounds.evaluates(state.round):
                     figures |= self._evaluate(state)
@@ -143,8 +178,10 @@ class _Loop:
                 verdict = self._heed(callback.on_round(line) for callback in self.callbacks)
                 if (stop := verdict.stop) and not evaluated:
                     line |= self._evaluate(state)
-                metrics.write(as_line(line))
+                metrics.write(text := as_line(line))
                 metrics.flush()
+                self.checksums.add(text)
+                self.scored = "global" in line or "personal" in line
                 self.state, self.best = state, state if verdict.keep else self.best
                 for callback in self.callbacks:
                     callback.on_written(line)
@@ -162,34 +199,27 @@ class _Loop:
         def evaluate() -> Results:
             return self.rounds.aggregate_evaluate(state, self.rounds.configure_evaluate(state))
 
-        return self._record(state, self._persist(state.round, evaluate))
+        return self._record(state, self.waiting.until_done(state.round, evaluate))
 
     def _finish(self) -> None:
         """Close the run on the kept model. Clients also keep what more rounds would start from."""
         kept, self.rounds.federation.retained = self.best or self.state, [self.state]
-        close = partial(self.rounds.close, kept, evaluate=kept.round != self.state.round)
-        closing, results = self._persist(kept.round, close)
+        unscored = self.rounds.experiment.private and not self.scored
+        evaluate = kept.round != self.state.round or unscored
+        close = partial(self.rounds.close, kept, evaluate=evaluate)
+        closing, results = self.waiting.until_done(kept.round, close)
         if results:
             self.closing_figures = self._record(kept, results)
         lasting = list(self.warnings.texts)  # what the closing warns of may be mended by a resume
         self.rounds.finish(kept, closing, results)
         self.proven = self.state
-        self.checkpoints.save(self._checkpoint(lasting))
+        self._store(self._checkpoint(lasting))
 
-    def _persist(self, round: int, attempt: Callable[[], T]) -> T:
-        """Try again while too few clients answer."""
-        for _ in range(ATTEMPTS - 1):
-            try:
-                return attempt()
-            except NoQuorum as error:
-                self.warnings.add(f"Round {round} is played again: {error}")
-        try:
-            return attempt()
-        except NoQuorum as error:
-            raise NoQuorum(
-                f"Round {round} failed {ATTEMPTS} times: {error} Bring them back or lower "
-                "min_clients, and go on with --resume."
-            ) from None
+    def _hand_out(self) -> None:
+        """Give the sites that remain the model so far, when no further round can be played."""
+        if self.state.round:
+            self.rounds.federation.retained = [self.state]
+            self.rounds.finish(self.best or self.state, None, None)
 
     def _record(self, state: ServerState, results: Results) -> dict[str, Any]:
         scores = {"round": state.round, "clients": results.by_client, "curves": results.curves}
@@ -205,7 +235,10 @@ class _Loop:
     def _save(self) -> None:
         if self.flush:
             self.flush([state.accepted for state in (self.state, self.proven, self.best) if state])
-        self.checkpoints.save(self._checkpoint(self.warnings.texts))
+        self._store(self._checkpoint(self.warnings.texts))
+
+    def _store(self, checkpoint: Checkpoint) -> None:
+        self.checkpoints.save(checkpoint, self.checksums.of_first(checkpoint.state.round))
 
     def _checkpoint(self, warnings: list[str]) -> Checkpoint:
         traffic = dict(Counter(self.start.traffic) + self.rounds.federation.traffic)
@@ -228,7 +261,11 @@ class _Loop:
         summary |= self.closing_figures
         if (experiment := self.rounds.experiment).private:
             simulated = self.flush is not None
-            summary["privacy"] = guarantee_of(ClientJob.of(experiment), simulated=simulated)
+            summary["privacy"] = guarantee_of(
+                ClientJob.of(experiment),
+                simulated=simulated,
+                code_from_server=self.code_from_server,
+            )
         if self.flush is None:
             summary["received_bytes"] = dict(sorted(self._checkpoint([]).traffic.items()))
         verdicts = [callback.on_end(history, summary) for callback in self.callbacks]

@@ -74,18 +74,25 @@ class ResultReview(Callback):
             yield f"The model is still improving at the end, for {listing(falling)}. Raise rounds."
 
     def _uses(self, figures: Mapping[str, Any], curves: Mapping[str, Any]) -> Iterator[str]:
-        useless, silent = [], []
+        useless, silent, partial = [], [], []
         for name, counts in curves.items():
             spec, split = self.task.specs[name], counts["split"]
             pooled = {metric: of["pooled"] for metric, of in figures[name][split].items()}
             if not beats_a_constant(spec, pooled, counts):
                 useless.append(name)
-            guesses = (
-                list(map(sum, zip(*counts.get("confusion", ()), strict=True))) or counts["hits"]
-            )
+            if counts.get("withheld"):
+                partial.append(f"{name} ({counts['withheld']:,} of {counts['rows']:,} rows)")
+            columns = map(sum, zip(*counts.get("confusion", ()), counts["hits"], strict=True))
+            guesses = list(columns)
             for label, rows, guessed in zip(spec.classes, counts["totals"], guesses, strict=True):
                 if rows and not guessed:
                     silent.append((f"{label!r} for {name}", spec.kind))
+        if partial:
+            yield (
+                "The figures that count classes or events leave out some sites for "
+                f"{listing(partial)}. A site with fewer than data.min_count rows of a kind tells "
+                "no counts."
+            )
         if useless:
             yield (
                 f"The model is no better than a constant for {listing(useless, 50)}, as far as "
@@ -108,10 +115,12 @@ def beats_a_constant(
     if spec.kind == "regression":
         return "r2" not in pooled or -rows / 2 * math.log(max(1 - pooled["r2"], 1e-12)) > EVIDENCE
     if spec.kind == "survival":  # the error is that of an AUC, of events against all rows
-        events = sum(group["events"] for group in counts["risk_groups"])
+        events = sum(group["events"] for group in counts.get("risk_groups", ()))
         error = math.sqrt((1 / max(events, 1) + 1 / rows) / 12)
         return "concordance" not in pooled or pooled["concordance"] - 0.5 > EVIDENCE * error
-    constant = -sum(count * math.log(count / rows) for count in totals if count)
+    rows -= counts.get("withheld", 0)
+    classes = [*totals, rows - sum(totals)]  # the rare classes count as one
+    constant = -sum(count * math.log(count / rows) for count in classes if count)
     if not constant or constant - rows * pooled["loss"] > EVIDENCE:
         return True
     if "auc" in pooled:  # a model may rank well, though its probabilities are off

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from fedpareto.core.errors import listing
 from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.parts import strategy_of
 
@@ -32,6 +33,16 @@ def summarise(experiment: Experiment, history: Iterable[Mapping[str, Any]]) -> d
         summary["upload_bytes"] += line["upload_bytes"]
         summary["pareto_stationary"] = line.get("pareto_stationary", False)
         summary |= latest_figures(line)
+        for name in line.get("missed", ()):
+            absences = summary.setdefault("absences", {})
+            absences[name] = absences.get(name, 0) + 1
         if "lambdas" in line:
             summary.setdefault("lambdas", {}).update(line["lambdas"])
     return summary
+
+
+def absences_in_words(summary: Mapping[str, Any]) -> str:
+    """Say who missed how many rounds, the longest absence first. Empty if nobody missed any."""
+    absences = sorted(summary.get("absences", {}).items(), key=lambda pair: -pair[1])
+    each = [f"{name} missed {count:,} of {summary['rounds']:,} rounds" for name, count in absences]
+    return f"{listing(each, 5)}." if each else ""

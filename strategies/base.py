@@ -49,10 +49,15 @@ class Algorithm(StrategyPart):
 
     def plan(self) -> WorkPlan:
         """Sites work this out too. So `local_work` runs no user's code when it gets no setup."""
-        work = dict(self.local_work(1, None))
-        measures = self.evaluation_work() is not None
+        work = self.local_work(1, None)
         return WorkPlan(
-            **work, schedule=self.schedule, line_search=self.line_search, true_stationarity=measures
+            returns=work.returns,
+            steps=work.steps,
+            full_batch=work.full_batch,
+            sketch=work.sketch,
+            schedule=self.schedule,
+            line_search=self.line_search,
+            true_stationarity=self.evaluation_work() is not None,
         )
 
     def rates(self, round: int) -> Rates:

@@ -22,6 +22,11 @@ class Failure:
     kind: Literal["offline", "resting", "timeout", "refusal", "error", "malformed", "not finite"]
     reason: str
 
+    @property
+    def is_absence(self) -> bool:
+        """Whether no reply came at all, as against one that could not be used."""
+        return self.kind not in ("malformed", "not finite")
+
 
 @dataclass(frozen=True)
 class Aggregate:

@@ -32,6 +32,10 @@ class Deployment:
             else ["--insecure", "--name", name]
         )
         command = ["client", "--server", self.address, "--state", f"{state}/{name}"]
+        if Experiment("experiment.toml").data.is_own and not any(
+            "--agreed" in str(m) for m in more
+        ):
+            command += ["--agreed=experiment.toml"]
         return self.processes.start(*command, *(security or own), *more, prelude=prelude)
 
     def clients(self, state="state", **preludes):

@@ -109,8 +109,11 @@ def clinic(files, data=(), **settings):
     return fedpareto.Experiment(data={**table, "files": paths, **dict(data)}, **defaults | settings)
 
 
-def as_file(experiment, path="experiment.toml"):
-    from fedpareto.core.settings.export import to_toml
+def as_file(experiment, path="experiment.toml", trusting=True):
+    """Write a file that sites can agree to. Without ε, it trusts the server."""
+    from fedpareto.core.settings.export import changed, to_toml
 
+    if trusting and experiment.data.is_own and not experiment.noisy:
+        experiment = changed(experiment, privacy={"trusted_server": True})
     Path(path).write_text(to_toml(experiment), encoding="utf-8")
     return path

@@ -32,6 +32,7 @@ def _main(arguments, folder, log, prelude):
     from fedpareto.commands import main
 
     os.chdir(folder)
+    os.environ["XDG_STATE_HOME"] = str(log.with_name("user-state"))
     torch.set_num_threads(1)
     file = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(file, 1)

@@ -7,6 +7,7 @@ from flwr.app import Message
 
 from fedpareto.client.agreement import Agreement
 from fedpareto.client.home import SiteFolder
+from fedpareto.client.safeguards import Safeguards
 from fedpareto.client.site import Host, Permissions
 from fedpareto.client.site_handler import SiteHandler
 from fedpareto.core.credentials import Credentials
@@ -19,8 +20,12 @@ from fedpareto.server.loop import serve
 
 
 def site(name, data=None, agreed=None, state="state", **options):
+    """Without an agreement or safeguards, it is like the clients that `run` starts."""
     (folder := SiteFolder(Path(state, name), name)).check_usable()
-    host = Host(Permissions(Access(data and Path(data)), allow_attack=True))
+    real = agreed is not None or "safeguards" in options
+    access = Access(data and Path(data), reader="site" if real else "owner")
+    host = Host(Permissions(access, allow_attack=True))
+    options.setdefault("safeguards", Safeguards(own_machine=not real))
     return SiteHandler(folder, host, agreed and Agreement(Path(agreed)), **options)
 
 
@@ -80,7 +85,7 @@ class SiteGrid(flower.NamedGrid):
                 yield reply
 
 
-def deploy(experiment, grid, out="run", resume=False, callbacks=()):
+def deploy(experiment, grid, out="run", resume=False, callbacks=(), **options):
     with RunFolder.claim(Path(out), experiment, resume=resume) as folder:
-        serve(experiment, grid, folder, callbacks)
+        serve(experiment, grid, folder, callbacks, **options)
     return RunFolder(Path(out)).summary()

@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from ..core.errors import UserError
 from ..core.protocol.job import ClientJob
 from ..core.protocol.messages import Describe
 from ..core.settings import Experiment
 from ..core.settings.export import changed
+from ..core.settings.private import opening_conflicts
+from ..data.reader import Reader
 from ..data.sources import Access, Source, open_source
 from ..strategies.runtime.federation import Federation
 from ..strategies.runtime.private_rounds import rounds_of
@@ -22,12 +25,18 @@ def with_clients(experiment: Experiment) -> Experiment:
     return changed(experiment, data={"clients": source.clients()})
 
 
-def inspect(experiment: Experiment, preview: Callable[[Source], None] | None = None) -> RunSetup:
+def inspect(
+    experiment: Experiment,
+    preview: Callable[[Source], None] | None = None,
+    reader: Reader = "owner",
+) -> RunSetup:
     """Open the run in this process, as a real one would, and write nothing.
 
     `preview` first sees the source that the clients will use, so that no file is read twice.
     """
-    grid, run = SimulatedClients(experiment, Path()), "inspection"
+    for conflict in opening_conflicts(experiment, simulated=True, real_sites=False):
+        raise UserError(conflict)
+    grid, run = SimulatedClients(experiment, Path(), reader), "inspection"
     if preview:
         job = ClientJob.of(experiment)
         preview(grid.host.site(Describe(run=run, settings=job.encode(), work=job.work)).source)

@@ -4,13 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..core.callback import Callback
-from ..core.imports import on_first_use
 from ..core.settings import Experiment
 from ..server.folder import CLIENTS, RunFolder
 from ..server.loop import serve
 from .simulated import SimulatedClients
-
-__getattr__ = on_first_use(__name__, {"MemoryGrid": "..memory_grid"})
 
 
 def run_in_memory(

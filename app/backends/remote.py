@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..core.callback import Callback
 from ..core.credentials import Credentials
+from ..core.errors import UserError
 from ..core.settings import Experiment
 from ..report import reporting
 from ..server.folder import RunFolder
@@ -24,10 +25,15 @@ class Listener:
     def run(
         self, experiment: Experiment, out: Path, resume: bool, callbacks: Sequence[Callback]
     ) -> None:
+        if experiment.masked and self.credentials is None:
+            raise UserError(
+                "A secure sum needs signed keys, so sites refuse one in plain text. Use "
+                "--credentials in place of --insecure."
+            )
         with (
             reporting(out),
             RunFolder.claim(out, experiment, resume=resume) as folder,
             GrpcGrid(self.address, self.credentials) as grid,
         ):
             self.announce(f"Listening on {self.address.rpartition(':')[0]}:{grid.port}.")
-            serve(experiment, grid, folder, callbacks)
+            serve(experiment, grid, folder, callbacks, real_sites=True)

@@ -1,6 +1,7 @@
 """Clients that live in this process, and train their lanes together."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ..client.client import Plan, answer_together
@@ -14,6 +15,7 @@ from ..core.names import client_folders
 from ..core.protocol.messages import Finish, Reply, Request, Train
 from ..core.protocol.nodes import OwnNodes
 from ..core.settings import Experiment
+from ..data.reader import Reader
 from ..strategies.runtime.federation import Federation
 from ..strategies.runtime.private_rounds import rounds_of
 from ..strategies.runtime.rounds import Rounds
@@ -26,9 +28,10 @@ FIRST_NODE = 2  # Flower keeps 1 for the server
 class SimulatedClients(OwnNodes):
     """All of a run's clients, which share one copy of the data and of the model."""
 
-    def __init__(self, experiment: Experiment, folder: Path) -> None:
+    def __init__(self, experiment: Experiment, folder: Path, reader: Reader = "owner") -> None:
         super().__init__()
-        self.host, originals = Host(Permissions.granted_by(experiment)), list[Path]()
+        granted, originals = Permissions.granted_by(experiment), list[Path]()
+        self.host = Host(replace(granted, access=replace(granted.access, reader=reader)))
         folders = client_folders(folder, experiment.client_names or ())
         self._models = PersonalModels(len(folders))
         self._states = {

@@ -21,8 +21,11 @@ def server(
     """Serve an experiment to clients on other machines."""
     from ..core.settings.experiment import load_experiment
     from ..server.callbacks import Display
+    from ..server.folder import RunFolder
 
     settings = load_experiment(experiment, set_ or [])
+    if resume:
+        settings = RunFolder(out).resumed(settings)
     listener = listener_of(listen, credentials, insecure)
     assert listener is not None
     with concluding(out), progress(settings.rounds) as show:

@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 
 from ..core.errors import UserError, printable
+from ..core.imports import importing_only
 from ..report.terminal import complain, say, show_table
-from .options import Out
+from .options import Allow, Out
 from .training import Client, TrainedRun
 
 
@@ -20,6 +21,7 @@ def evaluate(
     by: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="Also score each value or quartile of it.")
     ] = None,
+    allow: Allow = None,
 ) -> None:
     """Score a run's model on a labelled table that it never saw."""
     from ..core.storage import read_json
@@ -27,7 +29,8 @@ def evaluate(
     from ..report.evaluation import EVALUATION, sentence, tables
     from ..tables.evaluation import evaluate_file
 
-    evaluate_file(load(run), file, out, client, by)
+    with importing_only(allow or ()):
+        evaluate_file(load(run), file, out, client, by)
     found = read_json(out / EVALUATION)
     for warning in found["warnings"]:
         complain("warning", printable(warning))
@@ -41,6 +44,7 @@ def export(
     run: TrainedRun,
     out: Annotated[Path, typer.Option(metavar="FILE.onnx")],
     client: Client = None,
+    allow: Allow = None,
 ) -> None:
     """Write a run's model and its preprocessing as one ONNX file."""
     if find_spec("onnx") is None:
@@ -48,6 +52,7 @@ def export(
     from ..loading import choose_model, load
     from ..tables.exporting import export_model
 
-    predictor, name = choose_model(load(run), client)
-    export_model(predictor, out)
+    with importing_only(allow or ()):
+        predictor, name = choose_model(load(run), client)
+        export_model(predictor, out)
     say(f"Wrote {out}, with {name}.")

@@ -22,6 +22,10 @@ Set = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in local.lr=0.05."),
 ]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on with the run that is in --out.")]
+Allow = Annotated[
+    list[str] | None,
+    typer.Option(metavar="MODULE", help="Import this code, if the folder names it; repeatable."),
+]
 Folder = Annotated[Path | None, typer.Option(metavar="DIR", help="This side's credentials.")]
 Insecure = Annotated[bool, typer.Option("--insecure", help="Plain text, and names unchecked.")]
 

@@ -85,6 +85,11 @@ def init(
             text = example(text)
     out.parent.mkdir(parents=True, exist_ok=True)
     out.write_text(text, encoding="utf-8")
+    if template == "table" and not private:
+        say(
+            "The draft has no privacy, and says trusted_server = true: a dishonest server could "
+            "work out rows. --private drafts one with differential privacy."
+        )
     say(f"Wrote {out}. Look it over, and then: fedpareto check {out}")
 
 

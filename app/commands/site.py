@@ -49,10 +49,13 @@ def client(
     ] = None,
     budget: Annotated[
         float | None,
-        typer.Option(metavar="EPSILON", help="The most ε that all runs together may spend here."),
+        typer.Option(
+            metavar="EPSILON", help="The most ε that all runs may spend; by default the first's."
+        ),
     ] = None,
     ledger: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Where each run's ε is added up.")
+        Path | None,
+        typer.Option(metavar="FILE", help="The account of ε, if not the one under XDG_STATE_HOME."),
     ] = None,
 ) -> None:
     """Take part in a server's run."""
@@ -68,8 +71,8 @@ def client(
     from ..client.agreement import Agreement
     from ..client.connection import take_part
     from ..client.home import SiteFolder
-    from ..client.privacy.guard import Safeguards
     from ..client.privacy.ledger import Ledger
+    from ..client.safeguards import Safeguards
     from ..client.site import Host, Permissions
     from ..client.site_handler import SiteHandler
     from ..client.state import MODEL
@@ -85,12 +88,12 @@ def client(
     if agreement and not agreement.experiments() and not stay:
         raise UserError(f"--agreed: {agreed} holds no experiment file that can be read.")
     folder = SiteFolder(state, name)
-    permissions = Permissions(Access(data), allow or (), allow_attack=allow_attack, device=device)
+    access = Access(data, reader="owner" if with_parent else "site")
+    permissions = Permissions(access, allow or (), allow_attack=allow_attack, device=device)
     openings: dict[str, set[str]] = {}
-    account = Ledger.beside(state, ledger, budget)
-    if account:
-        limit = "" if budget is None else f" of {budget:g}"
-        say(f"This site has spent ε = {account.spent()[0]:g}{limit}.")
+    account = None if with_parent else Ledger.of_site(name, state, ledger, budget)
+    if account and (balance := account.balance()):
+        say(balance)
 
     def one_run() -> None:
         keys, host = (
@@ -98,7 +101,13 @@ def client(
             Host(permissions),
         )
         handler = SiteHandler(
-            folder, host, agreement, stay, not stay, openings, Safeguards(keys, account)
+            folder,
+            host,
+            agreement,
+            stay,
+            not stay,
+            openings,
+            Safeguards(keys, account, with_parent),
         )
         take_part(server, handler, keys)
         say(f"The run has finished, and its model is in {state}.")
@@ -145,11 +154,15 @@ def runs(
 
 
 def _serve_for_ever(one_run: Callable[[], None]) -> None:
+    from ..client.connection import Replaced
+
     pause = FIRST_PAUSE
     while True:
         try:
             one_run()
             pause = FIRST_PAUSE
+        except Replaced:
+            raise
         except UserError as refusal:
             complain("warning", f"{refusal} Trying again in {pause:g} s.")
             time.sleep(pause)

@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
+from ..core.imports import importing_only
 from ..report.terminal import say
-from .options import ExperimentFile, Folder, Insecure, Set, listener_of
+from .options import Allow, ExperimentFile, Folder, Insecure, Set, listener_of
 
 Listen = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="Run on the real sites, which dial this.")
@@ -60,8 +61,10 @@ def front(
 
 def report(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run, a study, or a site's run.")],
+    allow: Allow = None,
 ) -> None:
     """Rebuild report.html, also for a run in progress."""
     from ..report import write_report
 
-    say(f"The report is {write_report(folder)}")
+    with importing_only(allow or ()):
+        say(f"The report is {write_report(folder)}")

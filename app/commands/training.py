@@ -10,8 +10,9 @@ from typing import Annotated
 import typer
 
 from ..backends.stopping import Stopped
+from ..core.imports import importing_only
 from ..report.terminal import say
-from .options import ExperimentFile, Out, Resume, Set
+from .options import Allow, ExperimentFile, Out, Resume, Set
 from .preparing import TEMPLATES
 
 TrainedRun = Annotated[Path, typer.Argument(help="A run folder, or a client's state folder.")]
@@ -61,11 +62,14 @@ def predict(
     shared: Annotated[
         bool, typer.Option("--global", help="In a state folder, use the global model.")
     ] = False,
+    allow: Allow = None,
 ) -> None:
     """Add a run's predictions to a table."""
     from ..loading import predict_file
 
-    say(f"Wrote {out}, with {predict_file(run, file, out, client, shared=shared)}.")
+    with importing_only(allow or ()):
+        model = predict_file(run, file, out, client, shared=shared)
+    say(f"Wrote {out}, with {model}.")
 
 
 @contextmanager

@@ -20,9 +20,9 @@ class Card:
     @property
     def caption(self) -> str:
         side = {"test": "test ", "train": "training "}.get(self.curves.get("split", ""), "")
-        rows = f"{self.curves['rows']:,} {side}rows"
+        rows = f"{self.curves['rows'] - self.curves.get('withheld', 0):,} {side}rows"
         if "calibration" not in self.curves:
-            return f"{rows}. The model says the likeliest class."
+            return f"{rows}. The model says the likeliest class. A site rounds its smallest counts."
         (right_no, wrong_yes), (wrong_no, right_yes) = self.curves["confusion"]
         return (
             f"{rows}. The model says “{self.classes[1]}” above a threshold of "

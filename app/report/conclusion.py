@@ -5,6 +5,7 @@ from pathlib import Path
 from ..core.errors import printable
 from ..core.storage import read_json
 from ..server.folder import SUMMARY
+from ..server.summary import absences_in_words
 from .outcome import headlines, privacy_notes, results, sentence
 from .tabulation import on_tables
 from .terminal import say, show_summary, show_table
@@ -16,6 +17,8 @@ MOST_LINES = 20
 
 def show_conclusion(folder: Path) -> None:
     summary = read_json(folder / SUMMARY)
+    if absences := absences_in_words(summary):
+        say(f"\nNot every site took part throughout: {absences}")
     if worth := read_worth(folder, summary):
         _show_worth(worth)
         say(sentence(summary))

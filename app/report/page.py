@@ -74,6 +74,8 @@ class Page:
     charts: list[Chart] = field(default_factory=list)
     appendix: list[Grid] = field(default_factory=list)
     settings: str = ""
+    lead: str = ""
+    """Who was absent. It stands before all else."""
     worth: Worth | None = None
     """If given, its answer stands in the sentence's place."""
     notes: list[str] = field(default_factory=list)

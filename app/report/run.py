@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ..core.settings import Experiment
+from ..core.settings.export import to_toml
 from ..core.storage import read_json
+from ..core.stored_settings import read_stored
 from ..core.task import Task
 from ..server.checkpoint import saved_warnings
-from ..server.folder import EXPERIMENT, SCORES, SUMMARY, TASK, RunFolder
-from ..server.summary import summarise
+from ..server.folder import SCORES, SUMMARY, TASK, RunFolder
+from ..server.summary import absences_in_words, summarise
 from . import clients
 from .cards import MOST_CARDS, Card
 from .drawing import MOST_POINTS, Series, curves, heat_map, over_rounds
@@ -34,7 +35,7 @@ def run_page(folder: Path) -> Page:
     history = RunFolder(folder).history()
     summary = read_json(folder / SUMMARY) if (folder / SUMMARY).exists() else {}
     if summary.get("rounds") != len(history):
-        summary = summarise(Experiment(folder / EXPERIMENT), history)
+        summary = summarise(read_stored(folder), history)
         summary["warnings"] = saved_warnings(RunFolder(folder))
     stored = read_json(folder / TASK)
     objectives = [spec["name"] for spec in stored["task"]["objectives"]]
@@ -43,6 +44,7 @@ def run_page(folder: Path) -> Page:
     top = headlines(results(summary), table=table)
 
     page = Page(f"run {folder.resolve().name}", sentence(summary, top), summary["warnings"])
+    page.lead = absences_in_words(summary)
     page.worth = read_worth(folder, summary)
     if page.worth:
         page.notes = [sentence(summary)]
@@ -79,7 +81,7 @@ def run_page(folder: Path) -> Page:
 
 def shareable_settings(folder: Path) -> str:
     """Return a run's settings without the path of the folder that they were written in."""
-    lines = (folder / EXPERIMENT).read_text(encoding="utf-8").splitlines()
+    lines = to_toml(read_stored(folder)).splitlines()
     return "\n".join(line for line in lines if not line.startswith("base_dir ="))
 
 

@@ -8,13 +8,13 @@ from ..client.audit import AuditLog
 from ..client.disclosure import disclose
 from ..client.home import RUNS
 from ..client.privacy import journal
-from ..client.state import RECORD, SCORES
+from ..client.state import SCORES, StateFolder
 from ..core.errors import listing
 from ..core.gains import HEADLINE
 from ..core.privacy.guarantee import guarantee_of
 from ..core.privacy.words import in_words
 from ..core.protocol.job import ClientJob
-from ..core.protocol.messages import Describe
+from ..core.protocol.work import WorkPlan
 from ..core.storage import read_json
 from .gains import MEANINGS, Finding, finding_of, gain_text, metric_name
 from .outcome import byte_size, number
@@ -25,21 +25,25 @@ MODELS = {"global": "shared", "personal": "personal", "alone": "alone", "constan
 
 
 def site_page(folder: Path) -> Page:
-    record = read_json(folder / RECORD)
+    record = StateFolder(folder, "").record()
+    assert record is not None
     home = folder.resolve().parents[1] if folder.resolve().parent.name == RUNS else folder
-    lines = [line for line in AuditLog(home).lines() if line["run"] == record["run"]]
+    audit = AuditLog(home)
+    lines = [line for line in audit.lines() if line["run"] == record["run"]]
     sent = sent_among(lines)
     results = read_json(folder / SCORES) if (folder / SCORES).exists() else {}
     total = f"{len(sent):,} messages left this site, with {byte_size(bytes_in(sent))} in all."
     page = Page(f"{record['name']} in run {record['run']}", f"{_verdict(results)} {total}")
     page.warnings = list(dict.fromkeys(line["refused"] for line in lines if "refused" in line))
+    page.warnings += audit.warnings
     if results:
         page.tables.append(_results(record, results))
-    opening = Describe.model_validate(record)
-    job = ClientJob.decode(opening.settings, opening.work)
+    job = ClientJob.decode(record["settings"], WorkPlan.model_validate(record["work"]))
     if job.private:
         simulated = not (folder / journal.FOLDER).exists()
-        page.notes = [" ".join(in_words(guarantee_of(job, simulated=simulated)))]
+        shipped = any(line.get("code_from_server") for line in lines)
+        figures = guarantee_of(job, simulated=simulated, code_from_server=shipped)
+        page.notes = [" ".join(in_words(figures))]
     did = Grid("What the job did here", [""], [[text] for text in disclose(job)])
     page.tables += [_sent(sent, job), did]
     page.appendix = [_every_metric(results)] if results else []

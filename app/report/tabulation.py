@@ -48,7 +48,7 @@ class Cell:
         return averaged
 
     def telling(self) -> list[Result]:
-        """Pick among the metrics that every seed has; an earlier release's runs have fewer."""
+        """Pick among the metrics that every seed has."""
         common = (r for r in self.results(len(self.summaries)) if r.figures["mean"] is not None)
         return headlines(common, table=self.table)
 

@@ -26,12 +26,17 @@ _err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 
 def say(text: str = "") -> None:
-    _out.print(text, soft_wrap=True)
+    _out.print(_as_text(text), soft_wrap=True)
 
 
 def complain(label: str, text: str) -> None:
     style = "bold red" if label == "error" else "yellow"
-    _err.print(Text.assemble((f"{label}: ", style), text), soft_wrap=True)
+    _err.print(Text.assemble((f"{label}: ", style), _as_text(text)), soft_wrap=True)
+
+
+def _as_text(text: str) -> str:
+    """Blank out whatever a terminal would act on, but for the ends of lines."""
+    return "\n".join(printable(line, len(line)) for line in text.split("\n"))
 
 
 def show_table(

@@ -8,11 +8,12 @@ from typing import Any
 
 from ..core.errors import listing
 from ..core.gains import HEADLINE
-from ..core.settings import Experiment
 from ..core.storage import read_json
+from ..core.stored_settings import read_stored
 from ..core.task import ObjectiveSpec, Task
-from ..server.folder import EXPERIMENT, SCORES, TASK
+from ..server.folder import SCORES, TASK
 from ..server.review import beats_a_constant
+from ..server.summary import absences_in_words
 from .gains import (
     FEWEST_ROWS,
     MEANINGS,
@@ -51,6 +52,7 @@ class Worth:
 
     `together` has each label's figures over all sites' rows at once. `new` has, for each site,
     the useful labels that the global model predicts and that the site did not train on.
+    `absences` says who missed how many rounds, and `unscored` lists the sites that missed the end.
     """
 
     split: str
@@ -58,9 +60,15 @@ class Worth:
     together: list[Comparison]
     sites: dict[str, list[Comparison]]
     new: dict[str, list[str]]
+    absences: str = ""
+    unscored: Sequence[str] = ()
 
     @property
     def answer(self) -> Answer:
+        if self.unscored:
+            reason = f"the figures leave out {listing(self.unscored)}. {self.absences}".strip()
+            advice = "Bring every site back, and train again."
+            return Answer("Incomplete", Finding.UNCLEAR, reason, advice)
         if self.split != "test":
             reason = "there are no test rows, and training rows flatter every model."
             return Answer("Unknown", Finding.UNCLEAR, reason, "Raise data.test_fraction.")
@@ -106,6 +114,9 @@ class Worth:
                 )
             elif clear_cut:
                 yield "NONE", f"No site is clearly {finding.value} off", []
+        if self.unscored:
+            title = f"Absent at the end, so not judged ({len(self.unscored)})"
+            yield Finding.UNCLEAR.name, title, [listing(self.unscored, MOST_SITES)]
         alike: dict[tuple[str, ...], list[str]] = {}
         for site, labels in self.new.items():
             alike.setdefault(tuple(labels), []).append(site)
@@ -221,7 +232,7 @@ def read_worth(folder: Path, summary: Mapping[str, Any]) -> Worth | None:
     """Return None unless the run has a global model and has scored a baseline."""
     if not (summary.get("baselines") and summary["global"] and (folder / SCORES).exists()):
         return None
-    stored, personal = read_json(folder / TASK), Experiment(folder / EXPERIMENT).personal
+    stored, personal = read_json(folder / TASK), read_stored(folder).personal
     # Offsets alone beat a constant wherever the sites' levels differ, so they are not asked.
     judged = ["global", *["personal"] * bool(personal and personal.kind != "offsets")]
     figures = _Figures(summary, read_json(folder / SCORES), judged)
@@ -232,6 +243,9 @@ def read_worth(folder: Path, summary: Mapping[str, Any]) -> Worth | None:
     ]
     split = "test" if any("test" in summary["global"][spec.name] for spec in specs) else "train"
     held = {name: c["labelled"] for name, c in stored["clients"].items() if not c["corrupt"]}
+    unscored = [name for name in held if held[name] and name not in figures.scores["clients"]]
+    held = {name: labels for name, labels in held.items() if name not in unscored}
+    unscored += [name for name in summary.get("absences", ()) if name not in stored["clients"]]
     together = [figures.together(spec, split) for spec in specs]
     useful = [spec.name for spec in specs if figures.beats_a_constant(spec, "global")]
     sites = {
@@ -246,6 +260,8 @@ def read_worth(folder: Path, summary: Mapping[str, Any]) -> Worth | None:
         together,
         {site: comparisons for site, comparisons in sites.items() if comparisons},
         {site: names for site, names in new.items() if names},
+        absences_in_words(summary),
+        unscored,
     )
 
 

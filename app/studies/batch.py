@@ -3,7 +3,7 @@
 import multiprocessing
 import os
 import signal
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
@@ -16,19 +16,54 @@ from ..backends.remote import Listener
 from ..backends.stopping import Stopped, stop_after, stop_on_signals
 from ..core.errors import Diverged, FedparetoError, UserError
 from ..core.settings import Experiment
-from ..core.settings.export import given
+from ..core.settings.export import filled_in, flatten, given
 from ..core.storage import draft_of, is_vacant, read_json
+from ..core.stored_settings import with_stored
 from ..report.terminal import complain, say
 from ..running import run
-from ..server.folder import SUMMARY, RunFolder
+from ..server.folder import SUMMARY, TASK, RunFolder
 
 MAX_RUNS = 10_000
+_FOLLOW_FROM_OTHERS = ("strategy.lr", "strategy.assumed_corrupt", "model.dropout")
+"""By default these follow from keys that a study may vary."""
 
 
 def claim_study(out: Path, manifest: str) -> None:
     """Raise unless the folder is new, or holds a study of the same kind to go on with."""
     if not ((out / manifest).is_file() or is_vacant(out, draft_of(out / manifest))):
         raise UserError(f"{out} already exists, and is never overwritten. Choose another --out.")
+
+
+def with_studys_settings(
+    runs: Mapping[Path, Experiment], stored: Iterable[Path]
+) -> dict[Path, Experiment]:
+    """Give the keys that the runs leave out the values of the study's `stored` runs.
+
+    A stored run keeps its own, and a new seed takes those of the seed before it. Any other run
+    takes the values that all stored runs share.
+    """
+    settings = {path: RunFolder(path).settings() for path in stored if (path / TASK).is_file()}
+    by_parent = {path.parent: own for path, own in settings.items()}
+    shared = _shared(list(settings.values()))
+    settled = {}
+    for path, experiment in runs.items():
+        if path in settings:
+            settled[path] = RunFolder(path).resumed(experiment)
+        elif path.parent in by_parent:
+            settled[path] = with_stored(experiment, by_parent[path.parent])
+        else:
+            in_force = flatten(filled_in(experiment)).keys() & shared.keys()
+            settled[path] = with_stored(experiment, {key: shared[key] for key in in_force})
+    return settled
+
+
+def _shared(settings: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    first = settings[0] if settings else {}
+    return {
+        key: value
+        for key, value in first.items()
+        if key not in _FOLLOW_FROM_OTHERS and all(other.get(key) == value for other in settings)
+    }
 
 
 def unfinished(runs: Mapping[Path, Experiment]) -> dict[Path, Experiment]:

@@ -13,12 +13,12 @@ from ..core.errors import UserError
 from ..core.settings.experiment import load_experiment
 from ..core.settings.export import changed
 from ..core.settings.overrides import split_assignment, split_values
-from ..core.storage import write_json
+from ..core.storage import make_folder, write_json
 from ..report import write_report
 from ..report.tabulation import COMPARISON, FIGURES, Cell, read_cells, table_of
 from ..report.terminal import say, show_table
 from ..tables.spreadsheets import write_csv
-from .batch import MAX_RUNS, claim_study, run_all, unfinished
+from .batch import MAX_RUNS, claim_study, run_all, unfinished, with_studys_settings
 
 
 def compare(
@@ -42,8 +42,8 @@ def compare(
             folders.append(f"runs/{_slug(settings)}/seed-{seed}")
             runs[out / folders[-1]] = changed(experiment, seed=seed)
         cells.append({"settings": settings, "runs": folders})
-    left = unfinished(runs)
-    out.mkdir(parents=True, exist_ok=True)
+    left = unfinished(with_studys_settings(runs, out.glob("runs/*/*")))
+    make_folder(out)
     write_json(out / COMPARISON, {"cells": cells})
     say(f"{len(runs)} runs, of which {len(runs) - len(left)} are done.")
     run_all(left, out, listener)

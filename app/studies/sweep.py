@@ -17,7 +17,7 @@ from ..core.seeds import generator
 from ..core.settings import Experiment, registry
 from ..core.settings.export import changed
 from ..core.settings.overrides import parse_value, split_assignment
-from ..core.storage import read_json, write_json
+from ..core.storage import make_folder, read_json, write_json
 from ..report import write_report
 from ..report.front import FRONT, table_of
 from ..report.outcome import number
@@ -27,7 +27,7 @@ from ..strategies.base import algorithm_of
 from ..strategies.maths.minnorm import Floats
 from ..strategies.multigradient import MultiGradient
 from ..strategies.rules.minnorm import MinNormRule
-from .batch import claim_study, run_all, unfinished
+from .batch import claim_study, run_all, unfinished, with_studys_settings
 
 MARGIN = 0.1
 """The share of a preference that is spread evenly, so that no objective is given up wholly."""
@@ -61,8 +61,9 @@ def front(
         )
         for at, row in enumerate(preferences(len(names), count).tolist(), 1)
     }
+    runs = with_studys_settings(runs, out.glob("point-*"))
     left = unfinished(runs)
-    out.mkdir(parents=True, exist_ok=True)
+    make_folder(out)
     if left:
         write_json(out / FRONT, {"points": []})
     run_all(left, out, listener)

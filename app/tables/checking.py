@@ -24,7 +24,7 @@ def check(experiment: Experiment) -> None:
         from .site_check import preview_tables  # only tables need pyarrow
 
         preview = partial(preview_tables, experiment)
-    setup = inspect(experiment, preview)
+    setup = inspect(experiment, preview, "check")
     for spec in setup.task.objectives if experiment.data.is_table else ():
         if spec.classes:
             say(f"The classes of {spec.name} are {listing(spec.classes, 20)}.")

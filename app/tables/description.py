@@ -10,16 +10,23 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, FiniteFloat, ValidationError
 
+from ..core.averages import rows_to_average
 from ..core.errors import UserError, listing
 from ..core.labels import rank, tidy
 from ..core.record import Record
 from ..data.tables.arrays import Flags, Index
 from ..data.tables.cells import Reading, Sheet
 from ..data.tables.columns import FEW_CATEGORIES, Words, data_rows, read_words
+from ..data.tables.identifiers import (
+    Reason,
+    could_number_rows,
+    is_numeric,
+    reason_to_leave_out,
+    repeats_people,
+)
 from ..data.tables.missing import suspected_code
-from ..data.tables.numbers import Numbers, parse_number, scan, settle
+from ..data.tables.numbers import Numbers, scan, settle
 from ..data.tables.sheets import open_sheet
-from .identifiers import Reason, could_number_rows, reason_to_leave_out, repeats_people
 
 FORMAT, MIN_COUNT = 1, 5
 FEW_CLASSES, SAMPLE_ROWS, MOST_VALUES, LONGEST_VALUE = 10, 20_000, 1000, 500
@@ -88,7 +95,7 @@ def describe_file(
     named = [at for at in named if not _is_nested(sheet, at) and counts[tidy(sheet.header[at])] < 2]
     first = np.arange(min(len(sheet.lines), SAMPLE_ROWS))
     glance = {at: read_words(sheet, at, first)[0] for at in named}
-    numeric = {at for at in named if _is_numeric(glance[at])}
+    numeric = {at for at in named if is_numeric(glance[at])}
     reasons = {at: reason_to_leave_out(sheet.header[at], glance[at], at in numeric) for at in named}
     person = None if group is None else sheet.require(group)
     if person is not None:
@@ -207,14 +214,6 @@ def _is_nested(sheet: Sheet, at: int) -> bool:
     return bool(sheet.columns[at].type.num_fields)
 
 
-def _is_numeric(words: Words) -> bool:
-    """A stray word among numbers leaves a column numeric, so that `check` points it out."""
-    sample = words.spellings[:: len(words.spellings) // 500 + 1]
-    numbers = [number for number in map(parse_number, sample) if number]
-    bands = len(sample) <= FEW_CLASSES and 3 * sum(n.limit for n in numbers) >= len(sample)
-    return 2 * len(numbers) > len(sample) and not bands
-
-
 def _of_words(name: str, words: Words, cover: _Cover, left_out: Reason | None) -> Column:
     if not cover(words.codes >= 0):
         return Column(name=name, kind="empty", left_out=left_out)
@@ -265,15 +264,10 @@ def _of_numbers(
 
 
 def _spread(values: NDArray[np.float64], cover: _Cover) -> Spread | None:
-    """Among common values, a few rare ones could be worked out from the mean and the spread."""
-    counted = filled = ~np.isnan(values)
-    distinct, counts = np.unique(values[filled], return_counts=True)
-    if len(distinct) > 1 and not cover(filled & (values != distinct[counts.argmax()])):
+    counted = rows_to_average(values, cover.least, cover)
+    if counted is None:
         return None
-    common = np.isin(values, distinct[counts >= cover.least])
-    if common.any() and not cover(filled & ~common):
-        counted = common
-    known = values[counted]
+    known, filled = values[counted], ~np.isnan(values)
     return Spread(count=int(filled.sum()), mean=_short(known.mean()), spread=_short(known.std()))
 
 

@@ -25,6 +25,7 @@ PRIOR_ROWS = 20
 """The weight decay is that of a fixed prior on the weights, so it fades as the rows grow."""
 ROUNDS_PER_PASS, LEAST_ROUND_ROWS, MOST_ROUND_ROWS = 20, 512, 8192
 MOST_WARNINGS, FEW_EVENTS = 20, 15
+_NO_GROUP = '# group = "patient"'
 
 
 def survey(
@@ -125,7 +126,7 @@ def example(template: str) -> str:
         "disagreements": "",
         "columns": _columns(["age", "sex", "cp", "chol"], ["cp"]),
         "min_count": str(MIN_COUNT),
-        "group": _value("patient"),
+        "group": _NO_GROUP,
         "files": _files({"north": "north.csv", "south": "south.csv"}),
         "declared": "",
     }
@@ -150,7 +151,7 @@ def data_fields(found: Plan, paths: Mapping[str, str]) -> dict[str, str]:
         "disagreements": notes and f"\n# Where the sites disagree:\n{notes}\n",
         "columns": "\n".join(lines),
         "min_count": str(max(MIN_COUNT, *(site.min_count for site in found.sites.values()))),
-        "group": _value([*found.groups, "patient"][0]),
+        "group": f"group = {_value(found.group)}" if found.group else _NO_GROUP,
         "files": _files(paths),
     }
 
@@ -197,12 +198,18 @@ def _announce(found: Plan) -> None:
                 "values in [data.categories], with that one first.",
                 *map(printable, (one.event.name, listing(events or ["1"]))),
             )
-    for name in found.groups:
+    if found.group:
         log.warning(
-            "Some rows have the same %s. If they are one person's, add group = %s under "
-            "[data]. Otherwise the model is tested on people whom it has trained on, and "
-            "the report flatters it.",
-            *(printable(name), printable(_value(name))),
+            "Some rows have the same %s, so the draft sets data.group, which keeps a person's rows "
+            "on one side of the split. If that column names no people, remove the line.",
+            found.group,
+        )
+    elif found.groups:
+        log.warning(
+            "Some rows have the same %s, but not every file has that column. If they are one "
+            "person's, add it to the other files, and set data.group. Otherwise the model is "
+            "tested on people whom it has trained on, and the report flatters it.",
+            listing(found.groups),
         )
 
 

@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..core.averages import rows_to_average
 from ..core.curves import curves
 from ..core.errors import UserError, listing, suggest
 from ..core.gains import HEADLINE
 from ..core.offsets import Floats
 from ..core.scores import score_of
 from ..core.settings import Experiment
-from ..core.storage import draft_of, is_vacant, write_atomic, write_json
+from ..core.small_counts import coarsened
+from ..core.storage import draft_of, is_vacant, make_folder, write_atomic, write_json
 from ..core.task import ObjectiveSpec, Task
 from ..data.rows import Index
 from ..data.tables.columns import Table
@@ -41,24 +43,51 @@ class _Label:
     outputs: Floats
     values: Floats
     people: Index
+    least: int
+
+    def covers(self, rows: Index) -> bool:
+        """Whether figures of these rows may be told."""
+        rows = rows[~np.isnan(self.values[rows])]
+        if len(np.unique(self.people[rows])) < self.least:
+            return False
+        is_number = self.spec.kind == "regression"
+        return not is_number or rows_to_average(self.values[rows], self.least) is not None
 
     def judge(self, rows: Index) -> dict[str, Any] | None:
+        """Score some rows. No figure covers fewer than `least` of them."""
+        if not self.covers(rows):
+            return None
         rows = rows[~np.isnan(self.values[rows])]
         spec, outputs, values = self.spec, self.outputs[rows], self.values[rows]
-        if not (score := score_of(spec, torch.from_numpy(outputs), torch.from_numpy(values))):
-            return None
+        score = score_of(spec, torch.from_numpy(outputs), torch.from_numpy(values))
+        assert score is not None
+        coarse = coarsened(score, self.least)
+        uncounted = bool(score.counted and not coarse.counted)
         rare = spec.kind == "binary" and min(score.totals) < FEW_OF_A_CLASS
         rare |= spec.kind == "survival" and int((values > 0).sum()) < FEW_OF_A_CLASS
+        scores = estimates(spec, outputs, values, self.people[rows])
         found = {
-            "few": score.rows < FEW_ROWS or rare,
-            "scores": estimates(spec, outputs, values, self.people[rows]),
-            "curves": curves(score, spec),
+            "few": score.rows < FEW_ROWS or rare or uncounted,
+            "scores": {m: own for m, own in scores.items() if m in score.means or not uncounted},
+            "curves": curves(coarse, spec),
         }
         if spec.kind in ("binary", "regression"):
             guesses = np.exp(-np.logaddexp(0, -outputs)) if spec.classes else outputs
-            for key, column in (("predicted", guesses), ("observed", values)):
-                found[key] = float(column.mean() * spec.scale + spec.mean)
+            found["predicted"] = float(guesses.mean() * spec.scale + spec.mean)
+            if not uncounted:
+                found["observed"] = float(values.mean() * spec.scale + spec.mean)
         return found
+
+    def large_groups(self, groups: Mapping[str, Index]) -> dict[str, Index]:
+        """Leave out the small groups, and the next smallest while the whole gives them away."""
+        known = {name: rows[~np.isnan(self.values[rows])] for name, rows in groups.items()}
+        kept = {name: rows for name, rows in known.items() if self.covers(rows)}
+        while kept:
+            left_out = [rows for name, rows in known.items() if name not in kept and len(rows)]
+            if not left_out or self.covers(np.concatenate(left_out)):
+                break
+            del kept[min(kept, key=lambda name: len(kept[name]))]
+        return kept
 
 
 def evaluate_file(run: Run, file: Path, out: Path, client: str | None, by: str | None) -> None:
@@ -69,13 +98,13 @@ def evaluate_file(run: Run, file: Path, out: Path, client: str | None, by: str |
     groups = subgroups(predictor, file, table, by) if by else {}
     x, unknown = predictor.encode(table)
     outputs, people = predictor.outputs(x), _people(table, run.experiment.data.group)
-    labels, found = {}, {}
+    labels, found, least = {}, {}, run.experiment.data.min_count
     for name in columns:
         spec = predictor.task.specs[name].model_copy(
             update={"threshold": predictor.thresholds[name]}
         )
         values = labels_of(table, run.experiment, spec)
-        label = _Label(spec, outputs[column_of(name)].double().numpy(), values, people)
+        label = _Label(spec, outputs[column_of(name)].double().numpy(), values, people, least)
         if not np.isfinite(label.outputs).all():
             line = table.lines[np.isfinite(label.outputs).all(1).argmin()]
             raise UserError(
@@ -83,14 +112,23 @@ def evaluate_file(run: Run, file: Path, out: Path, client: str | None, by: str |
             )
         notes += _left_out(table, run.experiment, label)
         if not (whole := label.judge(np.arange(len(table)))):
+            if not np.isnan(values).all():
+                notes.append(f"{name} is not scored: {_too_few(least)} decide its figures.")
             continue
         if HEADLINE[spec.kind] in whole["scores"]:
             labels[name] = values
+        elif "withheld" in whole["curves"]:
+            notes.append(f"{name} has no AUC or concordance: {_too_few(least)} are of one kind.")
         elif spec.kind == "survival":
             notes.append(f"{name} has no event that a row outlives, so it has no concordance.")
         else:
             notes.append(f"{name} is the same in every row, so it has no AUC or R².")
-        parts = {group: part for group, rows in groups.items() if (part := label.judge(rows))}
+        parts = {group: label.judge(rows) for group, rows in label.large_groups(groups).items()}
+        if len(parts) < sum(not np.isnan(values[rows]).all() for rows in groups.values()):
+            notes.append(
+                f"Some groups are left out for {name}: {_too_few(least)} are in them, or the "
+                "whole would give such a group away."
+            )
         about = {"kind": spec.kind, "classes": spec.classes, "threshold": spec.threshold}
         found[name] = about | whole | {"groups": parts}
     if not found:
@@ -98,13 +136,17 @@ def evaluate_file(run: Run, file: Path, out: Path, client: str | None, by: str |
     notes += _useless(predictor.task, found)
     for name, drops in (importances(predictor, x, labels) if labels else {}).items():
         found[name]["importance"] = drops
-    out.mkdir(parents=True, exist_ok=True)
+    make_folder(out)
     source = {"kind": KIND, "model": model, "file": file.name, "rows": len(table), "by": by}
     write_json(out / EVALUATION, source | {"warnings": notes + unknown, "objectives": found})
     # Scripts loop over this file's keys, so its format number is the one in evaluation.json.
     scores = {name: figures["scores"] for name, figures in found.items()}
     write_atomic(out / SCORES, json.dumps(scores, indent=1).encode() + b"\n")
     write_report(out)
+
+
+def _too_few(least: int) -> str:
+    return f"fewer than {least} rows (data.min_count)"
 
 
 def _read(
@@ -156,7 +198,9 @@ def _left_out(table: Table, experiment: Experiment, label: _Label) -> Iterator[s
             table.words[column],
             label.spec.classes or experiment.data.categories_of(column),
         )
-        classes = (f"{words.spellings[code]!r:.40}" for code in np.unique(words.codes[strange]))
+        codes, counts = np.unique(words.codes[strange], return_counts=True)
+        classes = [f"{words.spellings[code]!r:.40}" for code in codes[counts >= label.least]]
+        classes += ["some too rare to name"] * (len(classes) < len(codes))
         yield (
             f"{name} has a class that the model does not know in {strange.sum():,} rows, which are "
             f"left out: {listing(classes)}. It knows {listing(map(repr, knows or ()))}."

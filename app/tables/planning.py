@@ -10,8 +10,8 @@ from ..core.disagreement import rival_codes, rival_units
 from ..core.errors import UserError, listing, suggest
 from ..core.labels import identity, matching, rank
 from ..data.tables.events import OUTCOMES, is_plain_outcome
+from ..data.tables.identifiers import name_parts, names_a_person
 from .description import Column, Description
-from .identifiers import name_parts
 
 MOST_PAIRS = 200
 SERIAL_AT_ONE, SERIAL_IN_ALL = 60, 100
@@ -140,6 +140,17 @@ class Plan:
     @property
     def rows(self) -> int:
         return sum(site.rows for site in self.sites.values())
+
+    @property
+    def group(self) -> str | None:
+        """The repeated identifier that every site has. A person's comes before any other."""
+
+        def is_everywhere(name: str) -> bool:
+            named = ({identity(c.name) for c in site.columns} for site in self.sites.values())
+            return all(identity(name) in names for names in named)
+
+        usable = [name for name in self.groups if is_everywhere(name)]
+        return max(usable, key=names_a_person, default=None)
 
     @property
     def optional(self) -> list[str]:

@@ -175,10 +175,21 @@ class Predictor:
         specs, columns = {column_of(spec.name): spec for spec in self.answered}, Columns()
         for name, whole in self.outputs(x).items():
             if spec := specs.get(name):
+                _require_finite(whole, spec.name)
                 columns |= _columns(spec, whole.double(), self.thresholds[spec.name])
             else:
                 columns[name] = (whole.squeeze(1) if whole.dim() == 2 else whole).numpy()
         return columns
+
+
+def _require_finite(outputs: Tensor, objective: str) -> None:
+    """A class or a probability would hide that it came from no number."""
+    broken = ~outputs.isfinite().flatten(1).all(1)
+    if broken.any():
+        raise UserError(
+            f"The model's output for {objective} is not finite in {int(broken.sum()):,} of the "
+            f"rows, first in row {int(broken.int().argmax()) + 1}. Check the values there."
+        )
 
 
 def column_of(objective: object) -> str:

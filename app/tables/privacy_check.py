@@ -9,6 +9,11 @@ from ..report.terminal import say
 
 
 def show_privacy(experiment: Experiment) -> None:
+    if experiment.data.is_own and not (experiment.noisy or experiment.trusts_server):
+        say(
+            "A real site refuses this job until its agreed file sets privacy.epsilon, or "
+            "privacy.trusted_server = true. A run on one machine needs neither."
+        )
     if not experiment.private:
         return
     figures = guarantee_of(ClientJob.of(experiment))

@@ -27,7 +27,7 @@ source = "table"
 ${columns}
 ${decimal}test_fraction = 0.3
 split = "stable"             # a row's side follows from its own values alone
-# group = ${group}          # makes the patient the unit of privacy, in place of the row
+${group}          # makes the patient the unit of privacy, in place of the row
 
 ${files}
 

@@ -51,7 +51,7 @@ def preview_tables(experiment: Experiment, source: Source) -> None:
 
 
 def _check_file(experiment: Experiment, file: Path, name: str) -> None:
-    site = OwnTables(ClientJob.of(experiment), Access(file)).site(name)
+    site = OwnTables(ClientJob.of(experiment), Access(file, reader="check")).site(name)
     show_tables(experiment, {name: site})
     unlisted = _unlisted(site.table, experiment)
     for text in (*site.table.doubts, *site.beyond_ranges()):

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ..core.errors import UserError
-from ..core.storage import draft_of
+from ..core.storage import draft_of, owners_only
 
 _NUMBER = re.compile(r"[+-]?[\d.,]+([eE][+-]?\d+)?")
 
@@ -16,7 +16,8 @@ def write_csv(path: Path, rows: Iterable[Iterable[object]]) -> None:
     draft = draft_of(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("w", newline="", encoding="utf-8") as file:
+        draft.unlink(missing_ok=True)
+        with open(draft, "w", newline="", encoding="utf-8", opener=owners_only) as file:
             csv.writer(file).writerows(map(_as_text, row) for row in rows)
         draft.replace(path)
     except OSError as error:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..core.errors import UserError
 from ..core.labels import identity, rank
@@ -32,8 +33,10 @@ def subgroups(predictor: Predictor, file: Path, table: Table, column: str) -> di
         cuts = np.quantile(known, [0.25, 0.5, 0.75], method="inverted_cdf")
         quartiles = np.where(codes == ABSENT, ABSENT, cuts.searchsorted(values))
         members = (np.flatnonzero(quartiles == at) for at in range(4))
+        filled = [rows for rows in members if len(rows)]
         groups = {
-            _span(values[rows].min(), values[rows].max()): rows for rows in members if len(rows)
+            _span(values[rows], first=rows is filled[0], last=rows is filled[-1]): rows
+            for rows in filled
         }
     elif len(names) > MOST_GROUPS:
         raise UserError(
@@ -49,5 +52,11 @@ def subgroups(predictor: Predictor, file: Path, table: Table, column: str) -> di
     return groups
 
 
-def _span(low: float, high: float) -> str:
-    return f"{low:.12g}" if low == high else f"{low:.12g} to {high:.12g}"
+def _span(values: NDArray[np.float64], *, first: bool, last: bool) -> str:
+    """The lowest and the highest value of all are each one patient's, and so are not named."""
+    low, high = f"{values.min():.12g}", f"{values.max():.12g}"
+    if low == high:
+        return low
+    if first or last:
+        return "all" if first and last else f"up to {high}" if first else f"from {low}"
+    return f"{low} to {high}"

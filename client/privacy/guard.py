@@ -1,50 +1,34 @@
 """In a private run, every request comes here, and only what `Guard.answer` returns leaves."""
 
 import hashlib
-import hmac
-import json
 import logging
+import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from fedpareto.core.credentials import Credentials
 from fedpareto.core.errors import NotAgreed, UserError
 from fedpareto.core.privacy import blocks
 from fedpareto.core.privacy.accounting import Mechanism
 from fedpareto.core.privacy.blocks import Blocks, shares_of, text_of
-from fedpareto.core.protocol import messages
-from fedpareto.core.protocol.job import NEEDS, ClientJob
+from fedpareto.core.protocol import digests, messages
+from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.messages import Phase, Reply, Request, phase_of
-from fedpareto.core.settings.export import remove
 from fedpareto.core.task import ColumnSummary
 
 from .. import outgoing
-from ..allowance import digest_of
 from ..client import Client
+from ..failures import failing_here
+from ..safeguards import Safeguards
 from ..state import StateFolder
-from ..terms import Terms
+from ..terms import Terms, require_shapes
 from .journal import NEW_RUN, Entry, Journal, StoredJournal
-from .ledger import Ledger
 from .masking import Masker
 from .noise import SecretNoise
 from .noisy import NoisyClient
 from .per_row import may_be_ragged
 
 log = logging.getLogger(__name__)
-
-_FOR_ONE_SITE = ("accepted", "keep", "participants", "batch_size")
-"""These fields of a request differ between sites, and decide nothing that leaves with noise."""
-_NOT_BINDING = ("device", "evaluate_every", "baselines", "local.stack", NEEDS)
-"""These keys of a job may change when its run is resumed."""
-
-
-@dataclass(frozen=True)
-class Safeguards:
-    """What a real site brings to a private run. A simulated site has none."""
-
-    credentials: Credentials | None = None
-    ledger: Ledger | None = None
 
 
 @dataclass
@@ -61,34 +45,42 @@ class Guard:
 
     def __post_init__(self) -> None:
         real = self.safeguards is not None
-        self._journal = (
-            StoredJournal(self.state.path) if real else Journal(self.job.seed, self.name)
-        )
+        self._journal = StoredJournal(self.state) if real else Journal(self.job.seed, self.name)
         if self.job.noisy:
             Mechanism.of(self.job)  # raises if it does not cover the job
-        self._job_digest = _digest_of_job(self.job)
+        ledger = self.safeguards and self.safeguards.ledger
+        self._ledger = ledger if ledger and ledger.counts(self.job) else None
+        self._job_digest = digests.of_job(self.job)
         self._noisy: tuple[Client, NoisyClient] | None = None
-        self._charged = ""
+        self._join: tuple[messages.Join, dict[str, str]] | None = None
 
     def answer(self, request: Request) -> Reply:
         Terms(self.job, (), self.name).check(request)
         with self._journal.locked():
             opening, started = isinstance(request, messages.Opening), not self.state.is_free()
             self._journal.bind(self.run, self._job_digest, opening=opening, started=started)
-            reply = self._dispatch(request)
-            ledger = self.safeguards and self.safeguards.ledger
-            if ledger and self.job.noisy and self._charged != self._journal.token:
-                ledger.charge(self.run, self._journal.token, self.job)
-                self._charged = self._journal.token
-        return reply
+            if opening and self._ledger:  # before any data is read
+                self._ledger.require_room(self.run, self._journal.token, self.job)
+            if isinstance(request, messages.Join):
+                require_shapes(request, request.task)
+                self._journal.fix(self._choices_in(request), may_change=not started)
+            elif not opening:
+                join = self.client(request).join
+                require_shapes(request, join.task)
+                self._journal.fix(self._choices_in(join), may_change=False)
+            return self._dispatch(request)
+
+    def _choices_in(self, join: messages.Join) -> dict[str, str]:
+        """Hash what a `Join` fixes for the run: for all sites alike, and for this one."""
+        if self._join is None or self._join[0] is not join:
+            self._join = join, {"start": digests.of_start(join), "role": digests.of_role(join)}
+        return self._join[1]
 
     def _dispatch(self, request: Request) -> Reply:
         match request:
             case messages.Describe():
                 told = self.plainly(request)
                 assert isinstance(told, messages.Description)
-                if self.job.masked and self.safeguards and not self._masker.signs:
-                    log.warning("Without credentials, a server could pose as the other sites.")
                 columns = dict.fromkeys([] if self.job.noisy else told.columns, ColumnSummary())
                 known = told.known
                 if known and self.job.noisy and self.job.model.factory and may_be_ragged(self.job):
@@ -100,14 +92,15 @@ class Guard:
                     return self._noisy_client(request).joined()
                 return joined.model_copy(update={"warnings": []})
             case messages.Finish():
-                with outgoing.failing_here("Storing the final models", noisy=self.job.noisy):
+                with failing_here("Storing the final models", noisy=self.job.noisy):
                     self._keep_warnings(self.plainly(request))
                 return messages.Finished(warnings=[])
             case messages.Collect():
-                return self._collect(request, request.round, request.cards, request.by_rows)
+                return self._collect(request, request.round, request.by_rows)
             case messages.Tally() if request.cards:
-                return self._collect(request, 0, request.cards, by_rows=False)
+                return self._collect(request, 0, by_rows=False)
         entry = self._once(request)
+        self._enter_in_ledger(phase_of(request), entry)
         if not self.job.masked:
             return entry.reply
         found = self._blocks(request, entry.reply)
@@ -117,24 +110,37 @@ class Guard:
         """Work an answer out, unless the journal has it."""
         round, phase = getattr(request, "round", 0), phase_of(request)
         if isinstance(request, messages.Opening):
-            view = digest_of(request, "settings", "work")
+            view = digests.of_request(request, "settings", "work")
         else:
-            task = self.client(request).join.task.model_dump_json(exclude_defaults=True)
-            view = task + digest_of(request, "run", *_FOR_ONE_SITE)
+            start = self._choices_in(self.client(request).join)["start"]
+            view = start + digests.of_request(request, *digests.FOR_ONE_SITE)
         digest = hashlib.sha256(f"{self._job_digest} {phase} {view}".encode()).hexdigest()
         if entry := self._journal.recall(round, phase, digest):
             return entry
         if round:
             self.state.bind()
-        reply = self._with_noise(request, digest) if self.job.noisy else self._exactly(request)
+        reply = self._with_noise(request) if self.job.noisy else self._exactly(request)
         self._journal.keep(phase, entry := Entry(round, digest, reply))
         return entry
 
-    def _with_noise(self, request: Request, digest: str) -> Reply:
+    def _enter_in_ledger(self, phase: Phase, entry: Entry) -> None:
+        """The journal has the answer by now, so a crash in between costs no round."""
+        if self._ledger:
+            token, round = self._journal.token, entry.round
+            self._ledger.release(
+                self.run, token, self.job, round=round, phase=phase, answer=entry.answer
+            )
+
+    def _fresh_noise(self, request: Request) -> SecretNoise:
+        assert self.job.privacy is not None and isinstance(request, messages.AboutModel)
+        if self.job.privacy.noise_from_seed:
+            keys = (self.job.seed, self.name, request.round, phase_of(request))
+            return SecretNoise(hashlib.sha256(ascii(keys).encode()).digest())
+        return SecretNoise(secrets.token_bytes(32))
+
+    def _with_noise(self, request: Request) -> Reply:
         client, noisy = self.client(request), self._noisy_client(request)
-        noise = SecretNoise(
-            hmac.digest(self._journal.secret, digest.encode() + noisy.data_digest, "sha256")
-        )
+        noise = self._fresh_noise(request)
         if isinstance(request, messages.Evaluate):
             return (
                 messages.NoisyScores(sums={})
@@ -145,7 +151,7 @@ class Guard:
         updates = noisy.train(request, noise)
         if request.personal and client.splits.objectives:  # it stays here, and so has no noise
             alone = {"returns": "nothing", "mix": None, "exact_losses": False}
-            with outgoing.failing_here("Training the personal model", noisy=True):
+            with failing_here("Training the personal model", noisy=True):
                 self._keep_warnings(self.plainly(request.model_copy(update=alone)))
         return messages.NoisyUpdate(updates=outgoing.tampered(updates, request, client))
 
@@ -186,22 +192,26 @@ class Guard:
         return request.model_copy(update=parts)
 
     def _collect(
-        self, request: Request, round: int, cards: list[messages.Card], by_rows: bool
+        self, request: messages.Collect | messages.Tally, round: int, by_rows: bool
     ) -> messages.Masked:
         if (entry := self._journal.entry(round, phase := phase_of(request))) is None:
             raise UserError(f"This site has no answer at hand for the {phase} of round {round}.")
-        found, masker = self._blocks(request, entry.reply), self._masker
-        context = masker.context(cards, masker.card(found, entry.request), entry.request, by_rows)
-        if entry.context not in ("", context):
+        found, masker, cards = self._blocks(request, entry.reply), self._masker, request.cards
+        masker.require_sound(cards, masker.card(found, entry.request), entry.request)
+        context = _context(request, entry.request)
+        names, shares = tuple(card.name for card in cards), shares_of(cards, self.job, by_rows)
+        own = {text: float(of[self.name]) for text, of in shares.items() if self.name in of}
+        sealed = replace(entry, context=context, names=names, shares=own)
+        same_sum = (entry.names, entry.shares) == (names, own) and entry.context in ("", context)
+        if entry.names and not same_sum:
             raise NotAgreed(
                 f"This site has masked its answer of round {round} for another set of sites, and "
                 f"two sums would give the difference away. {NEW_RUN}"
             )
-        names, shares = tuple(card.name for card in cards), shares_of(cards, self.job, by_rows)
         self._require_hidden(round, phase, names, [text_of(label) in shares for label in found])
+        self._enter_in_ledger(phase, entry)
         if not entry.context:
-            own = {text: float(of[self.name]) for text, of in shares.items() if self.name in of}
-            self._journal.seal(phase, replace(entry, context=context, names=names, shares=own))
+            self._journal.seal(phase, sealed)
         return masker.mask(found, cards, shares, context)
 
     def _require_hidden(
@@ -259,10 +269,12 @@ class Guard:
             log.warning("%s: %s", self.name, warning)
 
 
-def _digest_of_job(job: ClientJob) -> str:
-    """Under differential privacy the rounds are binding too, since σ was fixed for their number."""
-    tables = job.encode()
-    for key in _NOT_BINDING + ("rounds",) * (not job.noisy):
-        remove(tables, key)
-    work = job.work.model_dump(exclude={"true_stationarity"}, exclude_defaults=True)
-    return hashlib.sha256(json.dumps([tables, work], sort_keys=True).encode()).hexdigest()
+def _context(request: messages.Collect | messages.Tally, answered: str) -> str:
+    """Hash all that the masks depend on: the request that was answered, and the one to collect it.
+
+    A site may renew its certificate in mid-sum, so the proofs of the cards are left out.
+    """
+    unproven = {"certificate": "", "signature": ""}
+    cards = [card.model_copy(update=unproven) for card in request.cards]
+    collect = digests.of_request(request.model_copy(update={"cards": cards}), "settings", "work")
+    return hashlib.sha256(f"{answered} {collect}".encode()).hexdigest()

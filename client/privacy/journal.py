@@ -6,21 +6,23 @@ that comes again gets the same bytes, and any other is refused.
 
 import hashlib
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from filelock import FileLock
 from torch import Tensor
 
+from fedpareto.core import migrations
 from fedpareto.core.errors import NotAgreed
 from fedpareto.core.protocol import messages
 from fedpareto.core.protocol.messages import Phase, Reply
 from fedpareto.core.storage import (
+    FORMAT,
     blaming,
     json_bytes,
+    lock_on,
+    make_folder,
     read_json,
     read_tensors,
     tensor_bytes,
@@ -28,13 +30,15 @@ from fedpareto.core.storage import (
     write_json,
 )
 
+from ..state import StateFolder
+
 FOLDER, _SECRET = "privacy", "secret.json"
 NEW_RUN = "To go on from its model, start a new run with start_from, in a new folder."
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One answer, under the digest of its `request`.
+    """One answer, under the digest of its `request`. `answer` tells it from any other.
 
     Once it has been masked, `context` is the digest of all that the masks depend on, `names` are
     the sites of the sum, and `shares` this site's share of each block.
@@ -43,13 +47,14 @@ class Entry:
     round: int
     request: str
     reply: Reply
+    answer: str = field(default_factory=lambda: secrets.token_hex(16))
     context: str = ""
     names: tuple[str, ...] = ()
     shares: dict[str, float] | None = None
 
 
 class Journal:
-    """A simulated site's journal. Its secret follows from the seed, and it refuses nothing."""
+    """A simulated site's journal. It refuses nothing, and its masks' secret is no secret."""
 
     def __init__(self, *seed: object) -> None:
         self.secret = hashlib.sha256(ascii(seed).encode()).digest()
@@ -62,6 +67,9 @@ class Journal:
 
     def bind(self, run: str, job: str, *, opening: bool, started: bool) -> None:
         """Raise unless the journal is this job's. An opening may begin one."""
+
+    def fix(self, choices: Mapping[str, str], *, may_change: bool) -> None:
+        """Hold the server to these digests of its choices, for the rest of the run."""
 
     def recall(self, round: int, phase: Phase, request: str) -> Entry | None:
         """Return the answer that this request has had, or raise if another request has."""
@@ -82,38 +90,58 @@ class Journal:
 class StoredJournal(Journal):
     """A real site's journal. Its secret comes from the operating system."""
 
-    def __init__(self, state: Path) -> None:
+    def __init__(self, state: StateFolder) -> None:
         super().__init__()
-        self._folder = state / FOLDER
+        self._state = state
+        self._folder = state.path / FOLDER
+        self._bound: dict[str, Any] = {}
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Flower's runtime may run two of a node's messages at once."""
-        self._folder.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-        self._folder.mkdir(exist_ok=True, mode=0o700)
-        with FileLock(self._folder / "lock"):
+        make_folder(self._folder)
+        with lock_on(self._folder / "lock"):
             yield
 
     def bind(self, run: str, job: str, *, opening: bool, started: bool) -> None:
         file = self._folder / _SECRET
         bound = read_json(file) if file.exists() else {}
+        if bound and bound["format"] != FORMAT:
+            self._store(bound := migrations.private_secret(bound, self._state.recall()))
         if (bound.get("run"), bound.get("job")) != (run, job):
             if started or not opening or self._latest():
                 why = "has other settings than it began with" if bound else "has lost its journal"
                 raise NotAgreed(f"This private run {why} at this site. {NEW_RUN}")
             for path in self._folder.glob("*.*"):
                 path.unlink()
-            token = bound["token"] if bound.get("run") == run else secrets.token_hex(16)
-            bound = {"run": run, "job": job, "token": token, "secret": secrets.token_hex(32)}
-            write_atomic(file, json_bytes(bound), mode=0o600)
+            fresh = {"token": secrets.token_hex(16), "secret": secrets.token_hex(32)}
+            self._store(bound := {"run": run, "job": job, **fresh})
+        self._bound = bound
         with blaming(file):
             self.secret, self.token = bytes.fromhex(bound["secret"]), bound["token"]
+
+    def fix(self, choices: Mapping[str, str], *, may_change: bool) -> None:
+        bound = self._bound
+        changed = [key for key, digest in choices.items() if bound.get(key, digest) != digest]
+        if changed and (not may_change or self._latest()):
+            raise NotAgreed(
+                "The server has changed this private run's task, its first model or this site's "
+                f"objectives since the run began. {NEW_RUN}"
+            )
+        if not choices.items() <= bound.items():
+            self._store(bound | dict(choices))
+
+    def _store(self, bound: dict[str, Any]) -> None:
+        write_atomic(self._folder / _SECRET, json_bytes(bound), secret=True)
+        self._bound = bound
 
     def recall(self, round: int, phase: Phase, request: str) -> Entry | None:
         latest, note = self._latest(), self._note(self._slot(round, phase))
         late = round < latest and phase in ("evaluate", "measure")
         if note and note["during"] == (latest if late else round):
-            if note["request"] == request and (entry := self.entry(round, phase)):
+            if note["request"] in (request, "") and (entry := self.entry(round, phase)):
+                if not entry.request:
+                    self.seal(phase, entry := replace(entry, request=request))
                 return entry
             raise NotAgreed(
                 f"This site has answered another {phase} request for round {round}, and a private "
@@ -131,23 +159,25 @@ class StoredJournal(Journal):
         if not note or note["round"] != round:
             return None
         held = self._entries.get(slot)
-        if held and held.request == note["request"]:
+        if held and held.answer == note["answer"]:
             reply = held.reply
         else:
             tensors, notes = read_tensors(file := self._folder / f"{slot}.safetensors")
             with blaming(file):
-                if notes["request"] != note["request"]:  # a later answer is half written
+                if (
+                    migrations.private_answer(notes)["answer"] != note["answer"]
+                ):  # a later one is half written
                     return None
                 reply = getattr(messages, notes["kind"]).model_validate(notes["fields"] | tensors)
         sealed = note["context"], tuple(note["names"]), note["shares"]
-        return Entry(round, note["request"], reply, *sealed)
+        return Entry(round, note["request"], reply, note["answer"], *sealed)
 
     def keep(self, phase: Phase, entry: Entry) -> None:
         slot, reply = self._slot(entry.round, phase), entry.reply
         vectors = {key: value for key, value in vars(reply).items() if isinstance(value, Tensor)}
-        notes = {"request": entry.request, "kind": type(reply).__name__}
+        notes = {"answer": entry.answer, "kind": type(reply).__name__}
         content = tensor_bytes(vectors, notes | {"fields": reply.model_dump(mode="json")})
-        write_atomic(self._folder / f"{slot}.safetensors", content, mode=0o600)
+        write_atomic(self._folder / f"{slot}.safetensors", content, secret=True)
         self._entries[slot] = entry
         self.seal(phase, entry)
 
@@ -167,4 +197,4 @@ class StoredJournal(Journal):
 
     def _note(self, slot: str) -> dict[str, Any] | None:
         file = self._folder / f"{slot}.json"
-        return read_json(file) if file.exists() else None
+        return migrations.private_answer(read_json(file)) if file.exists() else None

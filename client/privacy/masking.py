@@ -1,7 +1,6 @@
 """A site's part in a secure sum: its card, its check of the others' cards, and its masks."""
 
 import functools
-import hashlib
 import hmac
 import json
 from collections.abc import Mapping, Sequence
@@ -25,7 +24,7 @@ from fedpareto.core.privacy.masks import Words
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.messages import Card, Masked
 
-_PURPOSE = "fedpareto secure sum 1"
+_PURPOSE = "fedpareto secure sum 2"
 _ECDSA = ec.ECDSA(SHA256(), deterministic_signing=True)
 
 Shares = Mapping[str, Mapping[str, Fraction]]
@@ -52,10 +51,6 @@ class Masker:
         if credentials is None and self._settings.peers and not simulated:
             raise NotAgreed("privacy.peers pins the sites' keys, and this site has no credentials.")
 
-    @property
-    def signs(self) -> bool:
-        return self._credentials is not None
-
     def card(self, blocks: Blocks, request: str) -> Card | None:
         """Vouch for an answer to the request with this digest, unless it is out of range."""
         if not all(ring_of(label).holds(block.values) for label, block in blocks.items()):
@@ -72,15 +67,14 @@ class Masker:
         certificate = self._credentials.certificate.decode()
         return card.model_copy(update={"certificate": certificate, "signature": signature})
 
-    def context(self, cards: Sequence[Card], own: Card | None, request: str, by_rows: bool) -> str:
-        """Check the sites of a sum, and return the digest on which all its masks depend."""
+    def require_sound(self, cards: Sequence[Card], own: Card | None, request: str) -> None:
+        """Raise unless the job implies a sum over these sites, and each has signed its card."""
         self._check_names([card.name for card in cards])
         statements = [self._statement(card, request) for card in cards]
         if own is None or self._statement(own, request) not in statements:
             raise NotAgreed("The server's list of the sites in this sum has this site wrong.")
         for card, statement in zip(cards, statements, strict=True):
             self._check_signature(card, statement)
-        return hashlib.sha256(b"\n".join([b"%d" % by_rows, *statements])).hexdigest()
 
     def mask(self, blocks: Blocks, cards: Sequence[Card], shares: Shares, context: str) -> Masked:
         """Each block ends in a zero, by which the server can tell that the masks have cancelled."""

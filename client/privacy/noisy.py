@@ -4,7 +4,6 @@ Every sum is over a fresh Poisson sample of units, each clipped, and is divided 
 expected size as declared. A step and a weighing are so the same subsampled Gaussian.
 """
 
-import hashlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -21,7 +20,7 @@ from fedpareto.core.privacy.noisy_scores import contributions, width_of
 from fedpareto.core.protocol.messages import Evaluate, Joined, NoisyScores, Train
 from fedpareto.core.seeds import torch_seeded
 from fedpareto.core.sketch import Sketcher
-from fedpareto.data.rows import Index, Labelled, Rows
+from fedpareto.data.rows import Index, Rows
 
 from ..client import Client
 from ..mixing import LEAST_WEIGHT
@@ -46,7 +45,7 @@ class NoisyClient:
         self._declared = self._mechanism.rows_of(client.name)
         # Which rows choose Ditto's lambda follows from their places, so they train too.
         rows = Rows(splits.train.store, np.union1d(splits.train.index, splits.held_back.index))
-        self._units, self.data_digest = Units.of(rows), _digest(rows, splits.test)
+        self._units = Units.of(rows)
         self._initial = ModelState(join.parameters, join.buffers, join.frozen)
         with blamed_on("A trial on dummy rows", DataError):
             self._rows = self._per_row(rows)
@@ -207,20 +206,3 @@ class _OnceAStep:
         if step not in self._last:
             self._last = {step: self.release()}
         return self._last[step]
-
-
-def _digest(*sides: Rows) -> bytes:
-    """Noise must differ wherever the rows do, or the difference of two answers would have none."""
-    digest = hashlib.sha256()
-    for rows in sides:
-        digest.update(rows.people.tobytes())
-        store = rows.store
-        if isinstance(store, Labelled):
-            tensors: Sequence[Tensor] = (store.x, store.y)
-        else:
-            tensors = store.dataset.tensors if store.stackable else ()
-        for tensor in tensors:
-            digest.update(
-                tensor.detach().cpu()[rows.index].flatten().view(torch.uint8).numpy().data
-            )
-    return digest.digest()

@@ -19,7 +19,7 @@ from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.seeds import torch_seeded
 from fedpareto.data.rows import FromDataset, Index, Store
 
-from ..outgoing import failing_here
+from ..failures import failing_here
 from ..training.runtime import ModelRuntime
 from ..training.stacking import with_parameters
 from .units import Units, clipped_sum

@@ -7,7 +7,14 @@ from typing import Any
 from torch import Tensor
 
 from fedpareto.core.protocol.messages import Join
-from fedpareto.core.storage import draft_of, json_bytes, read_json, tensor_bytes, write_atomic
+from fedpareto.core.storage import (
+    draft_of,
+    json_bytes,
+    make_folder,
+    read_json,
+    tensor_bytes,
+    write_atomic,
+)
 
 from ..state import DATA, MODEL, RECORD, Personal, StateFolder
 from .personal_models import PersonalModels
@@ -78,12 +85,12 @@ class BufferedState(StateFolder):
         """Write these rounds' personal models, beside those that the last checkpoint names."""
         if note := self._data_note:
             self._data_note = None
-            self.path.mkdir(parents=True, exist_ok=True, mode=0o700)
+            make_folder(self.path)
             write_atomic(self.path / DATA, json_bytes(note), sync=False)
         found = {round: self._models.get(self.shelf, round) for round in rounds}
         unsaved = {at: model for at, model in found.items() if model and at not in self._written}
         for round, model in unsaved.items():
-            self.path.mkdir(parents=True, exist_ok=True)
+            make_folder(self.path)
             self._write_personal(round, model, sync=False)
         self._written = [round for round, model in found.items() if model]
         if unsaved and self._checkpointed is not None:
@@ -95,7 +102,7 @@ class BufferedState(StateFolder):
     ) -> None:
         assert self._joined is not None
         self.flush([round, *keep])
-        self.path.mkdir(parents=True, exist_ok=True)
+        make_folder(self.path)
         record = self._record_of(*self._joined) | self._closing_record(round, notes)
         draft = draft_of(self.path / MODEL)
         try:

@@ -235,10 +235,6 @@ class ModelRuntime:
     def advice(self, batch: Any) -> Advice:
         return Advice() if isinstance(self._model, MultiHead) else self._caller.advice(batch)
 
-    def arguments(self, batch: Any, objectives: Sequence[str]) -> tuple[Any, ...]:
-        """Return the positional part of `call`, which is all of it for an input of one tensor."""
-        return self.call(batch, objectives)[0]
-
     def to_device(self, tree: T) -> T:
         """Move the tensors of a nest, and the objects that move their own, such as graphs."""
         if self.device.type == "cpu":

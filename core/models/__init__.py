@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from torch import nn
 
+from .. import migrations
 from ..errors import UserError, blamed_on
 from ..offsets import constant_of
 from ..seeds import torch_seeded
@@ -13,7 +14,7 @@ from ..settings.sections import Shared
 from ..task import Schema, Task
 from . import trunks
 from .heads import MultiHead
-from .own import has_wrapped_names, materialize, unwrapped
+from .own import materialize, unwrapped
 from .point import Point
 from .resnet import resnet18
 
@@ -36,8 +37,7 @@ def build_model(
             model = factory(schema.input_shape, outputs)
         if not isinstance(model, nn.Module):
             raise UserError(f"model.factory must return a torch module, not {model!r:.60}.")
-        # The first release stored a wrapped module under the wrapper's names.
-        if not (isinstance(schema, Task) and has_wrapped_names(model, schema.layout)):
+        if not (isinstance(schema, Task) and migrations.keeps_its_wrapper(model, schema.layout)):
             model = unwrapped(model)
         materialize(model, schema.input_shape)
     return model

@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 from ..errors import UserError
-from ..layout import Layout
 
 _COMPILED = "_orig_mod"
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
@@ -27,11 +26,6 @@ def unwrapped(model: nn.Module) -> nn.Module:
 def inner_name(name: str) -> str:
     """Return the name that a wrapped module's tensor has in the module inside."""
     return name.replace(f"{_COMPILED}.", "").removeprefix("module.")
-
-
-def has_wrapped_names(model: nn.Module, layout: Layout) -> bool:
-    wrapped = any(inner_name(name) != name for name in layout.names)
-    return wrapped and model.state_dict().keys() >= set(layout.names)
 
 
 def materialize(model: nn.Module, shape: tuple[int, ...]) -> None:

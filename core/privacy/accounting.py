@@ -11,6 +11,17 @@ from . import MOST_RELEASES
 
 
 @dataclass(frozen=True)
+class Release:
+    """So many Gaussian releases from the "train" or the "test" `rows`, each on a Poisson sample."""
+
+    name: str
+    rows: str
+    count: int
+    noise_multiplier: float
+    rate: float
+
+
+@dataclass(frozen=True)
 class Mechanism:
     """A job's noisy releases from its training rows: `steps` subsampled Gaussians, all alike."""
 
@@ -36,6 +47,12 @@ class Mechanism:
     def score_noise(self) -> float:
         """σ₁, for the one release from the test rows."""
         return self._noise(1.0, 1)
+
+    def releases(self) -> tuple[Release, ...]:
+        """List all that leaves a site. No row is on both sides, so each side has the whole ε."""
+        scores = Release("scores", "test", 1, self.score_noise, 1.0)
+        steps = Release("steps", "train", self.steps, self.noise_multiplier, self.settings.rate)
+        return (steps, scores) if self.steps else (scores,)
 
     def rows_of(self, site: str) -> int:
         """Return a site's declared training rows, or its patients where rows are grouped."""

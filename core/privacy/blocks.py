@@ -146,6 +146,8 @@ def pooled_evaluation(means: Blocks) -> messages.Evaluation:
         elif kind == "labels":
             centre, square = block.values
             fields[kind] = float(centre), float(max(square - centre**2, 0))
+        elif kind == "ranking_lost":
+            fields[kind] = float(block.values[0]) * block.weight
         elif kind in (*_HISTOGRAMS, "follow_up"):
             fields[kind] = {at: count for at, count in enumerate(_counts(block)) if count}
         elif kind == "confusion":
@@ -168,11 +170,18 @@ def _parts(score: Score) -> Iterator[tuple[Label, Any]]:
     for kind in ("totals", "hits", "confusion", "close_pairs"):
         if counts := getattr(score, kind):
             yield (kind,), np.ravel(counts) / score.rows
-    for kind in _HISTOGRAMS if score.negatives or score.positives else ():
+    if score.totals or score.close_pairs:  # all sites give the same blocks, whatever they withhold
+        yield ("merged",), np.divide(score.merged, score.rows)
+        yield ("ranking_lost",), [score.ranking_lost / score.rows]
+    for kind in _HISTOGRAMS if score.totals and "brier" in score.means else ():
         bins = getattr(score, kind)
-        yield (kind,), np.bincount(list(bins), list(bins.values()), AUC_BINS) / score.rows
-    if cells := score.follow_up:
-        yield ("follow_up",), np.bincount(list(cells), list(cells.values()), CELLS) / score.rows
+        yield (kind,), _dense(bins, AUC_BINS) / score.rows
+    if score.close_pairs:
+        yield ("follow_up",), _dense(score.follow_up, CELLS) / score.rows
+
+
+def _dense(cells: Mapping[int, int], size: int) -> Any:
+    return np.bincount(np.fromiter(cells, int), list(cells.values()), size)
 
 
 def _counts(block: Block) -> list[int]:

@@ -5,16 +5,27 @@ from typing import Any
 
 
 def in_words(figures: Mapping[str, Any]) -> Iterator[str]:
-    if figures.get("simulated"):
+    if figures.get("noise_from_seed"):
         yield (
             "This is a simulation, and is not private: its noise follows from the seed, and "
             "nothing is masked. On real sites, the following would hold."
         )
+    elif figures.get("simulated"):
+        yield (
+            "This is a simulation: one process saw all rows, and the folder holds each site's "
+            "exact results. On real sites, the following would hold."
+        )
+    if figures.get("code_from_server"):
+        yield (
+            "On Flower's runtime the server ships the code that the sites run, so nothing is "
+            "guaranteed against the server. The following holds only if that code was fedpareto's."
+        )
     if figures["epsilon"]:
         unit = "row" if figures["unit"] == "row" else f"{figures['unit']}, with all its rows"
+        against = "" if figures.get("code_from_server") else ", even against the server"
         yield (
             f"All that leaves a site has differential privacy with ε = {figures['epsilon']:g} and "
-            f"δ = {figures['delta']:g} for each {unit}, even against the server."
+            f"δ = {figures['delta']:g} for each {unit}{against}."
         )
     if figures["secure_sum"] and figures["epsilon"]:
         yield "The server sees only sums over the sites that hold an objective."

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from ..errors import printable
 from ..record import Record
-from .messages import PROTOCOL, REPLY_TO, Evaluate, Request, Train
+from .messages import REPLY_TO, Evaluate, Request, Train
 from .messages import BadMessage as BadMessage
+from .version import PROTOCOL, mismatch
 
 RecordT = TypeVar("RecordT", bound=Record)
 
@@ -82,10 +83,9 @@ def _open(content: RecordDict) -> tuple[str, str, ArrayRecord]:
     if not isinstance(header, ConfigRecord) or not isinstance(arrays, ArrayRecord):
         raise BadMessage("it is no fedpareto message")
     if (protocol := header.get("protocol")) != PROTOCOL:
-        raise BadMessage(
-            f"it speaks protocol {protocol!r:.20} and this side speaks {PROTOCOL}; "
-            "install the same fedpareto release on both"
-        )
+        from_server = header.get("kind") in list(_REQUESTS)
+        spoken = (PROTOCOL, protocol) if from_server else (protocol, PROTOCOL)
+        raise BadMessage(mismatch("the site", *spoken).removesuffix("."))
     kind, fields = header.get("kind"), header.get("fields")
     if not isinstance(kind, str) or not isinstance(fields, str):
         raise BadMessage("its header is incomplete")

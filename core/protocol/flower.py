@@ -15,7 +15,7 @@ from flwr.supercore.task_identity import TaskIdentity
 from .nodes import NamedNodes
 
 REFUSAL = 1000
-"""The code of a client's own error. The first release's clients give 0."""
+"""The code of a client's own error, as against one of the transport's."""
 
 
 def to_bytes(message: Message) -> bytes:

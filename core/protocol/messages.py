@@ -10,14 +10,13 @@ from ..offsets import Prior, ResidualSums
 from ..record import Record
 from ..scores import Score
 from ..task import ColumnSummary, Schema, Size, Task
-from .work import LocalWork, TaskSpecific, WorkPlan
-
-PROTOCOL = 1
+from .work import LocalWork, WorkPlan
 
 Which = Literal["global", "personal", "constant", "alone"]
 Split = Literal["train", "validation", "test"]
 Phase = Literal["columns", "counts", "weigh", "train", "combine", "measure", "evaluate"]
 Scores = dict[Which, dict[str, dict[Split, Score]]]
+Thresholds = dict[Which, dict[str, Annotated[float, Field(gt=0, lt=1)]]]
 Warnings = Annotated[list[str], Field(max_length=100)]
 Vector = Annotated[Tensor, Field(exclude=True)]
 """A tensor that travels as raw bytes beside the message's JSON."""
@@ -39,7 +38,7 @@ class Opening(Request):
     """A request that carries the job: its settings, and the plan of its work."""
 
     settings: dict[str, Any]
-    work: WorkPlan | None = None
+    work: WorkPlan
 
 
 class Describe(Opening):
@@ -131,7 +130,7 @@ class Combine(Request):
     round: int
     shared: list[float]
     own: list[float]
-    task_specific: TaskSpecific
+    task_specific: list[bool]
 
 
 class Combination(Reply):
@@ -165,9 +164,13 @@ class Closing(Record):
 
 
 class Evaluate(AboutModel):
-    """Score the global model and the personal one. A `closing` one adds offsets and baselines."""
+    """Score the global model and the personal one. A `closing` one adds offsets and baselines.
+
+    With `thresholds`, right answers are counted at those, and no baseline is scored.
+    """
 
     closing: Closing | None = None
+    thresholds: Thresholds = Field(default_factory=dict)
 
 
 class Evaluation(Reply):
@@ -181,9 +184,7 @@ class Finish(AboutModel):
     """Closes a run: keep this model, with the thresholds that were found for each model."""
 
     closing: Closing | None = None
-    thresholds: dict[Which, dict[str, Annotated[float, Field(gt=0, lt=1)]]] = Field(
-        default_factory=dict
-    )
+    thresholds: Thresholds = Field(default_factory=dict)
 
 
 class Finished(Reply):

@@ -11,7 +11,6 @@ MOST_PROBES = 25
 """How many step sizes a line search may try in one round."""
 
 Returns = Literal["gradients", "difference", "nothing", "sketches", "mixture"]
-TaskSpecific = Annotated[list[bool], Field(alias="private")]
 
 
 class Mix(Record):
@@ -50,7 +49,7 @@ class LocalWork(Record):
     personal: bool = False
     batch_size: Annotated[int, Field(ge=0)] = 0
     sketch: int = 0
-    task_specific: TaskSpecific = []
+    task_specific: list[bool] = []
     mix: Mix | None = None
 
     @property

@@ -33,10 +33,12 @@ def filled_in(experiment: Experiment) -> dict[str, Any]:
         settings["data"].setdefault("clients", experiment.client_count)
     if strategy.personal and strategy.trains_global_model:
         settings["personal"] = as_tables(strategy.personal, only_given=False)
+    if not experiment.private:
+        remove(settings, "privacy.secure_sum")
     for key in unused_keys(experiment):
         remove(settings, key)
     for key, value in flatten(settings).items():
-        if value == {} or (key in ("baselines", "may_vary") and not value):
+        if value == {}:
             remove(settings, key)
     return settings
 

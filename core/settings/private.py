@@ -5,18 +5,39 @@ from collections.abc import Iterator
 from ..errors import listing, suggest
 from ..privacy import MOST_RELEASES
 from .parts import strategy_of
-from .sections import Privacy, Settings
+from .sections import Privacy, Settings, Shared
 
 
 def privacy_conflicts(experiment: Settings) -> Iterator[str]:
     if (privacy := experiment.privacy) is None:
         return
-    if not experiment.private and privacy.model_fields_set - {"secure_sum"}:
+    if not experiment.private and privacy.model_fields_set - {"secure_sum", "trusted_server"}:
         yield "[privacy] protects nothing without epsilon or secure_sum = true."
     if experiment.masked:
         yield from _masked(experiment, privacy)
     if experiment.noisy:
         yield from _noisy(experiment, privacy)
+
+
+def opening_conflicts(job: Shared, *, simulated: bool, real_sites: bool) -> Iterator[str]:
+    """Yield why a run may not start here. A folder that holds such a run still opens."""
+    if job.privacy is None:
+        return
+    if job.noisy and job.privacy.noise_from_seed and not simulated:
+        yield (
+            "With privacy.noise_from_seed the server can take the noise off again, so only the "
+            "memory back end allows it. Remove that line."
+        )
+    if job.noisy and job.attack and job.attack.fraction and job.attack.kind == "labels":
+        yield (
+            'attack.kind = "labels" mixes the labels of different rows, which privacy.epsilon '
+            "does not cover. Remove one of the two."
+        )
+    if real_sites and job.masked and job.privacy.absent and not job.noisy:
+        yield (
+            "With privacy.absent above 0, the difference of two sums can give an absent site's "
+            "update away. Set privacy.absent = 0, or add privacy.epsilon."
+        )
 
 
 def _masked(experiment: Settings, privacy: Privacy) -> Iterator[str]:

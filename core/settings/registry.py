@@ -4,6 +4,7 @@ A line gives the name that an experiment file uses, and where its code is. Nothi
 until it is needed. CONTRIBUTING.md shows how to add a line.
 """
 
+import functools
 import pkgutil
 from typing import Any, NamedTuple
 
@@ -61,7 +62,7 @@ class Source(NamedTuple):
 
 
 DEALT = "partition sizes classes_per_client alpha min_rows"
-TABULAR = "features categorical standardize test_fraction split ranges categories"
+TABULAR = "features categorical standardize test_fraction split fold_punctuation ranges categories"
 SOURCES = {
     "multi-digits": Source("data.sources.digits:multi_digits", DEALT),
     "digit-grid": Source("data.sources.digits:digit_grid", DEALT),
@@ -88,6 +89,7 @@ def load(code: str) -> Any:
     return pkgutil.resolve_name(f"fedpareto.{code}")
 
 
+@functools.cache
 def fields_of(*kinds: str) -> dict[str, Any]:
     """Gather the settings of every part of these kinds. Parts that share a key must agree on it."""
     fields: dict[str, Any] = {}

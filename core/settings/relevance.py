@@ -32,6 +32,8 @@ def unused_keys(experiment: Settings) -> dict[str, str]:
 
     only_if(experiment.masked, "privacy.min_sites privacy.absent privacy.peers", "no secure_sum")
     noise = "privacy.delta privacy.rate privacy.clip privacy.rows"
+    noise += " privacy.noise_from_seed privacy.public_start"
+    only_if(not experiment.noisy, "privacy.trusted_server", "privacy.epsilon")
     only_if(experiment.noisy, noise, "no privacy.epsilon")
     only_if(not experiment.noisy, "local.round_rows", "privacy.epsilon")
 

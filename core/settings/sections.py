@@ -131,7 +131,8 @@ class Data(Section):
     group: str | None = None
     test_fraction: Share = 0.3
     validation_fraction: Share = 0.0
-    split: Literal["random", "stable"] = "random"
+    split: Literal["random", "stable"] = "stable"
+    fold_punctuation: bool = True
     standardize: bool = True
     decimal: Literal[".", ","] | None = None
     missing: list[Cell] = []
@@ -153,6 +154,11 @@ class Data(Section):
     @property
     def is_table(self) -> bool:
         return self.source in ("table", "heart-disease")
+
+    @property
+    def is_own(self) -> bool:
+        """Whether the rows are a site's own, and not those of a built-in public source."""
+        return self.source in ("table", "python", "leaf", "celeba")
 
     def range_of(self, column: str) -> list[float] | None:
         return self._entry(self.ranges, column)
@@ -243,6 +249,7 @@ class Attack(OpenSection):
 
 
 class Privacy(Section):
+    trusted_server: bool = False
     secure_sum: bool = False
     min_sites: Annotated[int, Field(ge=2)] = 3
     absent: Annotated[int, Field(ge=0)] = 0
@@ -252,6 +259,8 @@ class Privacy(Section):
     rate: Annotated[float, Field(ge=1e-4, le=1)] = 0.05
     clip: Annotated[float, Field(ge=1e-6, le=1e6)] = 1.0
     rows: Count | dict[Name, Count] = {}
+    noise_from_seed: bool = False
+    public_start: bool = False
 
 
 class Shared(Section):
@@ -330,6 +339,7 @@ class Settings(Shared):
     sampling: Literal["uniform", "size"] = "uniform"
     timeout: Annotated[float, Field(gt=0, le=30 * 86400)] = 600.0
     min_clients: Count | None = None
+    give_up_after: NotNegative | None = None
     start_from: str | None = None
     stop_below: Positive | None = None
     keep: Literal["last", "best"] = "last"
@@ -340,6 +350,11 @@ class Settings(Shared):
     strategy: Annotated[pydantic.SerializeAsAny[Strategy], BeforeValidator(Strategy.parse)] = Field(
         default_factory=Strategy.parse
     )
+
+    @property
+    def trusts_server(self) -> bool:
+        """Whether a site that agrees to this experiment lets it run without ε."""
+        return self.privacy is not None and self.privacy.trusted_server
 
     def locate(self, path: str) -> Path:
         return Path(self.base_dir) / Path(path).expanduser()

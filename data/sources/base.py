@@ -15,6 +15,7 @@ from fedpareto.core.settings.sections import Settings
 from fedpareto.core.task import Schema
 
 from ..corruption import corrupt_labels
+from ..reader import Reader
 from ..rows import ClientData
 
 
@@ -25,11 +26,13 @@ class Access:
     path: Path | None = None
     files: Mapping[str, Path] = field(default_factory=dict)
     factory: Callable[[str], Any] | None = None
+    reader: Reader = "site"
 
     @classmethod
     def granted_by(cls, experiment: Settings) -> "Access":
         files = {name: experiment.locate(path) for name, path in experiment.data.files.items()}
-        return cls(experiment.locate(path) if (path := experiment.data.path) else None, files)
+        path = experiment.locate(experiment.data.path) if experiment.data.path else None
+        return cls(path, files, reader="owner")
 
     def file_of(self, name: str = "") -> Path:
         if path := self.files.get(name, self.path):
@@ -62,7 +65,7 @@ class Source(ABC):
         """Return the rows of an attacker that corrupts its own data."""
         data = self.load(name, schema)
         rng = generator(self.job.seed, "corrupt", name)
-        return replace(data, train=corrupt_labels(data.train, schema, rng))
+        return replace(data, train=corrupt_labels(data.train, schema, rng, by_row=self.job.noisy))
 
     def clients(self) -> int | list[str]:
         """Return the clients that the data holds, for an experiment that names none."""

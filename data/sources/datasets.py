@@ -15,6 +15,7 @@ from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.seeds import torch_seeded
 from fedpareto.core.task import Schema
 
+from ..overlap import overlaps
 from ..rows import ClientData, FromDataset, Rows, whole
 from .base import Access, FixedSchema
 
@@ -63,6 +64,12 @@ class OwnDatasets(FixedSchema):
                 made = self.access.factory(name)
                 sets = made if _are_datasets(made) else (made, ())
                 train, *validation, test = (self._rows(name, dataset) for dataset in sets)
+                repeats = self.job.noisy and overlaps(_dataset_of(train), _dataset_of(test))
+            if repeats:
+                raise DataError(
+                    f"The test set of {name} holds rows of its training set. With privacy.epsilon "
+                    "each has the whole ε, so give every row to one of them only."
+                )
             warnings = [] if train else ["its training set is empty."]
             self._made[name] = ClientData(train, test, warnings, next(iter(validation), None))
         return self._made[name]
@@ -79,6 +86,11 @@ class OwnDatasets(FixedSchema):
                 * isinstance(dataset, DataLoader)
             )
         return whole(FromDataset(dataset, collate=self.job.data.collate), len(dataset))
+
+
+def _dataset_of(rows: Rows) -> Any:
+    assert isinstance(rows.store, FromDataset)
+    return rows.store.dataset
 
 
 def _are_datasets(made: Any) -> bool:

@@ -90,8 +90,15 @@ class OwnTables(Source):
         state = (file.stat().st_mtime_ns, file.stat().st_size) if file.is_file() else None
         data = job.data.model_dump(exclude={"clients"})
         return repr(
-            (file.absolute(), state, data, label_columns(job), columns_by_kind(job), job.noisy)
+            (
+                file.absolute(),
+                state,
+                data,
+                label_columns(job),
+                columns_by_kind(job),
+                job.noisy and self.access.reader,
+            )
         )
 
     def _read(self, name: str) -> Table:
-        return open_table(self.access.file_of(name), self.job)
+        return open_table(self.access.file_of(name), self.job, self.access.reader)

@@ -14,6 +14,7 @@ from fedpareto.core.errors import DataError, suggest
 from fedpareto.core.labels import identity, tidy
 from fedpareto.core.settings.sections import Data
 
+from ..reader import Reader
 from .arrays import Flags, Index, as_arrow, flags, values_of
 
 MAX_BYTES = 2**30
@@ -28,8 +29,8 @@ Row = tuple[int, list[str]]
 class Reading:
     """The keys that say how to read a file.
 
-    If `strict`, no row may change how another is read, as differential privacy requires. What
-    would be inferred from other rows is then refused.
+    If `strict`, no row may change how another is read, as differential privacy requires. Nor may
+    rows together make a run fail, so only `check` refuses what shows in a comparison of rows.
     """
 
     decimal: str | None = None
@@ -38,10 +39,37 @@ class Reading:
     sheet: str | None = None
     optional: Sequence[str] = ()
     strict: bool = False
+    reader: Reader = "owner"
 
     @classmethod
-    def of(cls, data: Data, *, strict: bool = False) -> Self:
-        return cls(data.decimal, data.missing, data.encoding, data.sheet, data.optional, strict)
+    def of(cls, data: Data, *, strict: bool = False, reader: Reader = "owner") -> Self:
+        return cls(
+            data.decimal, data.missing, data.encoding, data.sheet, data.optional, strict, reader
+        )
+
+    @property
+    def compares_rows(self) -> bool:
+        return not self.strict or self.reader == "check"
+
+    def refuse_cell(self, text: str, instead: str = "It counts as missing.") -> str:
+        """Raise, or return a warning where the server must not see a site fail over one row."""
+        if self.strict and self.reader == "site":
+            return f"{text} {instead}"
+        raise DataError(text)
+
+    def refuse_rows(self, text: str) -> str:
+        """Raise for what shows only beside other rows, or return a warning if none may count."""
+        if self.compares_rows:
+            raise DataError(text)
+        return f"{text} With privacy.epsilon, it is taken as it stands."
+
+    def quote(self, cell: object) -> str:
+        """A running site's messages go into the system's log, so they show no value."""
+        return (
+            "its value, which `fedpareto check` shows,"
+            if self.reader == "site"
+            else f"{cell!r:.60}"
+        )
 
 
 @dataclass(frozen=True)
@@ -149,7 +177,8 @@ class Sheet:
     def place(self, at: int, row: int) -> str:
         """Name a cell and quote it, for a message that stays on this machine."""
         cell = self.text(at, np.array([row]))[0].as_py()
-        return f"{self.origin}, line {self.lines[row]}, column {self.header[at]!r}: {cell!r:.60}"
+        shown = self.reading.quote(cell)
+        return f"{self.origin}, line {self.lines[row]}, column {self.header[at]!r}: {shown}"
 
     @cached_property
     def _positions(self) -> dict[str, list[int]]:

@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedpareto.core.errors import DataError, listing
+from fedpareto.core.errors import listing
 from fedpareto.core.labels import identity, matching, tidy
 
 from .arrays import Flags, Index, values_of
-from .cells import Sheet
+from .cells import Reading, Sheet
 from .missing import LIKELY_MISSING, MISSING, is_error
 from .numbers import Numbers, parse_number, scan, settle
 from .threads import for_each
@@ -40,8 +40,8 @@ class Words:
 class Table:
     """The columns that were read from a file.
 
-    `doubts` are warnings that may reach the server, so they quote no value. `notes` say how the
-    file was read, and stay on this machine. `absent` has the optional features that it lacks.
+    `doubts` are warnings, which quote no value. `notes` say how the
+    file was read. `absent` has the optional features that it lacks.
     """
 
     origin: str
@@ -51,6 +51,7 @@ class Table:
     doubts: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     absent: frozenset[str] = frozenset()
+    reading: Reading = field(default_factory=Reading)
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -94,7 +95,7 @@ def read_columns(sheet: Sheet, numeric: Sequence[str], categorical: Sequence[str
     rows, numbers, words = np.flatnonzero(kept), {}, {}
     lines = sheet.lines[rows]
     for at, column in scanned.items():
-        _refuse_other_cells(sheet, at, column, kept)
+        doubts += _refuse_other_cells(sheet, at, column, kept)
         odd = {kind: flagged[rows] for kind, flagged in column.odd.items()}
         doubts += _doubts(sheet, at, odd, lines)
         if "limit" in odd:
@@ -114,7 +115,9 @@ def read_columns(sheet: Sheet, numeric: Sequence[str], categorical: Sequence[str
             words[name], odd = read[name]
             doubts += _doubts(sheet, positions[name], odd, lines)
     told = tuple(dict.fromkeys(doubts + left_out))
-    return Table(sheet.origin, lines, numbers, words, told, tuple(notes), frozenset(absent))
+    return Table(
+        sheet.origin, lines, numbers, words, told, tuple(notes), frozenset(absent), sheet.reading
+    )
 
 
 def read_words(sheet: Sheet, at: int, rows: Index) -> tuple[Words, dict[str, Flags]]:
@@ -156,15 +159,21 @@ def data_rows(sheet: Sheet, columns: Mapping[int, Numbers]) -> tuple[Flags, list
     others = dict.fromkeys(totals, "sums up other rows")
     if count > 1 and _has_units(list(columns.values())):
         others[0] = "has units or titles in place of numbers"
+    told = []
     for row, why in others.items():
         if sheet.reading.strict or not outermost:
-            raise DataError(
+            text = (
                 f"{sheet.origin}, line {sheet.lines[row]}: this row {why}. Delete it, and any "
                 "others of its kind."
             )
-        kept[row] = False
-    _refuse_footer(sheet, int(np.flatnonzero(kept)[-1]))
-    return kept, [f"line {sheet.lines[row]} {why}, and is left out." for row, why in others.items()]
+            told.append(sheet.reading.refuse_rows(text))
+        else:
+            kept[row] = False
+            told.append(f"line {sheet.lines[row]} {why}, and is left out.")
+    if _is_footer(sheet, last := int(np.flatnonzero(kept)[-1])):
+        text = f"{sheet.place(0, last)} looks like a footer. Delete that row."
+        told.append(sheet.reading.refuse_rows(text))
+    return kept, told
 
 
 def _has_units(columns: Sequence[Numbers]) -> bool:
@@ -178,20 +187,21 @@ def _has_units(columns: Sequence[Numbers]) -> bool:
     return sum(lone) > 1 and all(np.isnan(column.values[0]) for column in columns)
 
 
-def _refuse_footer(sheet: Sheet, row: int) -> None:
+def _is_footer(sheet: Sheet, row: int) -> bool:
     if any(own.type != "string" and at not in sheet.marks for at, own in enumerate(sheet.columns)):
-        return  # a typed file has no room for notes
+        return False  # a typed file has no room for notes
     cells = (column[row].as_py() for column in sheet.columns)
     lead, *rest = ("" if cell is None else str(cell) for cell in cells)
     is_note = any(map(str.strip, sheet.header[2:])) and not "".join(rest).strip()
-    if (is_note and any(map(str.isalpha, lead))) or _TOTAL.fullmatch(identity(lead)):
-        raise DataError(f"{sheet.place(0, row)} looks like a footer. Delete that row.")
+    return (is_note and any(map(str.isalpha, lead))) or bool(_TOTAL.fullmatch(identity(lead)))
 
 
-def _refuse_other_cells(sheet: Sheet, at: int, column: Numbers, kept: Flags) -> None:
+def _refuse_other_cells(sheet: Sheet, at: int, column: Numbers, kept: Flags) -> Iterator[str]:
     """Refuse a word among numbers, and numbers of which only some have a unit."""
+    if column.unread:
+        yield column.unread
     if "word" in column.odd and (words := column.odd["word"] & kept).any():
-        raise DataError(
+        yield sheet.reading.refuse_cell(
             f"{sheet.place(at, int(words.argmax()))} is not a plain number. Correct it, add it to "
             "data.missing if it marks a missing value, or list the column in data.categorical if "
             "it holds words."
@@ -201,7 +211,7 @@ def _refuse_other_cells(sheet: Sheet, at: int, column: Numbers, kept: Flags) -> 
         others = kept & ~rows & (np.abs(column.values) > 0)
         if others.any() and (rows := rows & kept).any():
             odd = others if others.sum() <= rows.sum() else rows
-            raise DataError(
+            yield sheet.reading.refuse_rows(
                 f"{sheet.place(at, int(odd.argmax()))} is ambiguous, since only some numbers in "
                 f"this column have {unit!r}. Write them all alike."
             )

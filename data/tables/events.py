@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from fedpareto.core.errors import DataError
 from fedpareto.core.labels import identity
 
 from .columns import Table
@@ -34,19 +33,21 @@ def times_and_events(
         return np.full(len(table), np.nan), np.full(len(table), np.nan)
     times, words = table.numbers[time], table.words[event]
     if (times < 0).any():
-        raise DataError(
+        table.reading.refuse_cell(
             f"{table.origin}, line {table.lines[(times < 0).argmax()]}, column {time!r}: a time "
             "cannot be negative. Correct it, or add it to data.missing if it is a code."
         )
+        times = np.where(times < 0, np.nan, times)
     if declared:
         codes = words.recoded(declared)
         return times, np.where(codes >= 0, codes, np.nan)
     sides = [_PLAIN.get(identity(word), np.nan) for word in words.spellings]
     events = np.array([*sides, np.nan])[words.codes]
     if len(odd := np.flatnonzero(np.isnan(events) & table.known(event))):
-        raise DataError(
+        table.reading.refuse_cell(
             f"{table.origin}, line {table.lines[odd[0]]}, column {event!r}: "
-            f"{words.spellings[words.codes[odd[0]]]!r:.40} could mean an event or censoring. List "
-            "the column's two values in [data.categories], with that for censoring first."
+            f"{table.reading.quote(words.spellings[words.codes[odd[0]]])} could mean an event or "
+            "censoring. List the column's two values in [data.categories], with that for "
+            "censoring first."
         )
     return times, events

@@ -12,7 +12,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fedpareto.core.errors import DataError
 from fedpareto.core.labels import identity
 
 from .arrays import Flags, Index, as_arrow, bitmap, flags, floats_of, texts, values_of
@@ -92,6 +91,8 @@ class Numbers:
     units: dict[str, Flags] = field(default_factory=dict)
     odd: dict[str, Flags] = field(default_factory=dict)
     assumed: str | None = None
+    unread: str = ""
+    """A warning, if ambiguous cells count as missing."""
 
 
 def scan(sheet: Sheet, columns: Collection[int]) -> dict[int, Numbers]:
@@ -229,12 +230,14 @@ def settle(sheet: Sheet, columns: dict[int, Numbers]) -> Iterator[str]:
         for mark, rows in column.two_ways.items():
             decimal = _decimal_mark(sheet, at, column, mark, proven)
             if decimal is None:
-                raise DataError(
+                column.unread = sheet.reading.refuse_cell(
                     f"{sheet.place(at, int(rows.argmax()))} is ambiguous: it may be a decimal or a "
                     f'thousand. Set data.decimal = "{mark}" if it is a decimal, or '
                     f'"{OTHER_MARK[mark]}" if it is a thousand. For `describe` and `init`, that is '
                     "--decimal."
                 )
+                column.values[rows] = math.nan
+                continue
             column.assumed = None if column.proven == {mark} else decimal
             if decimal != mark:
                 column.values[rows] = np.round(column.values[rows] * 1000)
@@ -260,11 +263,14 @@ def _decimal_mark(
     declared, other = sheet.reading.decimal, OTHER_MARK[mark]
     usual = "." if mark == "." and sheet.delimiter != ";" else None
     shown = column.proven or in_file
-    if sheet.reading.strict:  # other rows may decide whether a cell is read, but never as what
-        if declared:
-            return None if declared != mark and shown == {mark} else declared
-        return None if other in in_file else mark if in_file else usual
     fitting = MARK_BESIDE.get(sheet.delimiter)
+    if sheet.reading.strict:
+        alone = declared or usual or (mark if mark == fitting else None)
+        if declared:
+            doubtful = declared != mark and shown == {mark}
+        else:
+            doubtful = other in in_file or not (in_file or usual)
+        return None if doubtful and sheet.reading.compares_rows else alone
     if column.proven == {mark}:
         return mark
     if declared:

@@ -5,12 +5,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from fedpareto.core import survival
+from fedpareto.core.averages import rows_to_average
 from fedpareto.core.errors import DataError
 from fedpareto.core.labels import identity, rank, times_of_events
 from fedpareto.core.protocol.job import ClientJob
@@ -28,16 +30,20 @@ from fedpareto.core.task import (
     is_shareable,
 )
 
+from ..reader import Reader
 from ..rows import ClientData, Index, Rows, labelled_store
 from .arrays import Flags
 from .cells import Reading, Sheet
-from .columns import ABSENT, FEW_CATEGORIES, Table, read_columns
+from .columns import ABSENT, FEW_CATEGORIES, Table, Words, read_columns
 from .encoding import encode_features, encode_labels, unknown_categories
 from .events import times_and_events
+from .identifiers import Reason, is_numeric, reason_to_leave_out
 from .sheets import open_sheet
 from .splitting import split_table
 from .threads import for_each
 
+_PERSONAL = ("people's names", "contact details")
+"""A label is there to be told, so only these reasons withhold its classes."""
 GLANCE = 100
 """This many rows for each person that is needed usually show that there are enough."""
 
@@ -72,16 +78,16 @@ def follow_up_of(
     return times_and_events(table, label_columns(job)[name], event, job.data.categories_of(event))
 
 
-def reading_of(job: Shared) -> Reading:
-    return Reading.of(job.data, strict=job.noisy)
+def reading_of(job: Shared, reader: Reader) -> Reading:
+    return Reading.of(job.data, strict=job.noisy, reader=reader)
 
 
-def open_table(file: Path, job: ClientJob) -> Table:
+def open_table(file: Path, job: ClientJob, reader: Reader = "owner") -> Table:
     numeric, words = columns_by_kind(job)
     as_text = {identity(name) for name in (*words, job.data.group, job.data.split_by) if name}
     only_numeric = set(map(identity, numeric)) - as_text
     return read_table(
-        open_sheet(file, job.data.features, reading_of(job), numeric=only_numeric), job
+        open_sheet(file, job.data.features, reading_of(job, reader), numeric=only_numeric), job
     )
 
 
@@ -102,9 +108,10 @@ def read_table(sheet: Sheet, job: ClientJob) -> Table:
     table = read_columns(sheet, numeric, words + keys)
     for column in keys:
         if len(blank := table.lines[table.words[column].codes < 0]):
-            raise DataError(
-                f"{table.origin}, line {blank[0]}, column {column!r}: it needs a value."
-            )
+            text = f"{table.origin}, line {blank[0]}, column {column!r}: it needs a value."
+            doubt = sheet.reading.refuse_cell(text, "Such rows are left out.")
+            table = table.select(np.flatnonzero(table.words[column].codes >= 0))
+            table = replace(table, doubts=(*table.doubts, doubt))
     return replace(table, doubts=(*table.doubts, *_near_misses(sheet, table, job)))
 
 
@@ -116,14 +123,6 @@ def _near_misses(sheet: Sheet, table: Table, job: ClientJob) -> Iterator[str]:
     for column, role in lacking + [(column, "feature") for column in sorted(table.absent)]:
         if near := difflib.get_close_matches(identity(column), spare, n=1, cutoff=0.8):
             yield f"it has no column {column!r}; if {spare[near[0]]!r} is that {role}, rename it."
-
-
-def _moments(values: NDArray[np.float64]) -> Moments:
-    """This overwrites the values, where `var` would copy them."""
-    count, mean = len(values), values.mean()
-    values -= mean
-    values *= values
-    return Moments(count=count, mean=mean, squares=values.mean() * count)
 
 
 class SiteTable:
@@ -163,7 +162,8 @@ class SiteTable:
             labels = labels_of(self.table, self._job, spec := schema.specs[name])[self.train]
             if spec.classes and self._enough(self.train[known := ~np.isnan(labels)]):
                 counts = np.bincount(labels[known].astype(int), minlength=len(spec.classes))
-                found.classes[name] = counts.tolist()
+                if not self._has_rare_class(self.train[known], labels[known], counts):
+                    found.classes[name] = counts.tolist()
         return found
 
     def is_identifier(self, column: str) -> bool:
@@ -172,8 +172,11 @@ class SiteTable:
             return False
         if self._data.group is not None and identity(column) == identity(self._data.group):
             return True
+        is_label = column in label_columns(self._job).values()
+        if self._reason_to_leave_out(column) in (_PERSONAL if is_label else get_args(Reason)):
+            return True
         distinct = int(np.count_nonzero(np.bincount(self.table.words[column].codes - ABSENT)))
-        if column in label_columns(self._job).values():
+        if is_label:
             return distinct > MOST_CATEGORIES
         return distinct > min(MOST_CATEGORIES, max(FEW_CATEGORIES, math.sqrt(len(self.table))))
 
@@ -182,12 +185,14 @@ class SiteTable:
         assert features is not None
         warnings = list(self.table.doubts)
         warnings += [
-            f"column {column} looks like an identifier, so none of its values is shared."
+            f"column {column} looks like an identifier, so none of its values is shared. "
+            "If it holds categories, list them in [data.categories]."
             if self.is_identifier(column) and not self._data.declares(column)
             else f"column {column} has categories {self._unknown(column)}; they count as missing."
             for column in unknown_categories(table, features)
         ]
         warnings += self.beyond_ranges()
+        warnings += self._unread_follow_up()
         labels = {}
         for name, column in label_columns(self._job).items():
             labels[name] = values = labels_of(self.table, self._job, schema.specs[name])
@@ -210,9 +215,43 @@ class SiteTable:
         train, validation, test = (Rows(store, s) for s in (self.train, self.validation, self.test))
         return ClientData(train, test, warnings, validation)
 
+    def _reason_to_leave_out(self, column: str) -> Reason | None:
+        """Judge a column as `describe` does, on this site's own rows of a file that is shared."""
+        words = self.table.words[column]
+        held = np.unique(words.codes[words.codes >= 0])
+        codes = np.where(words.codes >= 0, held.searchsorted(words.codes), ABSENT)
+        own = Words(codes, [words.spellings[code] for code in held])
+        return reason_to_leave_out(column, own, is_numeric(own)) if len(held) else None
+
+    def _has_rare_class(self, rows: Index, labels: NDArray[np.float64], counts: Index) -> bool:
+        return not all(self._enough(rows[labels == code]) for code in np.flatnonzero(counts))
+
+    def _moments(self, rows: Index, values: NDArray[np.float64]) -> Moments | None:
+        """Summarise these rows' values, unless a few of them would show. This overwrites them."""
+
+        def cover(flags: Flags) -> bool:
+            if self._data.group is None:
+                return int(np.count_nonzero(flags)) >= self._data.min_count
+            return self._enough(rows[flags])
+
+        counted = rows_to_average(values, self._data.min_count, cover)
+        if counted is None:
+            return None
+        values = values if counted.all() else values[counted]
+        mean = values.mean()
+        values -= mean
+        values *= values
+        return Moments(count=len(rows), mean=mean, squares=values.mean() * len(rows))
+
     def _unknown(self, column: str) -> str:
         declared = self._data.declares(column)
         return "that data.categories does not list" if declared else "too rare to share"
+
+    def _unread_follow_up(self) -> Iterator[str]:
+        for name in self._job.event_columns:
+            column = label_columns(self._job)[name]
+            if column in self.table.numbers and (self.table.numbers[column] < 0).any():
+                yield f"column {column} has negative times, which count as missing."
 
     def beyond_ranges(self) -> Iterator[str]:
         times = [label_columns(self._job)[name] for name in self._job.event_columns]
@@ -235,9 +274,11 @@ class SiteTable:
         return np.flatnonzero(self.table.known(column) & self._trains)
 
     def _count(self, feature: Feature) -> tuple[bool, list[int]]:
-        """Return whether a training row lacks the number, and the histogram if there is one."""
+        """Return whether enough training rows lack the number, and any histogram."""
         rows = self._known(feature.name)
-        has_gaps = len(rows) < len(self.train)
+        has_gaps = len(rows) < len(self.train) and self._enough(
+            np.setdiff1d(self.train, rows, True)
+        )
         if self._data.declares(feature.name) or not self._enough(rows):
             return has_gaps, []
         z = self.table.numbers[feature.name][rows]
@@ -253,7 +294,7 @@ class SiteTable:
         rows = self.train[((events == 1) & ~np.isnan(times))[self.train]]
         if self._data.declares(label_columns(self._job)[name]) or not self._enough(rows):
             return ColumnSummary()
-        return ColumnSummary(moments=_moments(times[rows]))
+        return ColumnSummary(moments=self._moments(rows, times[rows]))
 
     def _summary(self, column: str) -> ColumnSummary:
         rows = self._known(column)
@@ -261,7 +302,7 @@ class SiteTable:
             return ColumnSummary()
         moments, shared = None, []
         if column in self.table.numbers:
-            moments = _moments(self.table.numbers[column][rows])
+            moments = self._moments(rows, self.table.numbers[column][rows])
         if words := self.table.words.get(column):
             codes = words.codes[rows]
             counts = np.bincount(codes - ABSENT)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from fedpareto.core.labels import identity, tidy
+from fedpareto.core.labels import caseless, identity
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.seeds import derive, generator
 
@@ -28,7 +28,7 @@ def split_table(job: ClientJob, name: str, table: Table) -> tuple[Index, Index, 
             len(rest), data.validation_fraction / (1 - data.test_fraction), rng
         )
         return rest[train], rest[validation], test
-    fold = identity if job.noisy else _as_first_released
+    fold = identity if data.fold_punctuation else caseless
     if data.group is None:
         draws = _by_values(job.seed, table, fold)
     else:  # the side depends on the group's value alone, so a patient at two sites has one side
@@ -37,11 +37,6 @@ def split_table(job: ClientJob, name: str, table: Table) -> tuple[Index, Index, 
         draws = np.array(keys)[groups.codes]
     sides = np.digitize(draws, np.cumsum([data.test_fraction, data.validation_fraction]))
     return np.flatnonzero(sides == 2), np.flatnonzero(sides == 1), np.flatnonzero(sides == 0)
-
-
-def _as_first_released(text: str) -> str:
-    """Keep typeset punctuation, so that a row with `18–25` stays on the side that it always had."""
-    return tidy(text).casefold()
 
 
 def _by_values(seed: int, table: Table, fold: Callable[[str], str]) -> NDArray[np.float64]:

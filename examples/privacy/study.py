@@ -12,7 +12,7 @@ from pathlib import Path
 import fedpareto
 
 SETTINGS = Path(__file__).with_suffix(".toml")
-ATTACKS, CORRUPT_SHARE = ("none", "labels", "replacement"), 0.2
+ATTACKS, CORRUPT_SHARE = ("none", "replacement"), 0.2
 TRAINING_ROWS = 60_000
 
 
@@ -41,6 +41,7 @@ def study(epsilons, clients, **settings):
     alone = {kind: accuracies(train(**local, attack=attacks[kind]), "personal") for kind in ATTACKS}
     for epsilon in epsilons:
         privacy = {"epsilon": epsilon, "rate": 0.1, "clip": 10.0, "rows": TRAINING_ROWS // clients}
+        privacy["noise_from_seed"] = True  # so that the figures repeat
         for kind in ATTACKS:
             run = train(**ditto, privacy=privacy if epsilon else None, attack=attacks[kind])
             together = [accuracies(run, model) for model in ("global", "personal")]

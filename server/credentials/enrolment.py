@@ -65,7 +65,7 @@ def enrol(name: str, out: Path) -> SigningRequest:
         raise UserError(f"{out} already holds credentials. Choose another --out.")
     out.mkdir(parents=True, exist_ok=True, mode=0o700)
     if not (out / KEY).exists():
-        write_atomic(out / KEY, key_pem(new_key()), mode=0o600)
+        write_atomic(out / KEY, key_pem(new_key()), secret=True)
     try:
         key = parse_key((out / KEY).read_bytes())
     except ValueError as error:

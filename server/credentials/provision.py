@@ -11,10 +11,11 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding
 
-from fedpareto.core.credentials import AUTHORITY, CERTIFICATE, KEY, MANIFEST
+from fedpareto.core import migrations
+from fedpareto.core.credentials import AUTHORITY, CERTIFICATE, DAMAGED, KEY, MANIFEST
 from fedpareto.core.errors import UserError
 from fedpareto.core.names import client_folders, valid_name
-from fedpareto.core.storage import read_json, write_atomic, write_json
+from fedpareto.core.storage import blaming, read_json, write_atomic, write_json
 
 from .authority import (
     Identity,
@@ -42,7 +43,7 @@ class _Contents:
     def write(self, folder: Path, authority: Identity) -> None:
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         if self.key:
-            write_atomic(folder / KEY, key_pem(self.key), mode=0o600)
+            write_atomic(folder / KEY, key_pem(self.key), secret=True)
         write_atomic(folder / CERTIFICATE, self.certificate.public_bytes(Encoding.PEM))
         write_atomic(folder / AUTHORITY, authority.certificate.public_bytes(Encoding.PEM))
         write_json(folder / MANIFEST, self.manifest)
@@ -123,13 +124,21 @@ def _open_authority(out: Path, hosts: Sequence[str]) -> tuple[Ledger, Identity]:
     """Read the authority in `out`, or make one if `out` holds no credentials yet."""
     home = out / "authority"
     if (home / MANIFEST).exists():
-        stored = read_json(home / MANIFEST)
-        ledger = Ledger(**{f.name: stored[f.name] for f in fields(Ledger) if f.name in stored})
+        stored = migrations.authority(read_json(home / MANIFEST))
+        with blaming(home / MANIFEST):
+            ledger = Ledger(**{field.name: stored[field.name] for field in fields(Ledger)})
         try:
             certificate = x509.load_pem_x509_certificate((home / CERTIFICATE).read_bytes())
-            return ledger, Identity(parse_key((home / KEY).read_bytes()), certificate)
-        except (OSError, ValueError) as error:
-            raise UserError(f"The authority in {home} cannot be read: {error}") from error
+            certificate.verify_directly_issued_by(certificate)
+            key = parse_key((home / KEY).read_bytes())
+            if key.public_key() != certificate.public_key():
+                raise ValueError("the key is not the certificate's")
+        except (OSError, *DAMAGED) as error:
+            raise UserError(
+                f"{home / CERTIFICATE} or {home / KEY} cannot be used "
+                f"({str(error) or 'its signature is wrong'}). Restore them from a copy."
+            ) from error
+        return ledger, Identity(key, certificate)
     if any(
         path.is_file()
         for part in ("authority", "server", "clients")

@@ -9,10 +9,10 @@ import grpc
 from cryptography import x509
 
 from fedpareto.core.credentials import Credentials, expiry_warnings, has_expired, name_in
-from fedpareto.core.errors import FedparetoError, printable
+from fedpareto.core.errors import FedparetoError
 from fedpareto.core.names import valid_name
 from fedpareto.core.protocol import framing
-from fedpareto.core.protocol.messages import PROTOCOL
+from fedpareto.core.protocol.version import PROTOCOL, mismatch
 from fedpareto.core.warning_log import WarningLog
 
 HANDSHAKE_SECONDS = 3
@@ -63,10 +63,7 @@ class Authenticator(grpc.ServerInterceptor):  # type: ignore[misc]
         except ValueError as error:
             raise Refused(f"{error}.") from error
         if (protocol := metadata.get(framing.PROTOCOL_KEY, "none")) != str(PROTOCOL):
-            raise Refused(
-                f"{name} speaks protocol {printable(protocol, 20)} and the server speaks "
-                f"{PROTOCOL}. Install the same fedpareto release on both."
-            )
+            raise Refused(mismatch(name, protocol, PROTOCOL))
         if self._credentials is None:
             return name, None
         certificate = x509.load_pem_x509_certificate(context.auth_context()["x509_pem_cert"][0])
@@ -101,7 +98,8 @@ class Authenticator(grpc.ServerInterceptor):  # type: ignore[misc]
                 self._next_complaint = now + 60
                 self._warn(
                     "A connection was refused in the TLS handshake: its certificate is missing, "
-                    "expired or from another authority, or it does not trust this server's."
+                    "expired, not yet valid by this machine's clock or from another authority, "
+                    "or it does not trust this server's."
                 )
         if now >= self._next_notice:
             self._next_notice = now + DAY_SECONDS

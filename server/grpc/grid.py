@@ -12,7 +12,7 @@ from flwr.app import Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from fedpareto.core.credentials import Credentials
-from fedpareto.core.errors import UserError
+from fedpareto.core.errors import UserError, printable
 from fedpareto.core.protocol import framing
 from fedpareto.core.protocol.flower import NamedGrid
 
@@ -34,6 +34,8 @@ class GrpcGrid(NamedGrid):
         super().__init__()
         self._authenticator = Authenticator(credentials, self.warnings)
         self._sessions: dict[int, Session] = {}
+        self._processes: dict[str, str] = {}
+        self._replaced: deque[tuple[str, str]] = deque(maxlen=MAX_CONNECTIONS)
         self._node_ids = itertools.count(2)
         self._in_flight: dict[str, Call] = {}
         self._reply_limit = SPARE_BYTES
@@ -135,9 +137,7 @@ class GrpcGrid(NamedGrid):
         except Refused as refusal:
             self.warnings.add(f"A client was refused: {refusal}")
             context.abort(grpc.StatusCode.PERMISSION_DENIED, str(refusal))
-        for other in list(self._sessions.values()):
-            if other.name == session.name:
-                other.close("another process has connected under this name.")
+        self._keep_one_process(session.name, context)
         node = next(self._node_ids)
         self._sessions[node] = session
         if len(self._sessions) > (room := self._room):
@@ -154,6 +154,24 @@ class GrpcGrid(NamedGrid):
         if not context.add_callback(hang_up):
             hang_up()
         yield from session.converse(incoming, context, lambda: self._reply_limit)
+
+    def _keep_one_process(self, name: str, context: grpc.ServicerContext) -> None:
+        """The newest process with a name counts, since the one before may be dead."""
+        process = dict(context.invocation_metadata()).get(framing.PROCESS_KEY, "")
+        duplicate = f"another process has connected as {name}. Run only one with its credentials."
+        if (name, process) in self._replaced:
+            context.set_trailing_metadata([(framing.REPLACED_KEY, "1")])
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, duplicate)
+        earlier, self._processes[name] = self._processes.get(name, process), process
+        rivals = [other for other in list(self._sessions.values()) if other.name == name]
+        if rivals and earlier != process:
+            self._replaced.append((name, earlier))
+            self.warnings.add(
+                f"A second process has connected as {name}, from {printable(context.peer(), 60)}. "
+                "It takes the first one's place, and that one is told to stop."
+            )
+        for rival in rivals:
+            rival.close(duplicate, mark=framing.REPLACED_KEY)
 
     def _patrol(self) -> None:
         while not self._stopping.wait(1):

@@ -67,7 +67,8 @@ class Session:
         self._lock = threading.Lock()
         self._latest: list[Call] = []
         """The last call, and any before it that were then unanswered."""
-        self._closed = self._over = False
+        self._closed = False
+        self._mark: str | None = None
         self._refusal: str | None = None
 
     @property
@@ -83,11 +84,14 @@ class Session:
                 self._latest = [*(c for c in self._latest if not c.done.is_set()), call]
                 self._calls.put(call)
 
-    def close(self, refusal: str | None = None, *, over: bool = False) -> None:
-        """End the stream now. With a `refusal`, the client is told it and does not dial again."""
+    def close(self, refusal: str | None = None, *, mark: str | None = None) -> None:
+        """End the stream now. With a `refusal`, the client is told it and does not dial again.
+
+        The `mark` is a key of `framing.py` that says which kind of refusal it is.
+        """
         with self._lock:
             if not self._closed:
-                self._closed, self._refusal, self._over = True, refusal, over
+                self._closed, self._refusal, self._mark = True, refusal, mark
                 self._calls.put(None)
                 for call in self._latest:
                     call.done.set()
@@ -95,7 +99,7 @@ class Session:
     def conclude(self, reason: str) -> None:
         """A client that was sent the final model knows, and would take a refusal for a failure."""
         if not any(call.final for call in self._latest):
-            self.close(reason, over=True)
+            self.close(reason, mark=framing.OVER_KEY)
 
     def converse(
         self, incoming: Iterator[bytes], context: grpc.ServicerContext, limit: Callable[[], int]
@@ -109,7 +113,7 @@ class Session:
             threading.Thread(target=self._read, args=(call, incoming, limit()), daemon=True).start()
             call.done.wait()
         if self._refusal:
-            context.set_trailing_metadata([(framing.OVER_KEY, "1")] * self._over)
+            context.set_trailing_metadata([(self._mark, "1")] if self._mark else [])
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, self._refusal)
 
     def _read(self, call: Call, incoming: Iterator[bytes], limit: int) -> None:

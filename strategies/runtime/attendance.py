@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from fedpareto.core.errors import Diverged, NoQuorum, listing
 from fedpareto.core.privacy.blocks import Blocks
@@ -14,7 +14,6 @@ from fedpareto.core.protocol.messages import Collect, Masked, Phase, Ready, Requ
 from ..cohort import Failure
 from .exchange import ReplyT
 from .federation import OFFLINE, Federation
-from .registry import POLL_SECONDS
 from .secure_sum import SecureSum, Spoilt
 from .sum_journal import SumJournal
 
@@ -49,7 +48,7 @@ class Attendance:
             self.failures[name] = OUT_OF_RANGE
             del replies[name]
         if fixed and (lost := set(fixed) - replies.keys()):
-            raise Spoilt(f"{self._explained(lost)} did not answer again")
+            self._lose(lost, phase, "did not answer again")
         if not fixed:
             self._require_quorum(len(replies))
             self.journal.fix(self.round, phase, list(replies))
@@ -76,7 +75,7 @@ class Attendance:
         for name, masked in self._ask(ready, lambda _: collect, Masked):
             total.add(name, masked)
         if lost := ready.keys() - total.answered:
-            raise Spoilt(f"{self._explained(lost)} was ready, and did not send its part")
+            self._lose(lost, phase, "was ready, and did not send its part")
         return list(ready), total.read(unpack)
 
     def _ask(
@@ -84,7 +83,7 @@ class Attendance:
     ) -> Iterator[tuple[str, ReplyT]]:
         """A site whose connection breaks has until the timeout to come back."""
         federation, due, cuts = self.federation, set(names), Counter[str]()
-        deadline = time.monotonic() + federation.experiment.timeout
+        deadline = time.monotonic() + federation.timeout
         while due:
             failures: dict[str, Failure] = {}
             at_hand = due.intersection(federation.gather(0)[0])
@@ -92,23 +91,42 @@ class Attendance:
             yield from federation.receive(exchange, kind, failures) if at_hand else ()
             cuts.update(name for name, failure in failures.items() if failure.kind == "error")
             failures |= dict.fromkeys(due - at_hand, OFFLINE)
-            patient = time.monotonic() < deadline
+            patient = time.monotonic() < deadline and not federation.is_out_of_patience
             due = {
                 name
                 for name, failure in failures.items()
                 if patient and failure.kind in ("error", "offline") and cuts[name] < MOST_CUTS
             }
             self.failures |= {name: why for name, why in failures.items() if name not in due}
-            time.sleep(POLL_SECONDS * bool(due))
+            if due:
+                federation.pause()
+
+    def _lose(self, lost: set[str], phase: Phase, what: str) -> NoReturn:
+        """A sum is never asked for again with other sites. So wait for these, or give it up.
+
+        It is given up if waiting cannot help, or if it is a step that the others can do without.
+        """
+        federation, text = self.federation, f"{self._explained(lost)} {what}"
+        removed = lost & federation.never_asked().keys()
+        if removed or not all(self.failures[name].is_absence for name in lost):
+            federation.require_enough_left()
+            raise Spoilt(text)
+        others = len(self.journal.sites(self.round, phase) or ()) - len(lost)
+        is_last = phase == "evaluate" and self.round == self.job.rounds
+        if others >= self.quorum and not (is_last or federation.needs_everyone):
+            raise Spoilt(text)
+        raise NoQuorum(f"{text}.")
 
     def _require_quorum(self, answered: int) -> None:
-        if answered >= self.quorum:
+        lacking = self.federation.lacks_someone(self.failures)
+        if answered >= self.quorum and not lacking:
             return
         broken = [name for name, failure in self.failures.items() if failure.kind == "not finite"]
-        if broken and answered + len(broken) >= self.quorum:
+        if broken and answered < self.quorum <= answered + len(broken):
             raise Diverged(f"the numbers of {listing(broken)} are not finite, or too large")
+        needed = "all" if lacking else self.quorum
         raise NoQuorum(
-            f"{answered} sites answered and {self.quorum} are needed. Absent: "
+            f"{answered} sites answered and {needed} are needed. Absent: "
             f"{self._explained(self.failures)}."
         )
 

@@ -34,7 +34,7 @@ from ..state import RunSetup
 
 LARGEST = 1e100
 """Far beyond float32's range, a sum or a square of the number would not be finite."""
-LONGEST_METRIC, MOST_INPUTS = 100, 2**28
+MOST_INPUTS = 2**28
 _MEANS = {"binary": {"brier"}, "multiclass": set(), "regression": {"mae"}, "survival": set()}
 
 
@@ -125,7 +125,7 @@ def check_pooled(evaluation: messages.Evaluation, setup: RunSetup) -> None:
         for objective, by_split in by_objective.items():
             _require(objective in setup.task.specs, "objectives")
             for score in by_split.values():
-                _check_score(score, setup.task.specs[objective])
+                _check_score(score, setup.task.specs[objective], partly=True)
 
 
 def _check_name(expected: str, claimed: str) -> None:
@@ -138,9 +138,7 @@ def _check_name(expected: str, claimed: str) -> None:
 
 
 def _check_description(request: messages.Describe, reply: messages.Description) -> None:
-    _require(
-        reply.known is not None or "features" in request.settings.get("data", {}), "description"
-    )
+    _require(reply.known is not None or bool(request.settings["data"]["features"]), "description")
     for summary in reply.columns.values():
         _check_words(summary.categories, MOST_CATEGORIES, "categories of one column")
     if known := reply.known:
@@ -211,27 +209,30 @@ def finite_rows(updates: Tensor) -> NDArray[np.bool_]:
     return finite
 
 
-def _check_score(score: Score, spec: ObjectiveSpec) -> None:
+def _check_score(score: Score, spec: ObjectiveSpec, *, partly: bool = False) -> None:
+    """A site counts all its rows or none. A sum over sites may so count them `partly`."""
     size, totals = len(spec.classes), score.totals
-    _require(
-        len(totals) == len(score.hits) == size and sum(totals) == score.rows * bool(size),
-        "class counts",
-    )
+    counts_rows = bool(size) or spec.kind == "survival"
+    _require(len(totals) == len(score.hits) == size, "class counts")
+    _require(score.counted <= score.rows * counts_rows, "class counts")
+    _require(partly or score.counted in (0, score.rows), "class counts")
+    _require(score.merged[1] <= score.merged[0], "class counts")
+    _require(spec.kind == "multiclass" or not score.merged[0], "class counts")
+    _require(abs(score.ranking_lost) <= score.counted, "histograms")
     _require(
         all(hits <= rows for hits, rows in zip(score.hits, totals, strict=True)), "class counts"
     )
     _require([len(row) for row in score.confusion] in ([], [size] * size), "class counts")
     binned = [sum(score.negatives.values()), sum(score.positives.values())]
     _require(binned == (totals if spec.kind == "binary" else [0, 0]), "histograms")
-    _require(sum(score.follow_up.values()) == score.rows * (spec.kind == "survival"), "histograms")
+    _require(spec.kind == "survival" or not score.follow_up, "histograms")
     pairs = score.close_pairs
     _require(len(pairs) == 4 * (spec.kind == "survival"), "pairs")
     _require(all(map(operator.le, pairs[::2], pairs[1::2])), "pairs")
     if spec.kind in SYNTHETIC:
         names = set(SYNTHETIC[spec.kind].metrics)
-    elif spec.kind == "custom":  # a run of the first release did not record their names
-        plain = [name for name in score.means if name.isprintable() and len(name) <= LONGEST_METRIC]
-        names = set(plain if spec.metrics is None else spec.metrics)
+    elif spec.kind == "custom":
+        names = set(spec.metrics or ())
     else:
         names = _MEANS[spec.kind]
     _require("loss" in score.means and score.means.keys() <= {"loss", *names}, "metrics")

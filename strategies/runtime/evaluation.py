@@ -1,6 +1,6 @@
 """The clients' scores, gathered into the figures of a summary."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,7 +27,12 @@ class Results:
     curves: dict[str, Any] = field(default_factory=dict)
 
 
-def collect(task: Task, replies: Iterable[tuple[str, Evaluation]]) -> Results:
+def collect(
+    task: Task,
+    replies: Iterable[tuple[str, Evaluation]],
+    recounted: Mapping[str, Evaluation] | None = None,
+) -> Results:
+    """`recounted` has the clients' exact right answers at the thresholds that the replies give."""
     results, scores = Results(), dict[tuple[Which, str], BySplit]()
     gains: dict[str, dict[str, Gain]] = {}
     for name, reply in replies:
@@ -46,6 +51,7 @@ def collect(task: Task, replies: Iterable[tuple[str, Evaluation]]) -> Results:
             task.specs[objective],
             scores[which, objective],
             task.features is not None,
+            recounted or {},
         )
     for objective in filter(gains.__contains__, order):
         results.summary.setdefault("gains", {})[objective] = {
@@ -66,13 +72,26 @@ def collect_pooled(task: Task, pooled: Evaluation) -> Results:
     return Results(results.summary, {}, results.curves)
 
 
-def _add(results: Results, which: Which, spec: ObjectiveSpec, scores: BySplit, table: bool) -> None:
+def _add(
+    results: Results,
+    which: Which,
+    spec: ObjectiveSpec,
+    scores: BySplit,
+    table: bool,
+    recounted: Mapping[str, Evaluation],
+) -> None:
     if spec.balanced and "train" in scores:
         place = balanced_bin(pool(list(scores["train"].values())))
         thresholds = results.summary.setdefault("thresholds", {}).setdefault(which, {})
         thresholds[spec.name] = float(chance_at(place))
+
+        def decided(name: str, split: Split, score: Score) -> Score:
+            exact = recounted[name].scores.get(which, {}) if name in recounted else {}
+            found = exact.get(spec.name, {}).get(split)
+            return found if found and found.totals == score.totals else decided_at(score, place)
+
         scores = {
-            split: {name: decided_at(score, place) for name, score in by_client.items()}
+            split: {name: decided(name, split, score) for name, score in by_client.items()}
             for split, by_client in scores.items()
         }
     trained = which in ("global", "personal")

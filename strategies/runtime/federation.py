@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from fedpareto.core.errors import listing
+from fedpareto.core.errors import SitesGone, listing
 from fedpareto.core.protocol.messages import Masked, NoisyUpdate, Request, Update
 from fedpareto.core.protocol.nodes import NamedNodes, OwnNodes
 from fedpareto.core.settings import Experiment
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 REST_ROUNDS = (2, 8, 32, 128, 512)
 """How many rounds a client sits out after each timeout in a row."""
+LONGEST_TIMEOUT = 30 * 86400
 GRACE_SECONDS = 10
 """How long a round waits for a newcomer at most, so that a quick one misses nothing."""
 OFFLINE = Failure("offline", "it is not connected, or still busy")
@@ -54,20 +55,81 @@ class Federation:
         self.experiment = experiment
         self.warnings = warnings or warnings_of(grid)
         self.received_bytes = 0
+        self.needs_everyone = False
+        """Whether a round waits for every holder, though a bad reply only costs that client."""
+        self.timeout = experiment.timeout
+        self.waited = 0.0
+        """The seconds that the current round has spent waiting for absent clients."""
         self.retained: Sequence[ServerState] = ()
         """Other states that the run may go back to, so that clients keep their models of them."""
         self._grid = grid
         self._strikes: Counter[str] = Counter()
         self._back_in: dict[str, int] = {}
         self._round = 0
+        self._timed_out = False
+        self._resumed = setup is not None
         self._everyone: list[str] = []
         """Once they have all joined, the holders among nodes that never leave."""
         self._registry = ClientRegistry(experiment, grid, run, self.warnings)
         self.setup = setup or self._registry.open(initial)
         if setup:
             self._registry.resume(setup, experiment.client_names or sorted(setup.clients))
+
+    def reassemble(self) -> None:
+        """In a resumed run, give all its clients a timeout to come back."""
+        if self._resumed:
             self.gather(len(self._holders()))
             self.await_joining(self._registry.join_seconds)
+
+    @property
+    def awaited(self) -> int:
+        """How many clients a round waits for before it asks."""
+        return len(self._holders()) if self.needs_everyone else self.quorum
+
+    def lacks_someone(self, failures: Mapping[str, Failure]) -> bool:
+        """Whether a client is absent that a round may not go without."""
+        holders = self._holders() if self.needs_everyone else ()
+        return any(failures[name].is_absence for name in holders if name in failures)
+
+    def never_asked(self) -> dict[str, str]:
+        """Say why each expected client is in no round: it never joined, or was removed."""
+        if self._everyone:
+            return {}
+        clients, holders = self.setup.clients, set(self._holders())
+        expected = self.experiment.client_names or ()
+        unknown = {name: "it has not joined" for name in expected if name not in clients}
+        gone = (name for name, client in clients.items() if client.labelled and name not in holders)
+        return unknown | dict.fromkeys(gone, "it was removed from the federation")
+
+    def require_enough_left(self) -> None:
+        """Raise if those who were not removed can never make a quorum."""
+        if len(self._holders()) < self.quorum:
+            raise SitesGone(
+                f"The run cannot go on without {listing(self.never_asked())}, since each round "
+                f"needs {self.quorum} sites. The model so far is kept, and can be used. To train "
+                "it further, start a new run of the other sites with start_from."
+            )
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        limit = self.experiment.give_up_after
+        return limit is not None and self.waited >= limit
+
+    def begin_waiting(self) -> None:
+        self.waited, self._timed_out = 0.0, False
+
+    def pause(self) -> bool:
+        """Wait a moment for an absent client. Return False if `give_up_after` forbids that."""
+        if self.is_out_of_patience:
+            return False
+        time.sleep(POLL_SECONDS)
+        self.waited += POLL_SECONDS
+        return True
+
+    def allow_more_time(self) -> None:
+        """A client that a round needs and that is slower than the timeout would stall the run."""
+        if self._timed_out:
+            self._timed_out, self.timeout = False, min(2 * self.timeout, LONGEST_TIMEOUT)
 
     @property
     def quorum(self) -> int:
@@ -102,12 +164,13 @@ class Federation:
             online, nodes = set(self._grid.get_node_ids()), self._registry.nodes
             holders = self._holders()
             absent = {name: OFFLINE for name in holders if nodes.get(name) not in online}
-            if len(holders) - len(absent) >= least or time.monotonic() > deadline:
+            if not absent or len(holders) - len(absent) >= least or time.monotonic() > deadline:
                 break
             if not told:
                 log.info("Waiting for %s.", listing(absent))
             told = True
-            time.sleep(POLL_SECONDS)
+            if not self.pause():
+                break
         for name, back in self._back_in.items():
             if round and round < back and name in holders and len(holders) - len(absent) > least:
                 absent[name] = Failure("resting", f"it was too slow, and rests until round {back}")
@@ -143,7 +206,7 @@ class Federation:
 
     def prepare(self, requests: Mapping[str, Request]) -> Exchange:
         by_node = {self._registry.nodes[name]: requests[name] for name in sorted(requests)}
-        names, timeout = self._registry.names, self.experiment.timeout
+        names, timeout = self._registry.names, self.timeout
         return Exchange(self._grid, by_node, names, self.setup, timeout, self._registry.traffic)
 
     def receive(
@@ -164,6 +227,7 @@ class Federation:
                 continue
             failures[name] = outcome
             if outcome.kind == "timeout":
+                self._timed_out = True
                 self._rest(name)
         self.received_bytes += exchange.received_bytes
 
@@ -171,7 +235,7 @@ class Federation:
         rounds = REST_ROUNDS[min(self._strikes[name], len(REST_ROUNDS) - 1)]
         self._strikes[name] += 1
         self._back_in[name] = self._round + 1 + rounds
-        if self._strikes[name] == 2:
+        if self._strikes[name] == 2 and not self.needs_everyone:
             self.warnings.add(
                 f"{name} keeps taking longer than timeout = {self.experiment.timeout:g} s, so it "
                 "is asked less and less often. To keep it in every round, raise timeout."

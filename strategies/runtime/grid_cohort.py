@@ -198,13 +198,17 @@ class GridCohort(Cohort):
         self.losses = {name: f for name, f in self.losses.items() if name not in self.failures}
         self._require(len(self.losses))
 
+    def require_present(self) -> None:
+        """Raise before anybody is asked, if those at hand could not make the round count."""
+        self._require(len(self._names))
+
     def _require(self, answered: int) -> None:
-        if answered >= self._quorum:
+        lacking = self._federation.lacks_someone(self.failures)
+        if answered >= self._quorum and not lacking:
             return
         broken = [name for name, failure in self.failures.items() if failure.kind == "not finite"]
         if answered + len(broken) >= self._quorum and len(broken) > answered:
             raise Diverged(f"the updates of {listing(broken)} are not finite")
         absent = listing(f"{name} ({failure.reason})" for name, failure in self.failures.items())
-        raise NoQuorum(
-            f"{answered} clients answered and {self._quorum} are needed. Absent: {absent}."
-        )
+        needed = "all" if lacking else self._quorum
+        raise NoQuorum(f"{answered} clients answered and {needed} are needed. Absent: {absent}.")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fedpareto.core.errors import NoQuorum, UserError, listing
+from fedpareto.core.errors import FedparetoError, UserError, listing
 from fedpareto.core.offsets import Floats
 from fedpareto.core.privacy.blocks import Blocks, pooled_evaluation
 from fedpareto.core.privacy.noisy_scores import score_from, width_of
@@ -78,7 +78,9 @@ class PrivateRounds(Rounds):
             state, line = super().aggregate_train(before, cohort)
         except Spoilt as error:
             if self._void + 1 >= MOST_VOID:
-                raise NoQuorum(f"{error}, after {self._void} void rounds.") from error
+                raise FedparetoError(
+                    f"{error}, after {self._void} void rounds. The model so far is kept."
+                ) from error
             self._void += 1
             return replace(before, round=before.round + 1), {
                 "clients": 0,
@@ -118,7 +120,7 @@ class PrivateRounds(Rounds):
         """Wait for as many sites as the last round had, so that a restart changes nothing."""
         clients, accepted = self.federation.setup.clients, state.accepted
         last = [n for n, c in clients.items() if c.labelled and accepted.get(n, 0) == state.round]
-        return self.federation.gather(len(last))
+        return self.federation.gather(max(len(last), self.federation.awaited))
 
     def _pooled_scores(
         self, state: ServerState, names: list[str], absent: dict[str, Failure]

@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from fedpareto.core.errors import UserError, listing, printable, suggest
+from fedpareto.core.errors import NoQuorum, UserError, listing, printable, suggest
 from fedpareto.core.privacy.blocks import Blocks, pooled_columns, pooled_counts
 from fedpareto.core.protocol import messages
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.nodes import NamedNodes, OwnNodes
+from fedpareto.core.roles import assign, choose_corrupt
 from fedpareto.core.settings import Experiment
 from fedpareto.core.task import ColumnSummary, Moments, Schema
 from fedpareto.core.warning_log import WarningLog
@@ -23,8 +24,7 @@ from ..state import ClientInfo, RunSetup
 from .costs import largest_message
 from .descriptions import packed
 from .exchange import Exchange, Nodes
-from .initial import draw_up
-from .roles import assign, choose_corrupt
+from .initial import check_beforehand, draw_up
 from .schema import agree, odd_one_out, with_ramps
 from .secure_sum import SecureSum, Spoilt
 
@@ -71,6 +71,8 @@ class ClientRegistry:
         expected, count = self._experiment.client_names, self._experiment.client_count
         if count is None:
             raise UserError("Set data.clients to the clients' names, or to how many to wait for.")
+        if not initial:
+            check_beforehand(self._experiment)
         described: dict[str, messages.Description] = {}
         known, schema = set(expected or ()), None
         while schema is None:
@@ -213,10 +215,13 @@ class ClientRegistry:
             everyone = [*self._assigned, name]
             self._assigned[name] = assign(self._experiment, everyone, setup.objectives)[name]
         client = setup.clients.get(name)
+        assigned = self._assigned[name]
+        if client and client.labelled and not self._job.private:  # a private site is bound to it
+            assigned = list(client.labelled)
         return messages.Join(
             **self._offer,
             task=setup.task,
-            assigned=list(client.labelled) if client and client.labelled else self._assigned[name],
+            assigned=assigned,
             corrupt=client.corrupt if client else name in self._corrupt,
             **vars(setup.initial),
         )
@@ -256,11 +261,7 @@ class ClientRegistry:
         elif isinstance(outcome, messages.Joined) and setup:
             self._register(node, outcome, setup)
         elif isinstance(outcome, Failure) and outcome.kind != "timeout":
-            needs = listing(self._job.capabilities) if outcome.kind == "error" else ""
-            hint = f" If it has an earlier release, upgrade it: this job needs {needs}." * bool(
-                needs
-            )
-            self._refuse(node, f"{outcome.reason:.{80 if needs else 2000}}.{hint}")
+            self._refuse(node, f"{outcome.reason}.")
 
     def _register(self, node: int, joined: messages.Joined, setup: RunSetup) -> None:
         name, before, warn = joined.name, setup.clients.get(joined.name), self._warnings.add
@@ -305,6 +306,9 @@ class ClientRegistry:
         elif len(refused) >= count and quorate and now - max(refused)[0] > self._experiment.timeout:
             self._warnings.add(f"The run starts without {whom}, which may still join later.")
             return False
+        limit = self._experiment.give_up_after
+        if limit is not None and now - self._since > limit and not self._in_process:
+            raise NoQuorum(f"The run has waited for {whom} for give_up_after = {limit:g} s.")
         if self._told != count and (not self._told or count <= 3):
             log.info("Waiting for %s.", whom)
         self._told = count

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from fedpareto.core.errors import EXPLOSION, Diverged, NoQuorum, listing, printable
-from fedpareto.core.offsets import closing_of
+from fedpareto.core.offsets import ResidualSums, closing_of
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.messages import (
     AboutModel,
@@ -19,6 +19,7 @@ from fedpareto.core.protocol.messages import (
     Finished,
     Residuals,
     SumResiduals,
+    Thresholds,
 )
 from fedpareto.core.seeds import generator
 
@@ -44,6 +45,7 @@ class Rounds:
         self.algorithm = algorithm_of(self.experiment)
         self._chooses_lambda = len(ClientJob.of(self.experiment).ditto_lambdas) > 1
         self._urn: Urn | None = None
+        self._is_closing = False
         federation.warnings.add(*self.algorithm.warnings(federation.setup))
         attack, clients = self.experiment.attack, federation.setup.clients.values()
         if attack and attack.fraction and not any(client.corrupt for client in clients):
@@ -54,7 +56,7 @@ class Rounds:
     def configure_train(self, state: ServerState) -> GridCohort:
         """Draw the clients of the round after `state`."""
         experiment, federation, round = self.experiment, self.federation, state.round + 1
-        chosen, absent = federation.gather(federation.quorum, round)
+        chosen, absent = federation.gather(federation.awaited, round)
         if experiment.clients_per_round:
             rng = generator(experiment.seed, "sample", round)
             chosen = self._urn_of(chosen).draw(experiment.clients_per_round, rng)
@@ -65,6 +67,7 @@ class Rounds:
     ) -> tuple[ServerState, Metrics]:
         """Play the round out. Return where the run then stands, and the round's figures."""
         federation, received, played = self.federation, self.federation.received_bytes, None
+        cohort.require_present()
         while played is None:
             with suppress(ClientsLost):
                 played = self.algorithm.play(replace(before, round=before.round + 1), cohort)
@@ -86,7 +89,8 @@ class Rounds:
             "upload_bytes": federation.received_bytes - received,
             "losses": reported.means(honest_only=True),
             **metrics,
-            "missed": {name: failure.reason for name, failure in cohort.failures.items()},
+            "missed": {name: failure.reason for name, failure in cohort.failures.items()}
+            | federation.never_asked(),
             "idle": reported.idle(),
             **({"lambdas": cohort.lambdas} if self._chooses_lambda else {}),
         }
@@ -101,7 +105,7 @@ class Rounds:
         self, state: ServerState, exchange: Exchange, arrived: Iterable[Message] | None = None
     ) -> Results:
         federation, failures = self.federation, dict[str, Failure]()
-        replies = federation.receive(exchange, Evaluation, failures, arrived)
+        replies = list(federation.receive(exchange, Evaluation, failures, arrived))
         results = collect(federation.setup.task, replies)
         honest, scored = federation.honest_holders(), len(results.by_client)
         quorum = min(federation.quorum, len(honest))
@@ -110,6 +114,9 @@ class Rounds:
         if most_broke or (broken and not results.summary):
             raise Diverged(f"the losses after round {state.round} are not finite")
         absent = {n: failures.get(n, OFFLINE).reason for n in honest if n not in results.by_client}
+        unheard = {name: failures.get(name, OFFLINE) for name in absent}
+        if federation.lacks_someone(unheard):
+            quorum = len(honest)
         if scored < quorum:
             names = listing(f"{name} ({why})" for name, why in absent.items())
             raise NoQuorum(f"its figures need {quorum} clients. Absent: {names}.")
@@ -118,19 +125,42 @@ class Rounds:
                 federation.warnings.add(
                     f"{name} is not in the evaluation of round {state.round}: {why}."
                 )
+        thresholds = results.summary.get("thresholds")
+        if self._is_closing and thresholds and self.experiment.data.min_count > 1:
+            results = collect(federation.setup.task, replies, self._recount(exchange, thresholds))
         cohort = self._cohort(state, self._honest(0, state), {}, quorum=1)
         return replace(results, summary=results.summary | self.algorithm.evaluate(state, cohort))
+
+    def _recount(self, exchange: Exchange, thresholds: Thresholds) -> dict[str, Evaluation]:
+        """Coarse histograms find a threshold, but only the sites can count exactly at it."""
+        requests = {
+            exchange.names[node]: request.model_copy(update={"thresholds": thresholds})
+            for node, request in exchange.requests.items()
+        }
+        return dict(self.federation.receive(self.federation.prepare(requests), Evaluation, {}))
 
     def close(self, state: ServerState, *, evaluate: bool) -> tuple[Closing | None, Results | None]:
         """Work out the job's offsets, baselines and thresholds, and evaluate with them."""
         job, task, closing = ClientJob.of(self.experiment), self.federation.setup.task, None
         if (job.offsets or job.baselines) and not job.private:
-            replies = self.federation.receive(self._ask_honest(SumResiduals, state), Residuals, {})
-            constants, priors = closing_of(task.objectives, [reply.sums for _, reply in replies])
+            constants, priors = closing_of(task.objectives, self._residual_sums(state))
             closing = Closing(constants=constants, priors=priors)
         if not (evaluate or closing or any(spec.balanced for spec in task.objectives)):
             return None, None
+        self._is_closing = True
         return closing, self.aggregate_evaluate(state, self.configure_evaluate(state, closing))
+
+    def _residual_sums(self, state: ServerState) -> list[dict[str, ResidualSums]]:
+        federation, failures = self.federation, dict[str, Failure]()
+        exchange = self._ask_honest(SumResiduals, state)
+        replies = dict(federation.receive(exchange, Residuals, failures))
+        absent = {
+            n: failures.get(n, OFFLINE) for n in federation.honest_holders() if n not in replies
+        }
+        if federation.lacks_someone(absent):
+            names = listing(f"{name} ({failure.reason})" for name, failure in absent.items())
+            raise NoQuorum(f"its closing needs all clients. Absent: {names}.")
+        return [reply.sums for reply in replies.values()]
 
     def finish(self, state: ServerState, closing: Closing | None, results: Results | None) -> None:
         """Hand every client the final model."""
@@ -173,7 +203,7 @@ class Rounds:
 
     def _ask_honest(self, kind: type[AboutModel], state: ServerState, **more: Any) -> Exchange:
         federation = self.federation
-        names = self._honest(federation.quorum, state)
+        names = self._honest(federation.awaited, state)
         return federation.prepare(
             {n: kind(**federation.about_model(state, n), **more) for n in names}
         )

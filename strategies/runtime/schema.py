@@ -4,19 +4,17 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 
+from fedpareto.core.declared import declared_feature, declared_objective, own_objective
 from fedpareto.core.disagreement import rival_codes, rival_units
 from fedpareto.core.errors import UserError, listing
-from fedpareto.core.imports import resolve
 from fedpareto.core.labels import identity, matching, rank, times_of_events
-from fedpareto.core.losses import as_objective
 from fedpareto.core.protocol.messages import Counts, Description
 from fedpareto.core.ramps import even_knots, knots_of
 from fedpareto.core.settings import Experiment
-from fedpareto.core.survival import edges_of_events, edges_of_range
+from fedpareto.core.survival import edges_of_events
 from fedpareto.core.task import (
     MOST_CATEGORIES_IN_ALL,
     ColumnSummary,
@@ -39,16 +37,7 @@ def agree(
     specs = dict(schema.specs)
     for name, table in experiment.objectives.items():
         if table.factory is not None:
-            key = f"objectives.{name}"
-            found = as_objective(key, resolve(key, table.factory, Path(experiment.base_dir)))
-            lower = list(found.lower_is_better)
-            specs[name] = ObjectiveSpec(
-                name=name,
-                kind="custom",
-                outputs=found.outputs,
-                lower_is_better=lower,
-                metrics=list(found.metrics),
-            )
+            specs[name] = own_objective(experiment, name)
     return Schema(
         input_shape=schema.input_shape, objectives=[*specs.values()], features=schema.features
     ), warnings
@@ -133,11 +122,8 @@ def _feature(
     experiment: Experiment, name: str, categorical: bool, summaries: Summaries, warnings: list[str]
 ) -> Feature:
     data = experiment.data
-    if categories := data.categories_of(name):
-        return Feature(name=name, categories=categories)
-    if ends := data.range_of(name):
-        middle, reach = _middle_and_reach(*ends)
-        return Feature(name=name, fill=middle, offset=middle, scale=reach)
+    if declared := declared_feature(experiment, name):
+        return declared
     used = any(told.moments or told.categories for told in summaries.values())
     if not used:
         warnings.append(
@@ -165,15 +151,15 @@ def _objective(
             f"Nobody holds the objective {name}: no client's table has a column "
             f"{column!r}. Check its spelling in [objectives]."
         )
+    if declared := declared_objective(experiment, name):
+        return declared
     if settings.kind == "regression":
         warnings += _rival_units(f"Objective {name}", summaries)
         mean, spread = _mean_and_spread(summaries) if experiment.data.standardize else (0.0, 1.0)
-        if ends := experiment.data.range_of(column):
-            mean, spread = _middle_and_reach(*ends)
         return ObjectiveSpec(
             name=name, kind="regression", outputs=1, mean=mean, scale=spread or 1.0
         )
-    classes = experiment.data.categories_of(column) or _classes(summaries)
+    classes = _classes(summaries)
     if len(classes) < 2:
         raise UserError(
             f"Nobody holds the objective {name}: it needs two classes that each cover {least} "
@@ -202,8 +188,8 @@ def _survival(
             f"Nobody holds the objective {name}: no client's table has both columns {time!r} and "
             f"{settings.event!r}. Check their spelling in [objectives]."
         )
-    if ends := data.range_of(time):
-        return ObjectiveSpec.survival(name, edges_of_range(*ends), settings.times)
+    if declared := declared_objective(experiment, name):
+        return declared
     if not any(told.moments for told in summaries.values()):
         raise UserError(
             f"The times of {name} cannot be divided into intervals: too few clients have "
@@ -233,11 +219,6 @@ def _classes(summaries: Summaries) -> list[str]:
             f"A column has over {MOST_CATEGORIES_IN_ALL:,} categories at all sites together."
         )
     return sorted(spellings.values(), key=rank)
-
-
-def _middle_and_reach(low: float, high: float) -> tuple[float, float]:
-    """A declared range is scaled to [−1, 1]."""
-    return (low + high) / 2, (high - low) / 2
 
 
 def _mean_and_spread(summaries: Summaries) -> Sequence[float]:

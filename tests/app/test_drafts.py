@@ -178,7 +178,7 @@ def test_what_names_people_is_left_out_with_its_reason(name, value, reason, grou
     assert drafted([file])["data"]["features"] == ["age", "dose", "ward"]
     text = Path("experiment.toml").read_text(encoding="utf-8")
     assert f"# Left out, as {reason}: {name}." in text
-    assert (f'# group = "{name}"' in text) == (f'group = "{name}"' in caplog.text) == groups
+    assert (f'\ngroup = "{name}"' in text) == ("data.group" in caplog.text) == groups
 
 
 def test_measurements_that_look_like_identifiers_or_words_stay():
@@ -330,7 +330,13 @@ def test_a_site_may_lack_an_optional_feature(capsys):
 
 
 def test_predict_and_evaluate_read_a_file_as_training_did(caplog):
-    data = {"missing": [-9], "encoding": "cp850", "optional": ["dose"], "sheet": "New"}
+    data = {
+        "missing": [-9],
+        "encoding": "cp850",
+        "optional": ["dose"],
+        "sheet": "New",
+        "min_count": 1,
+    }
     run = train(clinic({"a": patients()}, data), "run")
     clean = [["age", "dose", "ward", "days"], ["", "", "süd", "150"], ["60", "", "süd", "170"]]
     expected = run.predict(write_rows("clean.csv", clean))["predicted_days"]

@@ -121,8 +121,8 @@ def test_what_cannot_be_scored_is_left_out_and_said(run):
     found = scored(run, [header, *([*row[:4], "3"] for row in rows)])
     assert found["objectives"]["sick"]["curves"]["rows"] == 48 and "days" not in found["objectives"]
     page = Path("out/report.html").read_text(encoding="utf-8")
-    for words in ("days is not scored", "blank in 1 of 50", "&lt;maybe&gt;", "never saw"):
-        assert words in page
+    for words in ("days is not scored", "blank in 1 of 50", "too rare to name", "never saw"):
+        assert words in page and "maybe" not in page
     found = scored(run, [header, *(row for row in rows if row[3] == "no")])
     assert "auc" not in found["objectives"]["sick"]["scores"]
     with pytest.raises(UserError, match=r"no label to score.*Did you mean 'sik'"):
@@ -134,8 +134,8 @@ def test_subgroups_and_the_features_that_matter(run):
     table = [[*header, "n"], *([*row, str(at) if at else ""] for at, row in enumerate(rows[:101]))]
     days = scored(run, table, by="N")["objectives"]["days"]
     sizes = {name: (part["curves"]["rows"], part["few"]) for name, part in days["groups"].items()}
-    spans = ["1 to 25", "26 to 50", "51 to 75", "76 to 100"]
-    assert sizes == {**dict.fromkeys(spans, (25, True)), "(blank)": (1, True)}
+    # With all four quartiles, the whole would give the one blank row away.
+    assert sizes == dict.fromkeys(["26 to 50", "51 to 75", "from 76"], (25, True))
     found = scored(run, [header, *rows], by="ward")["objectives"]
     assert [next(iter(found[name]["importance"])) for name in ("sick", "grade")] == ["age", "dose"]
     assert abs(found["sick"]["importance"]["ward"]) < 0.03 < found["sick"]["importance"]["age"]

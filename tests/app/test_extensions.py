@@ -98,9 +98,9 @@ def test_an_own_attack_changes_the_update_of_a_client_that_trained_on_true_label
 
 
 def test_an_own_attack_is_imported_only_if_the_operator_allows_it():
-    settings = ClientJob.of(Experiment(attack={"kind": "os:getcwd"})).encode()
+    job = ClientJob.of(Experiment(attack={"kind": "os:getcwd"}))
     with pytest.raises(UserError, match="--allow os:getcwd"):
-        Site(ClientJob.decode(settings), Permissions(allow_attack=True))
+        Site(job, Permissions(allow_attack=True))
 
 
 @pytest.mark.slow

@@ -14,7 +14,6 @@ from sklearn.metrics import balanced_accuracy_score, r2_score, roc_auc_score
 import fedpareto
 from fedpareto import Experiment
 from fedpareto.backends.inspection import inspect
-from fedpareto.backends.memory import MemoryGrid
 from fedpareto.client.client import Client
 from fedpareto.commands.preparing import init
 from fedpareto.core.errors import UserError
@@ -22,6 +21,7 @@ from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings.export import changed, warnings_for
 from fedpareto.data.sources import Access, open_source
 from fedpareto.strategies import FSMGDA
+from tests.memory_grid import MemoryGrid
 from tests.problems import EXAMPLES, bowls, clinic, figure, flat, patients, train, write_rows
 
 
@@ -311,9 +311,9 @@ def with_identifier(name, count):
     ("name", "count", "warned"),
     [("Patient ID", 20, True), ("Patient ID", 60, False), ("Ward ID", 3, False)],
 )
-def test_a_draft_warns_of_patients_with_several_rows(name, count, warned, caplog):
-    assert drafted({"a": with_identifier(name, count)}).data.group is None
-    assert (f'group = "{name}"' in caplog.text) is warned
+def test_a_draft_groups_the_rows_of_one_patient(name, count, warned, caplog):
+    assert drafted({"a": with_identifier(name, count)}).data.group == (name if warned else None)
+    assert ("data.group" in caplog.text) is warned
 
 
 def test_a_draft_from_too_few_patients_names_that_cause(caplog):

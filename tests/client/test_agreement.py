@@ -147,7 +147,7 @@ def test_a_request_with_any_one_field_changed_is_refused_unless_that_field_is_ha
     experiment, requests = recorded
     harmless = "run parameters buffers frozen accepted keep thresholds exact_losses participants"
     harmless += " task_specific shared own mix phase cards by_rows"
-    assert set(harmless.split()) == terms.HARMLESS
+    assert set(harmless.split()) == terms.SERVERS_CHOICES
     check = terms.Terms(ClientJob.of(experiment), [experiment], "a").check
     check(request := data.draw(st.sampled_from(requests)))
     key = data.draw(
@@ -161,7 +161,7 @@ def test_a_request_with_any_one_field_changed_is_refused_unless_that_field_is_ha
             {"input_shape": (9**9,)},
         ]
         value = schema.model_copy(update=data.draw(st.sampled_from(parts)))
-    elif key in terms.HARMLESS or key == "closing":
+    elif key in terms.SERVERS_CHOICES or key == "closing":
         return
     else:
         value = data.draw(
@@ -170,7 +170,7 @@ def test_a_request_with_any_one_field_changed_is_refused_unless_that_field_is_ha
     # These stay within what was agreed: another round, fewer objectives, a batch in range.
     within = {
         "round": lambda: 1 <= value <= 4 and not getattr(request, "lr", 0),
-        "assigned": lambda: "hiv" not in value,
+        "assigned": lambda: value == [name for name in request.assigned if name in value],
         "batch_size": lambda: value <= 60,
     }
     try:

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.utils.data import TensorDataset
+from torch.utils.data import Subset, TensorDataset
 
 from fedpareto import Objective
 from fedpareto.client.privacy.noise import SecretNoise
@@ -12,7 +12,7 @@ from tests.client.test_own_models import Adapted
 from tests.client.test_plain_loop import X, Y, build, squared_error
 from tests.problems import flat, train
 
-NOISY = {"epsilon": 3.0, "rate": 1.0, "rows": 12, "clip": 100.0}
+NOISY = {"epsilon": 3.0, "rate": 1.0, "rows": 10, "clip": 100.0}
 ROWS = TensorDataset(X, Y)
 CASES = {
     "a layer used twice": lambda: {"model": build(["used twice", "tied"])},
@@ -31,7 +31,11 @@ def run(privacy, model, rows=ROWS, loss=squared_error, local=(), **more):
     return train(
         rounds=1,
         model=model,
-        data={**dict.fromkeys("pqr", (rows, rows)), "split": "stable", **more},
+        data={
+            **dict.fromkeys("pqr", (Subset(rows, range(10)), Subset(rows, range(10, 12)))),
+            "split": "stable",
+            **more,
+        },
         objectives={"a": loss},
         local={"steps": 2, **dict(local)},
         privacy=privacy,

@@ -1,10 +1,11 @@
 import pytest
 
-from tests.compatibility.release import RELEASES, NotInHistory, Release
+from tests.compatibility.release import NotInHistory, Release
 
 
-@pytest.fixture(scope="session", params=RELEASES)
+@pytest.fixture(scope="session")
 def release(request, tmp_path_factory):
+    """The release that the test names, in an indirect parameter."""
     try:
         return Release(request.param, tmp_path_factory.mktemp(request.param))
     except NotInHistory as reason:

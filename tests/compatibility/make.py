@@ -1,78 +1,115 @@
-"""python -m tests.compatibility.make RELEASE
+"""python -m tests.compatibility.make
 
-Has a release write its folders, its numbers and its interface into `fixtures/RELEASE`.
+Has the latest release write its folders, its numbers and its interface into `fixtures`. The
+fixtures of earlier releases stay as they are.
 """
 
 import json
 import os
 import re
 import shutil
-import sys
 import tempfile
 from contextlib import ExitStack, chdir
 from pathlib import Path
 
 import tomli_w
 
-from tests.compatibility import cases
-from tests.compatibility.release import ROOT, Release
+from tests.compatibility import cases_46b237d as cases
+from tests.compatibility.release import FIXTURES, RELEASES, ROOT, Release
 from tests.problems import patients
 from tests.processes import free_port
 
-_NUMBERS = """{
-    **{name: cases.numbers_of_run(name) for name in cases.RUNS},
-    "deployed": cases.numbers_of_deployment(),
-    "comparison": cases.numbers_of_comparison(),
-    "front": cases.numbers_of_front(),
+_STORED = """{
+    **{case: cases.numbers_of(case) for case in cases.RUNS},
+    "private": cases.numbers_of_deployment("private"),
+    "study": cases.numbers_of_study(),
+}"""
+_RESUMED = """{
+    **{case: cases.numbers_of(case) for case in cases.RUNS},
+    **{case: cases.numbers_of_deployment(case) for case in cases.DEPLOYMENTS},
+    "study": cases.numbers_of_study(),
 }"""
 _INTERFACE = """{
     "names": interface.names(),
-    "attributes": interface.attributes("fsmgda"),
+    "attributes": interface.attributes("drafted"),
     "commands": interface.commands(),
     "keys": interface.keys(),
 }"""
+_KILLED_IN_THE_LAST_SUM = """
+import os
+from fedpareto.commands import main
+from fedpareto.core.protocol.encoding import decode_request
+from fedpareto.server.grpc.grid import GrpcGrid
+
+send = GrpcGrid.send_and_receive
+def broken(self, messages, **options):
+    messages = list(messages)
+    request = decode_request(messages[0].content)
+    if type(request).__name__ == "Collect" and (request.round, request.phase) == (3, "train"):
+        list(send(self, messages[:1], **options))
+        os._exit(0)
+    return send(self, messages, **options)
+GrpcGrid.send_and_receive = broken
+main()
+"""
 
 
 def make(name):
-    target = cases.FIXTURES / name
+    target = FIXTURES / name
     with tempfile.TemporaryDirectory() as source, tempfile.TemporaryDirectory() as scratch:
         release, first, second = Release(name, source), Path(scratch, "a"), Path(scratch, "b")
         first.mkdir()
         with chdir(first):
-            cases.write_tables(patients)
-            for case, settings in cases.EXPERIMENTS.items():
-                Path(f"{case}.toml").write_text(tomli_w.dumps(settings))
-            _train(release)
-            release.cli(*cases.COMPARE, "--seeds=1")
-            release.cli(*cases.FRONT)
+            _store(release)
             _make_portable(Path.cwd())
-            stored, interface = _ask(release, _NUMBERS), _ask(release, _INTERFACE)
+            stored, interface = _ask(release, _STORED), _ask(release, _INTERFACE)
         with chdir(shutil.copytree(first, second)):
-            _train(release, *cases.MORE)
-            release.cli(*cases.COMPARE, "--seeds=2")
-            release.cli("run", "front/point-1/experiment.toml", "--out=front/point-1", *cases.MORE)
-            resumed = _ask(release, _NUMBERS)
-        resumed["front"] = resumed["front"]["points"][0]["model"]
+            _resume(release)
+            resumed = _ask(release, _RESUMED)
         shutil.rmtree(target, ignore_errors=True)
-        shutil.copytree(first, target)
+        shutil.copytree(first, target, ignore=shutil.ignore_patterns("keys"))
     _write(target / "expected.json", {"stored": stored, "resumed": resumed})
     _write(target / "interface.json", interface)
 
 
-def _train(release, *more):
+def _store(release):
+    cases.write_tables(patients)
+    for case, settings in cases.EXPERIMENTS.items():
+        Path(f"{case}.toml").write_text(tomli_w.dumps(settings), "utf-8")
+    release.cli(*cases.DRAFT, "--out=drafted.toml")
+    _ask(release, "[cases.train(case) for case in cases.RUNS]")
+    release.cli(*cases.COMPARE)
+    release.cli(*cases.provision())
+    for case in cases.DEPLOYMENTS:
+        Path(case).mkdir()
+        _deploy(release, case, killed=case.endswith("-stopped"))
+
+
+def _resume(release):
     for case in cases.RUNS:
-        release.cli("run", f"{case}.toml", f"--out={case}", *more)
+        rounds = 3 if case.endswith("-stopped") else 5
+        stored = f"{case}/experiment.toml"
+        release.cli("run", stored, f"--out={case}", "--resume", f"--set=rounds={rounds}")
+    release.cli(*cases.COMPARE, "--seeds=2")
+    for case in cases.DEPLOYMENTS:
+        _deploy(release, case, "--resume")
+
+
+def _deploy(release, case, *more, killed=False):
     address = f"127.0.0.1:{free_port()}"
-    commands = [cases.server(address, *more), *(cases.client(address, n) for n in cases.SITES)]
     with ExitStack() as stack:
-        for process in [stack.enter_context(release.start(*own)) for own in commands]:
-            process.finish()
+        commands = (cases.client(case, address, name) for name in cases.SITES)
+        sites = [stack.enter_context(release.start(*command)) for command in commands]
+        program = ("-c", _KILLED_IN_THE_LAST_SUM) if killed else ("-m", "fedpareto")
+        release.python(*program, *cases.server(case, address, *more))
+        for site in () if killed else sites:
+            site.finish()
 
 
 def _make_portable(home):
     """Drop locks and reports, and make every path relative."""
     for file in sorted(filter(Path.is_file, home.rglob("*"))):
-        if file.name in ("lock", "report.html"):
+        if file.name.endswith(("lock", "report.html")):
             file.unlink()
             continue
         here = os.path.relpath(home, file.parent) if file.name == "experiment.toml" else "."
@@ -85,7 +122,7 @@ def _ask(release, expression):
     """Evaluate an expression in the release. The project's root offers no other fedpareto."""
     code = (
         f"import json, sys; sys.path.append({str(ROOT)!r})\n"
-        "from tests.compatibility import cases, interface\n"
+        f"from tests.compatibility import cases_{release.name} as cases, interface\n"
         f"print(json.dumps({expression}))"
     )
     return json.loads(release.python("-c", code), parse_float=lambda x: float(f"{float(x):.7g}"))
@@ -98,4 +135,4 @@ def _write(file, tables):
 
 
 if __name__ == "__main__":
-    make(*sys.argv[1:])
+    make(RELEASES[-1])

@@ -7,8 +7,9 @@ import tarfile
 from io import BytesIO
 from pathlib import Path
 
-RELEASES = {"format-1": "a1e2a81"}
-"""Each release's commit. After adding a line, run `python -m tests.compatibility.make NAME`."""
+RELEASES = ("a1e2a81", "46b237d")
+"""Each release's commit. A new one needs its cases, and `python -m tests.compatibility.make`."""
+FIXTURES = Path(__file__).parent / "fixtures"
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = ("client", "core", "data", "server", "strategies")
@@ -29,7 +30,7 @@ class Release:
 
     def __init__(self, name, folder):
         self.name, folder = name, Path(folder).resolve()
-        _unpack(RELEASES[name], folder)
+        _unpack(name, folder)
         self.environment = {**os.environ, "PYTHONPATH": str(folder), "PYTHONUNBUFFERED": "1"}
         for origin in self.python("-c", _WHERE).splitlines():
             if not Path(origin).is_relative_to(folder):

@@ -28,6 +28,7 @@ for name in ("personal", "global"):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("release", ["a1e2a81"], indirect=True)
 def test_a_folder_that_diverged_under_a_release_resumes(release):
     for seed, name in enumerate("ab"):
         write_rows(f"{name}.csv", patients(seed=seed))

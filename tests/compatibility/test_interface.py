@@ -4,9 +4,10 @@ import json
 
 import pytest
 
+from fedpareto.core import migrations
+from fedpareto.core.settings.export import flatten
 from tests.compatibility import interface
-from tests.compatibility.cases import FIXTURES
-from tests.compatibility.release import RELEASES
+from tests.compatibility.release import FIXTURES, RELEASES
 
 
 @pytest.fixture(params=RELEASES)
@@ -38,7 +39,7 @@ def test_every_public_name_takes_the_parameters_that_it_took(folder):
 
 
 def test_a_run_and_a_solution_have_the_attributes_that_they_had(folder):
-    now = interface.attributes(folder / "fsmgda")
+    now = interface.attributes(FIXTURES / "46b237d/drafted")
     assert list(breaks(released(folder, "attributes"), now)) == []
 
 
@@ -46,9 +47,13 @@ def test_every_command_takes_the_flags_that_it_took(folder):
     assert list(breaks(released(folder, "commands"), interface.commands())) == []
 
 
-def test_every_key_has_the_default_that_it_had(folder):
+def test_a_default_changes_only_with_a_migration_that_keeps_the_old_value(folder):
     before = released(folder, "keys")
-    assert interface.keys(among=before) == before
+    now = interface.keys(among=before)
+    assert now.keys() == before.keys()
+    stored = flatten(migrations.settings({"data": {"source": "table"}}, 1))
+    for key in (key for key in before if now[key] != before[key]):
+        assert key in migrations.CHANGED_DEFAULTS and stored[key] == before[key]
 
 
 def test_only_a_new_optional_parameter_at_the_end_counts_as_no_break():

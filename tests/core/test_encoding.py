@@ -11,13 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedpareto import Experiment
-from fedpareto.backends.memory import MemoryGrid
 from fedpareto.core.protocol import encoding, flower, framing, messages
 from fedpareto.server.grpc.session import Call
 from fedpareto.strategies.cohort import Failure
 from fedpareto.strategies.runtime.evaluation import collect
 from fedpareto.strategies.runtime.federation import Federation
 from fedpareto.strategies.runtime.rounds import Rounds
+from tests.memory_grid import MemoryGrid
 
 
 @pytest.fixture(scope="module", params=["train", "evaluate"])
@@ -112,8 +112,8 @@ def test_a_vector_must_be_what_it_declares(array):
 
 def test_another_protocol_is_named():
     content = encoding.encode(messages.Finished())
-    content["header"]["protocol"] = 2
-    with pytest.raises(encoding.BadMessage, match="protocol 2"):
+    content["header"]["protocol"] = 1
+    with pytest.raises(encoding.BadMessage, match="Upgrade fedpareto at the site"):
         encoding.decode(content, messages.Finished)
 
 

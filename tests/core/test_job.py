@@ -6,7 +6,7 @@ import pytest
 
 from fedpareto import Experiment
 from fedpareto.core.errors import UserError
-from fedpareto.core.protocol.job import NEEDS, ClientJob
+from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings.registry import STRATEGIES
 from tests.problems import EXAMPLES
 
@@ -39,29 +39,32 @@ def test_a_job_arrives_whole(file):
 
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_a_job_says_which_models_there_are(name):
-    job = ClientJob.decode(ClientJob.of(Experiment(strategy={"name": name})).encode())
+    sent = ClientJob.of(Experiment(strategy={"name": name}))
+    job = ClientJob.decode(sent.encode(), sent.work)
     expected = {"ditto": (True, (1,)), "local": (False, (0,))}.get(name, (True, ()))
     assert (job.global_model, job.ditto_lambdas) == expected
 
 
-@pytest.mark.parametrize("name", STRATEGIES)
-def test_reading_a_job_imports_none_of_the_servers_code(name):
-    strategy = {"name": name, "rule": "absent:rule", "aggregator": "absent:aggregator"}
-    assert ClientJob.decode({"strategy": strategy}).work.steps >= 1
+def test_every_value_is_sent_so_that_no_default_decides():
+    sent = ClientJob.of(Experiment()).encode()
+    assert (sent["data"]["split"], sent["local"]["lr"], sent["seed"]) == ("stable", 0.1, 0)
 
 
-def test_a_default_that_the_source_would_change_is_sent():
-    data = {"source": "table", "features": ["x"], "min_count": 1}
-    job = ClientJob.of(Experiment(data=data, objectives={"y": "binary"}))
-    assert ClientJob.decode(job.encode()).data.min_count == 1
-
-
-def test_a_job_from_a_later_release_is_refused_and_nothing_in_it_is_skipped():
-    assert ClientJob.of(Experiment(attack={"kind": "mine:flip"})).encode()[NEEDS] == ["own-attack"]
-    with pytest.raises(UserError, match=r"needs telepathy\. Upgrade"):
-        ClientJob.decode({NEEDS: ["telepathy"]})
-    with pytest.raises(UserError, match=r"Unknown key local\.shield"):
-        ClientJob.decode({"local": {"shield": 1.0}})
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda sent: sent["local"].update(shield=1.0), "local.shield"),
+        (lambda sent: sent["data"].pop("split"), "data.split"),
+        (lambda sent: sent["data"].update(path="/etc/passwd"), "data.path"),
+        (lambda sent: sent.update(strategy={"rule": "absent:rule"}), "strategy.rule"),
+        (lambda sent: sent.update(privacy={"trusted_server": True}), "trusted_server"),
+    ],
+)
+def test_a_key_that_is_unknown_missing_or_not_the_servers_to_send_is_refused(change, named):
+    job = ClientJob.of(Experiment())
+    change(sent := job.encode())
+    with pytest.raises(UserError, match=named):
+        ClientJob.decode(sent, job.work)
 
 
 def test_an_experiment_can_be_pickled():

@@ -56,7 +56,7 @@ FILES = [*EXAMPLES.rglob("*.toml"), *(ROOT / "app/templates").glob("[fd]*.toml")
 @pytest.mark.parametrize("file", sorted(f for f in FILES if f.name != "pyproject.toml"), ids=str)
 def test_the_filled_in_settings_load_again_unchanged_and_without_warnings(file):
     first = Experiment(file)
-    second = Experiment(as_file(first))
+    second = Experiment(as_file(first, trusting=False))
     assert filled_in(second) == filled_in(first)
     assert warnings_for(first) == warnings_for(second) == []
 

@@ -10,7 +10,7 @@ from fedpareto.core.storage import read_json, read_tensors
 
 
 def test_a_later_format_asks_for_an_upgrade():
-    Path("f.json").write_text('{"format": 2}')
+    Path("f.json").write_text('{"format": 3}')
     with pytest.raises(UserError, match="Upgrade fedpareto"):
         read_json(Path("f.json"))
 

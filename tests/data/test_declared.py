@@ -41,7 +41,7 @@ def test_a_class_with_four_cases_at_each_site_trains_once_it_is_declared():
     with pytest.raises(UserError, match=r"list them in \[data.categories\]"):
         train(clinic(sites, objectives=objectives))
     run = train(clinic(sites, {"categories": {"sick": ["no", "yes"]}}, objectives=objectives))
-    assert "auc" in run.summary["global"]["sick"]["train"]
+    assert list(run.summary["global"]["sick"]["train"]) == ["loss", "brier"]  # no count leaves
 
 
 def test_values_that_a_declaration_misses_get_a_warning():

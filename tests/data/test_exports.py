@@ -141,11 +141,16 @@ def test_under_differential_privacy_no_row_settles_how_another_is_read():
         (["1,234", "2,5"], ",", "."),
     ):
         with pytest.raises(DataError, match=r"data.decimal"):
-            column(cells, delimiter, decimal=decimal, strict=True)
+            column(cells, delimiter, decimal=decimal, strict=True, reader="check")
+        alone = [column([cell], delimiter, decimal=decimal, strict=True) for cell in cells]
+        together = column(cells, delimiter, decimal=decimal, strict=True)
+        assert listed(together.numbers["x"]) == [one.numbers["x"][0] for one in alone]
     assert listed(column(["1,234", "2,5"], ";", strict=True).numbers["x"]) == [1.234, 2.5]
     assert listed(column(["1,234", "25"], decimal=".", strict=True).numbers["x"]) == [1234, 25]
     with pytest.raises(DataError, match="line 12: this row sums up"):
-        column([*range(11, 21), 155], strict=True)
+        column([*range(11, 21), 155], strict=True, reader="check")
+    kept = column([*range(11, 21), 155], strict=True)
+    assert len(kept) == 11 and "this row sums up" in kept.doubts[0]
     with pytest.raises(DataError, match=r"line 2: this is not UTF-8.*data.encoding"):
         table_of(saved([["w"], ["süd"]], encoding="cp1252"), "", "w", strict=True)
 

@@ -140,7 +140,7 @@ def test_an_identifier_marked_categorical_does_not_leave_its_site(count, each, g
 
 def test_rare_categories_and_small_test_sets_are_withheld():
     rows = edited(patients(), "ward", lambda n, own: "secret" if n < 4 else own)
-    experiment = clinic({"a": rows}, {"test_fraction": 0.05})
+    experiment = clinic({"a": rows}, {"test_fraction": 0.05, "split": "random"})
     assert "secret" not in source_of(experiment).describe("a").model_dump_json()
     assert list(train(experiment).summary["global"]["sick"]) == ["train"]
 
@@ -148,5 +148,6 @@ def test_rare_categories_and_small_test_sets_are_withheld():
 def test_one_file_split_by_a_column_equals_a_file_for_each_site():
     a, b = patients(seed=1), patients(seed=2)
     pooled = [[*a[0], "site"], *([*row, "a"] for row in a[1:]), *([*row, "b"] for row in b[1:])]
-    one = clinic({}, {"path": write_rows("all.csv", pooled), "split_by": "site"})
-    assert flat(train(one).model).equal(flat(train(clinic({"a": a, "b": b})).model))
+    random = {"split": "random"}  # a stable split goes by the site's name too
+    one = clinic({}, {"path": write_rows("all.csv", pooled), "split_by": "site", **random})
+    assert flat(train(one).model).equal(flat(train(clinic({"a": a, "b": b}, random)).model))

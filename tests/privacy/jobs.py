@@ -1,8 +1,12 @@
 """Private experiments on small tables, and a way to catch what their sites send."""
 
+from pathlib import Path
+
+from fedpareto.client.privacy.ledger import Ledger
+from fedpareto.client.safeguards import Safeguards
 from fedpareto.core.protocol import encoding, messages
-from tests.problems import clinic, patients
-from tests.sites import SiteGrid, deploy, sites_of, with_keys
+from tests.problems import as_file, clinic, patients
+from tests.sites import SiteGrid, deploy, site, sites_of, with_keys
 
 CATEGORIES = {"ward": ["north", "süd"], "sick": ["no", "yes"], "grade": [3, 6, 7]}
 RANGES = {"age": [20, 90], "dose": [0, 5], "days": [100, 250]}
@@ -16,6 +20,17 @@ def private(privacy, sites=3, data=(), files=None, **settings):
     ranges = RANGES if privacy and "epsilon" in privacy else {}
     declared = {"categories": CATEGORIES, "ranges": ranges, "split": "stable", **dict(data)}
     return clinic(files, declared, privacy=privacy, **settings)
+
+
+def real_sites(experiment, state="state", budget=None, **options):
+    """Sites with all their safeguards: an agreement, credentials and a ledger."""
+    agreed, sites = as_file(experiment, "agreed.toml"), []
+    for name, file in experiment.data.files.items():
+        ledger = Ledger(Path(f"{name}-ledger.json"), budget)
+        sites.append(
+            site(name, file, agreed, state, safeguards=Safeguards(ledger=ledger), **options)
+        )
+    return with_keys(sites)
 
 
 def opened(reply):

@@ -1,4 +1,4 @@
-"""Private runs in real processes: killed in every phase, on Flower, and with an old client."""
+"""Private runs in real processes: killed in every phase, and on Flower."""
 
 import json
 import signal
@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.compatibility.conftest import release  # noqa: F401
 from tests.deployment import DIE, Deployment
 from tests.privacy.jobs import MASKED, NOISY, private
 from tests.problems import as_file, history_of, saved_model, summary_of, train
@@ -91,13 +90,3 @@ def test_a_masked_run_on_flowers_runtime_gives_the_memory_back_ends_model():
     offline(*command, as_file(experiment))
     train(experiment, "memory")
     torch.testing.assert_close(saved_model("run"), saved_model("memory"), rtol=0, atol=1e-5)
-
-
-@pytest.mark.parametrize("privacy", [NOISY, MASKED | {"min_sites": 2}])
-def test_a_released_client_is_refused_by_name_and_never_trains(privacy, release, processes):  # noqa: F811
-    deployment = Deployment(processes, names=("new", "old"), privacy=privacy, timeout=5)
-    server, _ = deployment.server(), deployment.client("new")
-    flags = (f"--server={deployment.address}", "--insecure", "--name=old", "--state=old")
-    with release.start("client", *flags):
-        server.says(r"old.*(release|[uU]pgrade)")
-    assert not history_of("run") and not list(Path().glob("old/*.safetensors"))

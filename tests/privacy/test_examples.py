@@ -44,7 +44,7 @@ def test_check_and_the_report_state_the_guarantee_and_its_limits(cli):
     page, told = Path("run/report.html").read_text(), Path("run/summary.json").read_text()
     for text in (checked, page):
         assert "differential privacy with ε = 3 and δ = 1e-05 for each row" in text
-    assert "Not protected: who takes part" in checked and "is not private" in page
+    assert "Not protected: who takes part" in checked and "This is a simulation" in page
     noise = float(re.findall(r"σ = ([\d.]+)", checked)[0])
     assert noise == pytest.approx(json.loads(told)["privacy"]["noise_multiplier"], rel=0.01)
 

@@ -16,8 +16,6 @@ from torch.utils.data import TensorDataset
 
 import fedpareto
 from fedpareto.client.privacy.dense import DensePerRow
-from fedpareto.client.privacy.guard import Safeguards
-from fedpareto.client.privacy.ledger import Ledger
 from fedpareto.client.privacy.noise import SecretNoise
 from fedpareto.client.privacy.per_row import PerRow
 from fedpareto.client.privacy.units import Units
@@ -25,6 +23,7 @@ from fedpareto.core.errors import UserError
 from fedpareto.core.layout import ModelState
 from fedpareto.core.privacy.accounting import epsilon_of, least_noise
 from fedpareto.core.protocol import messages
+from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings.export import changed
 from fedpareto.data.rows import Labelled
 from tests.privacy.jobs import MASKED, NOISY, last, private, recorded
@@ -252,13 +251,20 @@ def test_a_private_site_refuses_what_its_settings_do_not_imply_without_any_agree
     assert "other settings than it began with" in ask(sites[0], longer)
 
 
-def test_real_sites_draw_their_noise_from_the_system_and_a_simulation_from_the_seed():
+def test_noise_comes_from_the_system_unless_a_simulation_asks_for_the_seed():
     experiment = private(NOISY, sites=1)
     for out in ("one", "other"):
         recorded(experiment, sites_of(experiment, state=f"{out}-state"), out=out)
     assert not saved_model("one").equal(saved_model("other"))
     assert not summary_of("one")["privacy"]["simulated"]
     assert Path("one-state/a/privacy/secret.json").stat().st_mode & 0o077 == 0
+    assert not flat(train(experiment).model).equal(flat(train(experiment).model))
+    experiment = changed(experiment, privacy={"noise_from_seed": True})
+    with pytest.raises(UserError, match="noise_from_seed"):
+        fedpareto.run(experiment, backend="grpc")
+    job = ClientJob.of(experiment)
+    offer = messages.Describe(run="r", settings=job.encode(), work=job.work)
+    assert "noise_from_seed" in ask(sites_of(experiment)[0], offer)
     fedpareto.run(experiment, "run", quiet=True, on_round=lambda line: True)
     assert flat(train(experiment, "run", resume=True).model).equal(flat(train(experiment).model))
     with pytest.raises(UserError, match=r"fixed for its 2 rounds.*start_from"):
@@ -305,7 +311,7 @@ def test_a_patient_with_many_rows_is_one_unit(monkeypatch):
 
 
 def own_model(model, loss=lambda output, batch: (output - batch[1]).square().mean(), **more):
-    data = {"a": (TensorDataset(torch.randn(30, 3), torch.randn(30, 1)),) * 2}
+    data = {"a": [TensorDataset(torch.randn(30, 3), torch.randn(30, 1)) for _ in range(2)]}
     return fedpareto.Experiment(
         model=model, data=data, objectives={"y": loss}, privacy=NOISY, rounds=1, **more
     )
@@ -325,34 +331,6 @@ def test_own_models_train_unless_they_mix_rows():
         train(
             own_model(nn.Linear(3, 1), lambda output, batch: (output - output.mean()).abs().mean())
         )
-
-
-def test_a_ledger_charges_a_run_once_and_refuses_what_is_over_the_budget():
-    ledger = Ledger.beside(Path("state"), Path("ledger.json"), 7.0)
-
-    def run(experiment, out, **options):
-        sites = sites_of(experiment, safeguards=Safeguards(ledger=ledger), many_runs=True)
-        deploy(experiment, SiteGrid(sites), out, **options)
-
-    run(experiment := private(NOISY, sites=1), "first")
-    run(experiment, "first", resume=True)
-    run(experiment, "second")
-    assert ledger.spent() == (6, 2e-5)
-    with pytest.raises(UserError, match="spent 6 of its budget of 7"):
-        run(experiment, "third")
-    with pytest.raises(UserError, match=r"only jobs with privacy\.epsilon"):
-        run(private(None, sites=1), "fourth")
-    kinds = [
-        json.loads(line)["kind"] for line in Path("state/a/audit.jsonl").read_text().splitlines()
-    ]
-    assert kinds.count("noisy scores") == 2 and kinds[-1] == "error"
-    for path, budget, cause in (
-        (Path("state/x"), 1, "outside"),
-        (None, 1, "needs a ledger"),
-        (Path("typo/x"), 1, "does not exist"),
-    ):
-        with pytest.raises(UserError, match=cause):
-            Ledger.beside(Path("state"), path, budget)
 
 
 @pytest.mark.parametrize(

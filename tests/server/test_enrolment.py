@@ -128,7 +128,7 @@ def test_a_client_of_a_ledger_without_enrolments_moves_to_its_own_key():
     file = KEYS / "authority/credentials.json"
     ledger = json.loads(file.read_text())
     released = ("format", "role", "hosts", "clients", "revoked")
-    file.write_text(json.dumps({key: ledger[key] for key in released}))
+    file.write_text(json.dumps({key: ledger[key] for key in released} | {"format": 1}))
     request = enrol("north", SITE)
     with pytest.raises(UserError, match="with another key"):
         sign(request)

@@ -29,7 +29,7 @@ def assert_same_models(first, second):
 
 def test_the_run_folder_follows_the_interface_and_runs_again():
     run = train(SMALL, "run")
-    assert {"format": 1, "strategy": "fsmgda", "rounds": 6}.items() <= run.summary.items()
+    assert {"format": 2, "strategy": "fsmgda", "rounds": 6}.items() <= run.summary.items()
     for model in ("global", "personal"):
         assert list(run.summary[model]["left"]["test"]["accuracy"]) == [
             "pooled",

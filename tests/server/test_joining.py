@@ -4,11 +4,13 @@ from pathlib import Path
 
 import pytest
 
+from fedpareto import Experiment
 from fedpareto.client.site import Permissions, Site
 from fedpareto.core.errors import UserError
 from fedpareto.core.protocol.job import ClientJob
 from tests.deployment import ANNOUNCING, HOLD, Deployment, in_round, reach_round
 from tests.problems import as_file, clinic, history_of, patients, write_rows
+from tests.processes import wait_until
 
 FACTORY = """
 open("imported", "a").close()
@@ -23,6 +25,8 @@ def test_a_client_imports_only_what_its_operator_allows(processes):
     Path("mine.py").write_text(FACTORY.replace("WIDTH", "4"))
     deployment = Deployment(processes, names=["a"], model={"factory": "mine:build"})
     server = deployment.server()
+    wait_until(Path("imported").exists)  # the server tries the code before it asks anybody
+    Path("imported").unlink()
     assert "add --allow mine:build" in deployment.client("a", "--allow", "mine:other").finish(2)
     assert not Path("imported").exists()
     deployment.client("a", "--allow", "mine:build").finish()
@@ -38,7 +42,7 @@ def test_a_client_imports_only_what_its_operator_allows(processes):
 )
 def test_no_other_code_that_the_server_names_is_imported(settings):
     with pytest.raises(UserError, match="--allow os:getcwd"):
-        Site(ClientJob.decode(settings), Permissions())
+        Site(ClientJob.of(Experiment(**settings)), Permissions())
 
 
 @pytest.mark.parametrize(
@@ -47,34 +51,36 @@ def test_no_other_code_that_the_server_names_is_imported(settings):
 def test_a_path_that_the_server_names_is_not_followed(where):
     write_rows("t.csv", patients())
     data = {"source": "table", "features": ["age"], **where}
-    site = Site(ClientJob.decode({"data": data, "objectives": {"sick": "binary"}}), Permissions())
+    site = Site(ClientJob.of(Experiment(data=data, objectives={"sick": "binary"})), Permissions())
     with pytest.raises(UserError, match="Give a client --data"):
         site.source.describe("a")
 
 
 def test_an_attack_needs_the_operators_consent():
     with pytest.raises(UserError, match="--allow-attack"):
-        Site(ClientJob.decode({"attack": {}}), Permissions())
+        Site(ClientJob.of(Experiment(attack={})), Permissions())
 
 
 def test_mismatches_are_caught_at_joining_and_the_server_waits_on(processes):
     Path("mine.py").write_text(FACTORY.replace("WIDTH", "int(__import__('os').getenv('W', 4))"))
     deployment = Deployment(processes, names=["a"], model={"factory": "mine:build"})
     server, allow = deployment.server(), "--allow=mine:build"
-    newer = "import fedpareto.client.connection as c; c.PROTOCOL = 2"
-    assert "speaks protocol 2" in deployment.client("a", allow, prelude=newer).finish(2)
+    newer = "import fedpareto.client.connection as c; c.PROTOCOL = 3"
+    assert "Upgrade fedpareto at the server" in deployment.client("a", allow, prelude=newer).finish(
+        2
+    )
     assert "no client 'z'" in deployment.client("z", allow).finish(2)
     wider = "import os; os.environ['W'] = '5'"
     assert "other parameters than the server's" in deployment.client(
         "a", allow, prelude=wider
     ).finish(2)
     deployment.client("a", allow).finish()
-    assert "speaks protocol 2" in server.finish()
+    assert "a speaks protocol 3" in server.finish()
 
 
 def test_a_new_site_joins_late_and_a_misfits_cells_stay_with_it(processes):
     deployment = Deployment(processes)
-    as_file(clinic({"a": patients(), "b": patients(seed=1)}, rounds=5))
+    as_file(clinic({"a": patients(), "b": patients(seed=1)}, rounds=5, may_vary=["data.clients"]))
     server = deployment.server(prelude=ANNOUNCING)
     deployment.client("a", "--data=site-0.csv", prelude=in_round(2, HOLD))
     deployment.client("b", "--data=site-1.csv")
@@ -85,7 +91,7 @@ def test_a_new_site_joins_late_and_a_misfits_cells_stay_with_it(processes):
     server.says("dialled: misfit")
     server.says("dialled: late")
     Path("go").touch()
-    assert "line 62, column 'age': 'confidential'" in misfit.finish(2)
+    assert "line 62, column 'age'" in misfit.finish(2) and "confidential" not in misfit.output
     late.finish()
     assert "misfit cannot join" in server.finish() and "confidential" not in server.output
     assert [history_of("run")[at]["clients"] for at in (0, -1)] == [2, 3]

@@ -15,6 +15,7 @@ from flwr.app import Array
 from fedpareto.core.errors import NoQuorum
 from fedpareto.core.protocol import messages
 from fedpareto.core.protocol.flower import error_reply
+from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings.export import changed
 from fedpareto.report import write_report
 from fedpareto.strategies.runtime.exchange import Exchange
@@ -83,7 +84,7 @@ def test_escape_codes_in_a_members_words_never_reach_the_terminal(ward):
     grid = SiteGrid(
         sites_of(ward), lambda n, request, reply: _addressed(shout(n, request, reply), reply)
     )
-    warnings = deploy(ward, grid)["warnings"]
+    warnings = deploy(changed(ward, min_clients=2), grid)["warnings"]
     assert len(warnings) > 1 and all(text.isprintable() and len(text) < 2200 for text in warnings)
 
 
@@ -108,7 +109,9 @@ def test_a_member_that_is_always_too_slow_is_asked_less_and_less_often(ward):
             else reply
         )
 
-    summary = deploy(changed(ward, rounds=20), grid := SiteGrid(sites_of(ward), slow))
+    summary = deploy(
+        changed(ward, rounds=20, min_clients=2), grid := SiteGrid(sites_of(ward), slow)
+    )
     asked = [
         r.round for name, r in grid.requests if name == "c" and isinstance(r, messages.AboutModel)
     ]
@@ -118,7 +121,7 @@ def test_a_member_that_is_always_too_slow_is_asked_less_and_less_often(ward):
 
 def test_on_flower_a_request_expires_with_the_timeout(ward):
     SiteGrid([])  # lets Flower make messages
-    request = messages.Describe(run="run", settings={})
+    request = messages.Describe(run="run", settings={}, work=ClientJob.of(ward).work)
     [message] = Exchange(object(), {2: request}, {}, None, 7, None).messages()
     assert message.metadata.ttl == 7
 

@@ -316,4 +316,4 @@ def test_a_site_whose_data_has_changed_says_so_before_it_trains(ward, deployed):
         resume()
     assert len(history_of("run")) == 2
     write_rows("site-0.csv", patients(seed=7))
-    assert resume()["warnings"][0].startswith("a: its data has changed since the run began")
+    assert "a: its data has changed since the run began" in str(resume()["warnings"])

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedpareto import Experiment
-from fedpareto.backends.memory import MemoryGrid
 from fedpareto.strategies.aggregators.mean import LONG_UPDATE, RunningMean
 from fedpareto.strategies.base import algorithm_of
+from tests.memory_grid import MemoryGrid
 from tests.problems import bowls, position, train
 
 UPDATES = [(0, 1), (2, 0), (3, 0), (3, 4), (-60, 80)]  # norms 1, 2, 3, 5 and 100

@@ -9,10 +9,10 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fedpareto
-from fedpareto.backends.memory import MemoryGrid
 from fedpareto.client.client import Client
 from fedpareto.core.settings.export import changed
 from fedpareto.strategies import FSMGDA
+from tests.memory_grid import MemoryGrid
 from tests.problems import bowls, position, train
 
 TWO = {"p": ("a", [[3, 0]]), "q": ("b", [[0, 4]])}

@@ -10,12 +10,12 @@ from torch.utils.data import TensorDataset
 
 import fedpareto
 from fedpareto import Experiment
-from fedpareto.backends.memory import MemoryGrid
 from fedpareto.core.errors import Diverged, UserError
 from fedpareto.core.layout import Layout
 from fedpareto.core.settings.export import changed
 from fedpareto.strategies import FMGDA, FSMGDA, Ditto
 from fedpareto.strategies.base import algorithm_of
+from tests.memory_grid import MemoryGrid
 from tests.problems import bowls, figure, position, saved_model, summary_of, train
 
 THREE = {"p": ("a", [[2, 0]]), "q": ("a", [[4, 0]]), "r": ("b", [[0, 4]])}

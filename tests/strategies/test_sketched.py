@@ -4,9 +4,9 @@ from flwr.app import ArrayRecord
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedpareto.backends.memory import MemoryGrid
 from fedpareto.core.sketch import Sketcher
 from fedpareto.strategies import FSMGDA
+from tests.memory_grid import MemoryGrid
 from tests.problems import bowls, flat, train
 
 

@@ -15,6 +15,7 @@ from fedpareto.core.concordance import concordance_samples
 from fedpareto.core.gains import gain_of
 from fedpareto.core.privacy import noisy_scores
 from fedpareto.core.scores import metrics, pool, score_of
+from fedpareto.core.small_counts import coarsened
 from fedpareto.core.task import ObjectiveSpec
 from tests.survival.cohorts import cohort, harrell, kaplan_meier
 
@@ -96,11 +97,12 @@ def test_risk_groups_follow_kaplan_and_meier():
 
 
 @given(st.integers(5, 60), st.integers(0, 99))
-def test_no_risk_that_leaves_covers_fewer_than_min_count_rows(count, seed):
-    cells = scored(*cohort(count, seed)[1:]).follow_up
-    before, after = follow_up.dense(cells), follow_up.dense(follow_up.coarsened(cells, 5))
-    assert (after.sum(0) == before.sum(0)).all()
-    assert set(after.sum((1, 2))).isdisjoint(range(1, 5))
+def test_no_count_that_leaves_covers_fewer_than_min_count_rows(count, seed):
+    exact = scored(*cohort(count, seed)[1:])
+    before, after = (follow_up.dense(own.follow_up) for own in (exact, coarsened(exact, 5)))
+    assert set(after.ravel()).isdisjoint(range(1, 5))
+    kinds = before.sum((0, 1))
+    assert (after.sum((0, 1)) == kinds * set(kinds).isdisjoint(range(1, 5))).all()
 
 
 def test_a_noisy_release_bounds_each_row_and_keeps_the_concordance():

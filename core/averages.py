@@ -1,0 +1,40 @@
+"""Which values of a column a site may average, so that no few rows can be worked out."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Flags = NDArray[np.bool_]
+Cover = Callable[[Flags], bool]
+"""Tells whether the flagged rows belong to enough people."""
+
+GLANCE, MANY_VALUES = 2000, 200
+"""So many distinct values among the first rows hide any single one, and spare a sort."""
+
+
+def rows_to_average(values: NDArray[Any], least: int, cover: Cover | None = None) -> Flags | None:
+    """Flag the values whose mean and spread may be told, or return None if none may.
+
+    Beside one common value, or a few, some rare ones could be worked out from those two figures.
+    """
+    cover = cover or partial(_enough_rows, least=least)
+    filled: Flags = ~np.isnan(values)
+    distinct, counts = np.unique(values[:GLANCE][filled[:GLANCE]], return_counts=True)
+    if len(distinct) > MANY_VALUES and cover(filled & (values != distinct[counts.argmax()])):
+        return filled
+    distinct, counts = np.unique(values[filled], return_counts=True)
+    if not cover(filled):
+        return None
+    if len(distinct) > 1 and not cover(filled & (values != distinct[counts.argmax()])):
+        return None
+    if (counts >= least).all() or (counts < least).all():
+        return filled
+    common = np.isin(values, distinct[counts >= least])
+    return filled if cover(filled & ~common) else common
+
+
+def _enough_rows(rows: Flags, least: int) -> bool:
+    return int(np.count_nonzero(rows)) >= least
