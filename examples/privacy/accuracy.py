@@ -18,6 +18,8 @@ import fedpareto
 from fedpareto.data.sources.mnist import read_images
 
 MNIST_ROWS, MNIST_SITES = 30_000, 5
+SEEDED = {"noise_from_seed": True}
+"""The data is public, and the figures should repeat."""
 MNIST_RATES = {1: 2.0, 3: 4.0, 8: 4.0}
 
 
@@ -29,7 +31,7 @@ def hospitals(files, epsilon, seeds, scratch):
     subprocess.run([*command, "--private", f"--epsilon={epsilon}"], check=True, capture_output=True)
     ill = np.concatenate([csv.read_csv(file)["disease"].to_numpy() == "yes" for file in files])
     for seed in range(seeds):
-        run = fedpareto.run(fedpareto.Experiment(draft, seed=seed), quiet=True)
+        run = fedpareto.run(fedpareto.Experiment(draft, seed=seed, privacy=SEEDED), quiet=True)
         risks = [run.predict(file)["probability_disease_yes"] for file in files]
         yield roc_auc_score(ill, np.concatenate(risks))
 
@@ -53,13 +55,12 @@ def mnist(epsilon, seeds, scratch):
         experiment = fedpareto.Experiment(
             seed=seed,
             rounds=40,
-            data={"source": "table", "files": files, "features": [*columns], "split": "stable"}
-            | declared,
+            data={"source": "table", "files": files, "features": [*columns]} | declared,
             objectives=dict.fromkeys(labels, "binary"),
             model={"hidden": [32]},
             local={"steps": 5, "lr": MNIST_RATES[epsilon]},
             strategy={"normalize": True, "heads": "own", "weigh_every": 1},
-            privacy={"epsilon": epsilon, "rate": 0.05, "clip": 2.0, "rows": size},
+            privacy={"epsilon": epsilon, "rate": 0.05, "clip": 2.0, "rows": size} | SEEDED,
         )
         found = fedpareto.run(experiment, quiet=True).predict(test)
         guesses = np.argmax([found[f"probability_{label}_yes"] for label in labels], 0)

@@ -29,7 +29,7 @@ def detection(epsilon):
         objectives={"pull": lambda output, batch: -output.mean()},
         local={"steps": 240},
         strategy={"name": "fedavg"},
-        privacy={"epsilon": epsilon, "rate": 0.05, "rows": CANARIES // 2},
+        privacy={"epsilon": epsilon, "rate": 0.05, "rows": CANARIES // 2, "noise_from_seed": True},
     )
     return roc_auc_score(member, train(experiment).model.weight.detach()[0])
 
