@@ -52,20 +52,21 @@ class Agreement:
                 log.warning("%s", error)
         return found
 
-    def match(self, job: ClientJob, begun: Mapping[str, Any] | None = None) -> list[Experiment]:
+    def match(self, job: ClientJob, joined: Mapping[str, Any] | None = None) -> list[Experiment]:
         """Return the agreed experiments that this job is, or raise with what differs.
 
-        A run that has `begun` here, with these settings, keeps the defaults of its day.
+        A run that the site has `joined`, with these settings, may keep the defaults of its day.
         """
         try:
             agreed = self.experiments()
         except UserError as error:
             log.error("%s", error)
             raise NotAgreed("The site's agreed experiment cannot be read.") from error
-        if begun:
-            kept = {key: flatten(begun)[key] for key in CHANGED_DEFAULTS}
-            agreed = {file: with_stored(experiment, kept) for file, experiment in agreed.items()}
         apart = {file: differences(job, experiment) for file, experiment in agreed.items()}
+        if joined and all(apart.values()):
+            kept = {key: flatten(joined)[key] for key in CHANGED_DEFAULTS}
+            agreed = {file: with_stored(experiment, kept) for file, experiment in agreed.items()}
+            apart = {file: differences(job, experiment) for file, experiment in agreed.items()}
         if not apart:
             raise NotAgreed("The site's folder of agreed experiments holds none.")
         if apart[nearest := min(apart, key=lambda file: len(apart[file]))]:

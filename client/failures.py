@@ -1,5 +1,6 @@
 """What the server learns of a failure."""
 
+import errno
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,6 +28,7 @@ def failing_here(work: str, *, noisy: bool) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not noisy:
+        disk_is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        if not noisy or disk_is_full:
             raise
         log.error("%s failed, and the server is not told: %s", work, error)

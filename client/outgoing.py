@@ -6,7 +6,7 @@ In a private run, `privacy/guard.py` stands behind this.
 import numpy as np
 from torch import Tensor
 
-from fedpareto.core.averages import rows_to_average
+from fedpareto.core.averages import few_rows_show
 from fedpareto.core.offsets import ResidualSums, residual_sums
 from fedpareto.core.protocol.messages import Evaluation, Reply, Request, Residuals, Train, Update
 from fedpareto.core.seeds import generator
@@ -79,7 +79,7 @@ def _safe_scores(reply: Evaluation, client: Client, least: int) -> Evaluation:
 def _few_rows_decide(objective: str, rows: Rows, client: Client, least: int) -> bool:
     if client.join.task.specs[objective].kind != "regression":
         return False
-    return rows_to_average(rows.labels(objective)[rows.index], least) is None
+    return few_rows_show(rows.labels(objective)[rows.index], least)
 
 
 def _safe_sums(name: str, sums: ResidualSums, client: Client, least: int) -> ResidualSums | None:
@@ -87,12 +87,11 @@ def _safe_sums(name: str, sums: ResidualSums, client: Client, least: int) -> Res
     spec, rows = client.join.task.specs[name], client.splits.by_objective[name]
     labels = rows.labels(name)[rows.index].astype(np.float64)
     if spec.kind == "regression":
-        averaged = rows_to_average(labels, least)
-        labels = labels[:0] if averaged is None else labels[averaged]
-    else:  # a time counts by its interval
-        kinds = np.sign(labels) * np.ceil(abs(labels)) if spec.kind == "survival" else labels
-        _, places, counts = np.unique(kinds, return_inverse=True, return_counts=True)
-        labels = labels[counts[places] >= least]
+        return None if few_rows_show(labels, least) else sums
+    by_interval = np.sign(labels) * np.ceil(abs(labels))
+    kinds = by_interval if spec.kind == "survival" else labels
+    _, places, counts = np.unique(kinds, return_inverse=True, return_counts=True)
+    labels = labels[counts[places] >= least]
     if not len(labels):
         return None
     means = residual_sums(spec, np.zeros((len(labels), spec.outputs)), labels).means

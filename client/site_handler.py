@@ -13,6 +13,7 @@ from fedpareto.core.protocol import digests, encoding, messages
 from fedpareto.core.protocol.flower import REFUSAL, error_reply
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings import Experiment
+from fedpareto.core.task import Task
 
 from . import failures
 from .agreement import Agreement
@@ -87,6 +88,18 @@ class SiteHandler:
         """Whether the run leaves the server without this site's own scores."""
         return self._offered is not None and self._offered[1].private
 
+    @property
+    def shortfall(self) -> str | None:
+        """Say so if the final model is that of an earlier round than the job's last."""
+        if self._finish is None or self._offered is None:
+            return None
+        played, planned = self._finish.round, self._offered[1].rounds
+        return (
+            f"It is the model of round {played}, of {planned} planned."
+            if played < planned
+            else None
+        )
+
     def write_scores(self) -> StateFolder | None:
         """Store how each model of the finished run does here, and return its folder."""
         if self._finish is None or self._handler is None:
@@ -129,10 +142,14 @@ class SiteHandler:
     def _take_job(self, opening: messages.Opening, state: StateFolder, *, offered: bool) -> None:
         job, host = ClientJob.decode(opening.settings, opening.work), self.host
         is_new = self._offered != (opening.run, job)
-        agreed = self.agreement.match(job, _begun(opening.run, state)) if self.agreement else []
+        record = _record_of(opening.run, state)
+        joined = record["settings"] if record else None
+        agreed = self.agreement.match(job, joined) if self.agreement else []
         self.safeguards.admit(job, agreed)
         if agreed:
-            self._terms = Terms(job, agreed, self.name)
+            stands = record and not (job.private or state.is_free())
+            trained = Task.model_validate(record["task"]) if record and stands else None
+            self._terms = Terms(job, agreed, self.name, trained)
             host = Host(_widened(host.permissions, agreed[0]))
         if offered:
             self._count_opening(opening, job)
@@ -202,10 +219,9 @@ class SiteHandler:
         return reason
 
 
-def _begun(run: str, state: StateFolder) -> dict[str, Any] | None:
-    """Return the settings of a run that has trained here."""
-    record = None if state.is_free() else state.record()
-    return record["settings"] if record and record["run"] == run else None
+def _record_of(run: str, state: StateFolder) -> dict[str, Any] | None:
+    record = state.record()
+    return record if record and record["run"] == run else None
 
 
 def _widened(permissions: Permissions, agreed: Experiment) -> Permissions:

@@ -36,12 +36,14 @@ Verdicts = dict[str, bool]
 class Terms:
     """A job that this site has agreed to, and the agreed experiments that it matches.
 
-    A private job binds the server even where the site has named no experiment.
+    A private job binds the server even where the site has named no experiment. `trained` is the
+    task on which a run without privacy has trained here, and which so stands.
     """
 
     job: ClientJob
     agreed: Sequence[Experiment]
     name: str
+    trained: Task | None = None
 
     def check(self, request: messages.Request) -> None:
         """Raise unless the job implies this request."""
@@ -71,7 +73,7 @@ class Terms:
 
     def _join(self, request: messages.Join) -> Verdicts:
         return {
-            "task": self._fits(request.task, thresholds=True),
+            "task": request.task == self.trained or self._fits(request.task, thresholds=True),
             "assigned": self._is_assigned(request.assigned, list(request.task.specs)),
             "corrupt": request.corrupt in self._may_be_corrupt(),
         }

@@ -36,5 +36,20 @@ def rows_to_average(values: NDArray[Any], least: int, cover: Cover | None = None
     return filled if cover(filled & ~common) else common
 
 
+def few_rows_show(values: NDArray[Any], least: int) -> bool:
+    """Whether figures of all these values, such as a mean squared error, give some few away.
+
+    A rare value hides among three or more common ones, unless it lies far outside them.
+    """
+    counted = rows_to_average(values, least)
+    if counted is None:
+        return True
+    common, rare = values[counted], values[~counted & ~np.isnan(values)]
+    if not len(rare):
+        return False
+    middle, span = (common.max() + common.min()) / 2, np.ptp(common)
+    return len(np.unique(common)) < 3 or bool((abs(rare - middle) > 1.5 * span).any())
+
+
 def _enough_rows(rows: Flags, least: int) -> bool:
     return int(np.count_nonzero(rows)) >= least

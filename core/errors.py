@@ -47,6 +47,10 @@ class NoQuorum(FedparetoError):
     """Too few clients answered for a round to count."""
 
 
+class BadReplies(NoQuorum):
+    """Every client answered, and too few replies could be used. Waiting would not help."""
+
+
 class SitesGone(FedparetoError):
     """So many sites have been removed that no round can ever count again."""
 

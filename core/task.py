@@ -21,6 +21,7 @@ Kind = Literal[
     "fonseca-fleming",
     "point-estimation",
 ]
+Scale = Annotated[FiniteFloat, Field(gt=0)]
 Size = Annotated[int, Field(ge=0, le=2**40)]
 
 MOST_CATEGORIES, MOST_CATEGORIES_IN_ALL, LONGEST_CATEGORY = 1000, 10_000, 500
@@ -47,7 +48,7 @@ class ObjectiveSpec(Record):
     outputs: Size
     classes: list[str] = Field(default_factory=list)
     mean: FiniteFloat = 0.0
-    scale: FiniteFloat = 1.0
+    scale: Scale = 1.0
     lower_is_better: list[str] = Field(default_factory=list)
     metrics: list[str] | None = None
     threshold: Annotated[float, Field(gt=0, lt=1)] = 0.5
@@ -93,7 +94,7 @@ class Feature(Record):
     used: bool = True
     fill: FiniteFloat = 0.0
     offset: FiniteFloat = 0.0
-    scale: FiniteFloat = 1.0
+    scale: Scale = 1.0
     cut: bool = False
     flag: bool = False
     knots: list[FiniteFloat] = Field(default_factory=list)

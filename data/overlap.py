@@ -3,6 +3,7 @@
 With differential privacy each side has the whole ε, so a row on both would be released twice.
 """
 
+from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -11,12 +12,16 @@ import torch
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-BY_CHANCE = 0.02
-"""How much more often than each other test rows may equal a training row, beside a factor of 2."""
+FEW_ROWS = 20
+BY_CHANCE, AT_A_SITE = 0.02, 0.5
+"""A real site refuses only gross copying, since one row must not decide whether it fails."""
 
 
-def overlaps(train: Any, test: Any) -> bool:
-    """Tell by where the items come from and, if they are at hand in memory, by their values."""
+def overlaps(train: Any, test: Any, tolerated: float = BY_CHANCE) -> bool:
+    """Tell by where the items come from and, if they are at hand in memory, by their values.
+
+    Test rows may equal training rows twice as often as chance suggests, and a `tolerated` share.
+    """
     if not (len(train) and len(test)):
         return False
     first, second = _origins(train), _origins(test)
@@ -25,9 +30,13 @@ def overlaps(train: Any, test: Any) -> bool:
     if not all(isinstance(base, TensorDataset | list | tuple) for base, _ in (*first, *second)):
         return False
     trained, tested = _values(first), _values(second)
-    distinct = set(trained)
-    repeated = 1 - len(distinct) / len(trained)  # few distinct rows, such as codes, meet by chance
-    return sum(value in distinct for value in tested) > len(tested) * (2 * repeated + BY_CHANCE)
+    counts = Counter(trained)
+    rarest = min(counts.values())  # above 1 in a set that is oversampled as a whole
+    # Few distinct rows, such as codes, meet by chance. Good and Turing's estimate says how often.
+    chance = 1 - sum(count for count in counts.values() if count == rarest) / len(trained)
+    if rarest > 1 and len(counts) < FEW_ROWS:
+        return False
+    return sum(value in counts for value in tested) > len(tested) * (2 * chance + tolerated)
 
 
 def _origins(dataset: Any) -> list[tuple[Any, int]]:
@@ -57,6 +66,6 @@ def _value(leaf: Any) -> Hashable:
     if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
         flat = leaf.detach().cpu().contiguous().reshape(-1).clone()
         return flat.view(torch.uint8).numpy().tobytes()
-    if isinstance(leaf, np.ndarray):
+    if isinstance(leaf, np.ndarray | np.generic):
         return leaf.tobytes()
     return leaf if isinstance(leaf, str | bytes | int | float) else id(leaf)

@@ -40,6 +40,8 @@ _MAY_CHANGE = {
     *("base_dir", "local.stack", "strategy.true_stationarity", "patience", "baselines", "may_vary"),
     *("give_up_after", "privacy.trusted_server"),
 }
+_LIMITS = {"stop_below", "patience", "min_clients", "give_up_after"}
+"""Only leaving these out can lift them, so a resumed run does not take them over."""
 _RATES = {"local.lr", "strategy.lr"}
 _PATHS = {"start_from", "data.path", "data.files"}
 
@@ -94,7 +96,7 @@ class RunFolder:
         """Give the keys that an experiment leaves out the values of the run that is in here."""
         if not (self._identity.is_file() and self._holds_training()):
             return experiment
-        stored = self.settings()
+        stored = {key: own for key, own in self.settings().items() if key not in _LIMITS}
         if self.summary().get("status") == "diverged":
             stored.pop("strategy.lr", None)  # by default it follows from the local rate
         return with_stored(experiment, stored)

@@ -81,7 +81,7 @@ def serve(
     journal = SumJournal(None if flush else folder.checkpoint / JOURNAL)
     journal.require_ahead(state.round if state else 0)
     federation = Federation(experiment, grid, folder.run, warnings, setup=setup)
-    federation.needs_everyone = _needs_everyone(experiment) and not (flush or was_finished)
+    federation.needs_everyone = experiment.needs_everyone and not (flush or was_finished)
     waiting = Waiting(federation, patient=real_sites and not was_finished)
     code_from_server = real_sites and not isinstance(grid, NamedNodes)
     rounds = frame(federation, journal)
@@ -109,13 +109,6 @@ def serve(
     ).run()
     if isinstance(grid, NamedNodes):
         grid.conclude("the run has finished.")
-
-
-def _needs_everyone(experiment: Experiment) -> bool:
-    """A consortium's model must be of all its tables, unless the experiment says that fewer do."""
-    absent = experiment.privacy.absent if experiment.masked and experiment.privacy else 0
-    fewer = experiment.min_clients or experiment.clients_per_round or absent
-    return experiment.data.is_table and not fewer
 
 
 @dataclass

@@ -1,12 +1,11 @@
 """What the server does while too few clients answer."""
 
-import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from fedpareto.core.errors import NoQuorum
+from fedpareto.core.errors import BadReplies, NoQuorum
 from fedpareto.strategies.runtime.federation import Federation
 
 T = TypeVar("T")
@@ -18,9 +17,9 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.1, 60.0
 
 @dataclass(frozen=True)
 class Waiting:
-    """A `patient` server waits for ever. Another gives up after a few attempts.
+    """A `patient` server waits for ever. Any gives up on bad replies after a few attempts.
 
-    Either gives up once it has waited for `give_up_after` seconds, if that is set.
+    One that is not patient does so on absences too. Either gives up after `give_up_after` seconds.
     """
 
     federation: Federation
@@ -30,18 +29,20 @@ class Waiting:
         """Try a round, or its evaluation, until enough clients answer."""
         federation, pause = self.federation, FIRST_PAUSE
         federation.begin_waiting()
-        for attempts in itertools.count(1):
+        failures: list[float] = []
+        while True:
             began = time.monotonic()
             try:
                 return attempt()
             except NoQuorum as error:
+                failures.append(time.monotonic())
+                federation.waited = max(federation.waited, failures[-1] - failures[0])
                 federation.require_enough_left()
-                self._go_on_or_give_up(round, attempts, error)
+                self._go_on_or_give_up(round, len(failures), error)
             federation.allow_more_time()
             while self.patient and time.monotonic() < began + pause and federation.pause():
                 pass
             pause = min(2 * pause, federation.experiment.timeout, LONGEST_PAUSE)
-        raise AssertionError("the attempts never run out")
 
     def _go_on_or_give_up(self, round: int, attempts: int, error: NoQuorum) -> None:
         federation, experiment = self.federation, self.federation.experiment
@@ -51,14 +52,18 @@ class Waiting:
                 f"Round {round} has waited for give_up_after = {experiment.give_up_after:g} s: "
                 f"{error} {mend} and go on with --resume."
             ) from None
-        if not self.patient and experiment.give_up_after is None and attempts == ATTEMPTS:
+        waits = self.patient and not isinstance(error, BadReplies)
+        if not waits and attempts >= ATTEMPTS:
             raise NoQuorum(
                 f"Round {round} failed {ATTEMPTS} times: {error} {mend} and go on with --resume."
             ) from None
-        if not self.patient:
+        if not waits:
             federation.warnings.add(f"Round {round} is played again: {error}")
             return
+        privacy, after = experiment.privacy, "the run goes on without it"
+        if privacy and experiment.masked and not privacy.absent:
+            after = "the run ends, since its sums need every site, and the others get the model"
         federation.warnings.add(
             f"Round {round} waits, and is played again: {error} If a site is gone for good, "
-            "`provision --remove` ends the wait. Stopping the server keeps the model so far."
+            f"`provision --remove` it: {after}. Stopping the server keeps the model so far."
         )

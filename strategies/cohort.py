@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from fedpareto.core.errors import BadReplies, NoQuorum
 from fedpareto.core.protocol.work import LocalWork
 from fedpareto.core.tensors import Tensor
 
@@ -26,6 +27,12 @@ class Failure:
     def is_absence(self) -> bool:
         """Whether no reply came at all, as against one that could not be used."""
         return self.kind not in ("malformed", "not finite")
+
+
+def short_of_quorum(text: str, failures: Mapping[str, Failure]) -> NoQuorum:
+    """Return the error for too few replies. Its kind says whether anybody could still come."""
+    absences = [failure.is_absence for failure in failures.values()]
+    return BadReplies(text) if absences and not any(absences) else NoQuorum(text)
 
 
 @dataclass(frozen=True)

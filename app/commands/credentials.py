@@ -37,6 +37,8 @@ def provision(
     changed = folders.provision(
         out, host or [], client or [], sign=requests, remove=remove or [], renew=renew, days=days
     )
+    for name in remove or []:
+        say(f"Removed {name}. The server cuts it off once it has its new folder.")
     for request in requests:
         say(f"The key of {request.name} is {fingerprint(request.key)}")
     if requests:

@@ -111,6 +111,8 @@ def client(
         )
         take_part(server, handler, keys)
         say(f"The run has finished, and its model is in {state}.")
+        if handler.shortfall:
+            say(handler.shortfall)
         if (handler.keeps_scores or not with_parent) and (finished := handler.write_scores()):
             say(f"The report is {write_report(finished.path)}")
 

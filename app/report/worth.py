@@ -67,7 +67,7 @@ class Worth:
     def answer(self) -> Answer:
         if self.unscored:
             reason = f"the figures leave out {listing(self.unscored)}. {self.absences}".strip()
-            advice = "Bring every site back, and train again."
+            advice = "They hold for the other sites. To judge all, train again with every site."
             return Answer("Incomplete", Finding.UNCLEAR, reason, advice)
         if self.split != "test":
             reason = "there are no test rows, and training rows flatter every model."

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..core.averages import rows_to_average
+from ..core.averages import few_rows_show
 from ..core.curves import curves
 from ..core.errors import UserError, listing, suggest
 from ..core.gains import HEADLINE
@@ -51,7 +51,7 @@ class _Label:
         if len(np.unique(self.people[rows])) < self.least:
             return False
         is_number = self.spec.kind == "regression"
-        return not is_number or rows_to_average(self.values[rows], self.least) is not None
+        return not (is_number and few_rows_show(self.values[rows], self.least))
 
     def judge(self, rows: Index) -> dict[str, Any] | None:
         """Score some rows. No figure covers fewer than `least` of them."""

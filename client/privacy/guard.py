@@ -104,7 +104,7 @@ class Guard:
         if not self.job.masked:
             return entry.reply
         found = self._blocks(request, entry.reply)
-        return messages.Ready(card=self._masker.card(found, entry.request))
+        return messages.Ready(card=self._masker.card(found, entry.request, entry.answer))
 
     def _once(self, request: Request) -> Entry:
         """Work an answer out, unless the journal has it."""
@@ -197,7 +197,7 @@ class Guard:
         if (entry := self._journal.entry(round, phase := phase_of(request))) is None:
             raise UserError(f"This site has no answer at hand for the {phase} of round {round}.")
         found, masker, cards = self._blocks(request, entry.reply), self._masker, request.cards
-        masker.require_sound(cards, masker.card(found, entry.request), entry.request)
+        masker.require_sound(cards, masker.card(found, entry.request, entry.answer), entry.request)
         context = _context(request, entry.request)
         names, shares = tuple(card.name for card in cards), shares_of(cards, self.job, by_rows)
         own = {text: float(of[self.name]) for text, of in shares.items() if self.name in of}

@@ -27,7 +27,7 @@ from .journal import NEW_RUN
 class Charge(Record):
     """One run's cost. `token` names the site's part in it, and is its journal's.
 
-    `answers` has the hash of each phase's answer in the last `round` that was answered.
+    `answers` names each phase's answer in the last `round` that was answered.
     """
 
     time: str
@@ -113,8 +113,10 @@ class Ledger:
         charges = self._charges()
         if not (charges or self.chosen):
             return None
-        limit = f" of {self._budget(charges):g}" if charges or self.budget is not None else ""
-        return f"This site has spent ε = {total_of(charges)[0]:.3g}{limit}, by {self.path}."
+        spent = f"This site has spent ε = {total_of(charges)[0]:.3g}"
+        if self.budget is not None:
+            return f"{spent} of {self.budget:g}, by {self.path}."
+        return f"{spent}, by {self.path}." + " A new private run needs --budget." * bool(charges)
 
     def require_room(self, run: str, token: str, job: ClientJob) -> None:
         """Raise unless the run is paid for or fits the budget. This charges nothing."""

@@ -51,14 +51,13 @@ class Masker:
         if credentials is None and self._settings.peers and not simulated:
             raise NotAgreed("privacy.peers pins the sites' keys, and this site has no credentials.")
 
-    def card(self, blocks: Blocks, request: str) -> Card | None:
+    def card(self, blocks: Blocks, request: str, answer: str) -> Card | None:
         """Vouch for an answer to the request with this digest, unless it is out of range."""
         if not all(ring_of(label).holds(block.values) for label, block in blocks.items()):
             return None
         sizes = {text_of(label): (b.weight, len(b.values)) for label, b in blocks.items()}
-        card = Card(
-            name=self._name, key=self._key.public_key().public_bytes_raw().hex(), blocks=sizes
-        )
+        key = self._key.public_key().public_bytes_raw().hex()
+        card = Card(name=self._name, key=key, answer=answer, blocks=sizes)
         if self._credentials is None:
             return card
         signer = load_pem_private_key(self._credentials.key, None)
@@ -99,8 +98,8 @@ class Masker:
         return self._key.exchange(X25519PublicKey.from_public_bytes(bytes.fromhex(key)))
 
     def _statement(self, card: Card, request: str) -> bytes:
-        said = [_PURPOSE, self._run, request, card.name, card.key, list(card.blocks.items())]
-        return json.dumps(said).encode()
+        unproven = card.model_dump(exclude={"certificate", "signature"})
+        return json.dumps([_PURPOSE, self._run, request, unproven]).encode()
 
     def _check_names(self, names: list[str]) -> None:
         settings, count = self._settings, self._job.client_count

@@ -190,7 +190,8 @@ class NoisyClient:
 
     def _per_row(self, rows: Rows) -> PerRow:
         kind = DensePerRow if is_dense(self._runtime) else PerRow
-        return kind(self._runtime, rows.store, self._initial, self._held)
+        at_site = self._client.site.access.reader == "site"
+        return kind(self._runtime, rows.store, self._initial, self._held, at_site=at_site)
 
 
 @dataclass

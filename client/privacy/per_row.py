@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.func import grad
 from torch.utils._pytree import tree_map_only
 
-from fedpareto.core.errors import UserError
+from fedpareto.core.errors import DataError, UserError
 from fedpareto.core.layout import ModelState
 from fedpareto.core.losses import ROW_LOSSES, prediction_of
 from fedpareto.core.models.constants import is_unchanged
@@ -39,11 +39,18 @@ class PerRow:
 
     The trial runs on dummy rows, so that `reach` and any refusal say nothing of the real ones.
     No dummy can be made for ragged items. A real one is tried, and every parameter then counts as
-    reached, since the parts that a real item reaches would tell of it.
+    reached, since the parts that a real item reaches would tell of it. `at_site`, a failure on that
+    item stays in the log, for the server chooses the weights on which it is tried.
     """
 
     def __init__(
-        self, runtime: ModelRuntime, store: Store, initial: ModelState, objectives: Sequence[str]
+        self,
+        runtime: ModelRuntime,
+        store: Store,
+        initial: ModelState,
+        objectives: Sequence[str],
+        *,
+        at_site: bool = False,
     ) -> None:
         self.runtime = runtime
         self.store = store
@@ -53,19 +60,34 @@ class PerRow:
         self._stacks = False
         self._require_supported(objectives)
         self.load(initial.parameters, training=False)
-        own_batches = isinstance(store, FromDataset) and may_be_ragged(runtime.job)
+        ragged = isinstance(store, FromDataset) and may_be_ragged(runtime.job)
         with torch_seeded("dummy"), torch.enable_grad():
-            count = 1 if own_batches else DUMMY_ROWS
-            dummy = self.batch(np.zeros(count, np.int64))
-            dummy = tree_map_only(Tensor, torch.clone if own_batches else _made_up, dummy)
-            if objectives and runtime.job.model.factory is not None:
-                self._require_still(initial, objectives, dummy)
-            self.reach = {name: self._reach(name, dummy) for name in objectives}
-            if own_batches and runtime.job.model.factory is not None:
+            if ragged:
+                self._try_real_item(initial, objectives, at_site)
                 self.reach = {name: list(range(len(self.segment.slots))) for name in objectives}
-            if objectives and not own_batches:
+                return
+            dummy = tree_map_only(Tensor, _made_up, self.batch(np.zeros(DUMMY_ROWS, np.int64)))
+            self.reach = self._try(initial, objectives, dummy)
+            if objectives:
                 self._require_apart(objectives, dummy)
                 self._stacks = self._can_stack(dict.fromkeys(objectives, 1.0), dummy)
+
+    def _try(
+        self, initial: ModelState, objectives: Sequence[str], batch: Any
+    ) -> dict[str, list[int]]:
+        """Return what each objective reaches, or raise if a step changes the model."""
+        if objectives and self.runtime.job.model.factory is not None:
+            self._require_still(initial, objectives, batch)
+        return {name: self._reach(name, batch) for name in objectives}
+
+    def _try_real_item(self, initial: ModelState, objectives: Sequence[str], at_site: bool) -> None:
+        try:
+            item = tree_map_only(Tensor, torch.clone, self.batch(np.zeros(1, np.int64)))
+            self._try(initial, objectives, item)
+        except Exception as error:
+            refuses_the_model = isinstance(error, UserError) and not isinstance(error, DataError)
+            with failing_here("The trial on one item", noisy=at_site and not refuses_the_model):
+                raise
 
     def load(self, parameters: Tensor, *, training: bool) -> None:
         """Go on from this model. Its buffers are the initial ones, since none may learn."""

@@ -206,12 +206,14 @@ class NoisyScores(Reply):
 class Card(Record):
     """A site's word that it has an answer to one request, signed with its certificate's key.
 
-    `key` is its X25519 key for the run. `blocks` gives the weight and the size of each part of
-    the answer. Without TLS there is no certificate, and so no signature.
+    `key` is its X25519 key for the run. `answer` is a random name of this very answer, so that no
+    two share their masks. `blocks` gives the weight and the size of each part of it. Without TLS
+    there is no certificate, and so no signature.
     """
 
     name: str
     key: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+    answer: Annotated[str, Field(pattern="^[0-9a-f]{0,64}$")]
     blocks: dict[str, tuple[Annotated[Size, Field(ge=1)], Size]]
     certificate: Annotated[str, Field(max_length=10_000)] = ""
     signature: Annotated[str, Field(pattern="^([0-9a-f]{2}){0,200}$")] = ""

@@ -64,8 +64,8 @@ def _declared(job: Shared) -> Iterator[str]:
     measured = words[: len(words) - len(job.event_columns)]  # events have fixed spellings
     if job.private and (missing := [name for name in measured if not data.declares(name)]):
         yield (
-            f"A private run reads no category from the rows. List those of {listing(missing)} "
-            "in [data.categories]."
+            f"With secure_sum or epsilon, no category is read from the rows. List those of "
+            f"{listing(missing)} in [data.categories]."
         )
     if job.noisy and (missing := [name for name in numbers if not data.declares(name)]):
         yield (

@@ -356,5 +356,11 @@ class Settings(Shared):
         """Whether a site that agrees to this experiment lets it run without ε."""
         return self.privacy is not None and self.privacy.trusted_server
 
+    @property
+    def needs_everyone(self) -> bool:
+        """A consortium's model must be of all its tables, unless the file says that fewer do."""
+        absent = self.privacy.absent if self.masked and self.privacy else 0
+        return self.data.is_table and not (self.min_clients or self.clients_per_round or absent)
+
     def locate(self, path: str) -> Path:
         return Path(self.base_dir) / Path(path).expanduser()

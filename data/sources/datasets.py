@@ -15,7 +15,7 @@ from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.seeds import torch_seeded
 from fedpareto.core.task import Schema
 
-from ..overlap import overlaps
+from ..overlap import AT_A_SITE, BY_CHANCE, overlaps
 from ..rows import ClientData, FromDataset, Rows, whole
 from .base import Access, FixedSchema
 
@@ -64,7 +64,9 @@ class OwnDatasets(FixedSchema):
                 made = self.access.factory(name)
                 sets = made if _are_datasets(made) else (made, ())
                 train, *validation, test = (self._rows(name, dataset) for dataset in sets)
-                repeats = self.job.noisy and overlaps(_dataset_of(train), _dataset_of(test))
+                tolerated = AT_A_SITE if self.access.reader == "site" else BY_CHANCE
+                sides = _dataset_of(train), _dataset_of(test)
+                repeats = self.job.noisy and overlaps(*sides, tolerated)
             if repeats:
                 raise DataError(
                     f"The test set of {name} holds rows of its training set. With privacy.epsilon "

@@ -51,9 +51,13 @@ class Reading:
     def compares_rows(self) -> bool:
         return not self.strict or self.reader == "check"
 
+    @property
+    def forgives(self) -> bool:
+        return self.strict and self.reader == "site"
+
     def refuse_cell(self, text: str, instead: str = "It counts as missing.") -> str:
         """Raise, or return a warning where the server must not see a site fail over one row."""
-        if self.strict and self.reader == "site":
+        if self.forgives:
             return f"{text} {instead}"
         raise DataError(text)
 

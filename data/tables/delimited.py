@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from fedpareto.core.errors import DataError
+from fedpareto.core.errors import DataError, listing
 from fedpareto.core.labels import identity
 
 from .cells import LONGEST_CELL, Reading, Row, Sheet, refuse_if_large
@@ -45,7 +45,8 @@ def _counts(cells: list[str]) -> bool:
 
 def read_delimited(path: Path, wanted: Wanted, reading: Reading, numeric: Collection[str]) -> Sheet:
     refuse_if_large(path, path.stat().st_size)
-    origin, (content, notes) = str(path), _as_utf_8(path, reading)
+    doubts: list[str] = []
+    origin, (content, notes) = str(path), _as_utf_8(path, reading, doubts)
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
     delimiter, top, header = _layout(origin, content, wanted)
     require_header(origin, header, wanted)
@@ -63,12 +64,14 @@ def read_delimited(path: Path, wanted: Wanted, reading: Reading, numeric: Collec
         if below and (sheet := _by_arrow(origin, content, delimiter, names, below[0], conversion)):
             break
     else:
-        records = itertools.islice(_records(content, delimiter), header.at + 1, None)
+        records: Iterator[Row] = itertools.islice(_records(content, delimiter), header.at + 1, None)
+        if reading.forgives:
+            records = _fitting(origin, names, records, doubts)
         sheet = Sheet.of_rows(origin, names, _even(origin, names, records), reading)
-    return replace(sheet, reading=reading, delimiter=delimiter, notes=notes)
+    return replace(sheet, reading=reading, delimiter=delimiter, notes=notes, doubts=tuple(doubts))
 
 
-def _as_utf_8(path: Path, reading: Reading) -> tuple[bytes, tuple[str, ...]]:
+def _as_utf_8(path: Path, reading: Reading, doubts: list[str]) -> tuple[bytes, tuple[str, ...]]:
     content, encoding = path.read_bytes(), reading.encoding
     if not (reading.strict and encoding) and b"\0" not in content and _is_utf_8(content):
         return content.removeprefix(codecs.BOM_UTF8), ()
@@ -77,10 +80,12 @@ def _as_utf_8(path: Path, reading: Reading) -> tuple[bytes, tuple[str, ...]]:
             text: str | None = content.decode(encoding or "utf-8")
         except UnicodeError as error:
             line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
-            raise DataError(
+            fault = (
                 f"{path}, line {line}: this is not {encoding or 'UTF-8'}. Name the file's encoding "
                 "in data.encoding, or save it as UTF-8."
-            ) from error
+            )
+            doubts.append(reading.refuse_cell(fault, "Such cells count as missing."))
+            text = content.decode(encoding or "utf-8", "replace")
         note = f"It is read as {encoding}, as data.encoding says."
     else:
         from bs4.dammit import UnicodeDammit
@@ -136,6 +141,25 @@ def _records(content: bytes, delimiter: str) -> Iterator[Row]:
             yield line, _Broken(_TOO_LONG if too_long else _UNCLOSED)
         except StopIteration:
             return
+
+
+def _fitting(
+    origin: str, header: list[str], rows: Iterator[Row], doubts: list[str]
+) -> Iterator[Row]:
+    """Leave out each row whose cells do not fit the header, judged by itself, and say so."""
+    misfits = []
+    for line, cells in rows:
+        if isinstance(cells, _Broken) or not any(map(str.strip, cells)):
+            yield line, cells
+        elif any(map(str.strip, header[len(cells) :])) or any(cells[len(header) :]):
+            misfits.append(line)
+        else:
+            yield line, [*cells, *[""] * len(header)][: len(header)]
+    if misfits:
+        doubts.append(
+            f"{origin}, line {listing(misfits, 3)}: the row has too many or too few cells, and is "
+            "left out."
+        )
 
 
 def _even(origin: str, header: list[str], rows: Iterator[Row]) -> Iterator[Row]:

@@ -11,7 +11,7 @@ from fedpareto.core.privacy.blocks import Blocks
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.messages import Collect, Masked, Phase, Ready, Request
 
-from ..cohort import Failure
+from ..cohort import Failure, short_of_quorum
 from .exchange import ReplyT
 from .federation import OFFLINE, Federation
 from .secure_sum import SecureSum, Spoilt
@@ -75,7 +75,7 @@ class Attendance:
         for name, masked in self._ask(ready, lambda _: collect, Masked):
             total.add(name, masked)
         if lost := ready.keys() - total.answered:
-            self._lose(lost, phase, "was ready, and did not send its part")
+            self._lose(lost, phase, "did not send its part of the sum")
         return list(ready), total.read(unpack)
 
     def _ask(
@@ -125,10 +125,9 @@ class Attendance:
         if broken and answered < self.quorum <= answered + len(broken):
             raise Diverged(f"the numbers of {listing(broken)} are not finite, or too large")
         needed = "all" if lacking else self.quorum
-        raise NoQuorum(
-            f"{answered} sites answered and {needed} are needed. Absent: "
-            f"{self._explained(self.failures)}."
-        )
+        absent = self._explained(self.failures)
+        text = f"{answered} of the clients answered, and {needed} are needed. Absent: {absent}."
+        raise short_of_quorum(text, self.failures)
 
     def _explained(self, names: Iterable[str]) -> str:
         return listing(f"{name} ({self.failures[name].reason})" for name in sorted(names))

@@ -67,6 +67,7 @@ class Federation:
         self._back_in: dict[str, int] = {}
         self._round = 0
         self._timed_out = False
+        self._awaiting: list[str] = []
         self._resumed = setup is not None
         self._everyone: list[str] = []
         """Once they have all joined, the holders among nodes that never leave."""
@@ -106,8 +107,8 @@ class Federation:
         if len(self._holders()) < self.quorum:
             raise SitesGone(
                 f"The run cannot go on without {listing(self.never_asked())}, since each round "
-                f"needs {self.quorum} sites. The model so far is kept, and can be used. To train "
-                "it further, start a new run of the other sites with start_from."
+                f"needs {self.quorum} sites (privacy.absent). The model so far is kept, and can be "
+                "used. To train it further, start a new run of the other sites with start_from."
             )
 
     @property
@@ -116,7 +117,7 @@ class Federation:
         return limit is not None and self.waited >= limit
 
     def begin_waiting(self) -> None:
-        self.waited, self._timed_out = 0.0, False
+        self.waited, self._timed_out, self._awaiting = 0.0, False, []
 
     def pause(self) -> bool:
         """Wait a moment for an absent client. Return False if `give_up_after` forbids that."""
@@ -156,7 +157,7 @@ class Federation:
         """
         if self._everyone:
             return self._everyone, {}
-        timeout, told = self.experiment.timeout, False
+        timeout = self.experiment.timeout
         deadline, self._round = time.monotonic() + timeout, round or self._round
         while True:
             if self._registry.admit(self.setup):
@@ -166,9 +167,9 @@ class Federation:
             absent = {name: OFFLINE for name in holders if nodes.get(name) not in online}
             if not absent or len(holders) - len(absent) >= least or time.monotonic() > deadline:
                 break
-            if not told:
+            if self._awaiting != list(absent):
                 log.info("Waiting for %s.", listing(absent))
-            told = True
+            self._awaiting = list(absent)
             if not self.pause():
                 break
         for name, back in self._back_in.items():

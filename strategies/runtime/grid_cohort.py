@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedpareto.core.errors import Diverged, NoQuorum, listing, printable
+from fedpareto.core.errors import Diverged, listing, printable
 from fedpareto.core.protocol.messages import Combination, Combine, Losses, Probe, Train, Update
 from fedpareto.core.protocol.work import LocalWork
 
 from ..aggregators.base import Accumulator, KeepsReplies
 from ..aggregators.mean import RunningMean
 from ..aggregators.robust import median
-from ..cohort import MODEL, Aggregate, ClientsLost, Cohort, Failure
+from ..cohort import MODEL, Aggregate, ClientsLost, Cohort, Failure, short_of_quorum
 from ..state import ServerState
 from .exchange import Exchange
 from .federation import Federation
@@ -211,4 +211,5 @@ class GridCohort(Cohort):
             raise Diverged(f"the updates of {listing(broken)} are not finite")
         absent = listing(f"{name} ({failure.reason})" for name, failure in self.failures.items())
         needed = "all" if lacking else self._quorum
-        raise NoQuorum(f"{answered} clients answered and {needed} are needed. Absent: {absent}.")
+        text = f"{answered} of the clients answered, and {needed} are needed. Absent: {absent}."
+        raise short_of_quorum(text, self.failures)

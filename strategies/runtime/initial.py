@@ -109,10 +109,10 @@ def _continued(experiment: Experiment, schema: Schema, earlier: Task, origin: st
         for spec in earlier.objectives
     ]
     kept = Schema(input_shape=earlier.input_shape, objectives=objectives, features=earlier.features)
-    if experiment.private and (parts := list(departures(experiment, kept, thresholds=False))):
+    if parts := list(departures(experiment, kept, thresholds=False)):
         raise UserError(
-            f"{origin} not have {listing(parts)} as this experiment declares it. Declare the "
-            "ranges and categories that it was trained with."
+            f"{origin} not have {listing(parts)} as this experiment declares it. Declare only "
+            "the ranges and categories that it was trained with."
         )
     return kept
 

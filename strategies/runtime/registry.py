@@ -296,7 +296,8 @@ class ClientRegistry:
             return False
         whom, now = listing(sorted(absent)) or f"{count} more", time.monotonic()
         refused = [told for name, told in self._refused.items() if name in absent or not absent]
-        quorate = present >= (self._experiment.min_clients or count) and not self._job.masked
+        needs_all = self._job.masked or self._experiment.needs_everyone
+        quorate = present >= (self._experiment.min_clients or count) and not needs_all
         if not isinstance(self._grid, NamedNodes):
             if len(self._refused) >= count or now - self._since > self.join_seconds:
                 reasons = "".join(
@@ -308,7 +309,10 @@ class ClientRegistry:
             return False
         limit = self._experiment.give_up_after
         if limit is not None and now - self._since > limit and not self._in_process:
-            raise NoQuorum(f"The run has waited for {whom} for give_up_after = {limit:g} s.")
+            raise NoQuorum(
+                f"The run has waited for {whom} for give_up_after = {limit:g} s. Start them first, "
+                "or raise that key, and give the same command again."
+            )
         if self._told != count and (not self._told or count <= 3):
             log.info("Waiting for %s.", whom)
         self._told = count

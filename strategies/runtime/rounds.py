@@ -24,7 +24,7 @@ from fedpareto.core.protocol.messages import (
 from fedpareto.core.seeds import generator
 
 from ..base import Metrics, algorithm_of
-from ..cohort import ClientsLost, Failure
+from ..cohort import ClientsLost, Failure, short_of_quorum
 from ..maths.sampling import Urn
 from ..state import ServerState
 from .evaluation import Results, collect
@@ -119,7 +119,7 @@ class Rounds:
             quorum = len(honest)
         if scored < quorum:
             names = listing(f"{name} ({why})" for name, why in absent.items())
-            raise NoQuorum(f"its figures need {quorum} clients. Absent: {names}.")
+            raise short_of_quorum(f"its figures need {quorum} clients. Absent: {names}.", unheard)
         for name, why in absent.items():
             if state.accepted.get(name) == state.round:
                 federation.warnings.add(

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import Subset, TensorDataset
@@ -77,6 +78,16 @@ def test_with_epsilon_no_cell_makes_a_site_fail_or_answer_otherwise(cell, caplog
     assert "line 2, column 'dose'" in caplog.text
 
 
+@pytest.mark.parametrize("line", [b"50,1,5,north,no,3,150", b"50,1", b"50,1,s\xfcd,no,3,150"])
+def test_with_epsilon_a_misshapen_line_does_not_make_a_site_fail(line, caplog):
+    experiment = private(NOISY, files={"a": patients()})
+    Path("site-0.csv").write_bytes(Path("site-0.csv").read_bytes() + line + b"\n")
+    assert deploy(experiment, SiteGrid(real_sites(experiment)))["status"] == "finished"
+    assert "line 62" in caplog.text
+    with pytest.raises(UserError, match="line 62"):
+        train(experiment)
+
+
 def test_own_code_that_raises_on_a_row_at_the_opening_tells_the_server_nothing(caplog):
     def loss(output, batch):
         assert not (torch.is_grad_enabled() and (batch[0] > 5).any()), "a row of its own"
@@ -102,6 +113,8 @@ ROWS, CODES = TensorDataset(X), (X > 0).float()
         (TensorDataset(X[:60]), TensorDataset(X[60:]), False),
         (ROWS, TensorDataset(X[:20].clone()), True),
         ([(row, 1) for row in X[:70]], [(row.clone(), 1) for row in X[50:]], True),
+        (TensorDataset(X.repeat(2, 1)), TensorDataset(X[:20].clone()), True),
+        ([(x, np.int64(1)) for x in X], [(x.clone(), np.int64(1)) for x in X[:9]], True),
         (TensorDataset(CODES[:60]), TensorDataset(CODES[60:]), False),
     ],
 )

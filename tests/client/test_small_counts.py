@@ -86,6 +86,17 @@ def test_classes_of_42_rows_and_1_are_counted_in_no_reply():
         assert (score.rows, score.counted, score.negatives, score.positives) == (43, 0, {}, {})
 
 
+@pytest.mark.parametrize(("odd", "scored"), [("1234.5", False), ("4", True), ("2", True)])
+def test_one_outlying_label_is_in_no_score_and_no_mean(odd, scored):
+    header, *rows = patients()
+    table = [header, *([*row[:5], str(at % 4) if at else odd] for at, row in enumerate(rows))]
+    settings = {"objectives": {"sick": "binary", "days": "regression"}, "baselines": ["constant"]}
+    replies = [
+        reply for *_, reply in recorded(clinic({"a": table}, {"test_fraction": 0.0}, **settings))[1]
+    ]
+    assert ("days" in replies[-3].sums) is ("days" in replies[-2].scores["global"]) is scored
+
+
 def test_the_opening_withholds_what_describe_withholds():
     header, *rows = patients(200)
     names = ["Meier", "Novak", "Olsen", "Rossi"]

@@ -13,13 +13,14 @@ import pytest
 import torch
 from pydantic import ValidationError
 
+from fedpareto import Experiment
 from fedpareto.core.errors import FedparetoError, UserError
 from fedpareto.core.protocol import encoding, messages
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings.export import changed
 from tests.privacy.jobs import MASKED, NOISY, last, opened, private, real_sites, recorded
-from tests.problems import ROOT, history_of, patients
-from tests.sites import SiteGrid, ask, deploy, sites_of
+from tests.problems import ROOT, as_file, history_of, patients
+from tests.sites import SiteGrid, ask, deploy, site, sites_of
 
 TABULAR = {"model": {"name": "tabular", "hidden": [2]}, "rounds": 1, "timeout": 0.01}
 JOBS = {
@@ -106,7 +107,10 @@ def choices_in_the_manual():
     section = page.split("### What the server may choose")[1].split("\n#")[0]
     rows = [line.split("|")[1:-1] for line in section.splitlines() if line.startswith("| `")]
     return {
-        name for row in rows if "each site" in row[-1] for name in re.findall("`(.+?)`", row[0])
+        name
+        for row in rows
+        if "may differ" in row[-1].lower()
+        for name in re.findall("`(.+?)`", row[0])
     }
 
 
@@ -237,8 +241,8 @@ def test_a_zero_backbone_for_all_sites_but_one_leaves_no_sum_to_read(signed):
     categories = {"categories": {"ward": ["north", "süd"], "sick": ["no", "yes"]}}
     experiment = private(MASKED, data=categories, rounds=9, **labels)
     sites = real_sites(experiment)
-    for site in sites if not signed else ():
-        site.safeguards = type(site.safeguards)(own_machine=True)
+    for own in sites if not signed else ():
+        own.safeguards = type(own.safeguards)(own_machine=True)
 
     def lie(name, request):
         if isinstance(request, messages.Join) and name != "a":
@@ -256,11 +260,11 @@ def test_a_site_computes_with_the_backbone_that_it_signed_for():
     experiment = private(None, sites=1, data={"categories": {}}, rounds=1, **labels)
     _, passed = recorded(experiment, real_sites(experiment, "first"))
     join, train = last(passed, messages.Join), last(passed, messages.Train)
-    [site] = real_sites(experiment)
+    [own] = real_sites(experiment)
     for request in (join.model_copy(update={"frozen": join.frozen * 0}), join):
-        ask(site, request)
+        ask(own, request)
     honest = next(reply for _, request, reply in passed if request is train)
-    assert encoding.decode(ask(site, train), messages.Update).updates.equal(honest.updates)
+    assert encoding.decode(ask(own, train), messages.Update).updates.equal(honest.updates)
 
 
 def test_a_site_that_stays_takes_no_second_run_without_a_larger_budget():
@@ -282,10 +286,10 @@ def test_a_restored_state_folder_answers_no_round_again(copied):
         return reply
 
     deploy(experiment, SiteGrid(real_sites(experiment), back_up))
-    [site] = real_sites(experiment, "copy")
-    assert not isinstance(ask(site, last(passed, messages.Join)), str)
+    [own] = real_sites(experiment, "copy")
+    assert not isinstance(ask(own, last(passed, messages.Join)), str)
     for round in (1, 2):
-        assert "older copy" in ask(site, last(passed, messages.Train, round=round))
+        assert "older copy" in ask(own, last(passed, messages.Train, round=round))
 
 
 @pytest.mark.parametrize("vector", [torch.zeros(3), "float64"])
@@ -302,9 +306,65 @@ def test_a_model_of_another_shape_or_type_is_refused_before_any_row_is_touched(v
         deploy(experiment, Lying(real_sites(experiment), lie))
 
 
-def offer(site, experiment):
+def test_a_second_answer_to_a_round_never_gets_the_first_ones_masks():
+    experiment = private(MASKED, personal={}, evaluate_every=1)
+    sites, passed = recorded(experiment, real_sites(experiment))
+    first = last(passed, messages.Evaluate, round=1)
+    collect = last(passed, messages.Collect, round=1, phase="evaluate")
+    assert not isinstance(ask(sites["a"], first.model_copy(update={"accepted": 0})), str)
+    assert "has this site wrong" in ask(sites["a"], collect)
+
+
+def test_a_scale_of_zero_cannot_make_a_site_count_one_value():
+    _, passed = recorded(private(MASKED, rounds=1))
+    spec = last(passed, messages.Join).task.specs["days"]
+    with pytest.raises(ValidationError, match="scale"):
+        type(spec)(**spec.model_dump() | {"scale": 0})
+
+
+RAGGED = """
+import os, torch
+
+def load(name):
+    first = torch.full((2,), float(os.environ["FIRST"]))
+    return [(first, torch.ones(1)), *((torch.zeros(2), torch.ones(1)) for _ in range(9))]
+
+def build(shape, outputs):
+    return torch.nn.Linear(2, 1)
+
+def loss(output, batch):
+    return torch.nn.functional.binary_cross_entropy(output, batch[1])
+
+collate = torch.utils.data.default_collate
+"""
+
+
+def test_crafted_weights_cannot_make_joining_fail_by_the_first_item(monkeypatch):
+    Path("ragged.py").write_text(RAGGED)
+    experiment = Experiment(
+        data={"clients": ["a"], "factory": "ragged:load", "collate": "ragged:collate"},
+        model={"factory": "ragged:build"},
+        objectives={"y": "ragged:loss"},
+        privacy=NOISY,
+        rounds=1,
+    )
+    told = []
+
+    def lie(name, request):
+        crafted = {"parameters": torch.tensor([1.0, 1.0, 0.5])}
+        return request.model_copy(update=crafted) if hasattr(request, "parameters") else request
+
+    for first in ("0", "2"):
+        monkeypatch.setenv("FIRST", first)
+        grid = Lying([site("a", agreed=as_file(experiment), state=first)], lie)
+        deploy(experiment, grid, f"run-{first}")
+        told.append(json.loads(Path(f"run-{first}/task.json").read_text()))
+    assert told[0] == told[1]
+
+
+def offer(own, experiment):
     job = ClientJob.of(experiment)
-    return ask(site, messages.Describe(run="r", settings=job.encode(), work=job.work))
+    return ask(own, messages.Describe(run="r", settings=job.encode(), work=job.work))
 
 
 def test_a_real_site_refuses_what_would_undo_its_protection():

@@ -207,7 +207,14 @@ def test_every_kind_of_message_that_leaves_a_private_site(privacy, kinds, person
             )
             filled.remove("columns")
         assert filled == LEAVES[type(reply).__name__]
-    assert set(messages.Card.model_fields) == {"name", "key", "blocks", "certificate", "signature"}
+    assert set(messages.Card.model_fields) == {
+        "name",
+        "key",
+        "answer",
+        "blocks",
+        "certificate",
+        "signature",
+    }
     never = {"Counts", "Update", "Combination", "Losses", "Residuals", "Evaluation"}
     assert {kind.__name__ for kind in messages.Reply.__subclasses__()} == never | set(LEAVES)
     assert not {"baselines", "gains", "lambdas"} & set(summary_of("run"))

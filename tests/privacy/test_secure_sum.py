@@ -71,7 +71,7 @@ def summed(values, weights, label=("update",), request=lambda name: "request"):
     names = [f"site-{at}" for at in range(len(values))]
     job, sites = maskers(names)
     blocks = {n: {label: Block(v, w)} for n, v, w in zip(names, values, weights, strict=True)}
-    cards = [sites[name].card(blocks[name], request(name)) for name in names]
+    cards = [sites[name].card(blocks[name], request(name), "1") for name in names]
     total, sent = SecureSum(cards, job, by_rows=True), []
     for name in names:
         context = request(name)
@@ -108,7 +108,7 @@ def test_a_site_that_was_given_another_model_garbles_the_sum():
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), 2.0**26])
 def test_a_number_out_of_range_gets_no_card(value):
-    assert maskers("ab")[1]["a"].card({("update",): Block([0.0, value])}, "request") is None
+    assert maskers("ab")[1]["a"].card({("update",): Block([0.0, value])}, "request", "1") is None
     assert WIDE.holds([value]) == (value == 2.0**26)
 
 
@@ -117,12 +117,12 @@ def test_a_card_must_be_signed_by_its_site_for_this_request_under_our_authority(
     provision(Path("forged"), ["localhost"], list("abc"))
     job, sites = maskers("abc", keys="keys")
     block = {("update",): Block([1.0])}
-    a, b, c = (sites[name].card(block, "request") for name in "abc")
-    forged = maskers("abc", keys="forged")[1]["c"].card(block, "request")
+    a, b, c = (sites[name].card(block, "request", "1") for name in "abc")
+    forged = maskers("abc", keys="forged")[1]["c"].card(block, "request", "1")
     sites["a"].require_sound([a, b, c], a, "request")
     for wrong in (
         forged,
-        sites["c"].card(block, "an earlier request"),
+        sites["c"].card(block, "an earlier request", "1"),
         c.model_copy(update={"key": b.key}),
         c.model_copy(update={"blocks": {}}),
         b.model_copy(update={"name": "c"}),
@@ -191,11 +191,15 @@ def test_the_bits_survive_a_kill_of_everyone_at_every_message(privacy, job, monk
     for name in "abc":
         Path("state", name, "privacy").mkdir(parents=True)
         shutil.copy(f"first/{name}/privacy/secret.json", f"state/{name}/privacy")
-    fatal = {(name, request.model_dump_json()) for name, request, _ in passed if name == "b"}
+
+    def step(request):
+        return request.model_dump_json(exclude={"cards"}), bool(getattr(request, "cards", None))
+
+    fatal = {(name, step(request)) for name, request, _ in passed if name == "b"}
     kills = len(fatal)
 
     def kill(name, request, reply):
-        if (key := (name, request.model_dump_json())) in fatal:
+        if (key := (name, step(request))) in fatal:
             fatal.remove(key)
             raise Killed
         return reply

@@ -140,3 +140,9 @@ def test_a_key_that_the_file_leaves_out_takes_its_stored_value():
     assert saved_model("run").equal(saved_model("whole"))
     with pytest.raises(UserError, match="seed is 0 and was 4"):
         train(changed(plain, seed=0), "run", resume=True)
+
+
+def test_a_limit_that_the_file_no_longer_has_is_lifted():
+    experiment = clinic({"a": patients()}, rounds=4)
+    assert train(changed(experiment, stop_below=1e9), "run").summary["rounds"] == 1
+    assert train(experiment, "run", resume=True).summary["rounds"] == 4

@@ -26,7 +26,9 @@ from tests.sites import SiteGrid, deploy, sites_of
 
 @pytest.fixture
 def ward():
-    return clinic({name: patients(seed=at) for at, name in enumerate("abc")}, timeout=0.01)
+    return clinic(
+        {name: patients(seed=at) for at, name in enumerate("abc")}, timeout=0.01, min_clients=2
+    )
 
 
 def editing(kind, edit):
@@ -84,7 +86,7 @@ def test_escape_codes_in_a_members_words_never_reach_the_terminal(ward):
     grid = SiteGrid(
         sites_of(ward), lambda n, request, reply: _addressed(shout(n, request, reply), reply)
     )
-    warnings = deploy(changed(ward, min_clients=2), grid)["warnings"]
+    warnings = deploy(ward, grid)["warnings"]
     assert len(warnings) > 1 and all(text.isprintable() and len(text) < 2200 for text in warnings)
 
 
@@ -109,9 +111,7 @@ def test_a_member_that_is_always_too_slow_is_asked_less_and_less_often(ward):
             else reply
         )
 
-    summary = deploy(
-        changed(ward, rounds=20, min_clients=2), grid := SiteGrid(sites_of(ward), slow)
-    )
+    summary = deploy(changed(ward, rounds=20), grid := SiteGrid(sites_of(ward), slow))
     asked = [
         r.round for name, r in grid.requests if name == "c" and isinstance(r, messages.AboutModel)
     ]

@@ -122,6 +122,34 @@ def test_an_absence_leads_the_verdict_with_its_length(removed, capsys):
         assert "Incomplete" in text and "Absent at the end" in text
 
 
+def test_a_run_on_tables_does_not_start_without_a_site_that_was_refused():
+    experiment = consortium(None, give_up_after=6 * TIMEOUT)
+    sites = real_sites(experiment)
+    Path("site-3.csv").write_text("no table")
+    with pytest.raises(NoQuorum, match="waited for d"):
+        deploy(experiment, SiteGrid(sites, strict=False), real_sites=True)
+
+
+def test_it_gives_up_on_a_site_that_is_at_hand_and_never_answers_in_time():
+    def silent(name, request, reply):
+        return None if name == "b" and isinstance(request, messages.Train) else reply
+
+    experiment = consortium(None, give_up_after=0.2)
+    with pytest.raises(NoQuorum, match="give_up_after"):
+        deploy(experiment, SiteGrid(real_sites(experiment), silent), real_sites=True)
+
+
+def test_it_does_not_wait_for_replies_that_come_and_are_bad():
+    def garbled(name, request, reply):
+        if name == "b" and isinstance(request, messages.Train):
+            reply.content["header"]["fields"] = "{}"
+        return reply
+
+    experiment = consortium(None, min_clients=4)
+    with pytest.raises(NoQuorum, match="failed 3 times"):
+        deploy(experiment, SiteGrid(real_sites(experiment), garbled), real_sites=True)
+
+
 def test_a_site_that_is_slower_than_the_timeout_gets_more_time():
     class Slow(SiteGrid):
         def send_and_receive(self, requests, *, timeout=None):
