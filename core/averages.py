@@ -23,8 +23,11 @@ def rows_to_average(values: NDArray[Any], least: int, cover: Cover | None = None
     cover = cover or partial(_enough_rows, least=least)
     filled: Flags = ~np.isnan(values)
     distinct, counts = np.unique(values[:GLANCE][filled[:GLANCE]], return_counts=True)
-    if len(distinct) > MANY_VALUES and cover(filled & (values != distinct[counts.argmax()])):
-        return filled
+    if len(distinct) > MANY_VALUES:
+        unusual = np.zeros(len(values), bool)
+        unusual[:GLANCE] = filled[:GLANCE] & (values[:GLANCE] != distinct[counts.argmax()])
+        if cover(unusual):
+            return filled
     distinct, counts = np.unique(values[filled], return_counts=True)
     if not cover(filled):
         return None

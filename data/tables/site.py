@@ -218,9 +218,12 @@ class SiteTable:
     def _reason_to_leave_out(self, column: str) -> Reason | None:
         """Judge a column as `describe` does, on this site's own rows of a file that is shared."""
         words = self.table.words[column]
-        held = np.unique(words.codes[words.codes >= 0])
-        codes = np.where(words.codes >= 0, held.searchsorted(words.codes), ABSENT)
-        own = Words(codes, [words.spellings[code] for code in held])
+        held = np.flatnonzero(np.bincount(words.codes - ABSENT)[1:])
+        own = words
+        if len(held) < len(words.spellings):
+            places = np.full(len(words.spellings) + 1, ABSENT)
+            places[held] = np.arange(len(held))
+            own = Words(places[words.codes], [words.spellings[code] for code in held])
         return reason_to_leave_out(column, own, is_numeric(own)) if len(held) else None
 
     def _has_rare_class(self, rows: Index, labels: NDArray[np.float64], counts: Index) -> bool:
@@ -276,9 +279,9 @@ class SiteTable:
     def _count(self, feature: Feature) -> tuple[bool, list[int]]:
         """Return whether enough training rows lack the number, and any histogram."""
         rows = self._known(feature.name)
-        has_gaps = len(rows) < len(self.train) and self._enough(
-            np.setdiff1d(self.train, rows, True)
-        )
+        has_gaps = len(rows) < len(self.train)
+        if has_gaps:
+            has_gaps = self._enough(np.flatnonzero(~self.table.known(feature.name) & self._trains))
         if self._data.declares(feature.name) or not self._enough(rows):
             return has_gaps, []
         z = self.table.numbers[feature.name][rows]
