@@ -140,9 +140,9 @@ def metrics(score: Score, spec: ObjectiveSpec) -> dict[str, float]:
     }
     if score.totals and score.counted:
         values["accuracy"] = (sum(score.hits) + score.merged[1]) / score.counted
-    if recalls:
-        as_one = [score.merged[1] / score.merged[0]] if score.merged[0] else []
-        values["balanced_accuracy"] = statistics.fmean([*recalls.values(), *as_one])
+    # A class that is only ever merged has no recall, and a mean without it would flatter.
+    if recalls and (all(score.totals) or not score.merged[0]):
+        values["balanced_accuracy"] = statistics.fmean(recalls.values())
     if (ranked := ranking(score)) is not None:
         restored = min(max(ranked + score.ranking_lost / score.counted, 0), 1)
         values["concordance" if score.follow_up else "auc"] = restored

@@ -74,7 +74,7 @@ class ResultReview(Callback):
             yield f"The model is still improving at the end, for {listing(falling)}. Raise rounds."
 
     def _uses(self, figures: Mapping[str, Any], curves: Mapping[str, Any]) -> Iterator[str]:
-        useless, silent, partial = [], [], []
+        useless, silent, partial, uncounted = [], [], [], []
         for name, counts in curves.items():
             spec, split = self.task.specs[name], counts["split"]
             pooled = {metric: of["pooled"] for metric, of in figures[name][split].items()}
@@ -82,6 +82,9 @@ class ResultReview(Callback):
                 useless.append(name)
             if counts.get("withheld"):
                 partial.append(f"{name} ({counts['withheld']:,} of {counts['rows']:,} rows)")
+            told = counts["rows"] - counts.get("withheld", 0)
+            if sum(counts["totals"]) < told and not all(counts["totals"]):
+                uncounted.append(name)
             columns = map(sum, zip(*counts.get("confusion", ()), counts["hits"], strict=True))
             guesses = list(columns)
             for label, rows, guessed in zip(spec.classes, counts["totals"], guesses, strict=True):
@@ -92,6 +95,11 @@ class ResultReview(Callback):
                 "The figures that count classes or events leave out some sites for "
                 f"{listing(partial)}. A site with fewer than data.min_count rows of a kind tells "
                 "no counts."
+            )
+        if uncounted:
+            yield (
+                f"No site has enough rows to count some classes of {listing(uncounted)}. So there "
+                "is no balanced accuracy, and the model may never predict those classes."
             )
         if useless:
             yield (

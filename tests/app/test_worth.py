@@ -275,8 +275,13 @@ def test_a_model_that_flags_nobody_is_told():
 @pytest.mark.slow
 def test_the_hospitals_overfitting_and_their_silent_class_are_flagged(data_file):
     data_file("heart-disease")
-    warnings = " ".join(train(Experiment(EXAMPLES / "hospitals.toml")).summary["warnings"])
+    experiment = Experiment(EXAMPLES / "hospitals.toml")
+    warnings = " ".join(train(changed(experiment, data={"split": "random"})).summary["warnings"])
     assert "test loss is rising for ca" in warnings and "class '6' for thal" in warnings
+    # Under the stable split, every site has too few test rows of that class to count it.
+    summary = train(experiment, "stable").summary
+    assert "to count some classes of thal" in " ".join(summary["warnings"])
+    assert "balanced_accuracy" not in summary["global"]["thal"]["test"]
 
 
 @pytest.mark.parametrize(

@@ -63,6 +63,8 @@ def test_a_rare_class_is_merged_with_the_next_and_the_accuracy_stays():
     assert (coarse.totals, coarse.hits, coarse.merged) == ([30, 0, 0], [29, 0, 0], (9, 8))
     assert coarse.confusion == [[29, 0, 0], [0, 0, 0], [0, 0, 0]]
     assert metrics(coarse, spec)["accuracy"] == 37 / 39
+    # The true one is (29/30 + 1 + 0) / 3. Taking b and c as one class would give 0.93.
+    assert "balanced_accuracy" not in metrics(coarse, spec)
 
 
 def test_classes_of_42_rows_and_1_are_counted_in_no_reply():
