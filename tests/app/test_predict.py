@@ -108,9 +108,9 @@ def hospitals(data_file):
 
 @pytest.mark.slow
 def test_the_hospitals_predict_disease_over_five_seeds(hospitals):
-    summaries = [
-        train(changed(hospitals, seed=seed, evaluate_every=100)).summary for seed in range(5)
-    ]
+    # The mean is over all four. By default one tells no accuracy, as it has few healthy patients.
+    job = changed(hospitals, evaluate_every=100, data={"min_count": 1})
+    summaries = [train(changed(job, seed=seed)).summary for seed in range(5)]
     assert list(summaries[0]["global"]) == ["disease", "thal", "ca"]
     assert np.mean([figure(summary, "disease") for summary in summaries]) >= 0.78
 

@@ -71,7 +71,7 @@ def test_a_masked_run_keeps_its_bits_when_its_server_and_a_site_are_killed_in_ea
 
 def test_sites_charge_their_ledgers_and_write_their_own_reports(processes):
     deployment = Deployment(processes, tls=True, privacy=MASKED | NOISY, rounds=2)
-    flags = ("--agreed=experiment.toml", "--budget=5")
+    flags = ("--agreed=experiment.toml", "--budget=4")
     sites = [deployment.client(name, *flags, f"--ledger={name}.json") for name in "abc"]
     for process in (deployment.server(), *sites):
         process.finish()
@@ -80,7 +80,7 @@ def test_sites_charge_their_ledgers_and_write_their_own_reports(processes):
     assert "differential privacy with ε = 3" in Path("state/a/report.html").read_text()
     deployment.server(out="second")
     again = deployment.client("a", *flags, "--ledger=a.json", state="other")
-    assert "spent 3 of its budget of 5" in again.finish(2)
+    assert "spent 3 of its budget of 4" in again.finish(2)
 
 
 def test_a_masked_run_on_flowers_runtime_gives_the_memory_back_ends_model():

@@ -148,10 +148,10 @@ def test_clients_wait_for_the_server_and_one_rejoins_under_its_name(processes):
 
 @pytest.mark.slow
 def test_too_few_clients_end_the_run_after_a_bounded_wait(processes):
-    deployment = Deployment(processes, min_clients=3, timeout=1.5)
-    server = deployment.server()
+    deployment = Deployment(processes, min_clients=3, timeout=1.5, give_up_after=10.0)
     deployment.clients(b=in_round(2, DIE))
-    assert "Round 2 failed 3 times" in server.finish(1)
+    server = deployment.server()
+    assert "Round 2 has waited for give_up_after = 10 s" in server.finish(1)
     assert summary_of("run")["rounds"] == 1
 
 

@@ -55,23 +55,21 @@ def test_another_job_is_refused_before_anything_from_a_row_leaves(processes, cha
 
 
 def test_a_request_for_a_billion_steps_is_refused(processes):
-    deployment, _ = Deployment(processes), ward(timeout=1)
+    deployment, _ = Deployment(processes), ward(timeout=1, give_up_after=10)
     server = deployment.server(prelude=ENDLESS)
     words = "implies no Train with this steps = 1000000000"
     assert words in deployment.client("a", "--data=site-0.csv", "--agreed=agreed.toml").finish(2)
     assert words in server.finish(1) and "update" not in [line["kind"] for line in audit()]
 
 
-def test_without_an_agreement_a_client_stops_after_three_openings_that_differ(processes):
-    deployment, _ = Deployment(processes), ward("ab")
-    client = deployment.client("a", "--data=site-0.csv")
-    for share in (1, 2, 3, 4):
-        server = deployment.server(f"--set=data.test_fraction=0.{share}", out=f"run-{share}")
-        client.says(f"(?s)(The server offers run.*){{{share}}}|opened 3 runs")
-        server.signal(signal.SIGKILL)
-        server.finish(-signal.SIGKILL)
-    assert "opened 3 runs that differ" in client.finish(2) and "add --agreed" in client.output
-    assert [line["kind"] for line in audit()].count("description") == 3
+def test_a_site_with_its_own_rows_and_no_agreement_tells_nothing(processes):
+    deployment, _ = Deployment(processes), ward()
+    own = ["--insecure", "--name=a", "--state=state/a", "--data=site-0.csv"]
+    client = processes.start("client", "--server", deployment.address, *own)
+    server = deployment.server()
+    assert "--agreed" in client.finish(2)
+    assert {line["kind"] for line in audit()} == {"error"}
+    server.signal(signal.SIGKILL)
 
 
 def test_sites_that_stay_serve_a_comparison_a_refusal_a_front_and_another_run(processes, cli):

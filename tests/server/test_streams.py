@@ -21,6 +21,7 @@ from fedpareto.core import credentials
 from fedpareto.core.credentials import Credentials
 from fedpareto.core.errors import UserError
 from fedpareto.core.protocol import encoding, flower, framing, messages
+from fedpareto.core.protocol.version import PROTOCOL
 from fedpareto.server.credentials.provision import provision
 from fedpareto.server.grpc.grid import GrpcGrid
 from tests.deployment import ANNOUNCING, Deployment
@@ -143,7 +144,7 @@ def test_more_clients_connect_than_the_soft_limit_on_files_allows(processes, har
         for name in names:
             options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
             channel = stack.enter_context(grpc.insecure_channel(deployment.address, options))
-            metadata = [(framing.NAME_KEY, name.encode()), (framing.PROTOCOL_KEY, "1")]
+            metadata = [(framing.NAME_KEY, name.encode()), (framing.PROTOCOL_KEY, str(PROTOCOL))]
             method = channel.stream_stream(f"/{framing.SERVICE}/{framing.METHOD}")
             stack.callback((silence := threading.Event()).set)
             calls.append(method(iter(silence.wait, True), metadata=metadata))
