@@ -23,6 +23,8 @@ from .session import Call, Session
 MAX_CONNECTIONS = 2000
 SPARE_BYTES = 16 * 2**20
 """What a reply may take beside its vectors."""
+CLOSING_SECONDS = 10
+"""How long the streams may take to end. One that is cut off never learns that the run is over."""
 FIXED_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 4 * 2**20)]
 """Left alone, gRPC widens a fast client's window until whole replies queue up in memory."""
 
@@ -71,7 +73,7 @@ class GrpcGrid(NamedGrid):
         self._stopping.set()
         for session in list(self._sessions.values()):
             session.close()
-        self._server.stop(grace=1).wait()
+        self._server.stop(grace=CLOSING_SECONDS).wait()
 
     def get_node_ids(self) -> list[int]:
         return [node for node, session in list(self._sessions.items()) if session.ready]

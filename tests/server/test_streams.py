@@ -3,6 +3,7 @@
 import gc
 import resource
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -24,6 +25,7 @@ from fedpareto.core.protocol import encoding, flower, framing, messages
 from fedpareto.core.protocol.version import PROTOCOL
 from fedpareto.server.credentials.provision import provision
 from fedpareto.server.grpc.grid import GrpcGrid
+from fedpareto.server.grpc.session import Session
 from tests.deployment import ANNOUNCING, Deployment
 from tests.processes import PATIENCE, wait_until
 
@@ -74,7 +76,18 @@ def request(node, kind=messages.Probe, parameters=None, made=None, accepted=0):
     return Message(encoding.encode(body, made), node, "query")
 
 
-def test_whoever_lacks_the_final_model_learns_that_the_run_is_over(grid, join):
+@pytest.mark.parametrize("stall", [0, 1.5])
+def test_whoever_lacks_the_final_model_learns_that_the_run_is_over(grid, join, stall, monkeypatch):
+    converse = Session.converse
+
+    def stalling(*arguments):
+        """A busy machine may hold a stream's thread up just before it gives the reason."""
+        try:
+            yield from converse(*arguments)
+        finally:
+            time.sleep(stall)
+
+    monkeypatch.setattr(Session, "converse", stalling)
     (busy, busy_node, late), (_, _, left_out), (done, done_node, finished) = map(join, "abc")
     assert list(grid.send_and_receive([request(busy_node)], timeout=0)) == []
     assert busy.asked.wait(PATIENCE)
