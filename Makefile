@@ -5,7 +5,8 @@ BIN := $(VENV)/bin
 # Each of the two workers gets a core; more threads would only wait on each other.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
 PIP := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
-SOURCES := $(sort $(shell find app client core data server strategies -type f -not -path '*/__pycache__/*'))
+FOLDERS := core objectives data training privacy federation strategies client server app
+SOURCES := $(sort $(shell find $(FOLDERS) -type f -not -path '*/__pycache__/*'))
 # A strict editable install links each file, so it is redone whenever the list of files changes.
 INSTALLED := $(VENV)/installed-$(firstword $(shell echo $(SOURCES) | cksum))
 

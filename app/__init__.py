@@ -3,11 +3,17 @@
 import os
 from typing import TYPE_CHECKING
 
-from .core.imports import on_first_use
+from fedpareto.core.imports import on_first_use
+
+# Importing a registry enters its tables in `core/registry.py`.
+from fedpareto.data import registry as _sources  # noqa: F401
+from fedpareto.strategies import registry as _strategies  # noqa: F401
+from fedpareto.training import registry as _attacks  # noqa: F401
 
 if TYPE_CHECKING:
-    from .core.objective import Metric, Objective
-    from .core.settings import Experiment
+    from fedpareto.core.objective import Metric, Objective
+    from fedpareto.core.settings import Experiment
+
     from .loading import load
     from .running import run
 

@@ -9,23 +9,23 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from .client.home import RUNS, SiteFolder
-from .client.state import RECORD, StateFolder
-from .core.errors import UserError, suggest
-from .core.imports import LIVE_OBJECT, resolve
-from .core.layout import ModelState
-from .core.models import build_model
-from .core.names import client_folders
-from .core.protocol.job import ClientJob
-from .core.settings import Experiment
-from .core.settings.export import changed
-from .core.storage import read_json, read_tensors, unreadable
-from .core.stored_settings import read_stored
-from .core.task import Task
-from .server.folder import CLIENTS, EXPERIMENT, MODEL, SUMMARY, TASK, RunFolder
+from fedpareto.client.home import RUNS, SiteFolder
+from fedpareto.core.errors import UserError, suggest
+from fedpareto.core.imports import LIVE_OBJECT, resolve
+from fedpareto.core.layout import ModelState
+from fedpareto.core.names import client_folders
+from fedpareto.core.protocol.job import ClientJob
+from fedpareto.core.settings import Experiment
+from fedpareto.core.settings.export import changed
+from fedpareto.core.storage import read_json, read_tensors, unreadable
+from fedpareto.core.stored_settings import read_stored
+from fedpareto.core.task import Task
+from fedpareto.server.folder import CLIENTS, EXPERIMENT, MODEL, SUMMARY, TASK, RunFolder
+from fedpareto.training.models import build_model
+from fedpareto.training.state import RECORD, StateFolder
 
 if TYPE_CHECKING:
-    from .tables.prediction import Predictor
+    from fedpareto.predicting.tables import Predictor
 
 
 def load(
@@ -115,7 +115,7 @@ class Run:
             client: Whose personal model to use. By default a run folder uses the global model,
                 and a state folder its personal model if it has one.
         """
-        from .inputs import predict_own
+        from fedpareto.predicting.inputs import predict_own
 
         predictor = self._predictor(client or self._default_client())
         data, local = self.experiment.data, self.experiment.local
@@ -130,7 +130,7 @@ class Run:
         return self._owner if self._job.personal else None
 
     def _predictor(self, client: str | None) -> "Predictor":
-        from .tables.prediction import Predictor  # only predicting needs the readers of tables
+        from fedpareto.predicting.tables import Predictor
 
         model = self.model if client is None else self.personal_model(client)
         held = self._task.specs if client is None else self._clients[client]

@@ -4,7 +4,7 @@ import moocore
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .strategies.maths.minnorm import Floats, as_rows, min_norm
+from fedpareto.strategies.maths.minnorm import Floats, as_rows, min_norm
 
 __all__ = [
     "dominates",

@@ -7,15 +7,17 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from .backends.inspection import with_clients
-from .core.errors import UserError, suggest
-from .core.settings import Experiment, registry
-from .core.settings.private import opening_conflicts
+from fedpareto.backends.inspection import with_clients
+from fedpareto.core import registry
+from fedpareto.core.errors import UserError, suggest
+from fedpareto.core.settings import Experiment
+from fedpareto.core.settings.private import opening_conflicts
+from fedpareto.report.terminal import progress, speaking
+from fedpareto.server.callbacks import Display, OnRound
+from fedpareto.server.folder import RunFolder
+
 from .loading import Run
 from .report import reporting
-from .report.terminal import progress, speaking
-from .server.callbacks import Display, OnRound
-from .server.folder import RunFolder
 
 BACKENDS = {
     "memory": "backends.memory:run_in_memory",

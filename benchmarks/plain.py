@@ -12,12 +12,12 @@ import torch
 from torch.nn import functional
 from torch.nn.utils import parameters_to_vector
 
-from fedpareto.client.training.runtime import choose_device
-from fedpareto.core.models import build_model
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.data.sources import Access, open_source
 from fedpareto.strategies import min_norm
 from fedpareto.strategies.base import algorithm_of
+from fedpareto.training.engine.runtime import choose_device
+from fedpareto.training.models import build_model
 
 
 class PlainLoop:

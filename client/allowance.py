@@ -7,8 +7,7 @@ from fedpareto.core.protocol import digests, messages
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.work import MOST_PROBES
 from fedpareto.core.storage import json_bytes, read_json, write_atomic
-
-from .state import ASKED
+from fedpareto.training.state import ASKED
 
 SPARE_ROUNDS, SPARE_EVALUATIONS = 10, 5
 """What a run may ask beyond its plan, as a resumed or stopped one does. A long run gets more."""

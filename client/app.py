@@ -16,12 +16,12 @@ from fedpareto.core.errors import UserError
 from fedpareto.core.names import client_folders
 from fedpareto.core.settings import Experiment
 from fedpareto.data.sources import Access
+from fedpareto.privacy.dp.ledger import Ledger
+from fedpareto.training.site import Host, Permissions
 
 from .agreement import Agreement
 from .home import SiteFolder
-from .privacy.ledger import Ledger
 from .safeguards import Safeguards
-from .site import Host, Permissions
 from .site_handler import SiteHandler
 
 log = logging.getLogger(__name__)

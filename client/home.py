@@ -12,10 +12,10 @@ from filelock import Timeout
 from fedpareto.core.errors import UserError, cannot_write
 from fedpareto.core.names import folder_name
 from fedpareto.core.storage import lock_on, make_folder
+from fedpareto.privacy import journal
+from fedpareto.training.state import MODEL, RECORD, StateFolder
 
 from .audit import AuditLog
-from .privacy import journal
-from .state import MODEL, RECORD, StateFolder
 
 RUNS = "runs"
 

@@ -8,8 +8,7 @@ from fedpareto.core.errors import NotAgreed
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.private import opening_conflicts
-
-from .privacy.ledger import Ledger
+from fedpareto.privacy.dp.ledger import Ledger
 
 
 @dataclass(frozen=True)

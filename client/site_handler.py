@@ -14,17 +14,17 @@ from fedpareto.core.protocol.flower import REFUSAL, error_reply
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings import Experiment
 from fedpareto.core.task import Task
+from fedpareto.federation.participant import MessageHandler
+from fedpareto.federation.terms import Terms
+from fedpareto.training import failures
+from fedpareto.training.site import Host, Permissions
+from fedpareto.training.state import StateFolder
 
-from . import failures
 from .agreement import Agreement
 from .allowance import spend
 from .disclosure import ERROR, REPLIES, content_of, disclose, held_in_private
-from .handler import MessageHandler
 from .home import SiteFolder
 from .safeguards import Safeguards
-from .site import Host, Permissions
-from .state import StateFolder
-from .terms import Terms
 
 log = logging.getLogger(__name__)
 

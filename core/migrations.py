@@ -7,22 +7,25 @@ by the commits a1e2a81 and 46b237d.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .protocol.job import ClientJob
-from .settings import Experiment, registry
-from .settings.sections import Data
+from fedpareto.core.protocol.job import ClientJob
+from fedpareto.core.settings.sections import Data
+
+from . import registry
+from .settings import Experiment
 from .storage import FORMAT
 
 if TYPE_CHECKING:
     from torch import nn
 
+    from fedpareto.core.protocol.messages import Join
+
     from .layout import Layout, ModelState
-    from .protocol.messages import Join
-    from .task import Task
+    from .task import ObjectiveSpec, Task
 
 Stored = dict[str, Any]
 
@@ -121,14 +124,10 @@ def state_of_model(state: Any, model: ModelState, round: int) -> Any:
     )
 
 
-def task(stored: Task, experiment: Experiment) -> Task:
+def task(stored: Task, describe: Callable[[str], ObjectiveSpec]) -> Task:
     """a1e2a81 did not record the names of an own objective's metrics."""
-    from .declared import own_objective
-
     objectives = [
-        own_objective(experiment, spec.name)
-        if spec.kind == "custom" and spec.metrics is None
-        else spec
+        describe(spec.name) if spec.kind == "custom" and spec.metrics is None else spec
         for spec in stored.objectives
     ]
     return type(stored)(**{**stored.model_dump(), "objectives": objectives})
@@ -136,7 +135,7 @@ def task(stored: Task, experiment: Experiment) -> Task:
 
 def keeps_its_wrapper(model: nn.Module, layout: Layout) -> bool:
     """a1e2a81 stored a compiled or a parallel module under its wrapper's names."""
-    from .models.own import inner_name
+    from .torch_private import inner_name
 
     wrapped = any(inner_name(name) != name for name in layout.names)
     return wrapped and model.state_dict().keys() >= set(layout.names)

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fedpareto.core.settings.experiment import read_settings
+from fedpareto.core.settings.export import filled_in, flatten, given, to_toml
+
 from . import migrations
 from .errors import UserError
 from .settings import Experiment
-from .settings.experiment import read_settings
-from .settings.export import filled_in, flatten, given, to_toml
 from .storage import FORMAT, checksum, require_known_format, unreadable
 
 EXPERIMENT = "experiment.toml"

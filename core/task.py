@@ -8,9 +8,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field, FiniteFloat, model_validator
 
+from fedpareto.objectives.survival import INTERVALS, OUTPUTS
+
 from .layout import Layout
 from .record import Record
-from .survival import INTERVALS, OUTPUTS
 
 Kind = Literal[
     "binary",

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
+
+from fedpareto.core.torch_private import tree_leaves
 
 FEW_ROWS = 20
 BY_CHANCE, AT_A_SITE = 0.02, 0.5

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -20,7 +21,8 @@ from fedpareto.core.storage import (
     write_json,
 )
 from fedpareto.core.task import Task
-from fedpareto.strategies.state import ClientInfo, RunSetup, ServerState
+from fedpareto.data.declared import own_objective
+from fedpareto.federation.state import ClientInfo, RunSetup, ServerState
 
 from .folder import INITIAL, MODEL, STATE, TASK, RunFolder
 
@@ -60,7 +62,8 @@ class Checkpoints:
         with blaming(task := self._folder.path / TASK):
             stored = read_json(task)
             clients = {name: ClientInfo.model_validate(c) for name, c in stored["clients"].items()}
-            agreed = migrations.task(Task.model_validate(stored["task"]), experiment)
+            describe = partial(own_objective, experiment)
+            agreed = migrations.task(Task.model_validate(stored["task"]), describe)
             setup = RunSetup(agreed, initial, clients, stored["reach"])
         self._saved_clients = dict(clients)
         tensors, notes = read_tensors(place / STATE)

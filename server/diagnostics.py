@@ -6,7 +6,7 @@ from typing import Any
 
 from fedpareto.core.callback import Callback, Line, Verdict
 from fedpareto.core.errors import listing
-from fedpareto.strategies.state import RunSetup
+from fedpareto.federation.state import RunSetup
 
 from .summary import absences_in_words
 

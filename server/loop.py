@@ -11,20 +11,20 @@ from typing import Any
 
 from fedpareto.core.callback import Callback, Verdict
 from fedpareto.core.errors import Diverged, SitesGone, UserError
-from fedpareto.core.privacy.guarantee import guarantee_of
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.nodes import NamedNodes
 from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.export import warnings_for
 from fedpareto.core.settings.private import opening_conflicts
 from fedpareto.core.storage import owners_only, tensor_bytes, write_atomic, write_json
-from fedpareto.strategies.runtime.evaluation import Results
-from fedpareto.strategies.runtime.exchange import Nodes
-from fedpareto.strategies.runtime.federation import Federation, warnings_of
-from fedpareto.strategies.runtime.private_rounds import rounds_of
-from fedpareto.strategies.runtime.rounds import Rounds
-from fedpareto.strategies.runtime.sum_journal import SumJournal
-from fedpareto.strategies.state import ServerState
+from fedpareto.federation.evaluation import Results
+from fedpareto.federation.exchange import Nodes
+from fedpareto.federation.federation import Federation, warnings_of
+from fedpareto.federation.private_rounds import rounds_of
+from fedpareto.federation.rounds import Rounds
+from fedpareto.federation.state import ServerState
+from fedpareto.federation.sum_journal import SumJournal
+from fedpareto.privacy.guarantee import guarantee_of
 
 from .callbacks import TensorBoard
 from .checkpoint import Checkpoint, Checkpoints

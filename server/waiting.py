@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from fedpareto.core.errors import BadReplies, NoQuorum
-from fedpareto.strategies.runtime.federation import Federation
+from fedpareto.federation.federation import Federation
 
 T = TypeVar("T")
 

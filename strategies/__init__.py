@@ -4,11 +4,20 @@ from typing import TYPE_CHECKING
 
 from fedpareto.core.imports import on_first_use
 
-from .ditto import best_lambda
-from .maths.minnorm import min_norm
-
 if TYPE_CHECKING:
-    from .runtime.forms import FMGDA, FSMGDA, Ditto
+    from fedpareto.strategies.flower.forms import FMGDA, FSMGDA, Ditto
+    from fedpareto.strategies.maths.minnorm import min_norm
+
+    from .ditto import best_lambda
 
 __all__ = ["FMGDA", "FSMGDA", "Ditto", "best_lambda", "min_norm"]
-__getattr__ = on_first_use(__name__, dict.fromkeys(__all__, ".runtime.forms"))
+__getattr__ = on_first_use(
+    __name__,
+    {
+        "FMGDA": ".flower.forms",
+        "FSMGDA": ".flower.forms",
+        "Ditto": ".flower.forms",
+        "best_lambda": ".ditto",
+        "min_norm": ".maths.minnorm",
+    },
+)

@@ -6,18 +6,18 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, cast
 
+from fedpareto.core import registry
 from fedpareto.core.callback import Callback
 from fedpareto.core.protocol.work import LocalWork, Returns, WorkPlan
 from fedpareto.core.schedules import Rates, Schedule, decay
-from fedpareto.core.settings import registry
 from fedpareto.core.settings.parts import Part, StrategyPart, part_of, strategy_of
 from fedpareto.core.settings.sections import NotNegative, Positive, Settings, one_of
 from fedpareto.core.tensors import Tensor
-
-from .aggregators.base import Accumulator, Aggregator
-from .cohort import Cohort
-from .maths.optimizers import Optimizer, precondition
-from .state import RunSetup, ServerState
+from fedpareto.federation.cohorts.accumulators import Accumulator
+from fedpareto.federation.cohorts.base import Cohort
+from fedpareto.federation.state import RunSetup, ServerState
+from fedpareto.strategies.aggregators.base import Aggregator
+from fedpareto.strategies.maths.optimizers import Optimizer, precondition
 
 Metrics = dict[str, Any]
 ADAM_LR = 0.01
@@ -33,7 +33,7 @@ class Algorithm(StrategyPart):
     schedule: Schedule = "constant"
     optimizer: Optimizer = "sgd"
     weight_decay: NotNegative = 0.0
-    aggregator: Annotated[Any, one_of(registry.AGGREGATORS, or_code=True)] = "mean"
+    aggregator: Annotated[Any, one_of(registry.TABLES["aggregator"], or_code=True)] = "mean"
 
     @abstractmethod
     def round(self, state: ServerState, cohort: Cohort) -> tuple[ServerState, Metrics]:

@@ -12,11 +12,11 @@ from functools import cached_property
 from fedpareto.core.protocol.work import LocalWork
 from fedpareto.core.settings.parts import Part
 from fedpareto.core.settings.sections import Personal
+from fedpareto.federation.cohorts.accumulators import RunningMean
+from fedpareto.federation.cohorts.base import MODEL, Cohort
+from fedpareto.federation.state import RunSetup, ServerState
 
-from .aggregators.mean import RunningMean
 from .base import Algorithm, Metrics
-from .cohort import MODEL, Cohort
-from .state import RunSetup, ServerState
 
 
 class FedAvg(Algorithm):

@@ -13,12 +13,13 @@ from fedpareto.core.protocol.work import LocalWork
 from fedpareto.core.settings.parts import Part
 from fedpareto.core.settings.sections import NotNegative
 from fedpareto.core.tensors import Tensor
+from fedpareto.federation.cohorts.accumulators import Accumulator, KeepsReplies, Replies
+from fedpareto.federation.state import RunSetup
+from fedpareto.strategies.aggregators.base import Average
+from fedpareto.strategies.maths.minnorm import median_scales
+from fedpareto.strategies.maths.simplex import minimise_quadratic
 
-from .aggregators.base import Accumulator, Average, KeepsReplies, Replies
 from .ditto import FedAvg
-from .maths.minnorm import median_scales
-from .maths.simplex import minimise_quadratic
-from .state import RunSetup
 
 
 class _OwnAverage(FedAvg):

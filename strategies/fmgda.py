@@ -5,9 +5,10 @@ The server's steps are `FMGDA.round`. The client's are in `client/training/desce
 
 from dataclasses import replace
 
+from fedpareto.federation.cohorts.base import Cohort
+from fedpareto.federation.state import ServerState
+
 from .base import Metrics
-from .cohort import Cohort
-from .state import ServerState
 from .weights_first import WeightsFirst
 
 

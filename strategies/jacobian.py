@@ -3,9 +3,8 @@
 import numpy as np
 
 from fedpareto.core.tensors import Tensor
-
-from .cohort import Aggregate, Cohort
-from .maths.minnorm import Floats
+from fedpareto.federation.cohorts.base import Aggregate, Cohort
+from fedpareto.strategies.maths.minnorm import Floats
 
 
 class Jacobian:
@@ -74,7 +73,7 @@ class SketchedJacobian(Jacobian):
         return np.array([[squares / coefficients.sum() ** 2]])
 
     def _split(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        from fedpareto.core.sketch import shared_buckets
+        from fedpareto.training.sketch import shared_buckets
 
         shared = shared_buckets(rows.shape[1], self._heads is not None)
         return rows[:, :shared], rows[:, shared:]

@@ -7,11 +7,11 @@ import numpy as np
 
 from fedpareto.core.protocol.work import MOST_PROBES
 from fedpareto.core.tensors import Tensor
+from fedpareto.federation.state import RunSetup, ServerState
+from fedpareto.strategies.rules.base import Weighting
 
 from .fmgda import FMGDA, FSMGDA
 from .jacobian import Jacobian
-from .rules.base import Weighting
-from .state import RunSetup, ServerState
 
 ARMIJO = 0.1
 

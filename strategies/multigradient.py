@@ -7,21 +7,21 @@ from typing import Annotated, Any, ClassVar, Literal, cast
 
 from pydantic import Field
 
+from fedpareto.core import registry
 from fedpareto.core.callback import Callback
 from fedpareto.core.errors import NoQuorum
 from fedpareto.core.protocol.work import LocalWork
 from fedpareto.core.schedules import Rates, decay
-from fedpareto.core.settings import registry
 from fedpareto.core.settings.parts import Part
 from fedpareto.core.settings.sections import one_of
 from fedpareto.core.tensors import Tensor
+from fedpareto.federation.cohorts.accumulators import RunningMean
+from fedpareto.federation.cohorts.base import Cohort
+from fedpareto.federation.state import RunSetup, ServerState
+from fedpareto.strategies.rules.base import Rule, RuleContext, Weighting
 
-from .aggregators.mean import RunningMean
 from .base import Algorithm, Metrics
-from .cohort import Cohort
 from .jacobian import Jacobian, SketchedJacobian
-from .rules.base import Rule, RuleContext, Weighting
-from .state import RunSetup, ServerState
 from .stationarity import StopBelow, stationarity
 
 MIN_SKETCH = 16
@@ -35,7 +35,7 @@ class MultiGradient(Algorithm):
     ignores = ""
     full_batch: ClassVar[bool]
 
-    rule: Annotated[Any, one_of(registry.RULES, or_code=True)] = "min-norm"
+    rule: Annotated[Any, one_of(registry.TABLES["rule"], or_code=True)] = "min-norm"
     heads: Literal["weighted", "own"] = "weighted"
     sketch: Annotated[int, Field(ge=0, le=2**26)] = 0
     true_stationarity: bool = False

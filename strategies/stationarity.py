@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedpareto.core.callback import Callback, Line, Verdict
-
-from .maths.minnorm import Floats, cancels, min_norm_weights, squared_norm
+from fedpareto.strategies.maths.minnorm import Floats, cancels, min_norm_weights, squared_norm
 
 
 def stationarity(gram: Floats, steps: int, normalized: bool) -> dict[str, Any]:

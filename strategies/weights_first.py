@@ -9,18 +9,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedpareto.core.privacy import NOISY_SKETCH
 from fedpareto.core.protocol.work import LocalWork, Mix, WorkPlan
 from fedpareto.core.settings.sections import Count
 from fedpareto.core.tensors import Tensor
+from fedpareto.federation.cohorts.base import MODEL, Cohort
+from fedpareto.federation.state import RunSetup, ServerState
+from fedpareto.privacy.dp.weighing import NOISY_SKETCH
+from fedpareto.strategies.maths.gram import denoised, smoothed
+from fedpareto.strategies.rules.base import RuleContext, Weighting
 
 from .base import Metrics
-from .cohort import MODEL, Cohort
 from .jacobian import Jacobian, SketchedJacobian
-from .maths.gram import denoised, smoothed
 from .multigradient import MultiGradient
-from .rules.base import RuleContext, Weighting
-from .state import RunSetup, ServerState
 
 SKETCH = 2048
 

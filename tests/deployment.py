@@ -71,7 +71,7 @@ def in_round(round, action):
     """A client's prelude: act on `reply` once its training in that round is done and saved."""
     return f"""
 import os, signal, time, torch
-from fedpareto.client.client import Client
+from fedpareto.training.client import Client
 finish = Client.finish
 def broken(self, plan, outcomes):
     reply = finish(self, plan, outcomes)

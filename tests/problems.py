@@ -13,6 +13,19 @@ import fedpareto
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
+FOLDERS = [
+    "core",
+    "objectives",
+    "data",
+    "training",
+    "privacy",
+    "federation",
+    "strategies",
+    "client",
+    "server",
+    "app",
+]
+"""The source, from the lowest layer to the highest."""
 
 
 class Point(nn.Module):

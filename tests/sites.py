@@ -8,7 +8,6 @@ from flwr.app import Message
 from fedpareto.client.agreement import Agreement
 from fedpareto.client.home import SiteFolder
 from fedpareto.client.safeguards import Safeguards
-from fedpareto.client.site import Host, Permissions
 from fedpareto.client.site_handler import SiteHandler
 from fedpareto.core.credentials import Credentials
 from fedpareto.core.errors import UserError
@@ -17,6 +16,7 @@ from fedpareto.data.sources import Access
 from fedpareto.server.credentials.provision import provision
 from fedpareto.server.folder import RunFolder
 from fedpareto.server.loop import serve
+from fedpareto.training.site import Host, Permissions
 
 
 def site(name, data=None, agreed=None, state="state", **options):

@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ..core.errors import UserError
-from ..core.imports import LIVE_OBJECT
-from ..core.settings import Experiment
-from ..core.settings.export import filled_in, flatten
+from fedpareto.core.errors import UserError
+from fedpareto.core.imports import LIVE_OBJECT
+from fedpareto.core.settings import Experiment
+from fedpareto.core.settings.export import filled_in, flatten
 
 MAX_PROCESSES = 64
 GRACE_SECONDS = 10

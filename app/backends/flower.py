@@ -13,13 +13,14 @@ from urllib.request import getproxies
 
 import tomli_w
 
-from ..client.training.runtime import choose_device
-from ..core.callback import Callback
-from ..core.errors import FedparetoError, UserError
-from ..core.settings import Experiment
-from ..core.settings.export import to_toml
-from ..core.storage import read_json
-from ..server.folder import CLIENTS, SUMMARY, RunFolder
+from fedpareto.core.callback import Callback
+from fedpareto.core.errors import FedparetoError, UserError
+from fedpareto.core.settings import Experiment
+from fedpareto.core.settings.export import to_toml
+from fedpareto.core.storage import read_json
+from fedpareto.server.folder import CLIENTS, SUMMARY, RunFolder
+from fedpareto.training.engine.runtime import choose_device
+
 from .children import Children, require_processes
 from .inspection import inspect
 from .relay import answer

@@ -3,17 +3,18 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from ..core.errors import UserError
-from ..core.protocol.job import ClientJob
-from ..core.protocol.messages import Describe
-from ..core.settings import Experiment
-from ..core.settings.export import changed
-from ..core.settings.private import opening_conflicts
-from ..data.reader import Reader
-from ..data.sources import Access, Source, open_source
-from ..strategies.runtime.federation import Federation
-from ..strategies.runtime.private_rounds import rounds_of
-from ..strategies.state import RunSetup
+from fedpareto.core.errors import UserError
+from fedpareto.core.protocol.job import ClientJob
+from fedpareto.core.protocol.messages import Describe
+from fedpareto.core.settings import Experiment
+from fedpareto.core.settings.export import changed
+from fedpareto.core.settings.private import opening_conflicts
+from fedpareto.data.reader import Reader
+from fedpareto.data.sources import Access, Source, open_source
+from fedpareto.federation.federation import Federation
+from fedpareto.federation.private_rounds import rounds_of
+from fedpareto.federation.state import RunSetup
+
 from .simulated import SimulatedClients
 
 

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..core.callback import Callback
-from ..core.settings import Experiment
-from ..server.folder import CLIENTS, RunFolder
-from ..server.loop import serve
+from fedpareto.core.callback import Callback
+from fedpareto.core.settings import Experiment
+from fedpareto.server.folder import CLIENTS, RunFolder
+from fedpareto.server.loop import serve
+
 from .simulated import SimulatedClients
 
 

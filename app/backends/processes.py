@@ -6,17 +6,18 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..core.callback import Callback
-from ..core.credentials import Credentials
-from ..core.errors import FedparetoError, UserError
-from ..core.names import client_folders
-from ..core.protocol.job import ClientJob
-from ..core.settings import Experiment
-from ..data.sources import Access, open_source
-from ..server.credentials.provision import provision
-from ..server.folder import CLIENTS, RunFolder
-from ..server.grpc.grid import GrpcGrid
-from ..server.loop import serve
+from fedpareto.core.callback import Callback
+from fedpareto.core.credentials import Credentials
+from fedpareto.core.errors import FedparetoError, UserError
+from fedpareto.core.names import client_folders
+from fedpareto.core.protocol.job import ClientJob
+from fedpareto.core.settings import Experiment
+from fedpareto.data.sources import Access, open_source
+from fedpareto.server.credentials.provision import provision
+from fedpareto.server.folder import CLIENTS, RunFolder
+from fedpareto.server.grpc.grid import GrpcGrid
+from fedpareto.server.loop import serve
+
 from .children import Children, require_processes
 
 HOST = "127.0.0.1"

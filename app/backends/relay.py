@@ -5,8 +5,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..core.callback import Callback, Line, Verdict
-from ..core.storage import write_atomic
+from fedpareto.core.callback import Callback, Line, Verdict
+from fedpareto.core.storage import write_atomic
 
 _LINE, _STOP = "line.json", "stop"
 

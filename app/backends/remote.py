@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..core.callback import Callback
-from ..core.credentials import Credentials
-from ..core.errors import UserError
-from ..core.settings import Experiment
-from ..report import reporting
-from ..server.folder import RunFolder
-from ..server.grpc.grid import GrpcGrid
-from ..server.loop import serve
+from fedpareto.core.callback import Callback
+from fedpareto.core.credentials import Credentials
+from fedpareto.core.errors import UserError
+from fedpareto.core.settings import Experiment
+from fedpareto.report import reporting
+from fedpareto.server.folder import RunFolder
+from fedpareto.server.grpc.grid import GrpcGrid
+from fedpareto.server.loop import serve
 
 
 @dataclass(frozen=True)

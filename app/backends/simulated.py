@@ -4,22 +4,24 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..client.client import Plan, answer_together
-from ..client.handler import MessageHandler
-from ..client.simulation import wave
-from ..client.simulation.buffered_state import BufferedState
-from ..client.simulation.personal_models import PersonalModels
-from ..client.simulation.population import Population
-from ..client.site import Host, Permissions
-from ..core.names import client_folders
-from ..core.protocol.messages import Finish, Reply, Request, Train
-from ..core.protocol.nodes import OwnNodes
-from ..core.settings import Experiment
-from ..data.reader import Reader
-from ..strategies.runtime.federation import Federation
-from ..strategies.runtime.private_rounds import rounds_of
-from ..strategies.runtime.rounds import Rounds
-from ..strategies.runtime.sum_journal import SumJournal
+from fedpareto.core.names import client_folders
+from fedpareto.core.protocol.messages import Finish, Reply, Request, Train
+from fedpareto.core.protocol.nodes import OwnNodes
+from fedpareto.core.settings import Experiment
+from fedpareto.data.reader import Reader
+from fedpareto.federation.federation import Federation
+from fedpareto.federation.participant import MessageHandler
+from fedpareto.federation.private_rounds import rounds_of
+from fedpareto.federation.rounds import Rounds
+from fedpareto.federation.sum_journal import SumJournal
+from fedpareto.training.client import Plan, answer_together
+from fedpareto.training.outgoing import released
+from fedpareto.training.simulation import wave
+from fedpareto.training.simulation.buffered_state import BufferedState
+from fedpareto.training.simulation.personal_models import PersonalModels
+from fedpareto.training.simulation.population import Population
+from fedpareto.training.site import Host, Permissions
+
 from .wave_cohort import WaveRounds
 
 FIRST_NODE = 2  # Flower keeps 1 for the server
@@ -93,5 +95,5 @@ class SimulatedClients(OwnNodes):
     def _train(self, plans: Mapping[int, Plan]) -> Iterator[tuple[int, Reply]]:
         clients = [self._handlers[n].client(p.request) for n, p in plans.items()]
         replies = answer_together(clients, list(plans.values()))
-        for (node, plan), reply in zip(plans.items(), replies, strict=True):
-            yield node, self._handlers[node].release(reply, plan.request)
+        for (node, plan), client, reply in zip(plans.items(), clients, replies, strict=True):
+            yield node, released(reply, plan.request, client)

@@ -9,26 +9,25 @@ from numpy.typing import NDArray
 from pydantic_core import to_json
 from torch import Tensor
 
-from ..client.simulation.measuring import losses_on
-from ..client.simulation.population import Population
-from ..client.simulation.row_sets import TRAIN
-from ..client.simulation.wave import Wave, waves
-from ..client.simulation.wave_plan import Asked
-from ..core.errors import printable
-from ..core.offsets import Floats
-from ..core.protocol.messages import Combination, Losses, Train, Update, size_of
-from ..core.protocol.work import LocalWork
-from ..data.rows import Index
-from ..strategies.aggregators.base import Accumulator
-from ..strategies.aggregators.mean import RunningMean
-from ..strategies.cohort import MODEL, Aggregate, Failure
-from ..strategies.runtime.checks import LARGEST, NotFinite, finite_rows
-from ..strategies.runtime.exchange import dropped
-from ..strategies.runtime.federation import Federation
-from ..strategies.runtime.grid_cohort import GridCohort
-from ..strategies.runtime.loss_table import LossTable
-from ..strategies.runtime.rounds import Rounds
-from ..strategies.state import ServerState
+from fedpareto.core.errors import printable
+from fedpareto.core.protocol.limits import LARGEST, NotFinite, finite_rows
+from fedpareto.core.protocol.messages import Combination, Losses, Train, Update, size_of
+from fedpareto.core.protocol.work import LocalWork
+from fedpareto.data.rows import Index
+from fedpareto.federation.cohorts.accumulators import Accumulator, RunningMean
+from fedpareto.federation.cohorts.base import MODEL, Aggregate, Failure
+from fedpareto.federation.cohorts.grid import GridCohort
+from fedpareto.federation.cohorts.loss_table import LossTable
+from fedpareto.federation.exchange import dropped
+from fedpareto.federation.federation import Federation
+from fedpareto.federation.rounds import Rounds
+from fedpareto.federation.state import ServerState
+from fedpareto.objectives.offsets import Floats
+from fedpareto.training.simulation.measuring import losses_on
+from fedpareto.training.simulation.population import Population
+from fedpareto.training.simulation.row_sets import TRAIN
+from fedpareto.training.simulation.wave import Wave, waves
+from fedpareto.training.simulation.wave_plan import Asked
 
 _NO_LOSSES = size_of(Losses(losses={}))
 _NO_UPDATE = size_of(Update(losses={}, updates=torch.zeros(0), buffers=torch.zeros(0)))

@@ -8,9 +8,10 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from ..backends.stopping import Stopped, stop_on_signals
-from ..core.errors import FedparetoError
-from ..report.terminal import complain, say, speaking
+from fedpareto.backends.stopping import Stopped, stop_on_signals
+from fedpareto.core.errors import FedparetoError
+from fedpareto.report.terminal import complain, say, speaking
+
 from . import credentials, deploying, judging, preparing, site, studying, training
 
 

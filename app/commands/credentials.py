@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ..report.terminal import say
+from fedpareto.report.terminal import say
 
 
 def provision(
@@ -29,9 +29,9 @@ def provision(
     days: Annotated[int, typer.Option(min=1, max=3650, help="How long certificates last.")] = 365,
 ) -> None:
     """Write credentials for mutual TLS."""
-    from ..core.credentials import fingerprint
-    from ..server.credentials import provision as folders
-    from ..server.credentials.enrolment import SigningRequest
+    from fedpareto.core.credentials import fingerprint
+    from fedpareto.server.credentials import provision as folders
+    from fedpareto.server.credentials.enrolment import SigningRequest
 
     requests = [SigningRequest.read(file) for file in sign or []]
     changed = folders.provision(
@@ -56,8 +56,8 @@ def enrol(
     out: Annotated[Path, typer.Option(metavar="DIR", help="This site's folder of credentials.")],
 ) -> None:
     """At a site: make its key, and a request for its certificate."""
-    from ..core.credentials import KEY, REQUEST, fingerprint
-    from ..server.credentials import enrolment
+    from fedpareto.core.credentials import KEY, REQUEST, fingerprint
+    from fedpareto.server.credentials import enrolment
 
     say(f"The key of {name} is {fingerprint(enrolment.enrol(name, out).key)}")
     say(f"Send {out / REQUEST} to whoever runs `fedpareto provision`. {out / KEY} stays here.")

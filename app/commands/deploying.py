@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from ..report.terminal import progress
+from fedpareto.report.terminal import progress
+
 from .options import ExperimentFile, Folder, Insecure, Out, Resume, Set, listener_of
 from .training import concluding
 
@@ -19,9 +20,9 @@ def server(
     set_: Set = None,
 ) -> None:
     """Serve an experiment to clients on other machines."""
-    from ..core.settings.experiment import load_experiment
-    from ..server.callbacks import Display
-    from ..server.folder import RunFolder
+    from fedpareto.core.settings.experiment import load_experiment
+    from fedpareto.server.callbacks import Display
+    from fedpareto.server.folder import RunFolder
 
     settings = load_experiment(experiment, set_ or [])
     if resume:

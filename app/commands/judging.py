@@ -6,9 +6,10 @@ from typing import Annotated
 
 import typer
 
-from ..core.errors import UserError, printable
-from ..core.imports import importing_only
-from ..report.terminal import complain, say, show_table
+from fedpareto.core.errors import UserError, printable
+from fedpareto.core.imports import importing_only
+from fedpareto.report.terminal import complain, say, show_table
+
 from .options import Allow, Out
 from .training import Client, TrainedRun
 
@@ -24,10 +25,10 @@ def evaluate(
     allow: Allow = None,
 ) -> None:
     """Score a run's model on a labelled table that it never saw."""
-    from ..core.storage import read_json
-    from ..loading import load
-    from ..report.evaluation import EVALUATION, sentence, tables
-    from ..tables.evaluation import evaluate_file
+    from fedpareto.core.storage import read_json
+    from fedpareto.evaluating.evaluation import evaluate_file
+    from fedpareto.loading import load
+    from fedpareto.report.evaluation import EVALUATION, sentence, tables
 
     with importing_only(allow or ()):
         evaluate_file(load(run), file, out, client, by)
@@ -49,8 +50,8 @@ def export(
     """Write a run's model and its preprocessing as one ONNX file."""
     if find_spec("onnx") is None:
         raise UserError('export needs the extra onnx: pip install "fedpareto[onnx]".')
-    from ..loading import choose_model, load
-    from ..tables.exporting import export_model
+    from fedpareto.loading import choose_model, load
+    from fedpareto.predicting.exporting import export_model
 
     with importing_only(allow or ()):
         predictor, name = choose_model(load(run), client)

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..core.errors import UserError
-from ..report.terminal import complain, say
+from fedpareto.core.errors import UserError
+from fedpareto.report.terminal import complain, say
 
 if TYPE_CHECKING:
-    from ..backends.remote import Listener
-    from ..core.credentials import Credentials
+    from fedpareto.backends.remote import Listener
+    from fedpareto.core.credentials import Credentials
 
 ExperimentFile = Annotated[Path, typer.Argument(metavar="EXPERIMENT", help="The experiment file.")]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the results.")]
@@ -39,7 +39,7 @@ def require_address(option: str, address: str) -> None:
 
 
 def credentials_of(folder: Path | None, insecure: bool, role: str) -> Credentials | None:
-    from ..core.credentials import Credentials
+    from fedpareto.core.credentials import Credentials
 
     if (folder is not None) == insecure:
         raise UserError(
@@ -58,6 +58,6 @@ def listener_of(address: str | None, folder: Path | None, insecure: bool) -> Lis
         return None
     require_address("--listen", address)
     credentials = credentials_of(folder, insecure, "server")
-    from ..backends.remote import Listener
+    from fedpareto.backends.remote import Listener
 
     return Listener(address, credentials, say)

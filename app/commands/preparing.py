@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..core.errors import UserError, printable, suggest
-from ..report.terminal import complain, say, show_table
+from fedpareto.core.errors import UserError, printable, suggest
+from fedpareto.report.terminal import complain, say, show_table
+
 from .options import ExperimentFile, Set
 
 if TYPE_CHECKING:
-    from ..core.settings import Experiment
-    from ..data.tables.cells import Reading
+    from fedpareto.core.settings import Experiment
+    from fedpareto.data.tables.cells import Reading
 
 EXPERIMENT = Path("experiment.toml")
 TEMPLATES = {
@@ -62,7 +63,7 @@ def init(
     if epsilon is not None and math.isnan(epsilon):
         raise UserError("--epsilon must be a number.")
     if template == "sample":
-        from ..tables.sample import write_sample
+        from fedpareto.data.sample import write_sample
 
         written = write_sample(Path() if out == EXPERIMENT else out)
         say(f"Wrote {', '.join(written)}.")
@@ -72,8 +73,8 @@ def init(
         raise UserError(f"{out} already exists, and is never overwritten. Choose another --out.")
     text = TEMPLATES[template].read_text(encoding="utf-8")
     if template == "table":
-        from ..tables.drafting import draft, example, survey
-        from ..tables.private_draft import EPSILON, draft_private
+        from fedpareto.data.drafting.drafting import draft, example, survey
+        from fedpareto.data.drafting.private_draft import EPSILON, draft_private
 
         if files:
             reading = _reading(missing, encoding, sheet, decimal)
@@ -106,7 +107,7 @@ def describe(
     decimal: Decimal = None,
 ) -> None:
     """At a site: describe a table's columns, for `init table` to draft from."""
-    from ..tables.description import describe_file, in_words, write_description
+    from fedpareto.data.drafting.description import describe_file, in_words, write_description
 
     reading = _reading(missing, encoding, sheet, decimal)
     description = describe_file(file, reading, min_count, group=group)
@@ -128,7 +129,7 @@ def _pair(text: str) -> tuple[str, str]:
 def _reading(
     missing: list[str] | None, encoding: str | None, sheet: str | None, decimal: str | None
 ) -> "Reading":
-    from ..data.tables.cells import Reading
+    from fedpareto.data.tables.cells import Reading
 
     if decimal not in (None, ".", ","):
         raise UserError(f"--decimal should be . or , and not {decimal!r}.")
@@ -150,22 +151,22 @@ def check(
     set_: Set = None,
 ) -> None:
     """Validate; show who holds which objective, and the upload per round."""
-    from ..core.settings.experiment import load_experiment
-    from ..core.settings.export import warnings_for
+    from fedpareto.core.settings.experiment import load_experiment
+    from fedpareto.core.settings.export import warnings_for
 
     settings = load_experiment(experiment, set_ or [])
     for text in warnings_for(settings) if data is None else ():
         complain("warning", text)
     if data is not None:
-        from ..tables.site_check import check_site
+        from fedpareto.checking.sites import check_site
 
         check_site(settings, data, name or data.stem)
     elif _has_files_elsewhere(settings):
-        from ..tables.site_check import check_apart
+        from fedpareto.checking.sites import check_apart
 
         check_apart(settings, experiment)
     else:
-        from ..tables import checking
+        from fedpareto.checking import experiment as checking
 
         checking.check(settings)
 

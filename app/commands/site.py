@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..backends.stopping import Stopped, stop_with_stdin
-from ..core.errors import UserError, suggest
-from ..core.names import valid_name
-from ..report.terminal import complain, say, show_table
+from fedpareto.backends.stopping import Stopped, stop_with_stdin
+from fedpareto.core.errors import UserError, suggest
+from fedpareto.core.names import valid_name
+from fedpareto.report.terminal import complain, say, show_table
+
 from .options import Folder, Insecure, credentials_of, require_address
 
 if TYPE_CHECKING:
-    from ..core.credentials import Credentials
+    from fedpareto.core.credentials import Credentials
 
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 30.0
 """A client that stays waits this long after a refusal, and twice as long after each further one."""
@@ -68,19 +69,19 @@ def client(
             raise UserError(f"{option}: {path} does not exist.")
     if stay and agreed is None:
         raise UserError("--stay needs --agreed, so that the site takes only jobs that it knows.")
-    from ..client.agreement import Agreement
-    from ..client.connection import take_part
-    from ..client.home import SiteFolder
-    from ..client.privacy.ledger import Ledger
-    from ..client.safeguards import Safeguards
-    from ..client.site import Host, Permissions
-    from ..client.site_handler import SiteHandler
-    from ..client.state import MODEL
-    from ..client.training.runtime import choose_device
-    from ..core.credentials import Credentials
-    from ..core.settings import Experiment
-    from ..data.sources import Access
-    from ..report import write_report
+    from fedpareto.client.agreement import Agreement
+    from fedpareto.client.connection import take_part
+    from fedpareto.client.home import SiteFolder
+    from fedpareto.client.safeguards import Safeguards
+    from fedpareto.client.site_handler import SiteHandler
+    from fedpareto.core.credentials import Credentials
+    from fedpareto.core.settings import Experiment
+    from fedpareto.data.sources import Access
+    from fedpareto.privacy.dp.ledger import Ledger
+    from fedpareto.report import write_report
+    from fedpareto.training.engine.runtime import choose_device
+    from fedpareto.training.site import Host, Permissions
+    from fedpareto.training.state import MODEL
 
     if device is not None:
         choose_device(Experiment(device=device).device)
@@ -135,8 +136,8 @@ def runs(
     ] = None,
 ) -> None:
     """List the runs that this site took part in, and what left it for each."""
-    from ..client.home import SiteFolder
-    from ..report.site_runs import runs_table
+    from fedpareto.client.home import SiteFolder
+    from fedpareto.report.site_runs import runs_table
 
     folder = SiteFolder(state)
     header, rows = runs_table(folder)
@@ -156,7 +157,7 @@ def runs(
 
 
 def _serve_for_ever(one_run: Callable[[], None]) -> None:
-    from ..client.connection import Replaced
+    from fedpareto.client.connection import Replaced
 
     pause = FIRST_PAUSE
     while True:
@@ -172,7 +173,7 @@ def _serve_for_ever(one_run: Callable[[], None]) -> None:
 
 
 def _client_name(credentials: Credentials | None, given: str | None) -> str:
-    from ..core.credentials import name_in
+    from fedpareto.core.credentials import name_in
 
     name = name_in(credentials.parsed) if credentials else given
     if name is None:

@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
-from ..core.imports import importing_only
-from ..report.terminal import say
+from fedpareto.core.imports import importing_only
+from fedpareto.report.terminal import say
+
 from .options import Allow, ExperimentFile, Folder, Insecure, Set, listener_of
 
 Listen = Annotated[
@@ -31,7 +32,7 @@ def compare(
 ) -> None:
     """Run a grid of settings times seeds on all cores, and tabulate the results."""
     listener = listener_of(listen, credentials, insecure)
-    from ..studies import comparison
+    from fedpareto.studies import comparison
 
     comparison.compare(experiment, set_ or [], out, vary or [], seeds, listener)
 
@@ -50,11 +51,11 @@ def front(
     insecure: Insecure = False,
 ) -> None:
     """Sweep preferences along the Pareto front, and keep every point's model."""
-    from ..core.settings.experiment import load_experiment
+    from fedpareto.core.settings.experiment import load_experiment
 
     settings = load_experiment(experiment, set_ or [])
     listener = listener_of(listen, credentials, insecure)
-    from ..studies import sweep
+    from fedpareto.studies import sweep
 
     sweep.front(settings, out, points, reference or [], listener)
 
@@ -64,7 +65,7 @@ def report(
     allow: Allow = None,
 ) -> None:
     """Rebuild report.html, also for a run in progress."""
-    from ..report import write_report
+    from fedpareto.report import write_report
 
     with importing_only(allow or ()):
         say(f"The report is {write_report(folder)}")

@@ -9,9 +9,10 @@ from typing import Annotated
 
 import typer
 
-from ..backends.stopping import Stopped
-from ..core.imports import importing_only
-from ..report.terminal import say
+from fedpareto.backends.stopping import Stopped
+from fedpareto.core.imports import importing_only
+from fedpareto.report.terminal import say
+
 from .options import Allow, ExperimentFile, Out, Resume, Set
 from .preparing import TEMPLATES
 
@@ -45,10 +46,10 @@ def run(
     set_: Set = None,
 ) -> None:
     """Run an experiment on this machine."""
-    from ..core.settings.experiment import load_experiment
+    from fedpareto.core.settings.experiment import load_experiment
 
     settings = load_experiment(experiment, set_ or [])
-    from .. import running
+    from fedpareto import running
 
     with concluding(out):
         running.run(settings, out, backend=backend, resume=resume)
@@ -65,7 +66,7 @@ def predict(
     allow: Allow = None,
 ) -> None:
     """Add a run's predictions to a table."""
-    from ..loading import predict_file
+    from fedpareto.loading import predict_file
 
     with importing_only(allow or ()):
         model = predict_file(run, file, out, client, shared=shared)
@@ -75,7 +76,7 @@ def predict(
 @contextmanager
 def concluding(out: Path) -> Iterator[None]:
     """After a run, show its results; after a stop, say how to go on."""
-    from ..report.conclusion import show_conclusion
+    from fedpareto.report.conclusion import show_conclusion
 
     try:
         yield

@@ -4,15 +4,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..core.errors import UserError
+from fedpareto.core.errors import UserError
 
 __all__ = ["reporting", "write_report"]
 
 
 def write_report(folder: Path) -> Path:
-    from ..client.state import RECORD
-    from ..core.storage import write_atomic
-    from ..server.folder import TASK
+    from fedpareto.core.storage import write_atomic
+    from fedpareto.server.folder import TASK
+    from fedpareto.training.state import RECORD
+
     from .comparison import comparison_page
     from .evaluation import EVALUATION, evaluation_page
     from .front import FRONT, front_page
@@ -38,7 +39,7 @@ def write_report(folder: Path) -> Path:
 @contextmanager
 def reporting(folder: Path) -> Iterator[None]:
     """Write a run's report after the block, however it ends, if the block left an outcome."""
-    from ..server.folder import SUMMARY
+    from fedpareto.server.folder import SUMMARY
 
     def stamp() -> int | None:
         return (folder / SUMMARY).stat().st_mtime_ns if (folder / SUMMARY).is_file() else None

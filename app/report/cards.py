@@ -8,7 +8,7 @@ MOST_CARDS = 60
 
 
 @dataclass(frozen=True)
-class Card:
+class ScoreCard:
     """What a page shows of one label. `curves` and `rival` are as `core.curves` returns them."""
 
     title: str

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ..core.gains import HEADLINE
-from ..server.folder import RunFolder
+from fedpareto.objectives.gains import HEADLINE
+from fedpareto.server.folder import RunFolder
+
 from .drawing import Series, legend, over_rounds, thinned
 from .gains import metric_name
 from .outcome import MODELS, Result, number

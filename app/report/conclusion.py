@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
-from ..core.errors import printable
-from ..core.storage import read_json
-from ..server.folder import SUMMARY
-from ..server.summary import absences_in_words
+from fedpareto.core.errors import printable
+from fedpareto.core.storage import read_json
+from fedpareto.server.folder import SUMMARY
+from fedpareto.server.summary import absences_in_words
+
 from .outcome import headlines, privacy_notes, results, sentence
 from .tabulation import on_tables
 from .terminal import say, show_summary, show_table

@@ -9,7 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
-from ..core.errors import printable
+from fedpareto.core.errors import printable
+
 from .page import COLOURS, WIDE, canvas
 
 MOST_POINTS = 300

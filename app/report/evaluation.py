@@ -5,10 +5,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import listing
-from ..core.gains import HEADLINE
-from ..core.storage import read_json
-from .cards import MOST_CARDS, Card
+from fedpareto.core.errors import listing
+from fedpareto.core.storage import read_json
+from fedpareto.objectives.gains import HEADLINE
+
+from .cards import MOST_CARDS, ScoreCard
 from .gains import MEANINGS, metric_name
 from .outcome import number
 from .page import Grid, Page
@@ -95,8 +96,8 @@ def _estimate(found: Mapping[str, float] | None) -> str:
     return f"{number(found['value'])} ({number(found['low'])} to {number(found['high'])})"
 
 
-def _cards(named: Mapping[str, Figures]) -> Iterator[Card]:
+def _cards(named: Mapping[str, Figures]) -> Iterator[ScoreCard]:
     for title, figures in islice(named.items(), MOST_CARDS):
         if "confusion" in figures["curves"]:
             title += f" ({FEW})" * figures["few"]
-            yield Card(title, figures["classes"], figures["curves"], figures["threshold"])
+            yield ScoreCard(title, figures["classes"], figures["curves"], figures["threshold"])

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ..core.storage import read_json
-from ..server.folder import SUMMARY
+from fedpareto.core.storage import read_json
+from fedpareto.server.folder import SUMMARY
+
 from .drawing import legend, name_ticks, short
 from .outcome import number
 from .page import COLOURS, Chart, Grid, Page, canvas

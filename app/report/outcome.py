@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..core.privacy.words import in_words
+from fedpareto.privacy.words import in_words
+
 from .gains import metric_name
 
 MODELS = ("global", "personal")

@@ -12,7 +12,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .cards import Card
+from .cards import ScoreCard
 from .gains import fixed, gain_text, metric_name
 from .worth import Worth
 
@@ -79,7 +79,7 @@ class Page:
     worth: Worth | None = None
     """If given, its answer stands in the sentence's place."""
     notes: list[str] = field(default_factory=list)
-    cards: dict[str, list[Card]] = field(default_factory=dict)
+    cards: dict[str, list[ScoreCard]] = field(default_factory=dict)
     bars: dict[str, dict[str, float]] = field(default_factory=dict)
     """For each label, how much its metric falls when a feature is shuffled."""
 

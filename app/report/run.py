@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from ..core.settings.export import to_toml
-from ..core.storage import read_json
-from ..core.stored_settings import read_stored
-from ..core.task import Task
-from ..server.checkpoint import saved_warnings
-from ..server.folder import SCORES, SUMMARY, TASK, RunFolder
-from ..server.summary import absences_in_words, summarise
+from fedpareto.core.settings.export import to_toml
+from fedpareto.core.storage import read_json
+from fedpareto.core.stored_settings import read_stored
+from fedpareto.core.task import Task
+from fedpareto.server.checkpoint import saved_warnings
+from fedpareto.server.folder import SCORES, SUMMARY, TASK, RunFolder
+from fedpareto.server.summary import absences_in_words, summarise
+
 from . import clients
-from .cards import MOST_CARDS, Card
+from .cards import MOST_CARDS, ScoreCard
 from .drawing import MOST_POINTS, Series, curves, heat_map, over_rounds
 from .gains import metric_name
 from .outcome import MODELS, Result, byte_size, headlines, number, privacy_notes, results, sentence
@@ -103,13 +104,15 @@ def evaluated(history: History, result: Result, figure: str) -> Series:
     return series
 
 
-def _cards(task: Task, summary: Mapping[str, Any], stored: Mapping[str, Any]) -> Iterator[Card]:
+def _cards(
+    task: Task, summary: Mapping[str, Any], stored: Mapping[str, Any]
+) -> Iterator[ScoreCard]:
     for spec in task.objectives:
         model = shared_model(summary, spec.name)
         if "confusion" in (counts := stored.get(model, {}).get(spec.name, {})):
             threshold = summary.get("thresholds", {}).get(model, {}).get(spec.name, spec.threshold)
             alone = stored.get("alone", {}).get(spec.name)
-            yield Card(spec.name, spec.classes, counts, threshold, alone)
+            yield ScoreCard(spec.name, spec.classes, counts, threshold, alone)
 
 
 def _survival(

@@ -4,18 +4,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..client.audit import AuditLog
-from ..client.disclosure import disclose
-from ..client.home import RUNS
-from ..client.privacy import journal
-from ..client.state import SCORES, StateFolder
-from ..core.errors import listing
-from ..core.gains import HEADLINE
-from ..core.privacy.guarantee import guarantee_of
-from ..core.privacy.words import in_words
-from ..core.protocol.job import ClientJob
-from ..core.protocol.work import WorkPlan
-from ..core.storage import read_json
+from fedpareto.client.audit import AuditLog
+from fedpareto.client.disclosure import disclose
+from fedpareto.client.home import RUNS
+from fedpareto.core.errors import listing
+from fedpareto.core.protocol.job import ClientJob
+from fedpareto.core.protocol.work import WorkPlan
+from fedpareto.core.storage import read_json
+from fedpareto.objectives.gains import HEADLINE
+from fedpareto.privacy import journal
+from fedpareto.privacy.guarantee import guarantee_of
+from fedpareto.privacy.words import in_words
+from fedpareto.training.state import SCORES, StateFolder
+
 from .gains import MEANINGS, Finding, finding_of, gain_text, metric_name
 from .outcome import byte_size, number
 from .page import Grid, Page

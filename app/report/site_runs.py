@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..client.home import SiteFolder
-from ..client.state import MODEL
-from ..core.errors import listing
+from fedpareto.client.home import SiteFolder
+from fedpareto.core.errors import listing
+from fedpareto.training.state import MODEL
+
 from .outcome import byte_size
 
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..core.settings.overrides import parse_value
-from ..core.storage import read_json
-from ..server.folder import SUMMARY, TASK
+from fedpareto.core.settings.overrides import parse_value
+from fedpareto.core.storage import read_json
+from fedpareto.server.folder import SUMMARY, TASK
+
 from .outcome import MODELS, Result, headlines, number, results
 
 COMPARISON = "comparison.json"

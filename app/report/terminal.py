@@ -14,7 +14,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from ..core.errors import printable
+from fedpareto.core.errors import printable
+
 from .outcome import Result, number, sentence
 
 REPEAT_SECONDS = 3600

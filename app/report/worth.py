@@ -6,14 +6,15 @@ from pathlib import Path
 from statistics import NormalDist, fmean
 from typing import Any
 
-from ..core.errors import listing
-from ..core.gains import HEADLINE
-from ..core.storage import read_json
-from ..core.stored_settings import read_stored
-from ..core.task import ObjectiveSpec, Task
-from ..server.folder import SCORES, TASK
-from ..server.review import beats_a_constant
-from ..server.summary import absences_in_words
+from fedpareto.core.errors import listing
+from fedpareto.core.storage import read_json
+from fedpareto.core.stored_settings import read_stored
+from fedpareto.core.task import ObjectiveSpec, Task
+from fedpareto.objectives.gains import HEADLINE
+from fedpareto.server.folder import SCORES, TASK
+from fedpareto.server.review import beats_a_constant
+from fedpareto.server.summary import absences_in_words
+
 from .gains import (
     FEWEST_ROWS,
     MEANINGS,

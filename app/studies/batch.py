@@ -12,16 +12,16 @@ from typing import Any
 
 import torch
 
-from ..backends.remote import Listener
-from ..backends.stopping import Stopped, stop_after, stop_on_signals
-from ..core.errors import Diverged, FedparetoError, UserError
-from ..core.settings import Experiment
-from ..core.settings.export import filled_in, flatten, given
-from ..core.storage import draft_of, is_vacant, read_json
-from ..core.stored_settings import with_stored
-from ..report.terminal import complain, say
-from ..running import run
-from ..server.folder import SUMMARY, TASK, RunFolder
+from fedpareto.backends.remote import Listener
+from fedpareto.backends.stopping import Stopped, stop_after, stop_on_signals
+from fedpareto.core.errors import Diverged, FedparetoError, UserError
+from fedpareto.core.settings import Experiment
+from fedpareto.core.settings.export import filled_in, flatten, given
+from fedpareto.core.storage import draft_of, is_vacant, read_json
+from fedpareto.core.stored_settings import with_stored
+from fedpareto.report.terminal import complain, say
+from fedpareto.running import run
+from fedpareto.server.folder import SUMMARY, TASK, RunFolder
 
 MAX_RUNS = 10_000
 _FOLLOW_FROM_OTHERS = ("strategy.lr", "strategy.assumed_corrupt", "model.dropout")

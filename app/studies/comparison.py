@@ -7,17 +7,18 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ..backends.inspection import with_clients
-from ..backends.remote import Listener
-from ..core.errors import UserError
-from ..core.settings.experiment import load_experiment
-from ..core.settings.export import changed
-from ..core.settings.overrides import split_assignment, split_values
-from ..core.storage import make_folder, write_json
-from ..report import write_report
-from ..report.tabulation import COMPARISON, FIGURES, Cell, read_cells, table_of
-from ..report.terminal import say, show_table
-from ..tables.spreadsheets import write_csv
+from fedpareto.backends.inspection import with_clients
+from fedpareto.backends.remote import Listener
+from fedpareto.core.errors import UserError
+from fedpareto.core.settings.experiment import load_experiment
+from fedpareto.core.settings.export import changed
+from fedpareto.core.settings.overrides import split_assignment, split_values
+from fedpareto.core.storage import make_folder, write_json
+from fedpareto.predicting.spreadsheets import write_csv
+from fedpareto.report import write_report
+from fedpareto.report.tabulation import COMPARISON, FIGURES, Cell, read_cells, table_of
+from fedpareto.report.terminal import say, show_table
+
 from .batch import MAX_RUNS, claim_study, run_all, unfinished, with_studys_settings
 
 

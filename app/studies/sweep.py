@@ -8,25 +8,27 @@ from typing import Any
 
 import numpy as np
 
-from .. import pareto
-from ..backends.inspection import inspect, with_clients
-from ..backends.remote import Listener
-from ..core.callback import training_losses
-from ..core.errors import UserError, listing
-from ..core.seeds import generator
-from ..core.settings import Experiment, registry
-from ..core.settings.export import changed
-from ..core.settings.overrides import parse_value, split_assignment
-from ..core.storage import make_folder, read_json, write_json
-from ..report import write_report
-from ..report.front import FRONT, table_of
-from ..report.outcome import number
-from ..report.terminal import say, show_table
-from ..server.folder import EXPERIMENT, SUMMARY
-from ..strategies.base import algorithm_of
-from ..strategies.maths.minnorm import Floats
-from ..strategies.multigradient import MultiGradient
-from ..strategies.rules.minnorm import MinNormRule
+from fedpareto import pareto
+from fedpareto.backends.inspection import inspect, with_clients
+from fedpareto.backends.remote import Listener
+from fedpareto.core import registry
+from fedpareto.core.callback import training_losses
+from fedpareto.core.errors import UserError, listing
+from fedpareto.core.seeds import generator
+from fedpareto.core.settings import Experiment
+from fedpareto.core.settings.export import changed
+from fedpareto.core.settings.overrides import parse_value, split_assignment
+from fedpareto.core.storage import make_folder, read_json, write_json
+from fedpareto.report import write_report
+from fedpareto.report.front import FRONT, table_of
+from fedpareto.report.outcome import number
+from fedpareto.report.terminal import say, show_table
+from fedpareto.server.folder import EXPERIMENT, SUMMARY
+from fedpareto.strategies.base import algorithm_of
+from fedpareto.strategies.maths.minnorm import Floats
+from fedpareto.strategies.multigradient import MultiGradient
+from fedpareto.strategies.rules.minnorm import MinNormRule
+
 from .batch import claim_study, run_all, unfinished, with_studys_settings
 
 MARGIN = 0.1
@@ -97,7 +99,9 @@ def _rule_to_sweep(experiment: Experiment) -> str:
             return "chebyshev"
         if algorithm.weighting.sweepable:
             return str(algorithm.rule)
-    rules = (name for name, code in registry.RULES.items() if registry.load(code).sweepable)
+    rules = (
+        name for name, code in registry.TABLES["rule"].items() if registry.load(code).sweepable
+    )
     raise UserError(
         f"front needs a strategy that weighs objectives, such as fsmgda, with a strategy.rule "
         f"among {listing(rules)}."

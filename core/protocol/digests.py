@@ -8,7 +8,8 @@ import json
 
 from torch import Tensor
 
-from ..settings.export import remove
+from fedpareto.core.settings.export import remove
+
 from .job import ClientJob
 from .messages import Join, Request
 

@@ -10,8 +10,9 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from pydantic import ValidationError
 from torch import Tensor
 
-from ..errors import printable
-from ..record import Record
+from fedpareto.core.errors import printable
+from fedpareto.core.record import Record
+
 from .messages import REPLY_TO, Evaluate, Request, Train
 from .messages import BadMessage as BadMessage
 from .version import PROTOCOL, mismatch

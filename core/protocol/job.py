@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
-from ..errors import NotAgreed, listing, printable
-from ..settings import Experiment
-from ..settings.export import as_tables, flatten, portable, remove
-from ..settings.parts import strategy_of
-from ..settings.sections import Model, Shared
+from fedpareto.core.errors import NotAgreed, listing, printable
+from fedpareto.core.settings import Experiment
+from fedpareto.core.settings.export import as_tables, flatten, portable, remove
+from fedpareto.core.settings.parts import strategy_of
+from fedpareto.core.settings.sections import Model, Shared
+
 from .work import WorkPlan
 
 _NOT_SENT = ("data.files", "data.path", "data.assignment", "privacy.trusted_server")

@@ -5,11 +5,10 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, FiniteFloat
 from torch import Tensor
 
-from ..gains import Gain
-from ..offsets import Prior, ResidualSums
-from ..record import Record
-from ..scores import Score
-from ..task import ColumnSummary, Schema, Size, Task
+from fedpareto.core.record import Record
+from fedpareto.core.task import ColumnSummary, Schema, Size, Task
+
+from .scores import Gain, Prior, ResidualSums, Score
 from .work import LocalWork, WorkPlan
 
 Which = Literal["global", "personal", "constant", "alone"]

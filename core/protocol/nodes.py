@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
-from ..warning_log import WarningLog
+from fedpareto.core.warning_log import WarningLog
+
 from .messages import Reply, Request
 
 

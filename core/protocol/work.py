@@ -4,8 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field, FiniteFloat
 
-from ..record import Record
-from ..schedules import Schedule
+from fedpareto.core.record import Record
+from fedpareto.core.schedules import Schedule
+from fedpareto.core.tensors import Tensor
 
 MOST_PROBES = 25
 """How many step sizes a line search may try in one round."""
@@ -39,6 +40,7 @@ class LocalWork(Record):
         sketch: Keep the updates, and send this many numbers of each.
         task_specific: Flags the parameter tensors that count as one objective's own head.
         mix: What a mixture is made of.
+        broadcast: A vector like the parameters, for the job's local update, if it reads one.
     """
 
     returns: Returns
@@ -51,6 +53,7 @@ class LocalWork(Record):
     sketch: int = 0
     task_specific: list[bool] = []
     mix: Mix | None = None
+    broadcast: Annotated[Tensor | None, Field(exclude=True)] = None
 
     @property
     def by_objective(self) -> bool:
@@ -79,6 +82,8 @@ class WorkPlan(Record):
     true_stationarity: bool
     weigh_every: Annotated[int, Field(ge=0)] = 0
     """In a weights-first run, the rounds between weighings; 0 if it needs none."""
+    statistics: dict[str, Annotated[float, Field(gt=0, lt=1)]] = {}
+    """The statistics that are summed once, before training, each with its share of any ε."""
 
     def releases(self, rounds: int) -> int:
         """Count the steps and weighings whose results leave a site in so many rounds."""

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from ..errors import suggest
+from fedpareto.core.errors import suggest
+
 from .declared import declaration_conflicts
 from .parts import strategy_of
 from .private import privacy_conflicts
@@ -21,12 +22,12 @@ def conflicts(experiment: Settings, objectives: Sequence[str] | None = None) -> 
         yield from _table(experiment)
         yield from declaration_conflicts(experiment)
     if objectives:
-        yield from _strangers(experiment, objectives)
+        yield from _unjoined(experiment, objectives)
     for part in strategy_of(experiment).with_members():
         yield from part.conflicts(objectives)
 
 
-def _strangers(experiment: Settings, objectives: Sequence[str]) -> Iterator[str]:
+def _unjoined(experiment: Settings, objectives: Sequence[str]) -> Iterator[str]:
     named = {
         f"strategy.{key}": getattr(experiment.strategy, key)
         for key, field in type(experiment.strategy).model_fields.items()

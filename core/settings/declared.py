@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from ..errors import listing, suggest
-from ..labels import identity, matching, tidy
+from fedpareto.core.errors import listing, suggest
+from fedpareto.core.spelling import matching, normalized_name, tidy
+
 from .sections import Shared
 
 
@@ -28,12 +29,12 @@ def declaration_conflicts(job: Shared) -> Iterator[str]:
 def _names(job: Shared) -> Iterator[str]:
     """Names that differ by case may be two columns. Only the file can tell."""
     data = job.data
-    features, keys = set(map(tidy, data.features)), set(map(identity, data.features))
+    features, keys = set(map(tidy, data.features)), set(map(normalized_name, data.features))
     if not features or len(features) < len(data.features):
         yield "data.features must list the input columns, each once."
     for key, names in (("categorical", data.categorical), ("optional", data.optional)):
         for name in names:
-            if identity(name) not in keys:
+            if normalized_name(name) not in keys:
                 yield f"data.{key} names {name!r}, which is not in data.features."
     for name, objective in job.objectives.items():
         if objective.kind and tidy(objective.column or name) in features:
@@ -46,15 +47,17 @@ def _declared(job: Shared) -> Iterator[str]:
         ("ranges", data.ranges, numbers, "numbers"),
         ("categories", data.categories, words, "categories"),
     ):
-        known = set(map(identity, columns))
+        known = set(map(normalized_name, columns))
         for name in declared:
-            if identity(name) not in known:
+            if normalized_name(name) not in known:
                 hint = suggest(name, columns) if columns else ""
                 yield f"data.{key} names {name!r}, which is no feature or label of {kind}.{hint}"
-        if len(matching(declared, columns)) < sum(identity(name) in known for name in declared):
+        if len(matching(declared, columns)) < sum(
+            normalized_name(name) in known for name in declared
+        ):
             yield f"data.{key} names a column twice."
     for name, values in data.categories.items():
-        if len(set(map(identity, values)) - {""}) < len(values):
+        if len(set(map(normalized_name, values)) - {""}) < len(values):
             yield f"data.categories.{name} must list each value once, and no empty one."
     for name, table in job.objectives.items():
         count = len(data.categories_of(table.column or name) or "..")

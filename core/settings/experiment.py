@@ -8,7 +8,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ..errors import UserError
+from fedpareto.core.errors import UserError
+
 from . import overrides
 from .conflicts import conflicts
 from .explain import explain

@@ -9,7 +9,8 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from ..errors import suggest
+from fedpareto.core.errors import suggest
+
 from .sections import OpenSection
 
 Path = tuple[str, ...]

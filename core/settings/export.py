@@ -5,7 +5,8 @@ from typing import Any
 
 import tomli_w
 
-from ..imports import LIVE_OBJECT
+from fedpareto.core.imports import LIVE_OBJECT
+
 from . import sections
 from .experiment import Experiment
 from .parts import strategy_of

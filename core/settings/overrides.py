@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..errors import UserError
+from fedpareto.core.errors import UserError
 
 
 def parse_value(text: str) -> Any:

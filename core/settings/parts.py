@@ -10,10 +10,11 @@ from typing import Annotated, Any, ClassVar
 import tomli_w
 from pydantic import AfterValidator
 
-from ..errors import blamed_on
-from ..imports import resolve
-from ..protocol.work import WorkPlan
-from . import registry
+from fedpareto.core import registry
+from fedpareto.core.errors import blamed_on
+from fedpareto.core.imports import resolve
+from fedpareto.core.protocol.work import WorkPlan
+
 from .sections import Personal, Section, Settings
 
 

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 
-from ..errors import listing, suggest
-from ..privacy import MOST_RELEASES
+from fedpareto.core.errors import listing, suggest
+
 from .parts import strategy_of
 from .sections import Privacy, Settings, Shared
+
+MOST_RELEASES = 10**5
+"""The most noisy steps in one run. Accounting for more would take too long."""
 
 
 def privacy_conflicts(experiment: Settings) -> Iterator[str]:

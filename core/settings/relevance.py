@@ -1,6 +1,7 @@
 """The keys that have no effect, going by what the chosen source and parts say that they read."""
 
-from . import registry
+from fedpareto.core import registry
+
 from .parts import strategy_of
 from .sections import Settings
 

@@ -9,11 +9,11 @@ from typing import Annotated, Any, ClassVar, Literal
 import pydantic
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from ..imports import LIVE_OBJECT
-from ..labels import identity, tidy
-from ..names import valid_name
-from ..objective import Objective
-from . import registry
+from fedpareto.core import registry
+from fedpareto.core.imports import LIVE_OBJECT
+from fedpareto.core.names import valid_name
+from fedpareto.core.objective import Objective
+from fedpareto.core.spelling import normalized_name, tidy
 
 
 def _reference(value: Any) -> Any:
@@ -170,7 +170,7 @@ class Data(Section):
         """Letter case is ignored, unless the key is another feature's own name."""
         if column in declared:
             return declared[column]
-        alike = (key for key in declared if identity(key) == identity(column))
+        alike = (key for key in declared if normalized_name(key) == normalized_name(column))
         return next((declared[key] for key in alike if key not in self.features), None)
 
     def declares(self, column: str) -> bool:
@@ -233,7 +233,7 @@ class Local(Section):
 
 class Strategy(OpenSection):
     kinds = ("strategy", "rule", "aggregator")
-    name: Annotated[str, one_of(registry.STRATEGIES)] = "fsmgda"
+    name: Annotated[str, one_of(registry.TABLES["strategy"])] = "fsmgda"
 
 
 class Personal(Section):
@@ -244,7 +244,7 @@ class Personal(Section):
 
 class Attack(OpenSection):
     kinds = ("attack",)
-    kind: Annotated[Any, one_of(registry.ATTACKS, or_code=True)] = "labels"
+    kind: Annotated[Any, one_of(registry.TABLES["attack"], or_code=True)] = "labels"
     fraction: Share = 0.5
 
 
@@ -327,7 +327,7 @@ class Shared(Section):
         if self.local.optimizer not in list(LOCAL_OPTIMIZERS):
             code["local.optimizer"] = self.local.optimizer
         code |= {f"objectives.{name}": table.factory for name, table in self.objectives.items()}
-        if self.attack and self.attack.kind not in list(registry.ATTACKS):
+        if self.attack and self.attack.kind not in list(registry.TABLES["attack"]):
             code["attack.kind"] = self.attack.kind
         return {key: reference for key, reference in code.items() if reference is not None}
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sized
 from pathlib import PurePath
 from typing import Any
 
-from ..labels import identity
+from fedpareto.core.spelling import normalized_name
 
 _DATASET_KEYS = ("collate", "validation_fraction", "split", "min_count", "assignment")
 _HEART_FEATURES = "age sex cp trestbps chol fbs restecg thalach exang oldpeak"
@@ -67,7 +67,7 @@ def _is_module(value: Any) -> bool:
 
 def _copier(module: Any, *, share_frozen: bool) -> Callable[..., Any]:
     """Return a factory of copies, so that the caller's module stays as it is."""
-    from ..copying import copy_of
+    from fedpareto.training.models.copying import copy_of
 
     return lambda *_: copy_of(module, share_frozen=share_frozen)
 
@@ -88,8 +88,10 @@ def _with_declared_categories(data: dict[str, Any]) -> dict[str, Any]:
     listed = data.get("categorical", [])
     if not (isinstance(features, list) and isinstance(declared, dict) and isinstance(listed, list)):
         return data
-    more = set(map(identity, map(str, declared))) - set(map(identity, map(str, listed)))
-    added = [name for name in features if identity(str(name)) in more]
+    more = set(map(normalized_name, map(str, declared))) - set(
+        map(normalized_name, map(str, listed))
+    )
+    added = [name for name in features if normalized_name(str(name)) in more]
     return data | {"categorical": listed + added} if added else data
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
-from ..errors import suggest
+from fedpareto.core.errors import suggest
+
 from .explain import keys_of
 from .sections import Settings, Shared
 

@@ -1,7 +1,7 @@
-"""The data sources. Their table is in `core/settings/registry.py`."""
+"""The data sources. Their table is in `data/registry.py`."""
 
+from fedpareto.core import registry
 from fedpareto.core.protocol.job import ClientJob
-from fedpareto.core.settings import registry
 
 from .base import Access, Source
 

@@ -13,10 +13,9 @@ from fedpareto.core.protocol.messages import Counts, Description
 from fedpareto.core.seeds import generator
 from fedpareto.core.settings.sections import Settings
 from fedpareto.core.task import Schema
-
-from ..corruption import corrupt_labels
-from ..reader import Reader
-from ..rows import ClientData
+from fedpareto.data.corruption import corrupt_labels
+from fedpareto.data.reader import Reader
+from fedpareto.data.rows import ClientData
 
 
 @dataclass(frozen=True)

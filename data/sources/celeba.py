@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fedpareto.core.errors import DataError
 from fedpareto.core.task import ObjectiveSpec
+from fedpareto.data.rows import Index, labelled_store
 
-from ..rows import Index, labelled_store
 from .base import Access
 from .pooled import Pool, pooled
 

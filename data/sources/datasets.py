@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, IterableDataset
 
 from fedpareto.core.errors import DataError, UserError, blamed_on
-from fedpareto.core.models.calling import inputs_of
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.seeds import torch_seeded
 from fedpareto.core.task import Schema
+from fedpareto.core.torch_private import tree_leaves
+from fedpareto.data.calling import inputs_of
+from fedpareto.data.overlap import AT_A_SITE, BY_CHANCE, overlaps
+from fedpareto.data.rows import ClientData, FromDataset, Rows, whole
 
-from ..overlap import AT_A_SITE, BY_CHANCE, overlaps
-from ..rows import ClientData, FromDataset, Rows, whole
 from .base import Access, FixedSchema
 
 MOST_STREAMED_ITEMS, MOST_STREAMED_BYTES = 200_000, 2**31

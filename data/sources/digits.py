@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 
 from fedpareto.core.seeds import generator
 from fedpareto.core.task import ObjectiveSpec
+from fedpareto.data.bundled import read_bundled
+from fedpareto.data.rows import Index, labelled_store
 
-from ..bundled import read_bundled
-from ..rows import Index, labelled_store
 from .base import Access
 from .images import overlay, standardised, ten_class_pool
 from .pooled import Pool, pooled

@@ -1,11 +1,11 @@
 """Four hospitals' patients (Janosi, Steinbrunn, Pfisterer and Detrano; UCI, CC BY 4.0)."""
 
 from fedpareto.core.errors import UserError, suggest
+from fedpareto.data.downloads import fetch
+from fedpareto.data.tables.cells import Reading, Sheet
+from fedpareto.data.tables.columns import Table
+from fedpareto.data.tables.site import read_table
 
-from ..downloads import fetch
-from ..tables.cells import Reading, Sheet
-from ..tables.columns import Table
-from ..tables.site import read_table
 from .table import OwnTables
 
 URL = "https://archive.ics.uci.edu/ml/machine-learning-databases/heart-disease/"

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedpareto.core.task import ObjectiveSpec
+from fedpareto.data.rows import Index, labelled_store
 
-from ..rows import Index, labelled_store
 from .pooled import Pool
 
 DIGITS = [str(digit) for digit in range(10)]

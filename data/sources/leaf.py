@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, FiniteFloat, ValidationError
 
 from fedpareto.core.errors import DataError, UserError
-from fedpareto.core.labels import rank, tidy
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.seeds import generator
+from fedpareto.core.spelling import rank, tidy
 from fedpareto.core.task import ObjectiveSpec, Schema
+from fedpareto.data.partitions import split
+from fedpareto.data.rows import ClientData, Rows, labelled_store, whole
 
-from ..partitions import split
-from ..rows import ClientData, Rows, labelled_store, whole
 from .base import Access, FixedSchema
 
 FEMNIST_PIXELS = 784

@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 
 from fedpareto.core.seeds import generator
+from fedpareto.data.downloads import fetch
+from fedpareto.data.rows import Index
 
-from ..downloads import fetch
-from ..rows import Index
 from .base import Access
 from .images import overlay, standardised, ten_class_pool
 from .pooled import Pool, pooled

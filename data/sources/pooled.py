@@ -10,9 +10,9 @@ from fedpareto.core.errors import UserError
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.seeds import generator
 from fedpareto.core.task import ObjectiveSpec, Schema
+from fedpareto.data.partitions import partition, split
+from fedpareto.data.rows import ClientData, Index, Labelled, Rows
 
-from ..partitions import partition, split
-from ..rows import ClientData, Index, Labelled, Rows
 from .base import Access, FixedSchema, Source
 
 

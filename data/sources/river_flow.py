@@ -5,9 +5,9 @@ import io
 import numpy as np
 
 from fedpareto.core.task import ObjectiveSpec
+from fedpareto.data.downloads import fetch
+from fedpareto.data.rows import labelled_store
 
-from ..downloads import fetch
-from ..rows import labelled_store
 from .base import Access
 from .pooled import Pool, pooled
 

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from fedpareto.core.seeds import generator
 from fedpareto.core.task import ObjectiveSpec, Schema
+from fedpareto.data.rows import ClientData, Labelled, whole
 
-from ..rows import ClientData, Labelled, whole
 from .base import FixedSchema
 
 

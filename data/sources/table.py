@@ -6,15 +6,15 @@ from itertools import pairwise, starmap
 import numpy as np
 
 from fedpareto.core.errors import DataError, suggest
-from fedpareto.core.labels import identity, rank
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.messages import Counts, Description
 from fedpareto.core.settings.declared import columns_by_kind
+from fedpareto.core.spelling import normalized_name, rank
 from fedpareto.core.task import Schema
+from fedpareto.data.rows import ClientData
+from fedpareto.data.tables.columns import Table
+from fedpareto.data.tables.site import SiteTable, label_columns, open_table
 
-from ..rows import ClientData
-from ..tables.columns import Table
-from ..tables.site import SiteTable, label_columns, open_table
 from .base import Access, Source
 
 FEW_ROWS = 100
@@ -61,19 +61,19 @@ class OwnTables(Source):
         column = self.job.data.split_by
         if column is None:
             return self._read(name)
-        if identity(name) not in self._rows:
+        if normalized_name(name) not in self._rows:
             raise DataError(
                 f"{self._pooled.origin} has no row whose {column} is {name!r}."
                 + suggest(name, self._pooled.words[column].spellings)
             )
-        return self._pooled.select(self._rows[identity(name)])
+        return self._pooled.select(self._rows[normalized_name(name)])
 
     @cached_property
     def _rows(self) -> dict[str, slice]:
         """Each client's rows in `_pooled`."""
         owners = self._pooled.words[self.job.data.split_by or ""]
         ends = pairwise([0, *np.bincount(owners.codes).cumsum().tolist()])
-        return dict(zip(map(identity, owners.spellings), starmap(slice, ends), strict=False))
+        return dict(zip(map(normalized_name, owners.spellings), starmap(slice, ends), strict=False))
 
     @cached_property
     def _pooled(self) -> Table:

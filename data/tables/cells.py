@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedpareto.core.errors import DataError, suggest
-from fedpareto.core.labels import identity, tidy
 from fedpareto.core.settings.sections import Data
+from fedpareto.core.spelling import normalized_name, tidy
+from fedpareto.data.reader import Reader
 
-from ..reader import Reader
 from .arrays import Flags, Index, as_arrow, flags, values_of
 
 MAX_BYTES = 2**30
@@ -113,7 +113,7 @@ class Sheet:
 
     def find(self, name: str) -> int | None:
         """Return a column's position. Letter case counts only where it tells two columns apart."""
-        found = self._positions.get(identity(name), [])
+        found = self._positions.get(normalized_name(name), [])
         if len(found) > 1:
             found = [at for at in found if tidy(self.header[at]) == tidy(name)] or found
         if len(found) > 1:
@@ -188,7 +188,7 @@ class Sheet:
     def _positions(self) -> dict[str, list[int]]:
         positions: dict[str, list[int]] = {}
         for at, name in enumerate(self.header):
-            positions.setdefault(identity(name), []).append(at)
+            positions.setdefault(normalized_name(name), []).append(at)
         return positions
 
 

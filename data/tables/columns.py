@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedpareto.core.errors import listing
-from fedpareto.core.labels import identity, matching, tidy
+from fedpareto.core.spelling import matching, normalized_name, tidy
 
 from .arrays import Flags, Index, values_of
 from .cells import Reading, Sheet
@@ -31,8 +31,8 @@ class Words:
 
     def recoded(self, classes: Sequence[str]) -> Index:
         """Return each row's position in `classes`, or ABSENT, or UNKNOWN."""
-        positions = {identity(name): at for at, name in enumerate(classes)}
-        lookup = [positions.get(identity(name), UNKNOWN) for name in self.spellings]
+        positions = {normalized_name(name): at for at, name in enumerate(classes)}
+        lookup = [positions.get(normalized_name(name), UNKNOWN) for name in self.spellings]
         return np.array([*lookup, ABSENT])[self.codes]
 
 
@@ -127,10 +127,10 @@ def read_words(sheet: Sheet, at: int, rows: Index) -> tuple[Words, dict[str, Fla
     """
     encoded = sheet.text(at, rows if len(rows) < len(sheet.lines) else None).dictionary_encode()
     cells, indices = encoded.dictionary.to_pylist(), values_of(encoded.indices, np.int32)
-    known = dict.fromkeys([*MISSING, *map(identity, sheet.reading.missing)], ABSENT)
+    known = dict.fromkeys([*MISSING, *map(normalized_name, sheet.reading.missing)], ABSENT)
     spellings, codes, errors = list[str](), np.full(len(cells), ABSENT), []
     for index, cell in enumerate(cells):
-        if (key := identity(cell)) not in known:
+        if (key := normalized_name(cell)) not in known:
             if key[0] in "#e" and is_error(key):
                 errors.append(index)
                 continue
@@ -139,7 +139,7 @@ def read_words(sheet: Sheet, at: int, rows: Index) -> tuple[Words, dict[str, Fla
         codes[index] = known[key]
     words, odd = Words(codes[indices], spellings), {"error": np.isin(indices, errors)}
     marks = [mark for mark in LIKELY_MISSING if known.get(mark, ABSENT) >= 0]
-    others = [spelling for spelling in spellings if identity(spelling) not in marks]
+    others = [spelling for spelling in spellings if normalized_name(spelling) not in marks]
     if len(marks) == 1 and len(others) > 1 and all(map(parse_number, others)):
         odd["category"] = words.codes == known[marks[0]]
     return words, odd
@@ -193,7 +193,9 @@ def _is_footer(sheet: Sheet, row: int) -> bool:
     cells = (column[row].as_py() for column in sheet.columns)
     lead, *rest = ("" if cell is None else str(cell) for cell in cells)
     is_note = any(map(str.strip, sheet.header[2:])) and not "".join(rest).strip()
-    return (is_note and any(map(str.isalpha, lead))) or bool(_TOTAL.fullmatch(identity(lead)))
+    return (is_note and any(map(str.isalpha, lead))) or bool(
+        _TOTAL.fullmatch(normalized_name(lead))
+    )
 
 
 def _refuse_other_cells(sheet: Sheet, at: int, column: Numbers, kept: Flags) -> Iterator[str]:

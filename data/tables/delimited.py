@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from fedpareto.core.errors import DataError, listing
-from fedpareto.core.labels import identity
+from fedpareto.core.spelling import normalized_name
 
 from .cells import LONGEST_CELL, Reading, Row, Sheet, refuse_if_large
 from .conversion import Conversion, conversions
@@ -57,7 +57,9 @@ def read_delimited(path: Path, wanted: Wanted, reading: Reading, numeric: Collec
     tries: list[Conversion] = []
     if below and len(content) > LARGE_BYTES and not reading.strict:
         places = [
-            at for at, name in enumerate(names[: len(below[0][1])]) if identity(name) in numeric
+            at
+            for at, name in enumerate(names[: len(below[0][1])])
+            if normalized_name(name) in numeric
         ]
         tries += conversions(content, [cells for _, cells in below], places, reading)
     for conversion in [*tries, Conversion()]:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from fedpareto.core.ramps import CUT, ramps
 from fedpareto.core.task import Feature, ObjectiveSpec
+from fedpareto.data.rows import Index
 
-from ..rows import Index
 from .columns import UNKNOWN, Table
+from .ramps import CUT, ramps
 
 FAR = 10
 """In standard deviations."""

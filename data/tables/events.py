@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from fedpareto.core.labels import identity
+from fedpareto.core.spelling import normalized_name
 
 from .columns import Table
 
@@ -22,7 +22,7 @@ _PLAIN = {word: float(side) for pair in OUTCOMES for side, word in enumerate(pai
 
 
 def is_plain_outcome(word: str) -> bool:
-    return identity(word) in _PLAIN
+    return normalized_name(word) in _PLAIN
 
 
 def times_and_events(
@@ -41,7 +41,7 @@ def times_and_events(
     if declared:
         codes = words.recoded(declared)
         return times, np.where(codes >= 0, codes, np.nan)
-    sides = [_PLAIN.get(identity(word), np.nan) for word in words.spellings]
+    sides = [_PLAIN.get(normalized_name(word), np.nan) for word in words.spellings]
     events = np.array([*sides, np.nan])[words.codes]
     if len(odd := np.flatnonzero(np.isnan(events) & table.known(event))):
         table.reading.refuse_cell(

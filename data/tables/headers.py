@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fedpareto.core.errors import DataError, listing
-from fedpareto.core.labels import identity
+from fedpareto.core.spelling import normalized_name
 
 from .cells import Row, refuse_if_wide
 from .missing import MISSING
@@ -40,10 +40,10 @@ class Header:
 
 
 def find_header(origin: str, top: Sequence[Row], wanted: Wanted) -> Header:
-    names, best, most = set(map(identity, wanted.names)), 0, 0
+    names, best, most = set(map(normalized_name, wanted.names)), 0, 0
     for at, (_, cells) in enumerate(top):
         refuse_if_wide(origin, len(cells))
-        fit = len(names.intersection(map(identity, cells))) if names else _words(cells)
+        fit = len(names.intersection(map(normalized_name, cells))) if names else _words(cells)
         if fit > most:
             best, most = at, fit
         if names and most == len(names):
@@ -56,9 +56,9 @@ def find_header(origin: str, top: Sequence[Row], wanted: Wanted) -> Header:
             best = wide[0]
             like_data = _is_like_data(rows, best)
     cells = rows[best] if most else []
-    found = set(map(identity, cells))
-    labels = len(found.intersection(map(identity, wanted.labels)))
-    complete = bool(names and most) and found.issuperset(map(identity, wanted.required))
+    found = set(map(normalized_name, cells))
+    labels = len(found.intersection(map(normalized_name, wanted.labels)))
+    complete = bool(names and most) and found.issuperset(map(normalized_name, wanted.required))
     return Header(best, cells, (labels, most, len(cells)), complete, like_data)
 
 
@@ -83,8 +83,8 @@ def _is_like_data(rows: Sequence[list[str]], at: int) -> bool:
     One word that recurs says little, since a column `smoker` may well hold `smoker`.
     """
     others, likeness = [row for row in rows if row != rows[at]], 0
-    for place, cell in enumerate(map(identity, rows[at][:COLUMNS_COMPARED])):
-        column = {identity(row[place]) for row in others if place < len(row)} - MISSING
+    for place, cell in enumerate(map(normalized_name, rows[at][:COLUMNS_COMPARED])):
+        column = {normalized_name(row[place]) for row in others if place < len(row)} - MISSING
         numbers = [number.value for number in map(parse_number, column) if number]
         if 2 * len(numbers) <= len(column) or cell in MISSING:
             likeness += cell in column

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fedpareto.core.labels import identity
+from fedpareto.core.spelling import normalized_name
 
 from .arrays import Flags, Index, as_arrow, bitmap, flags, floats_of, texts, values_of
 from .cells import Sheet
@@ -126,7 +126,7 @@ def _scan(sheet: Sheet, at: int) -> Numbers:
         values = _converted(text, plain)
     plain &= (values >= -LARGEST) & (values <= LARGEST)
     found = Numbers(values)
-    _read_others(found, text, np.flatnonzero(filled & ~plain), set(map(identity, own)))
+    _read_others(found, text, np.flatnonzero(filled & ~plain), set(map(normalized_name, own)))
     written = plain & ~sheet.stored_numbers(at)
     marks = [mark for mark in ".," if written.any() and _holds(text, mark)]
     _weigh(found, text, written, marks, thorough=sheet.reading.strict)
@@ -197,7 +197,7 @@ def _read_others(found: Numbers, text: Any, rows: Index, own_marks: Collection[s
     codes, cells = values_of(encoded.indices, np.int32), encoded.dictionary.to_pylist()
     values, kinds = np.full(len(cells), np.nan), dict[tuple[str, str], list[int]]()
     for code, cell in enumerate(cells):
-        key = identity(cell) if own_marks else cell.strip().casefold()
+        key = normalized_name(cell) if own_marks else cell.strip().casefold()
         if key in MISSING or key in own_marks:
             continue
         if (number := parse_number(cell)) is None:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from fedpareto.core.errors import DataError, suggest
-from fedpareto.core.labels import matching
+from fedpareto.core.spelling import matching
 
 from .cells import Reading, Sheet, refuse_if_large, refuse_if_wide
 from .delimited import read_delimited

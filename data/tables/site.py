@@ -11,15 +11,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedpareto.core import survival
-from fedpareto.core.averages import rows_to_average
 from fedpareto.core.errors import DataError
-from fedpareto.core.labels import identity, rank, times_of_events
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.messages import Counts
-from fedpareto.core.ramps import histogram
 from fedpareto.core.settings.declared import columns_by_kind
 from fedpareto.core.settings.sections import Shared
+from fedpareto.core.spelling import normalized_name, rank, times_of_events
 from fedpareto.core.task import (
     MOST_CATEGORIES,
     ColumnSummary,
@@ -29,15 +26,18 @@ from fedpareto.core.task import (
     Schema,
     is_shareable,
 )
+from fedpareto.data.reader import Reader
+from fedpareto.data.rows import ClientData, Index, Rows, labelled_store
+from fedpareto.objectives import survival
+from fedpareto.objectives.averages import rows_to_average
 
-from ..reader import Reader
-from ..rows import ClientData, Index, Rows, labelled_store
 from .arrays import Flags
 from .cells import Reading, Sheet
 from .columns import ABSENT, FEW_CATEGORIES, Table, Words, read_columns
 from .encoding import encode_features, encode_labels, unknown_categories
 from .events import times_and_events
 from .identifiers import Reason, is_numeric, reason_to_leave_out
+from .ramps import histogram
 from .sheets import open_sheet
 from .splitting import split_table
 from .threads import for_each
@@ -84,8 +84,10 @@ def reading_of(job: Shared, reader: Reader) -> Reading:
 
 def open_table(file: Path, job: ClientJob, reader: Reader = "owner") -> Table:
     numeric, words = columns_by_kind(job)
-    as_text = {identity(name) for name in (*words, job.data.group, job.data.split_by) if name}
-    only_numeric = set(map(identity, numeric)) - as_text
+    as_text = {
+        normalized_name(name) for name in (*words, job.data.group, job.data.split_by) if name
+    }
+    only_numeric = set(map(normalized_name, numeric)) - as_text
     return read_table(
         open_sheet(file, job.data.features, reading_of(job, reader), numeric=only_numeric), job
     )
@@ -117,11 +119,13 @@ def read_table(sheet: Sheet, job: ClientJob) -> Table:
 
 def _near_misses(sheet: Sheet, table: Table, job: ClientJob) -> Iterator[str]:
     """A misspelt header would otherwise pass for a column that the site does not record."""
-    used = set(map(identity, (*table.numbers, *table.words)))
-    spare = {identity(cell): cell for cell in sheet.header if identity(cell) not in used}
+    used = set(map(normalized_name, (*table.numbers, *table.words)))
+    spare = {
+        normalized_name(cell): cell for cell in sheet.header if normalized_name(cell) not in used
+    }
     lacking = [(column, "label") for column in outcome_columns(job) if column not in table]
     for column, role in lacking + [(column, "feature") for column in sorted(table.absent)]:
-        if near := difflib.get_close_matches(identity(column), spare, n=1, cutoff=0.8):
+        if near := difflib.get_close_matches(normalized_name(column), spare, n=1, cutoff=0.8):
             yield f"it has no column {column!r}; if {spare[near[0]]!r} is that {role}, rename it."
 
 
@@ -170,7 +174,9 @@ class SiteTable:
         """Tell a column that names people from one that sorts them into categories."""
         if column not in self.table.words:
             return False
-        if self._data.group is not None and identity(column) == identity(self._data.group):
+        if self._data.group is not None and normalized_name(column) == normalized_name(
+            self._data.group
+        ):
             return True
         is_label = column in label_columns(self._job).values()
         if self._reason_to_leave_out(column) in (_PERSONAL if is_label else get_args(Reason)):

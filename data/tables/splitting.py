@@ -5,12 +5,12 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from fedpareto.core.labels import caseless, identity
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.seeds import derive, generator
+from fedpareto.core.spelling import caseless, normalized_name
+from fedpareto.data.partitions import split
+from fedpareto.data.rows import Index
 
-from ..partitions import split
-from ..rows import Index
 from .arrays import as_arrow, values_of
 from .columns import Table
 from .threads import for_each
@@ -28,7 +28,7 @@ def split_table(job: ClientJob, name: str, table: Table) -> tuple[Index, Index, 
             len(rest), data.validation_fraction / (1 - data.test_fraction), rng
         )
         return rest[train], rest[validation], test
-    fold = identity if data.fold_punctuation else caseless
+    fold = normalized_name if data.fold_punctuation else caseless
     if data.group is None:
         draws = _by_values(job.seed, table, fold)
     else:  # the side depends on the group's value alone, so a patient at two sites has one side

@@ -11,7 +11,7 @@ import numpy as np
 import python_calamine
 
 from fedpareto.core.errors import DataError, listing, suggest
-from fedpareto.core.labels import matching
+from fedpareto.core.spelling import matching
 
 from .cells import Reading, Sheet, refuse_if_large
 from .headers import HEADER_WITHIN, Header, Wanted, find_header, require_header

@@ -27,7 +27,7 @@ from .authority import (
     parse_key,
 )
 from .enrolment import SigningRequest
-from .ledger import Ledger
+from .manifest import Manifest
 
 DEFAULT_DAYS = 365
 
@@ -64,26 +64,29 @@ def provision(
     With `renew`, the named clients get new certificates, or everybody if none is named.
     """
     _check_names(hosts, clients)
-    ledger, authority = _open_authority(out, hosts)
+    manifest, authority = _open_authority(out, hosts)
     for name in remove:
-        ledger.remove(name)
+        manifest.remove(name)
     for request in sign:
-        ledger.enrol(request)
+        manifest.enrol(request)
     named = [*clients, *(request.name for request in sign)]
     everybody = renew and not named
 
     due: dict[Path, _Contents] = {}
-    before, ledger.removed = ledger.removed, [name for name in ledger.removed if name not in named]
-    server = {"role": "server", "revoked": ledger.revoked, "removed": ledger.removed}
-    if everybody or set(hosts) - set(ledger.hosts) or not (out / "server" / KEY).exists():
-        ledger.hosts = list(dict.fromkeys([*ledger.hosts, *hosts]))
+    before, manifest.removed = (
+        manifest.removed,
+        [name for name in manifest.removed if name not in named],
+    )
+    server = {"role": "server", "revoked": manifest.revoked, "removed": manifest.removed}
+    if everybody or set(hosts) - set(manifest.hosts) or not (out / "server" / KEY).exists():
+        manifest.hosts = list(dict.fromkeys([*manifest.hosts, *hosts]))
         key = new_key()
-        certificate = certify_server(authority, key.public_key(), ledger.hosts, days)
+        certificate = certify_server(authority, key.public_key(), manifest.hosts, days)
         due[out / "server"] = _Contents(key, certificate, server)
-    folders = client_folders(out / "clients", list(ledger.clients) if everybody else named)
+    folders = client_folders(out / "clients", list(manifest.clients) if everybody else named)
     for name, folder in folders.items():
-        enrolled = ledger.key_of(name)
-        serials = ledger.clients.setdefault(name, [])
+        enrolled = manifest.key_of(name)
+        serials = manifest.clients.setdefault(name, [])
         if renew or not serials or not (folder / (CERTIFICATE if enrolled else KEY)).exists():
             key = new_key()
             certificate = certify_client(authority, enrolled or key.public_key(), name, days)
@@ -96,10 +99,12 @@ def provision(
                 )
 
     # The ledger comes first, so that no certificate exists which could not be revoked.
-    home = _Contents(authority.key, authority.certificate, {"role": "authority", **asdict(ledger)})
+    home = _Contents(
+        authority.key, authority.certificate, {"role": "authority", **asdict(manifest)}
+    )
     for folder, contents in {out / "authority": home, **due}.items():
         contents.write(folder, authority)
-    if changed := bool(remove) or before != ledger.removed:
+    if changed := bool(remove) or before != manifest.removed:
         write_json(out / "server" / MANIFEST, server)
     return sorted({*due, *([out / "server"] if changed else [])})
 
@@ -120,13 +125,13 @@ def _check_names(hosts: Sequence[str], clients: Sequence[str]) -> None:
             raise UserError(f"--client {name!r}: {error}.") from error
 
 
-def _open_authority(out: Path, hosts: Sequence[str]) -> tuple[Ledger, Identity]:
+def _open_authority(out: Path, hosts: Sequence[str]) -> tuple[Manifest, Identity]:
     """Read the authority in `out`, or make one if `out` holds no credentials yet."""
     home = out / "authority"
     if (home / MANIFEST).exists():
         stored = migrations.authority(read_json(home / MANIFEST))
         with blaming(home / MANIFEST):
-            ledger = Ledger(**{field.name: stored[field.name] for field in fields(Ledger)})
+            manifest = Manifest(**{field.name: stored[field.name] for field in fields(Manifest)})
         try:
             certificate = x509.load_pem_x509_certificate((home / CERTIFICATE).read_bytes())
             certificate.verify_directly_issued_by(certificate)
@@ -138,7 +143,7 @@ def _open_authority(out: Path, hosts: Sequence[str]) -> tuple[Ledger, Identity]:
                 f"{home / CERTIFICATE} or {home / KEY} cannot be used "
                 f"({str(error) or 'its signature is wrong'}). Restore them from a copy."
             ) from error
-        return ledger, Identity(key, certificate)
+        return manifest, Identity(key, certificate)
     if any(
         path.is_file()
         for part in ("authority", "server", "clients")
@@ -147,4 +152,4 @@ def _open_authority(out: Path, hosts: Sequence[str]) -> tuple[Ledger, Identity]:
         raise UserError(f"{out} holds credentials but not their authority. Choose another --out.")
     if not hosts:
         raise UserError("Give --host: the name or address by which clients will reach the server.")
-    return Ledger(), new_authority()
+    return Manifest(), new_authority()

@@ -40,11 +40,11 @@ class Authenticator(grpc.ServerInterceptor):  # type: ignore[misc]
     def listen(self, server: grpc.Server, address: str) -> int:
         if (keys := self._credentials) is None:
             return int(server.add_insecure_port(address))
-        identity = grpc.ssl_server_certificate_configuration(
+        normalized_name = grpc.ssl_server_certificate_configuration(
             [(keys.key, keys.certificate)], keys.authority
         )
         tls = grpc.dynamic_ssl_server_credentials(
-            identity,
+            normalized_name,
             lambda: self._handshakes.append(time.monotonic()),
             require_client_authentication=True,
         )

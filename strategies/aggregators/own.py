@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from fedpareto.core.errors import blamed_on
 from fedpareto.core.settings.parts import UsersFunction
 from fedpareto.core.tensors import Tensor, returned_vector
+from fedpareto.federation.cohorts.accumulators import Accumulator, KeepsReplies, Replies
 
-from .base import Accumulator, Aggregator, Average, KeepsReplies, Replies
+from .base import Aggregator, Average
 
 
 class OwnAggregator(UsersFunction, Aggregator):

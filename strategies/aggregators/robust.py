@@ -6,8 +6,15 @@ from typing import Any, ClassVar
 
 from fedpareto.core.settings.sections import Share
 from fedpareto.core.tensors import Tensor
+from fedpareto.federation.cohorts.accumulators import (
+    Accumulator,
+    KeepsReplies,
+    Replies,
+    median,
+    trimmed_mean,
+)
 
-from .base import Accumulator, Aggregator, KeepsReplies, Replies
+from .base import Aggregator
 
 
 class Robust(Aggregator):
@@ -54,7 +61,7 @@ class TrimmedMean(Robust):
     """By coordinate, without the f highest and the f lowest (Yin et al., ICML 2018)."""
 
     def combine(self, updates: Tensor, f: int, losses: Tensor) -> Tensor:
-        return _trimmed_mean(updates, f)
+        return trimmed_mean(updates, f)
 
 
 class Clip(Robust):
@@ -96,14 +103,6 @@ class KLoss(Robust):
 
     def combine(self, updates: Tensor, f: int, losses: Tensor) -> Tensor:
         return updates[losses.argsort(descending=True, stable=True)[f]]
-
-
-def median(updates: Tensor) -> Tensor:
-    return _trimmed_mean(updates, (len(updates) - 1) // 2)
-
-
-def _trimmed_mean(updates: Tensor, f: int) -> Tensor:
-    return updates.sort(0).values[f : len(updates) - f].double().mean(0)
 
 
 def _norms(updates: Tensor) -> Tensor:

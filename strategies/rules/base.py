@@ -11,9 +11,8 @@ from fedpareto.core.callback import Callback
 from fedpareto.core.errors import UserError
 from fedpareto.core.settings.parts import Part
 from fedpareto.core.settings.sections import BY_OBJECTIVE, NotNegative, Share
-
-from ..jacobian import Jacobian
-from ..maths.minnorm import Floats, median_scales
+from fedpareto.strategies.jacobian import Jacobian
+from fedpareto.strategies.maths.minnorm import Floats, median_scales
 
 State = dict[str, Any]
 """What a rule remembers between rounds. It is checkpointed as JSON."""

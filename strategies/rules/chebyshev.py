@@ -5,8 +5,9 @@ from abc import abstractmethod
 import numpy as np
 import scipy
 
-from ..maths.minnorm import Floats, factor
-from ..maths.simplex import minimise_quadratic
+from fedpareto.strategies.maths.minnorm import Floats, factor
+from fedpareto.strategies.maths.simplex import minimise_quadratic
+
 from .base import Losses, RuleContext, State, TowardIdeal, shares
 
 TEMPERATURE = 0.02

@@ -9,8 +9,8 @@ import scipy
 
 from fedpareto.core.callback import Callback, Line, Verdict, training_losses
 from fedpareto.core.settings.sections import BY_OBJECTIVE, NotNegative
+from fedpareto.strategies.maths.minnorm import Floats
 
-from ..maths.minnorm import Floats
 from .base import Losses, Preferring, Rule, RuleContext, State, shares
 
 PENALTY = 10.0

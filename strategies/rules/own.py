@@ -7,8 +7,8 @@ import numpy as np
 
 from fedpareto.core.errors import blamed_on
 from fedpareto.core.settings.parts import UsersFunction
+from fedpareto.strategies.maths.minnorm import Floats
 
-from ..maths.minnorm import Floats
 from .base import ByLength, Losses, RuleContext, State
 
 

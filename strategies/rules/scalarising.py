@@ -11,8 +11,8 @@ from pydantic import Field
 from fedpareto.core.errors import blamed_on
 from fedpareto.core.imports import resolve
 from fedpareto.core.settings.sections import Code
+from fedpareto.strategies.maths.minnorm import Floats
 
-from ..maths.minnorm import Floats
 from .base import Losses, Preferring, Rule, RuleContext, State, TowardIdeal, shares
 
 

@@ -11,7 +11,7 @@ import fedpareto
 from fedpareto.commands.judging import evaluate
 from fedpareto.core.errors import UserError
 from fedpareto.core.task import ObjectiveSpec
-from fedpareto.tables.bootstrap import estimates
+from fedpareto.evaluating.bootstrap import estimates
 from tests.problems import clinic, patients, train, write_rows
 
 BINARY = ObjectiveSpec.classifier("y", ["no", "yes"], binary=True)

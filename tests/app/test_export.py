@@ -11,18 +11,18 @@ from torch import nn
 import fedpareto
 from fedpareto.commands.judging import export
 from fedpareto.core.errors import UserError
-from fedpareto.core.labels import identity, tidy
 from fedpareto.core.layout import Layout
-from fedpareto.core.models import build_model
+from fedpareto.core.spelling import normalized_name, tidy
 from fedpareto.core.task import ObjectiveSpec, Schema, Task
-from fedpareto.tables.prediction import Predictor
+from fedpareto.predicting.tables import Predictor
+from fedpareto.training.models import build_model
 from tests.problems import clinic, patients, train, write_rows
 
 onnxruntime = pytest.importorskip("onnxruntime")
 
-from fedpareto.tables.exporting import export_model  # noqa: E402
-from fedpareto.tables.onnx_graph import STRING, Graph, TensorProto  # noqa: E402
-from fedpareto.tables.patterns import pattern_of  # noqa: E402
+from fedpareto.predicting.exporting import export_model  # noqa: E402
+from fedpareto.predicting.onnx_graph import STRING, Graph, TensorProto  # noqa: E402
+from fedpareto.predicting.patterns import pattern_of  # noqa: E402
 
 
 def answers(inputs, model="model.onnx"):
@@ -94,7 +94,7 @@ def test_text_is_matched_as_predict_matches_it(category, cells):
     match = graph.op("RegexFullMatch", graph.input("x", STRING), pattern=pattern_of(tidy(category)))
     graph.output("y", match, TensorProto.BOOL)
     found = answers({"x": np.array(cells, object)}, graph.model().SerializeToString())["y"]
-    assert found.tolist() == [identity(cell) == identity(category) for cell in cells]
+    assert found.tolist() == [normalized_name(cell) == normalized_name(category) for cell in cells]
 
 
 @pytest.mark.slow

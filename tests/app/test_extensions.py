@@ -8,9 +8,9 @@ import torch
 
 import fedpareto
 from fedpareto import Experiment
-from fedpareto.client.site import Permissions, Site
 from fedpareto.core.errors import UserError
 from fedpareto.core.protocol.job import ClientJob
+from fedpareto.training.site import Permissions, Site
 from tests.problems import as_file, bowls, figure, flat, position, train
 
 ONE_STEP = {"steps": 1, "lr": 1}

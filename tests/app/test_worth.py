@@ -14,13 +14,13 @@ from sklearn.metrics import balanced_accuracy_score, r2_score, roc_auc_score
 import fedpareto
 from fedpareto import Experiment
 from fedpareto.backends.inspection import inspect
-from fedpareto.client.client import Client
 from fedpareto.commands.preparing import init
 from fedpareto.core.errors import UserError
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings.export import changed, warnings_for
 from fedpareto.data.sources import Access, open_source
 from fedpareto.strategies import FSMGDA
+from fedpareto.training.client import Client
 from tests.memory_grid import MemoryGrid
 from tests.problems import EXAMPLES, bowls, clinic, figure, flat, patients, train, write_rows
 

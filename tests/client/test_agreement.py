@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import fedpareto
 from fedpareto import Experiment
-from fedpareto.client import agreement, terms
+from fedpareto.client import agreement
 from fedpareto.client.disclosure import REPLIES
 from fedpareto.client.home import SiteFolder
 from fedpareto.commands.site import runs
@@ -19,6 +19,7 @@ from fedpareto.core.errors import NotAgreed, UserError
 from fedpareto.core.protocol import messages
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings.export import changed
+from fedpareto.federation import terms
 from fedpareto.report import write_report
 from tests.problems import as_file, clinic, flat, patients, train
 from tests.sites import SiteGrid, ask, deploy, site, sites_of
@@ -146,7 +147,7 @@ def test_a_request_with_any_one_field_changed_is_refused_unless_that_field_is_ha
 ):
     experiment, requests = recorded
     harmless = "run parameters buffers frozen accepted keep thresholds exact_losses participants"
-    harmless += " task_specific shared own mix phase cards by_rows"
+    harmless += " broadcast task_specific shared own mix phase cards by_rows"
     assert set(harmless.split()) == terms.SERVERS_CHOICES
     check = terms.Terms(ClientJob.of(experiment), [experiment], "a").check
     check(request := data.draw(st.sampled_from(requests)))

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 from fedpareto import Experiment
 from fedpareto.core.protocol import encoding, flower, framing, messages
+from fedpareto.federation.cohorts.base import Failure
+from fedpareto.federation.evaluation import collect
+from fedpareto.federation.federation import Federation
+from fedpareto.federation.rounds import Rounds
 from fedpareto.server.grpc.session import Call
-from fedpareto.strategies.cohort import Failure
-from fedpareto.strategies.runtime.evaluation import collect
-from fedpareto.strategies.runtime.federation import Federation
-from fedpareto.strategies.runtime.rounds import Rounds
 from tests.memory_grid import MemoryGrid
 
 

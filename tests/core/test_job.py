@@ -7,7 +7,7 @@ import pytest
 from fedpareto import Experiment
 from fedpareto.core.errors import UserError
 from fedpareto.core.protocol.job import ClientJob
-from fedpareto.core.settings.registry import STRATEGIES
+from fedpareto.strategies.registry import STRATEGIES
 from tests.problems import EXAMPLES
 
 FILES = sorted(file for file in EXAMPLES.rglob("*.toml") if file.name != "pyproject.toml")

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fedpareto.data.bundled import read_bundled
-from fedpareto.tables.sample import DIAGNOSES, MEANS
+from fedpareto.data.sample import DIAGNOSES, MEANS
 
 
 @pytest.mark.slow

@@ -9,10 +9,9 @@ import pyarrow.parquet
 import pytest
 
 from fedpareto import Experiment
-from fedpareto.core import ramps
 from fedpareto.core.errors import DataError
 from fedpareto.core.protocol.job import ClientJob
-from fedpareto.data.tables import delimited, numbers, splitting, threads
+from fedpareto.data.tables import delimited, numbers, ramps, splitting, threads
 from fedpareto.data.tables.cells import Reading
 from fedpareto.data.tables.columns import read_columns
 from fedpareto.data.tables.sheets import open_sheet

@@ -9,9 +9,9 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fedpareto
-from fedpareto.client.privacy import units
-from fedpareto.client.privacy.noise import SecretNoise
 from fedpareto.core.protocol import messages
+from fedpareto.privacy.dp import units
+from fedpareto.privacy.dp.noise import SecretNoise
 from tests.privacy.jobs import RANGES, private, recorded
 from tests.problems import patients, train
 

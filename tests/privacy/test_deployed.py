@@ -24,7 +24,7 @@ def die_once(who, request):
         {DIE}
 """
 SITE = f"""{ONCE}
-from fedpareto.client.privacy.guard import Guard
+from fedpareto.federation.guard import Guard
 answer = Guard.answer
 def broken(self, request):
     reply = answer(self, request)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fedpareto.tables.site_check import check_site
+from fedpareto.checking.sites import check_site
 from tests.privacy.jobs import CATEGORIES, MASKED, NOISY, private
 from tests.problems import EXAMPLES, as_file, train
 

@@ -5,11 +5,11 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from fedpareto.client.privacy.guard import Guard
-from fedpareto.client.privacy.noise import SecretNoise
 from fedpareto.core.protocol import messages
-from tests.client.test_own_private import NOISY as OWN_NOISY
+from fedpareto.federation.guard import Guard
+from fedpareto.privacy.dp.noise import SecretNoise
 from tests.privacy.jobs import NOISY, last, private, recorded
+from tests.privacy.test_own_private import NOISY as OWN_NOISY
 from tests.problems import flat, train
 from tests.sites import ask
 

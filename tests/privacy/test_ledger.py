@@ -7,11 +7,11 @@ import pytest
 from scipy.optimize import brentq
 from scipy.stats import norm
 
-from fedpareto.client.privacy.ledger import Charge, Ledger, total_of
 from fedpareto.core.errors import UserError
 from fedpareto.core.protocol import messages
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings.export import changed
+from fedpareto.privacy.dp.ledger import Charge, Ledger, total_of
 from tests.deployment import Deployment
 from tests.privacy.jobs import NOISY, private, real_sites
 from tests.problems import as_file, train

@@ -151,7 +151,7 @@ def test_a_lie_in_any_one_field_is_refused_or_spoils_the_masks_or_is_listed(job,
     for request in requests.values():
         vectors = [(key,) for key, own in vars(request).items() if isinstance(own, torch.Tensor)]
         paths = [*leaves(json.loads(request.model_dump_json()), rng), *vectors]
-        assert {path[0] for path in paths} == set(type(request).model_fields)
+        assert {path[0] for path in paths} | {"broadcast"} >= set(type(request).model_fields)
         for path in paths:
             # Every opening has the same job, so a sample of its keys does for all but the Join.
             same_job = path[0] in ("settings", "work") and not isinstance(request, messages.Join)

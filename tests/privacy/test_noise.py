@@ -15,17 +15,17 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fedpareto
-from fedpareto.client.privacy.dense import DensePerRow
-from fedpareto.client.privacy.noise import SecretNoise
-from fedpareto.client.privacy.per_row import PerRow
-from fedpareto.client.privacy.units import Units
 from fedpareto.core.errors import UserError
 from fedpareto.core.layout import ModelState
-from fedpareto.core.privacy.accounting import epsilon_of, least_noise
 from fedpareto.core.protocol import messages
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings.export import changed
 from fedpareto.data.rows import Labelled
+from fedpareto.privacy.dp.accounting import epsilon_of, least_noise
+from fedpareto.privacy.dp.dense import DensePerRow
+from fedpareto.privacy.dp.noise import SecretNoise
+from fedpareto.privacy.dp.per_row import PerRow
+from fedpareto.privacy.dp.units import Units
 from tests.privacy.jobs import MASKED, NOISY, last, private, recorded
 from tests.problems import figure, flat, history_of, patients, saved_model, summary_of, train
 from tests.sites import SiteGrid, ask, deploy, sites_of

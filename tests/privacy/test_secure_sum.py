@@ -14,19 +14,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedpareto
-from fedpareto.client.privacy.guard import Guard
-from fedpareto.client.privacy.masking import Masker
-from fedpareto.client.privacy.noise import SecretNoise
 from fedpareto.core.callback import numbers_in
 from fedpareto.core.credentials import Credentials, fingerprint
 from fedpareto.core.errors import FedparetoError, NotAgreed, UserError
-from fedpareto.core.privacy.blocks import Block, shares_of
-from fedpareto.core.privacy.masks import NARROW, WIDE
 from fedpareto.core.protocol import encoding, messages
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings.export import changed
+from fedpareto.federation.guard import Guard
+from fedpareto.privacy.dp.noise import SecretNoise
+from fedpareto.privacy.secure_sum.masking import Masker
+from fedpareto.privacy.secure_sum.masks import NARROW, WIDE
+from fedpareto.privacy.secure_sum.unmasking import SecureSum, UnreadableSum
+from fedpareto.privacy.sums import Block, shares_of
 from fedpareto.server.credentials.provision import provision
-from fedpareto.strategies.runtime.secure_sum import SecureSum, Spoilt
 from tests.privacy.jobs import MASKED, NOISY, last, opened, private, recorded
 from tests.problems import as_file, history_of, patients, saved_model, summary_of, train
 from tests.sites import SiteGrid, ask, deploy, sites_of, with_keys
@@ -102,7 +102,7 @@ def test_a_mean_of_ten_long_vectors_errs_by_rounding_and_each_part_looks_uniform
 
 
 def test_a_site_that_was_given_another_model_garbles_the_sum():
-    with pytest.raises(Spoilt, match="do not cancel"):
+    with pytest.raises(UnreadableSum, match="do not cancel"):
         summed([[1.0]] * 3, [1] * 3, request=lambda name: "other" if name == "site-0" else "one")
 
 

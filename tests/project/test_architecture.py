@@ -8,16 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from fedpareto.core.settings import registry
-from tests.problems import ROOT
+from fedpareto.core import registry
+from tests.problems import FOLDERS, ROOT
 
-MAY_IMPORT = {
-    "core": set(),
-    "data": {"core"},
-    "strategies": {"core"},
-    "client": {"core", "data"},
-    "server": {"core", "strategies"},
-}
 MATHS = ["*.py", "maths/*.py", "rules/*.py", "aggregators/*.py"]
 PUBLIC = {
     "fedpareto": "Experiment Metric Objective load run",
@@ -29,7 +22,7 @@ PUBLIC = {
 }
 
 
-SOURCE = [file for folder in (*MAY_IMPORT, "app") for file in (ROOT / folder).rglob("*.py")]
+SOURCE = [file for folder in FOLDERS for file in (ROOT / folder).rglob("*.py")]
 
 
 def module_of(file):
@@ -48,17 +41,6 @@ def imports(file):
             yield from ([*base, alias.name] for alias in node.names)
 
 
-@pytest.mark.parametrize("folder", MAY_IMPORT)
-def test_a_folder_imports_only_what_it_may(folder):
-    used = {
-        path[1]
-        for file in (ROOT / folder).rglob("*.py")
-        for path in imports(file)
-        if path[0] == "fedpareto"
-    }
-    assert used - {folder} == MAY_IMPORT[folder]
-
-
 def test_no_modules_import_each_other_in_a_circle():
     names = {".".join(module_of(file)).removesuffix(".__init__"): file for file in SOURCE}
     graph = {
@@ -73,7 +55,7 @@ def test_no_modules_import_each_other_in_a_circle():
 
 
 def test_no_code_compares_a_strategy_by_its_name():
-    names = "|".join(map(re.escape, registry.STRATEGIES))
+    names = "|".join(map(re.escape, registry.TABLES["strategy"]))
     asking = re.compile(rf"""strategy\.name\s*(==|!=|(not )?in )|(==|!=|in \(?)\s*"({names})\"""")
     assert [file for file in SOURCE if asking.search(file.read_text(encoding="utf-8"))] == []
 

@@ -8,9 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.problems import ROOT, figure, summary_of
+from tests.problems import FOLDERS, ROOT, figure, summary_of
 
-FOLDERS = ["app", "client", "core", "data", "server", "strategies"]
 pytestmark = pytest.mark.slow
 
 

@@ -22,7 +22,7 @@ GREEDY = {
     "model.hidden=[20000,20000]": "model.hidden is [20000, 20000] in place of [8]",
 }
 ENDLESS = """
-from fedpareto.strategies.runtime import grid_cohort
+from fedpareto.federation.cohorts import grid as grid_cohort
 Train = grid_cohort.Train
 grid_cohort.Train = lambda **fields: Train(**fields | {"steps": 10**9})
 """

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedpareto import Experiment
-from fedpareto.strategies.aggregators.mean import LONG_UPDATE, RunningMean
+from fedpareto.federation.cohorts.accumulators import LONG_UPDATE, RunningMean
 from fedpareto.strategies.base import algorithm_of
 from tests.memory_grid import MemoryGrid
 from tests.problems import bowls, position, train

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from fedpareto.core.errors import UserError
+from fedpareto.federation.cohorts.accumulators import RunningMean
+from fedpareto.federation.cohorts.sampling import ClientSampler
 from fedpareto.strategies import best_lambda, min_norm
-from fedpareto.strategies.aggregators.mean import RunningMean
-from fedpareto.strategies.maths.sampling import Urn
 from fedpareto.strategies.rules.minnorm import LopsidedWeights
 from tests.problems import bowls, half_square, position, train
 
@@ -86,7 +86,7 @@ def test_whether_updates_cancel_does_not_depend_on_their_unit(scale, gap, statio
 def test_a_sample_finds_the_cover_that_greed_misses():
     holdings = {"largest": "bcde", "left": "abc", "right": "def"}
     for seed in range(9):
-        assert Urn([*holdings], [*holdings.values()], None).draw(
+        assert ClientSampler([*holdings], [*holdings.values()], None).draw(
             2, np.random.default_rng(seed)
         ) == ["left", "right"]
 
@@ -129,7 +129,7 @@ def test_a_running_mean_weighs_each_objective_apart_and_leaves_out_an_idle_one()
 def test_a_sample_too_small_to_cover_every_objective_covers_the_most():
     holdings = {"p": "abc", "q": "ab", "r": "de", "s": "f", "t": "c"}
     for seed in range(9):
-        assert Urn([*holdings], [*holdings.values()], None).draw(
+        assert ClientSampler([*holdings], [*holdings.values()], None).draw(
             2, np.random.default_rng(seed)
         ) == ["p", "r"]
 

@@ -9,9 +9,9 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fedpareto
-from fedpareto.client.client import Client
 from fedpareto.core.settings.export import changed
 from fedpareto.strategies import FSMGDA
+from fedpareto.training.client import Client
 from tests.memory_grid import MemoryGrid
 from tests.problems import bowls, position, train
 

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedpareto import Experiment
-from fedpareto.core.settings.registry import RULES
 from fedpareto.strategies.base import algorithm_of
+from fedpareto.strategies.registry import RULES
 from fedpareto.strategies.rules.base import RuleContext
 
 SETTINGS = {

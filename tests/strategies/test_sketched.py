@@ -4,8 +4,8 @@ from flwr.app import ArrayRecord
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedpareto.core.sketch import Sketcher
 from fedpareto.strategies import FSMGDA
+from fedpareto.training.sketch import Sketcher
 from tests.memory_grid import MemoryGrid
 from tests.problems import bowls, flat, train
 

@@ -1,0 +1,1 @@
+"""What `fedpareto check` shows."""

@@ -1,0 +1,149 @@
+"""What `fedpareto check` shows of the sites' tables."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from fedpareto.core.errors import UserError, listing, printable
+from fedpareto.core.protocol.job import ClientJob
+from fedpareto.core.settings import Experiment
+from fedpareto.data.sources import Access, Source
+from fedpareto.data.sources.table import OwnTables
+from fedpareto.data.tables.arrays import Flags
+from fedpareto.data.tables.columns import UNKNOWN, Table
+from fedpareto.data.tables.missing import suspected_code
+from fedpareto.data.tables.site import SiteTable, follow_up_of, has_label, label_columns
+from fedpareto.data.tables.threads import for_each
+from fedpareto.report.terminal import complain, say, show_table
+
+from .privacy import show_privacy
+
+SITES_ABREAST, MOST_SITES = 8, 200
+
+
+def check_apart(experiment: Experiment, path: Path) -> None:
+    """Check what can be checked where some sites' files are not at hand."""
+    for name, file in experiment.data.files.items():
+        _check_file(experiment, experiment.locate(file), name)
+    show_privacy(experiment)
+    away = [name for name in experiment.client_names or () if name not in experiment.data.files]
+    say(f"The settings are valid. The files of {printable(listing(away))} are not named here.")
+    say(f"Each site checks its own with: fedpareto check {path} --data FILE")
+
+
+def check_site(experiment: Experiment, file: Path, name: str) -> None:
+    """Check one site's file alone, and show exactly what it would tell the server."""
+    if experiment.data.source != "table":
+        raise UserError('--data checks a site\'s own table, so it needs data.source = "table".')
+    _check_file(experiment, file, name)
+    show_privacy(experiment)
+
+
+def preview_tables(experiment: Experiment, source: Source) -> None:
+    """Show the sites' tables side by side, and spare the source the encoding of their rows."""
+    assert isinstance(source, OwnTables)
+    source.on_demand, names = True, experiment.client_names or []
+    for at in range(0, min(len(names), MOST_SITES), SITES_ABREAST):
+        abreast = names[at : at + SITES_ABREAST]
+        show_tables(experiment, {name: source.site(name) for name in abreast})
+    if len(names) > MOST_SITES:
+        say(f"These are the first {MOST_SITES} of {len(names):,} sites; all are checked.")
+
+
+def _check_file(experiment: Experiment, file: Path, name: str) -> None:
+    site = OwnTables(ClientJob.of(experiment), Access(file, reader="check")).site(name)
+    show_tables(experiment, {name: site})
+    unlisted = _unlisted(site.table, experiment)
+    for text in (*site.table.doubts, *site.beyond_ranges()):
+        complain("warning", text)
+    for column, rows in unlisted.items():
+        text = f"column {column} has {rows.sum()} values that data.categories does not list."
+        complain("warning", printable(f"{text} They count as missing."))
+    summaries = site.summaries()
+    say("On joining, this site tells the server:")
+    show_table(
+        ["column", "summary of the training rows"],
+        (
+            [
+                column,
+                f"{m.count} values, mean {m.mean:.6g}, spread {m.spread:.6g}",
+            ]
+            if (m := summary.moments)
+            else [column, listing(summary.categories, 30) or "nothing"]
+            for column, summary in summaries.items()
+        ),
+        text_columns=2,
+    )
+
+    def usable(objective: str, column: str) -> int:
+        rows = has_label(site.table, experiment, objective) & ~unlisted.get(column, np.False_)
+        return int(rows[site.train].sum())
+
+    held = [
+        objective
+        for objective, column in label_columns(experiment).items()
+        if usable(objective, column) >= max(experiment.data.min_count, 1)
+        and (
+            not (told := summaries.get(column))
+            or told.moments
+            or told.categories
+            or experiment.data.declares(column)
+        )
+    ]
+    say(f"{file} can be used. It has enough labels for: {listing(held, 50) or 'no objective'}.")
+
+
+def _unlisted(table: Table, experiment: Experiment) -> dict[str, Flags]:
+    """Flag the rows of each column whose value is none of its declared categories."""
+    found = {
+        column: words.recoded(declared) == UNKNOWN
+        for column, words in table.words.items()
+        if (declared := experiment.data.categories_of(column))
+    }
+    return {column: rows for column, rows in found.items() if rows.any()}
+
+
+def _suspected_codes(table: Table) -> dict[str, float | None]:
+    return for_each(table.numbers, lambda name: suspected_code(table.numbers[name]), len(table))
+
+
+def show_tables(experiment: Experiment, sites: Mapping[str, SiteTable]) -> None:
+    tables = [site.table for site in sites.values()]
+    rows: list[list[object]] = [
+        ["rows", *map(len, tables)],
+        ["test rows", *(len(site.test) for site in sites.values())],
+    ]
+    for feature in experiment.data.features:
+        missing = [
+            "no column" if feature in table.absent else int(np.count_nonzero(~table.known(feature)))
+            for table in tables
+        ]
+        if any(missing):
+            rows.append([f"missing {feature}", *missing])
+    for objective, column in label_columns(experiment).items():
+        event = experiment.event_columns.get(objective)
+        counts = [
+            has_label(table, experiment, objective).sum()
+            if column in table and (event or column) in table
+            else "no column"
+            for table in tables
+        ]
+        rows.append([f"labels for {objective}", *counts])
+        if event:
+            followed = (follow_up_of(table, experiment, objective) for table in tables)
+            events = (((times >= 0) & (struck == 1)).sum() for times, struck in followed)
+            rows.append([f"events for {objective}", *events])
+    show_table(["", *sites], rows)
+    for line in dict.fromkeys(
+        f"{table.origin}: {note}" for table in tables for note in table.notes
+    ):
+        say(printable(line))
+    for name, table in zip(sites, tables, strict=True):
+        for column, code in _suspected_codes(table).items():
+            if code is not None:
+                text = (
+                    f"{name}: column {column} has {code:.0f}, apart from all its other values. If "
+                    'that means "not measured", add it to data.missing.'
+                )
+                complain("warning", printable(text))

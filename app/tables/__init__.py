@@ -1,1 +1,0 @@
-"""Tables for people: drafting an experiment from them, checking them, and predicting on them."""

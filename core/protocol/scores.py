@@ -1,0 +1,90 @@
+"""The records in which a site reports on a model. `objectives/` fills them, and reads them."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from fedpareto.core.record import Record
+from fedpareto.core.task import Size
+
+AUC_BINS = 2048
+LOSS_CAP = 4.0
+"""In a noisy release, a row's loss counts as at most this."""
+
+
+Histogram = dict[Annotated[int, Field(ge=0, lt=AUC_BINS)], Size]
+
+
+class Score(Record):
+    """Means and counts, from which every metric follows for one client or for a pool of them.
+
+    `totals` and `hits` count each class's rows and right answers, and `confusion` a multiclass
+    objective's rows by true and predicted class. `negatives` and `positives` are the histograms
+    of a binary objective's scores. `labels` is the mean and variance of a regression's target.
+    `follow_up` and `close_pairs` are a survival objective's counts, as in `follow_up.py`.
+
+    `small_counts.py` withholds or merges what covers few rows. `merged` then has the rows and hits
+    of the rare classes together. `ranking_lost` is what the merging of bins took off the AUC or
+    the concordance, times the rows.
+    """
+
+    rows: Annotated[Size, Field(ge=1)]
+    means: Annotated[dict[str, float], Field(max_length=100)]
+    totals: list[Size] = Field(default_factory=list)
+    hits: list[Size] = Field(default_factory=list)
+    confusion: list[list[Size]] = Field(default_factory=list)
+    negatives: Histogram = Field(default_factory=dict)
+    positives: Histogram = Field(default_factory=dict)
+    labels: tuple[float, Annotated[float, Field(ge=0)]] | None = None
+    follow_up: dict[Size, Size] = Field(default_factory=dict)
+    close_pairs: list[Annotated[int, Field(ge=0, le=2**62)]] = Field(default_factory=list)
+    merged: tuple[Size, Size] = (0, 0)
+    ranking_lost: Annotated[float, Field(ge=-(2**40), le=2**40)] = 0.0
+
+    @property
+    def counted(self) -> int:
+        """The rows that the counts cover. Those of a site that withheld its counts are missing."""
+        return sum(self.totals) + self.merged[0] + sum(self.follow_up.values())
+
+
+Figure = Annotated[float, Field(ge=-1e30, le=1e30)]
+
+
+class Gain(Record):
+    """A site's headline metric with the shared model and alone, and their difference's error.
+
+    `error` is a standard error with `freedom` degrees of freedom. `variance` is that of a numeric
+    label, by which R² divides.
+    """
+
+    rows: Annotated[Size, Field(ge=1)]
+    shared: Figure
+    alone: Figure
+    error: Annotated[Figure, Field(ge=0)]
+    freedom: Annotated[Size, Field(ge=1)]
+    variance: Annotated[Figure, Field(ge=1e-12)] = 1.0
+
+
+Amount = Annotated[float, Field(ge=0, le=1e30)]
+
+
+class ResidualSums(Record):
+    """One site's sums for one objective, with an entry for each of the head's outputs.
+
+    `means` are its labels' means, its classes' shares, or the shares that survive to each edge.
+    For a regression, `statistics` (g²/h) and `curvatures` (h) are those of a unit variance, and
+    `squares` sums the squared residuals.
+    """
+
+    rows: Annotated[Size, Field(ge=1)]
+    means: list[Annotated[float, Field(ge=-1e31, le=1e31)]]
+    statistics: list[Amount]
+    curvatures: list[Amount]
+    squares: Amount
+
+
+class Prior(Record):
+    """τ² for each output, and the variance of a regression's residuals."""
+
+    spreads: list[Amount]
+    variance: Annotated[float, Field(gt=0, le=1e30)] = 1.0

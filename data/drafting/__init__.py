@@ -1,0 +1,1 @@
+"""Describing a site's table, and drafting an experiment from such descriptions."""

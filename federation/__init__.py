@@ -1,0 +1,1 @@
+"""How a server and its clients work together: queries, membership and cohorts."""

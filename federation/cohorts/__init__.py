@@ -1,0 +1,1 @@
+"""The clients of one round, as an algorithm sees them."""

@@ -1,0 +1,109 @@
+"""The clients' scores, gathered into the figures of a summary."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from fedpareto.core.protocol.messages import Evaluation, Split, Which
+from fedpareto.core.protocol.scores import Gain, Score
+from fedpareto.core.task import ObjectiveSpec, Task
+from fedpareto.objectives.curves import balanced_bin, chance_at, curves, decided_at
+from fedpareto.objectives.gains import HEADLINE, figures_of, over_sites
+from fedpareto.objectives.scores import metrics, pool, summarise
+
+BySplit = dict[Split, dict[str, Score]]
+"""One model's scores on one objective, by split and then by client."""
+
+
+@dataclass(frozen=True)
+class Results:
+    """One evaluation.
+
+    `summary` is nested by model, objective, split and metric, and `by_client` by name first. For
+    tables, `curves` is nested by model and objective, and covers the test rows if there are any.
+    """
+
+    summary: dict[str, Any] = field(default_factory=dict)
+    by_client: dict[str, Any] = field(default_factory=dict)
+    curves: dict[str, Any] = field(default_factory=dict)
+
+
+def collect(
+    task: Task,
+    replies: Iterable[tuple[str, Evaluation]],
+    recounted: Mapping[str, Evaluation] | None = None,
+) -> Results:
+    """`recounted` has the clients' exact right answers at the thresholds that the replies give."""
+    results, scores = Results(), dict[tuple[Which, str], BySplit]()
+    gains: dict[str, dict[str, Gain]] = {}
+    for name, reply in replies:
+        results.by_client[name] = {}
+        for which, by_objective in reply.scores.items():
+            for objective, by_split in by_objective.items():
+                for split, score in by_split.items():
+                    scores.setdefault((which, objective), {}).setdefault(split, {})[name] = score
+        for objective, gain in reply.gains.items():
+            gains.setdefault(objective, {})[name] = gain
+    order = list(task.specs)
+    for which, objective in sorted(scores, key=lambda key: (key[0], order.index(key[1]))):
+        _add(
+            results,
+            which,
+            task.specs[objective],
+            scores[which, objective],
+            task.features is not None,
+            recounted or {},
+        )
+    for objective in filter(gains.__contains__, order):
+        results.summary.setdefault("gains", {})[objective] = {
+            "metric": HEADLINE[task.specs[objective].kind],
+            "overall": figures_of(over_sites(list(gains[objective].values()))),
+            "sites": {name: figures_of(gain) for name, gain in gains[objective].items()},
+        }
+    return results
+
+
+def collect_pooled(task: Task, pooled: Evaluation) -> Results:
+    """Where sites keep their own scores, the pooled figure stands for the mean over them too."""
+    results = collect(task, [("", pooled)])
+    for which in pooled.scores:
+        for by_split in results.summary.get(which, {}).values():
+            for figures in (f for by_metric in by_split.values() for f in by_metric.values()):
+                figures |= {"std": None, "worst": None}
+    return Results(results.summary, {}, results.curves)
+
+
+def _add(
+    results: Results,
+    which: Which,
+    spec: ObjectiveSpec,
+    scores: BySplit,
+    table: bool,
+    recounted: Mapping[str, Evaluation],
+) -> None:
+    if spec.balanced and "train" in scores:
+        place = balanced_bin(pool(list(scores["train"].values())))
+        thresholds = results.summary.setdefault("thresholds", {}).setdefault(which, {})
+        thresholds[spec.name] = float(chance_at(place))
+
+        def decided(name: str, split: Split, score: Score) -> Score:
+            exact = recounted[name].scores.get(which, {}) if name in recounted else {}
+            found = exact.get(spec.name, {}).get(split)
+            return found if found and found.totals == score.totals else decided_at(score, place)
+
+        scores = {
+            split: {name: decided(name, split, score) for name, score in by_client.items()}
+            for split, by_client in scores.items()
+        }
+    trained = which in ("global", "personal")
+    top = results.summary if trained else results.summary.setdefault("baselines", {})
+    for split, by_client in scores.items():
+        figures = summarise(list(by_client.values()), spec)
+        top.setdefault(which, {}).setdefault(spec.name, {})[split] = figures
+        for name, score in by_client.items():
+            by_objective = results.by_client[name].setdefault(which, {})
+            by_objective.setdefault(spec.name, {})[split] = metrics(score, spec)
+    if table and spec.kind in HEADLINE:
+        shown: Split = "test" if "test" in scores else next(iter(scores))
+        pooled = curves(pool(list(scores[shown].values())), spec)
+        results.curves.setdefault(which, {})[spec.name] = {"split": shown, **pooled}

@@ -1,0 +1,1 @@
+"""The opening of a run: who takes part, and on which task."""

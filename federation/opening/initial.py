@@ -1,0 +1,123 @@
+"""The task and the model that a run starts from."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from torch import Tensor
+
+from fedpareto.core.errors import UserError, listing
+from fedpareto.core.imports import resolve
+from fedpareto.core.layout import Layout, sha256_of, tensors_of
+from fedpareto.core.protocol.job import ClientJob
+from fedpareto.core.settings import Experiment
+from fedpareto.core.settings.conflicts import conflicts
+from fedpareto.core.storage import blaming, read_json, read_tensors
+from fedpareto.core.stored_settings import read_stored
+from fedpareto.core.task import Schema, Task
+from fedpareto.core.torch_private import inner_name
+from fedpareto.data.declared import departures, own_objective, with_threshold
+from fedpareto.federation.state import RunSetup
+from fedpareto.privacy.dp.accounting import Mechanism
+from fedpareto.training.models import build_model
+from fedpareto.training.models.constants import constant_buffers
+
+from .schema import agree, with_ramps
+
+
+def check_beforehand(experiment: Experiment) -> None:
+    """Find the mistakes that need no site to show, so that no site is asked in vain."""
+    for name, table in experiment.objectives.items():
+        if table.factory is not None:
+            own_objective(experiment, name)
+    resolve("model.factory", experiment.model.factory, Path(experiment.base_dir))
+    if experiment.noisy:
+        Mechanism.of(ClientJob.of(experiment)).releases()
+    if experiment.start_from:
+        _earlier_run(experiment)
+    if experiment.noisy and experiment.data.is_table:  # its whole task is declared
+        schema, _ = agree(experiment, {})
+        if experiment.model.is_tabular:
+            schema = with_ramps(experiment, schema, [])
+        draw_up(experiment, schema, None)
+
+
+def draw_up(experiment: Experiment, schema: Schema, given: Mapping[str, Tensor] | None) -> RunSetup:
+    """Start from the `given` state_dict, from `start_from`, or else from the seed."""
+    origin, started = "The initial arrays do", None
+    if problems := list(conflicts(experiment, list(schema.specs))):
+        raise UserError(" ".join(problems[:5]))
+    if experiment.start_from and not given:
+        origin = f"start_from: {experiment.locate(experiment.start_from)} does"
+        given, earlier = _earlier_run(experiment)
+        schema, started = _continued(experiment, schema, earlier, origin), earlier.layout
+    objectives = [with_threshold(experiment, spec) for spec in schema.objectives]
+    schema = Schema(input_shape=schema.input_shape, objectives=objectives, features=schema.features)
+    factory = resolve("model.factory", experiment.model.factory, Path(experiment.base_dir))
+    model = build_model(experiment, schema, factory)
+    constants, built = constant_buffers(model, schema.input_shape), tensors_of(model)
+    layout = Layout.of(model, constants, frozen_local=experiment.model.frozen != "sent")
+    given = {inner_name(name): tensor for name, tensor in (given or {}).items()} | dict(given or {})
+    if started and started.local:
+        started.require_local(model)
+        given |= {name: built[name] for name in started.local.names}
+    try:
+        initial = layout.flatten(given or built)
+        for name in given.keys() & set(layout.local.names if layout.local else ()):
+            if sha256_of([given[name]]) != sha256_of([built[name]]):
+                raise ValueError(
+                    f'its {name} is not model.factory\'s, so set model.frozen = "sent"'
+                )
+    except ValueError as error:
+        raise UserError(f"{origin} not fit this experiment's model: {error}.") from error
+    return RunSetup(Task(**dict(schema), layout=layout), initial)
+
+
+def _earlier_run(experiment: Experiment) -> tuple[Mapping[str, Tensor], Task]:
+    """Read the model and the task that `start_from` names."""
+    folder = experiment.locate(experiment.start_from or "")
+    if not (folder / "model.safetensors").is_file():
+        raise UserError(f"start_from: {folder} is no run folder with a model.safetensors.")
+    tensors, _ = read_tensors(folder / "model.safetensors")
+    with blaming(folder / "task.json"):
+        task = Task.model_validate(read_json(folder / "task.json")["task"])
+    privacy = experiment.privacy
+    if privacy and experiment.noisy and not privacy.public_start:
+        earlier = read_stored(folder)
+        from_seed = earlier.privacy is not None and earlier.privacy.noise_from_seed
+        if not earlier.noisy or (from_seed and not privacy.noise_from_seed):
+            raise UserError(
+                f"start_from: {folder} was trained without differential privacy, so a model that "
+                "goes on from it can give its rows away. If those rows are public, and none of "
+                "this run's, say so in the agreed file with privacy.public_start = true."
+            )
+    return tensors, task
+
+
+def _continued(experiment: Experiment, schema: Schema, earlier: Task, origin: str) -> Schema:
+    """The earlier model only makes sense with the scaling and the classes that it learnt."""
+    if _outline(earlier) != _outline(schema):
+        raise UserError(f"{origin} not have this experiment's features and objectives.")
+    if not schema.features:
+        return schema
+    for name in experiment.event_columns:
+        table, old, new = experiment.objectives[name], earlier.specs[name], schema.specs[name]
+        declared = experiment.data.range_of(table.column or name)
+        if (declared and old.edges != new.edges) or (table.times and old.times != new.times):
+            raise UserError(f"{origin} not have this experiment's range and times for {name}.")
+    objectives = [
+        schema.specs[spec.name] if spec.kind == "custom" else spec.model_copy(update={"shares": []})
+        for spec in earlier.objectives
+    ]
+    kept = Schema(input_shape=earlier.input_shape, objectives=objectives, features=earlier.features)
+    if parts := list(departures(experiment, kept, thresholds=False)):
+        raise UserError(
+            f"{origin} not have {listing(parts)} as this experiment declares it. Declare only "
+            "the ranges and categories that it was trained with."
+        )
+    return kept
+
+
+def _outline(schema: Schema) -> object:
+    features = [(feature.name, feature.categories is None) for feature in schema.features or ()]
+    ramps = any(feature.cut for feature in schema.features or ())
+    return features, ramps, [(spec.name, spec.kind) for spec in schema.objectives]

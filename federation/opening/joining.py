@@ -1,0 +1,336 @@
+"""Letting nodes in: the opening of a run, and every client that joins or returns later."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from fedpareto.core.errors import NoQuorum, UserError, listing, printable, suggest
+from fedpareto.core.protocol import messages
+from fedpareto.core.protocol.job import ClientJob
+from fedpareto.core.protocol.nodes import NamedNodes, OwnNodes
+from fedpareto.core.settings import Experiment
+from fedpareto.core.task import ColumnSummary, Moments, Schema
+from fedpareto.core.warning_log import WarningLog
+from fedpareto.federation.cohorts.base import Failure
+from fedpareto.federation.costs import largest_message
+from fedpareto.federation.exchange import Exchange, Nodes
+from fedpareto.federation.roles import assign, choose_corrupt
+from fedpareto.federation.state import ClientInfo, RunSetup
+from fedpareto.privacy.secure_sum.unmasking import SecureSum, UnreadableSum
+from fedpareto.privacy.sums import Blocks, pooled_columns, pooled_counts
+from fedpareto.strategies.base import algorithm_of
+
+from .descriptions import packed
+from .initial import check_beforehand, draw_up
+from .schema import agree, odd_one_out, with_ramps
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+POLL_SECONDS = 0.05
+LEAST_JOIN_SECONDS = 120
+"""A client loads its data while it joins, which may take longer than a round."""
+
+
+class ClientRegistry:
+    """Knows which node is which client, and takes each new node through its opening.
+
+    `nodes` gives the newest node of each client that has joined.
+    """
+
+    def __init__(self, experiment: Experiment, grid: Nodes, run: str, warnings: WarningLog) -> None:
+        self.nodes: dict[str, int] = {}
+        self.names: dict[int, str] = {}
+        self.traffic: Counter[int] = Counter()
+        self.join_seconds = max(experiment.timeout, LEAST_JOIN_SECONDS)
+        self.joining: dict[str, tuple[int, Exchange]] = {}
+        """The requests that late nodes are working on, by message id."""
+        self._experiment = experiment
+        self._grid = grid
+        self._warnings = warnings
+        self._job = ClientJob.of(experiment)
+        self._offer: dict[str, Any] = {
+            "run": run,
+            "settings": self._job.encode(),
+            "work": self._job.work,
+        }
+        self._settled: set[int] = set()
+        self._described: set[int] = set()
+        self._refused: dict[str, tuple[float, str]] = {}
+        self._assigned: dict[str, list[str]] = {}
+        self._corrupt: set[str] = set()
+        self._since, self._told = time.monotonic(), 0
+
+    def open(self, initial: Mapping[str, Tensor] | None) -> RunSetup:
+        """Wait for the expected clients, fix the task, and have them all join."""
+        expected, count = self._experiment.client_names, self._experiment.client_count
+        if count is None:
+            raise UserError("Set data.clients to the clients' names, or to how many to wait for.")
+        if not initial:
+            check_beforehand(self._experiment)
+        described: dict[str, messages.Description] = {}
+        known, schema = set(expected or ()), None
+        while schema is None:
+            request = messages.Describe(**self._offer)
+            fresh = [node for node in self._unjoined() if node not in self._described]
+            for node, description in self._ask(dict.fromkeys(fresh, request), None):
+                if expected is None or description.name in known:
+                    described[description.name] = packed(description)
+                else:
+                    self._refuse(node, f"it is not expected.{suggest(description.name, known)}")
+            if not self._wait(count - len(described), known - described.keys(), len(described)):
+                schema = self._agree(described)
+        setup = draw_up(self._experiment, schema, initial)
+        self.resume(setup, expected or sorted(described))
+        self._require_holders(set().union(*self._assigned.values()), setup)
+        absent = set(described)
+        described.clear()
+        while absent:
+            self._admit_now(setup)
+            absent -= self.nodes.keys()
+            if not self._wait(len(absent), absent, len(self.nodes)):
+                break
+        self._require_holders(
+            {s for client in setup.clients.values() for s in client.labelled}, setup
+        )
+        return setup
+
+    def resume(self, setup: RunSetup, clients: list[str]) -> None:
+        self._assigned = assign(self._experiment, clients, setup.objectives)
+        self._corrupt = choose_corrupt(self._experiment, clients)
+        if isinstance(self._grid, NamedNodes):
+            most = max(map(len, self._assigned.values()))
+            self._grid.expect(largest_message(algorithm_of(self._experiment), setup, most))
+
+    def admit(self, setup: RunSetup) -> bool:
+        """Take the newcomers a step further, without waiting. Return whether one was just asked."""
+        if isinstance(self._grid, OwnNodes) or self._in_process:
+            self._admit_now(setup)
+            return False
+        for message in self._grid.pull_messages(list(self.joining)) if self.joining else ():
+            node, exchange = self.joining.pop(message.metadata.reply_to_message_id)
+            kind = messages.REPLY_TO[type(exchange.requests[node])]
+            self._take(node, exchange.read(node, message, kind), setup)
+        if requests := self._next_requests(setup):
+            exchange = self._exchange(requests, setup)
+            ids = self._grid.push_messages(exchange.messages())
+            self.joining |= {
+                key: (node, exchange) for key, node in zip(ids, requests, strict=False) if key
+            }
+        return bool(requests)
+
+    @property
+    def _in_process(self) -> bool:
+        return isinstance(self._grid, NamedNodes) and self._grid.in_process
+
+    def _agree(self, described: dict[str, messages.Description]) -> Schema | None:
+        """Fix the schema. If one client alone keeps the others from agreeing, refuse that one."""
+        experiment = self._experiment
+        tallies = experiment.masked and not experiment.noisy and experiment.data.is_table
+        if tallies:
+            if (moments := self._tally(described, None, pooled_columns)) is None:
+                return None
+            described |= {name: _with_moments(told, moments) for name, told in described.items()}
+        try:
+            schema, warnings = agree(self._experiment, described)
+        except UserError as error:
+            if self._in_process or (odd := odd_one_out(self._experiment, described)) is None:
+                raise
+            del described[odd]
+            for node in [node for node in self._unjoined() if self.names.get(node) == odd]:
+                self._refuse(node, str(error))
+            self._refused.setdefault(odd, (time.monotonic(), str(error)))
+            return None
+        self._warnings.add(*warnings)
+        if not self._job.model.is_tabular:
+            return schema
+        if tallies:
+            pooled = self._tally(described, schema, pooled_counts)
+            return with_ramps(experiment, schema, [pooled]) if pooled else None
+        if experiment.noisy:
+            return with_ramps(experiment, schema, [])
+        nodes = {self.names[n]: n for n in self._unjoined() if self.names.get(n) in described}
+        request = messages.Count(**self._offer, agreed=schema)
+        counts = [reply for _, reply in self._ask(dict.fromkeys(nodes.values(), request), None)]
+        return with_ramps(self._experiment, schema, counts)
+
+    def _tally(
+        self,
+        described: dict[str, messages.Description],
+        schema: Schema | None,
+        read: Callable[[Blocks], T],
+    ) -> T | None:
+        """Take a secure sum over all sites. One that drops out must describe itself again."""
+        nodes = {self.names[n]: n for n in self._unjoined() if self.names.get(n) in described}
+        request = messages.Tally(**self._offer, agreed=schema)
+        ready = self._ask(dict.fromkeys(nodes.values(), request), None, messages.Ready)
+        cards = {self.names[node]: reply.card for node, reply in ready}
+        if too_large := [name for name, card in cards.items() if card is None]:
+            raise UserError(
+                f"{listing(too_large)} has a column whose numbers are too large for a secure sum. "
+                "Declare the columns in [data.ranges]."
+            )
+        answered = set(cards)
+        if answered == described.keys():
+            total = SecureSum([cards[name] for name in sorted(cards)], self._job, by_rows=False)
+            request = request.model_copy(update={"cards": total.cards})
+            for node, masked in self._ask(dict.fromkeys(nodes.values(), request), None):
+                total.add(self.names[node], masked)
+            if (answered := total.answered) == described.keys():
+                self._warnings.add(*total.sitting_out(("moments", "histogram")))
+                try:
+                    return total.read(read)
+                except UnreadableSum as error:
+                    raise UserError(f"The run cannot open: {error}.") from error
+        for name in described.keys() - answered:
+            del described[name]
+            self._described.discard(nodes.get(name, -1))
+        return None
+
+    def _admit_now(self, setup: RunSetup) -> None:
+        requests = self._next_requests(setup)
+        for kind in (messages.Describe, messages.Join):
+            list(self._ask({node: r for node, r in requests.items() if isinstance(r, kind)}, setup))
+
+    def _next_requests(self, setup: RunSetup) -> dict[int, messages.Request]:
+        """A node with no name is asked for it, and one with a name is invited."""
+        open_to_all = self._job.data.source in ("table", "python") and not self._job.masked
+        requests: dict[int, messages.Request] = {}
+        for node in sorted(self._unjoined(), key=lambda node: self.names.get(node, "")):
+            if (name := self.names.get(node)) is None:
+                requests[node] = messages.Describe(**self._offer)
+            elif name in self._assigned or open_to_all:
+                requests[node] = self._invitation(name, setup)
+            else:
+                self._refuse(node, f"it is not expected.{suggest(name, self._assigned)}")
+        return requests
+
+    def _invitation(self, name: str, setup: RunSetup) -> messages.Join:
+        if name not in self._assigned:
+            everyone = [*self._assigned, name]
+            self._assigned[name] = assign(self._experiment, everyone, setup.objectives)[name]
+        client = setup.clients.get(name)
+        assigned = self._assigned[name]
+        if client and client.labelled and not self._job.private:  # a private site is bound to it
+            assigned = list(client.labelled)
+        return messages.Join(
+            **self._offer,
+            task=setup.task,
+            assigned=assigned,
+            corrupt=client.corrupt if client else name in self._corrupt,
+            **vars(setup.initial),
+        )
+
+    def _unjoined(self) -> list[int]:
+        """List the nodes that have not joined, and are not at it."""
+        busy = {node for node, _ in self.joining.values()}
+        nodes = [n for n in self._grid.get_node_ids() if n not in self._settled and n not in busy]
+        if isinstance(self._grid, NamedNodes):
+            self.names |= {node: name for node in nodes if (name := self._grid.name_of(node))}
+        return nodes
+
+    def _exchange(
+        self, requests: Mapping[int, messages.Request], setup: RunSetup | None
+    ) -> Exchange:
+        return Exchange(self._grid, requests, self.names, setup, self.join_seconds, self.traffic)
+
+    def _ask(
+        self,
+        requests: Mapping[int, messages.Request],
+        setup: RunSetup | None,
+        kind: type[messages.Reply] | None = None,
+    ) -> Iterator[tuple[int, Any]]:
+        """Send requests of one kind, and yield the good replies."""
+        if requests:
+            kind = kind or messages.REPLY_TO[type(next(iter(requests.values())))]
+            for node, outcome in self._exchange(requests, setup).replies(kind):
+                self._take(node, outcome, setup)
+                if not isinstance(outcome, Failure):
+                    yield node, outcome
+
+    def _take(self, node: int, outcome: messages.Reply | Failure, setup: RunSetup | None) -> None:
+        """A node that gives a bad reply is refused. A slow one is asked again."""
+        if isinstance(outcome, messages.Description):
+            self.names[node] = outcome.name
+            self._described.add(node)
+        elif isinstance(outcome, messages.Joined) and setup:
+            self._register(node, outcome, setup)
+        elif isinstance(outcome, Failure) and outcome.kind != "timeout":
+            self._refuse(node, f"{outcome.reason}.")
+
+    def _register(self, node: int, joined: messages.Joined, setup: RunSetup) -> None:
+        name, before, warn = joined.name, setup.clients.get(joined.name), self._warnings.add
+        labelled = {s: joined.labelled[s] for s in setup.objectives if s in joined.labelled}
+        corrupt = before.corrupt if before else name in self._corrupt
+        setup.clients[name] = ClientInfo(rows=joined.rows, labelled=labelled, corrupt=corrupt)
+        if before and before != setup.clients[name]:
+            warn(f"{name} is back with other data: {joined.rows} rows, was {before.rows}.")
+        if not labelled:
+            warn(f"{name} holds no objective, and takes no part in the training.")
+        warn(*(f"{name}: {printable(warning)}" for warning in joined.warnings))
+        for objective, reached in joined.reach.items():
+            setup.reach[objective] = sorted({*setup.reach.get(objective, ()), *reached})
+        self.nodes[name] = node
+        self._settled.add(node)
+
+    def _refuse(self, node: int, reason: str) -> None:
+        name = self.names.get(node, f"Node {node}")
+        self._warnings.add(f"{name} cannot join: {reason}")
+        self._refused.setdefault(name, (time.monotonic(), reason))
+        self._settled.add(node)
+        if isinstance(self._grid, NamedNodes):
+            self._grid.dismiss(node, reason)
+
+    def _wait(self, count: int, absent: set[str], present: int) -> bool:
+        """Pause for so many absent clients, and return whether to keep waiting.
+
+        Clients that were refused get a timeout to come back, if the others make a quorum. A
+        Flower node that fails stays failed, so give up on it.
+        """
+        if count <= 0:
+            return False
+        whom, now = listing(sorted(absent)) or f"{count} more", time.monotonic()
+        refused = [told for name, told in self._refused.items() if name in absent or not absent]
+        needs_all = self._job.masked or self._experiment.needs_everyone
+        quorate = present >= (self._experiment.min_clients or count) and not needs_all
+        if not isinstance(self._grid, NamedNodes):
+            if len(self._refused) >= count or now - self._since > self.join_seconds:
+                reasons = "".join(
+                    f" {name}: {why}" for name, (_, why) in list(self._refused.items())[:1]
+                )
+                raise UserError(f"The run cannot start without {whom}.{reasons}")
+        elif len(refused) >= count and quorate and now - max(refused)[0] > self._experiment.timeout:
+            self._warnings.add(f"The run starts without {whom}, which may still join later.")
+            return False
+        limit = self._experiment.give_up_after
+        if limit is not None and now - self._since > limit and not self._in_process:
+            raise NoQuorum(
+                f"The run has waited for {whom} for give_up_after = {limit:g} s. Start them first, "
+                "or raise that key, and give the same command again."
+            )
+        if self._told != count and (not self._told or count <= 3):
+            log.info("Waiting for %s.", whom)
+        self._told = count
+        time.sleep(POLL_SECONDS)
+        return True
+
+    def _require_holders(self, held: set[str], setup: RunSetup) -> None:
+        if orphans := [name for name in setup.objectives if name not in held]:
+            raise UserError(
+                f"Nobody holds the objective {listing(orphans)}. Assign it to a client "
+                f"(data.assignment) that has at least {self._experiment.data.min_count} training "
+                "rows with its label (data.min_count)."
+            )
+
+
+def _with_moments(
+    told: messages.Description, pooled: Mapping[str, Moments]
+) -> messages.Description:
+    """Pooling several copies of the pooled moments gives the same mean and spread."""
+    columns = {name: ColumnSummary(moments=pooled.get(name)) for name in told.columns}
+    return told.model_copy(update={"columns": columns})

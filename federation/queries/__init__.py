@@ -1,0 +1,1 @@
+"""One file for each exchange between the server and a site."""

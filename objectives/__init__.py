@@ -1,0 +1,1 @@
+"""The kinds of label, with their scores, baselines and intervals."""

@@ -1,0 +1,1 @@
+"""Differential privacy and secure sums: the site's half and the server's half of each."""

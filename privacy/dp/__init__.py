@@ -1,0 +1,1 @@
+"""Differential privacy: clipping, noise, the accountant and the ledger."""

@@ -1,0 +1,210 @@
+"""A client's answers under differential privacy. Each is a function of noisy sums alone.
+
+Every sum is over a fresh Poisson sample of units, each clipped, and is divided by the sample's
+expected size as declared. A step and a weighing are so the same subsampled Gaussian.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedpareto.core.errors import DataError, blamed_on
+from fedpareto.core.layout import ModelState
+from fedpareto.core.protocol.messages import Evaluate, Joined, NoisyScores, Train
+from fedpareto.core.protocol.scores import LOSS_CAP
+from fedpareto.core.seeds import torch_seeded
+from fedpareto.data.rows import Index, Rows
+from fedpareto.objectives.noisy_scores import contributions, width_of
+from fedpareto.training.client import Client
+from fedpareto.training.engine.descent import descend
+from fedpareto.training.engine.lanes import Mixture, Recipe
+from fedpareto.training.mixing import LEAST_WEIGHT
+from fedpareto.training.sketch import Sketcher
+
+from .accounting import Mechanism
+from .dense import DensePerRow, is_dense
+from .noise import SecretNoise
+from .per_row import PerRow
+from .units import Units, clipped_sum
+from .weighing import loss_scale
+
+
+class NoisyClient:
+    """It holds every objective that it was assigned, and has the rows that were declared for it."""
+
+    def __init__(self, client: Client) -> None:
+        join, splits = client.join, client.splits
+        self._client = client
+        self._runtime = runtime = client.trainer.runtime
+        self._mechanism = Mechanism.of(client.site.job)
+        self._settings = self._mechanism.settings
+        self._held = [name for name in join.task.specs if name in join.assigned]
+        self._declared = self._mechanism.rows_of(client.name)
+        # Which rows choose Ditto's lambda follows from their places, so they train too.
+        rows = Rows(splits.train.store, np.union1d(splits.train.index, splits.held_back.index))
+        self._units = Units.of(rows)
+        self._initial = ModelState(join.parameters, join.buffers, join.frozen)
+        with blamed_on("A trial on dummy rows", DataError):
+            self._rows = self._per_row(rows)
+        self._segment = runtime.layout.parameters
+
+    def joined(self) -> Joined:
+        labelled = dict.fromkeys(self._held, self._declared)
+        name, reach = self._client.name, self._rows.reach
+        unreported = [
+            f"with privacy.epsilon, only the loss of {objective} is reported, and not its metrics."
+            for objective in self._held
+            if self._runtime.is_users(objective) and self._runtime.custom[objective].metrics
+        ]
+        return Joined(
+            name=name, rows=self._declared, labelled=labelled, reach=reach, warnings=unreported
+        )
+
+    def train(self, request: Train, noise: SecretNoise) -> Tensor:
+        """Return a sketch for each objective, one difference, or nothing."""
+        if request.returns == "nothing" or not self._held:
+            return torch.zeros(0)
+        step = f"A private step of {self._client.name}"
+        with blamed_on(step, DataError), torch_seeded(noise.seed()), torch.enable_grad():
+            work = self._sketches if request.returns == "sketches" else self._difference
+            return work(request, noise).to(request.parameters.dtype)
+
+    def scores(self, request: Evaluate, noise: SecretNoise) -> NoisyScores:
+        """Test units never train, so this one release has the run's whole ε to itself."""
+        test, sums = self._client.splits.test, {}
+        held = self._held if self._client.site.job.global_model else []
+        deviation = self._mechanism.score_noise * math.sqrt(len(held))
+        rows = (
+            self._rows if test.store is self._rows.store or not len(test) else self._per_row(test)
+        )
+        rows.load(request.parameters, training=False)
+        for name in held:
+            spec = self._runtime.task.specs[name]
+
+            def vectors(index: Index, name: str = name) -> Tensor:
+                found = rows.outcomes(index, name).cpu()
+                labels = torch.zeros(len(index))
+                if name not in self._runtime.custom:
+                    labels = torch.from_numpy(test.labels(name)[index])
+                return contributions(
+                    self._runtime.task.specs[name], found[:, 0], found[:, 1:], labels
+                )
+
+            total = torch.zeros(width_of(spec), dtype=torch.float64)
+            with blamed_on(f"Scoring {name}", DataError), torch_seeded("score"):
+                for means in Units.of(test.labelled([name])).means(vectors, self._segment.size):
+                    total += clipped_sum(means, 1.0)
+            sums[name] = noise.release(total, deviation).tolist()
+        return NoisyScores(sums=sums)
+
+    def _difference(self, request: Train, noise: SecretNoise) -> Tensor:
+        """A unit's vector is Σ c_s g_s on shared parameters and g_s / S on each own head."""
+        count, mixture = len(self._runtime.task.specs), self._mixture(request)
+        weights = dict(zip(self._held, mixture.weights, strict=True))
+        heads = self._heads(request)
+        factors = [1 / (count * weights[heads[at]]) if at in heads else 1.0 for at in self._slots]
+        bound = self._settings.clip / math.sqrt(count)
+        x = self._runtime.to_device(request.parameters).clone()
+        reached = {at for reach in self._rows.reach.values() for at in reach}
+
+        def gradients() -> Sequence[Tensor | None]:
+            self._rows.load(x, training=True)
+            sample = self._units.sample(self._settings.rate, noise)
+            mean = self._mean(self._rows.clipped_sum(sample, weights, factors, bound), bound, noise)
+            views = enumerate(self._segment.views(mean.to(x)))
+            return [
+                g.mul_(count if at in heads else 1) if at in reached else None for at, g in views
+            ]
+
+        recipe = Recipe(tuple(self._held), request.steps, request.lr, False, False, mixture)
+        source = _OnceAStep(gradients)
+        descend(self._segment.views(x), source, recipe, self._runtime.stepping, None, None)
+        return (x.cpu() - request.parameters)[None]
+
+    def _sketches(self, request: Train, noise: SecretNoise) -> Tensor:
+        """Sketch each unit's gradients on the shared parameters, and clip them together after.
+
+        Capped losses, if they are asked for, take a quarter of the bound's square.
+        """
+        size, clip, count = request.sketch, self._settings.clip, len(self._held)
+        heads, seed = self._heads(request), self._client.site.job.seed
+        shared = self._segment.mask([at not in heads for at in self._slots])
+        drawn = Sketcher.draw(seed, request.round, size, torch.zeros_like(shared))
+        buckets, signs = self._runtime.to_device((drawn.buckets, drawn.signs * shared))
+        scale = loss_scale(clip, len(self._runtime.task.specs))
+
+        def vectors(index: Index) -> Tensor:
+            parts = [
+                signs.new_zeros(len(index), size).index_add_(
+                    1, buckets, self._rows.gradients(index, {name: 1.0}) * signs
+                )
+                for name in self._held
+            ]
+            for name in self._held if request.exact_losses else ():
+                losses = self._rows.outcomes(index, name)[:, :1].double()
+                parts.append(losses.nan_to_num(0).clamp(0, LOSS_CAP) * scale)
+            return torch.cat(parts, 1).cpu()
+
+        self._rows.load(request.parameters, training=False)
+        total = torch.zeros(count * (size + request.exact_losses), dtype=torch.float64)
+        sample, cut = self._units.sample(self._settings.rate, noise), count * size
+        for means in sample.means(vectors, self._segment.size):
+            total[:cut] += clipped_sum(means[:, :cut], clip * 0.75 ** (request.exact_losses / 2))
+            total[cut:] += clipped_sum(means[:, cut:], clip / 2)
+        mean = self._mean(total, clip, noise)
+        return torch.cat(
+            [
+                mean[:cut].view(count, size),
+                mean[cut:].view(count, -1 if request.exact_losses else 0) / scale,
+            ],
+            1,
+        )
+
+    def _mean(self, total: Tensor, bound: float, noise: SecretNoise) -> Tensor:
+        released = noise.release(total, self._mechanism.noise_multiplier * bound)
+        return released.div_(self._settings.rate * self._declared)
+
+    def _mixture(self, request: Train) -> Mixture:
+        """Without a mix, the loss is the mean over the objectives, as in FedAvg."""
+        mix, heads, weights = request.mix, self._heads(request), {}
+        for name in self._held:
+            weight = mix.coefficients.get(name, (0.0,))[0] if mix else 1 / len(self._held)
+            weights[name] = math.copysign(max(abs(weight), LEAST_WEIGHT), weight)
+        decays = [1.0 if at in heads or not mix else sum(weights.values()) for at in self._slots]
+        rates = [
+            1.0 if at in heads or not mix else mix.shared_lr / request.lr for at in self._slots
+        ]
+        return Mixture(tuple(weights.values()), (), tuple(decays), tuple(rates))
+
+    def _heads(self, request: Train) -> dict[int, str]:
+        """Map each parameter tensor that is an own head here to its objective."""
+        own = {at for at, flag in enumerate(request.task_specific) if flag}
+        return {at: name for name, reach in self._rows.reach.items() for at in reach if at in own}
+
+    @property
+    def _slots(self) -> range:
+        return range(len(self._segment.slots))
+
+    def _per_row(self, rows: Rows) -> PerRow:
+        kind = DensePerRow if is_dense(self._runtime) else PerRow
+        at_site = self._client.site.access.reader == "site"
+        return kind(self._runtime, rows.store, self._initial, self._held, at_site=at_site)
+
+
+@dataclass
+class _OnceAStep:
+    """An optimiser may ask for a step's gradient many times, and the accountant counts one."""
+
+    release: Callable[[], Sequence[Tensor | None]]
+    stacked: bool = False
+    loss: Tensor | float = 0.0
+    _last: dict[int, Sequence[Tensor | None]] = field(default_factory=dict)
+
+    def __call__(self, step: int) -> Sequence[Tensor | None]:
+        if step not in self._last:
+            self._last = {step: self.release()}
+        return self._last[step]

@@ -1,0 +1,11 @@
+"""The size of a noisy weighing, on which a site and the server must agree."""
+
+from fedpareto.core.protocol.scores import LOSS_CAP
+
+NOISY_SKETCH = 32
+"""The numbers that a weighing releases for each objective, under differential privacy."""
+
+
+def loss_scale(clip: float, objectives: int) -> float:
+    """Return the factor by which a row's capped losses together are half as long as `clip`."""
+    return float(clip / (2 * LOSS_CAP * objectives**0.5))

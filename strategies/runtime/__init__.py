@@ -1,1 +1,0 @@
-"""What carries an algorithm's rounds to real clients: joining, exchanges and checks."""

@@ -1,0 +1,92 @@
+"""The two ways to run lanes: one in the model itself, or a stack in one batched computation."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedpareto.core.layout import as_real
+from fedpareto.core.torch_private import copy_all
+
+from .batches import BatchLoader, Piece
+from .dense_stack import DenseStack
+from .descent import descend
+from .gradients import Differentiator
+from .lanes import Lane
+from .runtime import ModelRuntime
+from .stack import Stack, Trained
+from .stacking import stacked_forward
+
+Block = tuple[Tensor, Tensor, Tensor]
+"""The vector, buffers and first losses of a lane, as one row each, still on the device."""
+
+
+def run_alone(runtime: ModelRuntime, lane: Lane) -> Block:
+    recipe, segment = lane.recipe, runtime.layout.parameters
+    replica = runtime.load(lane.parameters, lane.buffers, training=True)
+
+    def forward(piece: Piece, /, *args: Any, **kwargs: Any) -> Any:
+        mask = {} if piece.mask is None else {"mask": piece.mask[0]}
+        return replica.module(*args, **kwargs, **mask)
+
+    gradients = Differentiator(
+        runtime,
+        BatchLoader(runtime, Stack.of([lane])),
+        recipe.objectives,
+        replica.parameters,
+        forward,
+        stacked=False,
+    )
+    vector = torch.zeros(segment.size, dtype=segment.dtype, device=runtime.device)
+    views, anchors = segment.views(vector), None
+    if lane.anchor is not None:
+        pull = vector.new_full((), lane.pull)
+        anchors = [(w, pull) for w in segment.tensors(runtime.to_device(lane.anchor))]
+    totals = None
+    if recipe.sum_gradients:
+        pairs = zip(views, replica.parameters, strict=True)
+        totals = [
+            torch.view_as_complex(view.clone()) if v.is_complex() else view for view, v in pairs
+        ]
+    descend(replica.parameters, gradients, recipe, runtime.stepping, totals, anchors)
+    if totals is None or not segment.uniform:
+        copy_all(views, [as_real(t.detach()) for t in totals or replica.parameters])
+    return vector[None], runtime.trained_buffers(replica)[None], gradients.first_losses
+
+
+def run_stacked(runtime: ModelRuntime, stack: Stack) -> Trained:
+    """The model must change no buffer."""
+    recipe, segment = stack.recipe, runtime.layout.parameters
+    if runtime.runs_dense(recipe):
+        if recipe.sum_gradients and (recipe.steps, recipe.lr) == (1, 0):
+            count = len(stack)
+            return DenseStack(runtime, stack).gradients(np.arange(count), np.ones(count), count)
+        return DenseStack(runtime, stack).train()
+    module = runtime.load(None, stack.buffers, training=True).module
+    vectors = runtime.to_device(stack.copies())
+    parameters = [view.detach().requires_grad_() for view in segment.views(vectors)]
+    named = {slot.name: tensor for slot, tensor in zip(segment.slots, parameters, strict=True)}
+
+    model = stacked_forward(module, named)
+
+    def forward(piece: Piece, x: Tensor, *rest: Any) -> Any:
+        if any(isinstance(more, Tensor) for more in rest):
+            raise TypeError("A stack takes one input.")
+        return model(x.unflatten(0, piece.shape), piece.mask, *rest)
+
+    gradients = Differentiator(
+        runtime, BatchLoader(runtime, stack), recipe.objectives, parameters, forward, stacked=True
+    )
+    totals, anchors = None, None
+    if recipe.sum_gradients:
+        vectors = torch.zeros_like(vectors)
+        totals = segment.views(vectors)
+    if stack.anchor is not None:
+        pulls = runtime.to_device(torch.tensor(stack.pulls, dtype=vectors.dtype))
+        views = segment.views(runtime.to_device(stack.anchor))
+        anchors = [(w, pulls.view(-1, *[1] * w.dim())) for w in views]
+    descend(parameters, gradients, recipe, runtime.stepping, totals, anchors)
+    losses = gradients.first_losses.new_zeros(len(stack), len(runtime.task.specs))
+    losses[:, runtime.columns_of(recipe)] = gradients.first_losses
+    return Trained([vectors], losses)

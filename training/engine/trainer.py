@@ -1,0 +1,178 @@
+"""Deciding how lanes run. The choice follows from the model and the lanes, never from a timing."""
+
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import cache, partial
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from fedpareto.core.errors import DataError, blamed_on
+from fedpareto.core.layout import ModelState
+from fedpareto.core.seeds import torch_seeded
+from fedpareto.data.rows import Index, Rows, Store
+
+from .lanes import Lane, Outcome, Recipe
+from .probe import Traits, probe_model
+from .runners import run_alone, run_stacked
+from .runtime import ModelRuntime
+from .stack import Stack
+from .trial import Trial, try_step
+
+T = TypeVar("T")
+STACK_BYTES = {"cpu": 12 * 2**20, "cuda": 512 * 2**20}
+"""How much of parameters and inputs one stack holds.
+
+On a CPU, more falls out of the cache, and with less the threads wait for Python's lock.
+"""
+SMALL_BATCH = 512
+"""Up to this size, padding the batches that `round_rows` gives costs less than another stack."""
+
+
+class Trainer:
+    """Trains lanes: in stacks where the model allows it, and else one on each core."""
+
+    def __init__(self, runtime: ModelRuntime) -> None:
+        self.runtime = runtime
+        self._tried = False
+        self._traits: dict[str, Traits] = {}
+        self._trials: dict[tuple[str, Rows], Trial] = {}
+
+    def has_labels(self, objective: str, state: ModelState, rows: Rows, client: str) -> bool:
+        """Try the user's code on a client's rows. Only an own loss knows what its labels are."""
+        if not self.runtime.has_users_code:
+            return True
+        # Where the code has run on another client's rows, the fault lies with these.
+        return self._trial(objective, state, rows, client * (objective in self._traits)).labelled
+
+    def traits(self, objective: str, state: ModelState, rows: Rows) -> Traits:
+        if objective not in self._traits:
+            trial = self._trial(objective, state, rows)
+            self._traits[objective] = probe_model(self.runtime, trial)
+        return self._traits[objective]
+
+    def forget_trials(self) -> None:
+        """Let go of what was tried on one client's rows, once it has joined."""
+        self._trials.clear()
+
+    def _trial(self, objective: str, state: ModelState, rows: Rows, client: str = "") -> Trial:
+        if (objective, rows) not in self._trials:
+            runtime, self._tried = self.runtime, True
+            self._trials[objective, rows] = trial = try_step(
+                runtime, objective, state, rows, client
+            )
+            if trial.edits:
+                runtime.stepping = replace(runtime.stepping, inexact=True)
+        return self._trials[objective, rows]
+
+    def run(self, lanes: Sequence[Lane]) -> list[Outcome]:
+        """Train the lanes, and return their outcomes in the same order."""
+        jobs = self._jobs(lanes)
+        # Lanes that draw random numbers take turns, since torch has one generator for all threads.
+        in_turn = any(map(self._is_random, lanes))
+        work = [partial(self._run_job, [lanes[at] for at in job]) for job in jobs]
+        outcomes: dict[int, Outcome] = {}
+        for job, found in zip(jobs, self.run_all(work, in_turn=in_turn), strict=True):
+            outcomes.update(zip(job, found, strict=True))
+        for at in (at for job in jobs if job[1:] and self.runtime.has_users_code for at in job):
+            if any(map(math.isnan, outcomes[at].losses)):  # alone, it can leave a batch out
+                [outcomes[at]] = self.run([lanes[at]])
+        return [outcomes[at] for at in range(len(lanes))]
+
+    def run_all(self, jobs: Sequence[Callable[[], T]], *, in_turn: bool = False) -> list[T]:
+        """Give each core whole jobs, if there are enough of them."""
+        if self._tried and self.runtime.job.model.factory is not None:
+            self.runtime.forget_replicas()  # the trials may have left their marks on the model
+        self._tried, cores = False, torch.get_num_threads()
+        if in_turn or self.runtime.device.type != "cpu" or not len(jobs) >= cores > 1:
+            return list(map(_with_gradients, jobs))
+        results = list(_workers(cores).map(_with_gradients, jobs))
+        torch.set_num_threads(cores)
+        return results
+
+    def stack_key(self, recipe: Recipe) -> object:
+        """Lanes of equal kinship may share a stack. There is none for those that cannot stack."""
+        runtime = self.runtime
+        if not runtime.job.local.stack or (runtime.device.type == "cpu" and runtime.convolutional):
+            return None
+        if not all(self._traits[name].stackable for name in recipe.objectives):
+            return None
+        if runtime.dense is None or not runtime.runs_dense(recipe):
+            return recipe
+        steps = recipe._replace(objectives=(), mixture=None)
+        return steps, recipe.mixture is None, runtime.dense.head_kind(recipe)
+
+    def width_classes(self, recipe: Recipe, widths: Index) -> Index:
+        """Batches of one class may share a stack. Padding at most doubles a lane's batch."""
+        if not all(self._traits[name].paddable for name in recipe.objectives):
+            return widths
+        local = self.runtime.job.local
+        small = max(local.batch_size, min(local.round_rows or 0, SMALL_BATCH))
+        return np.where(widths <= small, 0, np.frexp(widths)[1])
+
+    def in_stacks(self, lanes: Index, width: int, store: Store, copies: int) -> list[Index]:
+        """Cut kindred lanes into one stack, or an even number. Each has `copies` of the model."""
+        runtime, rows = self.runtime, min(width, self.runtime.piece_rows)
+        numbers = rows * (runtime.input_size + 2 * runtime.head_width)
+        lane_bytes = 4 * (copies * runtime.layout.parameters.size + numbers)
+        held = rows * runtime.row_bytes.get(store, 0)
+        room = STACK_BYTES["cpu" if runtime.device.type == "cpu" else "cuda"]
+        count = -(-len(lanes) // max(room // max(lane_bytes, held // 8), 1))
+        return np.array_split(lanes, min(count + count % 2, len(lanes))) if count > 1 else [lanes]
+
+    def _run_job(self, lanes: Sequence[Lane]) -> list[Outcome]:
+        runtime, lane = self.runtime, lanes[0]
+        if lanes[1:] or (runtime.runs_dense(lane.recipe) and self._stack_key_of(lane)):
+            trained = run_stacked(runtime, Stack.of(lanes))
+            rows = zip(lanes, trained.vectors().cpu(), trained.losses.tolist(), strict=True)
+            return [
+                Outcome(vector, one.buffers, [losses[at] for at in runtime.columns_of(one.recipe)])
+                for one, vector, losses in rows
+            ]
+        seeded = torch_seeded(*lane.seed) if self._is_random(lane) else nullcontext()
+        with blamed_on(lane.step_name, DataError), seeded:
+            [vector], [buffers], [losses] = run_alone(runtime, lane)
+        return [Outcome(vector.cpu(), buffers.cpu(), losses.tolist())]
+
+    def _is_random(self, lane: Lane) -> bool:
+        random = any(self._traits[name].random for name in lane.recipe.objectives)
+        return random or not lane.rows.store.stackable
+
+    def _jobs(self, lanes: Sequence[Lane]) -> list[list[int]]:
+        """Group the lanes' positions into stacks; a lane that cannot be stacked goes alone."""
+        groups: dict[object, list[int]] = {}
+        for at, lane in enumerate(lanes):
+            groups.setdefault(self._stack_key_of(lane) or at, []).append(at)
+        jobs = []
+        for group in groups.values():
+            width = max(lanes[at].batches.shape[1] for at in group)
+            copies = 1 + (first := lanes[group[0]]).recipe.sum_gradients
+            stacks = self.in_stacks(np.array(group), width, first.rows.store, copies)
+            jobs += [stack.tolist() for stack in stacks]
+        return jobs
+
+    def _stack_key_of(self, lane: Lane) -> tuple[object, ...] | None:
+        if not lane.rows.store.stackable or (stack_key := self.stack_key(lane.recipe)) is None:
+            return None
+        [width] = self.width_classes(lane.recipe, np.array(lane.batches.shape[1:]))
+        return stack_key, width, lane.rows.store.form
+
+
+def _with_gradients(job: Callable[[], T]) -> T:
+    with torch.enable_grad():
+        return job()
+
+
+@cache
+def _workers(cores: int) -> ThreadPoolExecutor:
+    """Threads that each keep one core busy with whole jobs, which beats splitting small kernels."""
+
+    def use_one_core() -> None:
+        torch.get_num_threads()  # settles the thread's lazy set-up, which would undo the next line
+        torch.set_num_threads(1)
+
+    return ThreadPoolExecutor(cores, "fedpareto-lane", use_one_core)

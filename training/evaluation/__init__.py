@@ -1,0 +1,1 @@
+"""Scoring a client's models and baselines on its own rows."""

@@ -1,0 +1,112 @@
+"""What a site works out at the end of a run: its offsets, its baselines and its gain."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedpareto.core.protocol.messages import (
+    AboutModel,
+    Closing,
+    Evaluation,
+    Residuals,
+    Split,
+    Which,
+)
+from fedpareto.core.protocol.scores import Gain
+from fedpareto.core.task import ObjectiveSpec
+from fedpareto.data.rows import Labelled, Rows
+from fedpareto.objectives.alone import fit_alone, plain_inputs
+from fedpareto.objectives.gains import gain_of
+from fedpareto.objectives.losses import ROW_LOSSES
+from fedpareto.objectives.offsets import Floats, offsets, residual_sums
+from fedpareto.objectives.scores import score_of
+from fedpareto.training.engine.runtime import ModelRuntime
+from fedpareto.training.models import MultiHead
+from fedpareto.training.splits import ClientSplits
+from fedpareto.training.state import PersonalModel
+
+from .scoring import outputs_of
+
+
+@dataclass(frozen=True)
+class Closer:
+    """One client's closing sums and fits. They cover the built-in objectives that it holds."""
+
+    runtime: ModelRuntime
+    splits: ClientSplits
+
+    def residuals(self, model: AboutModel) -> Residuals:
+        sums = {
+            spec.name: residual_sums(spec, *self._on_training(model, spec))
+            for spec in self._specs()
+        }
+        return Residuals(sums=sums)
+
+    def with_offsets(self, model: AboutModel, closing: Closing) -> PersonalModel:
+        """Return the global model with this site's offsets added to its heads' biases."""
+        segment, module = self.runtime.layout.parameters, self.runtime.replica.module
+        assert isinstance(module, MultiHead)
+        tensors = segment.unpack(parameters := model.parameters.clone())
+        for spec in self._specs():
+            if prior := closing.priors.get(spec.name):
+                shifts = offsets(spec, *self._on_training(model, spec), prior)
+                tensors[module.bias_of(spec.name)] += torch.from_numpy(shifts)
+        return PersonalModel(parameters, model.buffers)
+
+    def baselines(
+        self, shared: AboutModel | PersonalModel, closing: Closing, wanted: Sequence[str]
+    ) -> Evaluation:
+        """Score the baselines, and compare the `shared` model, as used here, to training alone."""
+        found = Evaluation(scores={})
+        for spec in self._specs() if wanted else ():
+            sides = {
+                split: rows.labelled([spec.name]) for split, rows in self.splits.sides().items()
+            }
+            outputs: dict[Which, dict[Split, Tensor]] = {}
+            if "constant" in wanted and (constant := closing.constants.get(spec.name)):
+                row = torch.tensor(constant, dtype=torch.float64)
+                outputs["constant"] = {s: row.expand(len(rows), -1) for s, rows in sides.items()}
+            if "alone" in wanted:
+                alone = fit_alone(spec, self._inputs(sides["train"]), _labels(sides["train"], spec))
+                outputs["alone"] = {
+                    s: torch.from_numpy(alone(self._inputs(rows))) for s, rows in sides.items()
+                }
+                if gain := self._gain(shared, spec, sides["test"], outputs["alone"]["test"]):
+                    found.gains[spec.name] = gain
+            for which, by_split in outputs.items():
+                for split, values in by_split.items():
+                    if score := score_of(
+                        spec, values, torch.from_numpy(_labels(sides[split], spec))
+                    ):
+                        found.scores.setdefault(which, {}).setdefault(spec.name, {})[split] = score
+        return found
+
+    def _gain(
+        self, model: AboutModel | PersonalModel, spec: ObjectiveSpec, test: Rows, alone: Tensor
+    ) -> Gain | None:
+        if not len(test):
+            return None
+        shared = outputs_of(self.runtime, model.parameters, model.buffers, test, spec.name)
+        return gain_of(spec, shared.numpy(), alone.numpy(), _labels(test, spec), test.people)
+
+    def _specs(self) -> Iterator[ObjectiveSpec]:
+        specs = (self.runtime.task.specs[name] for name in self.splits.objectives)
+        return (spec for spec in specs if spec.kind in ROW_LOSSES)
+
+    def _on_training(self, model: AboutModel, spec: ObjectiveSpec) -> tuple[Floats, Floats]:
+        rows = self.splits.by_objective[spec.name]
+        outputs = outputs_of(self.runtime, model.parameters, model.buffers, rows, spec.name)
+        return outputs.numpy(), _labels(rows, spec)
+
+    def _inputs(self, rows: Rows) -> Floats:
+        assert isinstance(rows.store, Labelled)
+        x = rows.store.x.flatten(1).numpy()[rows.index]
+        inputs: Floats = x[:, plain_inputs(self.runtime.task.features)].astype(float)
+        return inputs
+
+
+def _labels(rows: Rows, spec: ObjectiveSpec) -> Floats:
+    return rows.labels(spec.name)[rows.index].astype(np.float64)

@@ -1,0 +1,148 @@
+"""Scoring a model on a client's rows."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedpareto.core.errors import DataError, UserError, blamed_on
+from fedpareto.core.objective import Metric
+from fedpareto.core.protocol.scores import Score
+from fedpareto.core.seeds import torch_seeded
+from fedpareto.data.calling import without_gradients
+from fedpareto.data.rows import Rows
+from fedpareto.objectives.losses import prediction_of
+from fedpareto.objectives.scores import pool, score_of
+from fedpareto.training.engine.runtime import ModelRuntime
+from fedpareto.training.engine.unlabelled import has_no_label
+
+
+@torch.no_grad()
+def score(
+    runtime: ModelRuntime,
+    parameters: Tensor,
+    buffers: Tensor,
+    rows: Rows,
+    objectives: Sequence[str],
+    *,
+    losses_only: bool = False,
+) -> dict[str, Score]:
+    """Score each objective on the rows that have its label; one with no such rows is left out."""
+    if not len(rows):
+        return {}
+    pieces: dict[str, list[Score]] = {}
+    own = {
+        name: _OwnScores(name, runtime, losses_only=losses_only)
+        for name in objectives
+        if name in runtime.custom
+    }
+    with _seeded(runtime, rows):
+        for size, batch, output in _forward(runtime, parameters, buffers, rows, objectives):
+            for name in objectives:
+                if name in own:
+                    found = own[name].add(size, output, batch)
+                else:
+                    outputs, labels = prediction_of(output, name).cpu(), batch[1][name].cpu()
+                    found = score_of(
+                        runtime.task.specs[name], outputs, labels, losses_only=losses_only
+                    )
+                if found:
+                    pieces.setdefault(name, []).append(found)
+            del output  # or two pieces' outputs would be held at once
+        scores = {name: pool(parts) if parts[1:] else parts[0] for name, parts in pieces.items()}
+        for name in own.keys() & scores.keys():
+            scores[name].means.update(own[name].over_the_split())
+    return {name: scores[name] for name in objectives if name in scores}
+
+
+class _OwnScores:
+    """Scores one of the user's objectives piece by piece, and gathers what its `Metric`s need."""
+
+    def __init__(self, name: str, runtime: ModelRuntime, *, losses_only: bool) -> None:
+        self._name = name
+        self._runtime = runtime
+        self._objective = runtime.custom[name]
+        metrics = {} if losses_only else self._objective.metrics
+        self._means = {key: f for key, f in metrics.items() if not isinstance(f, Metric)}
+        self._wholes = {key: f for key, f in metrics.items() if isinstance(f, Metric)}
+        self._collected: dict[str, list[list[Tensor]]] = {key: [] for key in self._wholes}
+
+    def add(self, size: int, output: Any, batch: Any) -> Score | None:
+        """Return a piece's means, unless it has no label."""
+        objective = self._objective
+        with blamed_on(f"Scoring {self._name}", DataError):
+            loss = float(objective.loss(output, batch))
+            if self._runtime.is_users(self._name) and has_no_label(objective, loss, output, batch):
+                return None
+            if objective.penalty:
+                loss += float(objective.penalty(self._runtime.replica.module))
+            means = {key: float(f(output, batch)) for key, f in self._means.items()}
+            for key, metric in self._wholes.items():
+                found = metric.collect(output, batch)
+                parts = found if isinstance(found, tuple | list) else [found]
+                self._collected[key].append(
+                    [torch.as_tensor(t).to("cpu", copy=True) for t in parts]
+                )
+        return Score(rows=size, means={"loss": loss, **_defined(means)})
+
+    def over_the_split(self) -> dict[str, float]:
+        values = {}
+        for key, metric in self._wholes.items():
+            columns = list(zip(*self._collected[key], strict=True))
+            for parts in columns:
+                if not parts[0].dim() or len({part.shape[1:] for part in parts}) > 1:
+                    raise UserError(
+                        f"The metric {key} of {self._name} must collect tensors that can be joined "
+                        "along their first axis. Flatten or pad those of ragged rows."
+                    )
+            with blamed_on(f"The metric {key} of {self._name}", DataError):
+                values[key] = float(metric.compute(*map(torch.cat, columns)))
+        return _defined(values)
+
+
+def _defined(metrics: Mapping[str, float]) -> dict[str, float]:
+    return {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+
+@torch.no_grad()
+def outputs_of(
+    runtime: ModelRuntime, parameters: Tensor, buffers: Tensor, rows: Rows, objective: str
+) -> Tensor:
+    """Return a built-in objective's outputs for some rows, of which there is at least one."""
+    with _seeded(runtime, rows):
+        pieces = _forward(runtime, parameters, buffers, rows, [objective])
+        return torch.cat(
+            [prediction_of(output, objective).cpu() for _, _, output in pieces]
+        ).double()
+
+
+def losses_of(scores: Mapping[str, Score]) -> dict[str, float]:
+    return {name: found.means["loss"] for name, found in scores.items()}
+
+
+def _seeded(runtime: ModelRuntime, rows: Rows) -> AbstractContextManager[None]:
+    """Only the user's code can draw random numbers here."""
+    may_draw = runtime.has_users_code or not rows.store.stackable
+    return torch_seeded("score") if may_draw else nullcontext()
+
+
+def _forward(
+    runtime: ModelRuntime,
+    parameters: Tensor,
+    buffers: Tensor,
+    rows: Rows,
+    objectives: Sequence[str],
+) -> Iterator[tuple[int, Any, Any]]:
+    """Yield each piece's size, its batch and the model's output."""
+    if count := -(-len(rows) // runtime.scoring_rows(rows.store)):
+        module = runtime.load(parameters, buffers, training=False).module
+        for index in np.array_split(rows.index, count):
+            store, at = runtime.resident(rows.store, torch.from_numpy(index))
+            with blamed_on(f"Scoring a batch of {len(index)} (local.eval_batch_size)", DataError):
+                batch = runtime.to_device(store.take(at))
+                outputs = [without_gradients(module, runtime.call(batch, objectives))]
+            yield len(index), batch, outputs.pop()

@@ -1,0 +1,1 @@
+"""What a client does around its local steps."""
