@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedpareto.core.protocol.scores import LOSS_CAP, Score
+from fedpareto.core.protocol.scores import Score
+from fedpareto.core.protocol.work import LOSS_CAP
 from fedpareto.core.task import ObjectiveSpec
 
 from . import follow_up

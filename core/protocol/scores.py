@@ -8,8 +8,6 @@ from fedpareto.core.record import Record
 from fedpareto.core.task import Size
 
 AUC_BINS = 2048
-LOSS_CAP = 4.0
-"""In a noisy release, a row's loss counts as at most this."""
 
 
 Histogram = dict[Annotated[int, Field(ge=0, lt=AUC_BINS)], Size]

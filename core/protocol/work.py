@@ -8,6 +8,8 @@ from fedpareto.core.record import Record
 from fedpareto.core.schedules import Schedule
 from fedpareto.core.tensors import Tensor
 
+LOSS_CAP = 4.0
+"""In a noisy release, a row's loss counts as at most this."""
 MOST_PROBES = 25
 """How many step sizes a line search may try in one round."""
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from fedpareto.core.errors import DataError, blamed_on
 from fedpareto.core.layout import ModelState
 from fedpareto.core.protocol.messages import Evaluate, Joined, NoisyScores, Train
-from fedpareto.core.protocol.scores import LOSS_CAP
+from fedpareto.core.protocol.work import LOSS_CAP
 from fedpareto.core.seeds import torch_seeded
 from fedpareto.data.rows import Index, Rows
 from fedpareto.objectives.noisy_scores import contributions, width_of

@@ -1,6 +1,6 @@
 """The size of a noisy weighing, on which a site and the server must agree."""
 
-from fedpareto.core.protocol.scores import LOSS_CAP
+from fedpareto.core.protocol.work import LOSS_CAP
 
 NOISY_SKETCH = 32
 """The numbers that a weighing releases for each objective, under differential privacy."""
