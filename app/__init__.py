@@ -1,12 +1,23 @@
-"""Federated learning with several objectives at once, on Flower and PyTorch."""
+"""Federated learning with several objectives at once, on Flower and PyTorch.
+
+    import fedpareto
+
+    experiment = fedpareto.Experiment("experiment.toml", rounds=50)
+    run = fedpareto.run(experiment, "runs/first")
+    run.predict("new.csv")
+
+`load` opens a finished run again. `Objective` and `Metric` describe an objective of your own.
+"""
 
 import os
 from typing import TYPE_CHECKING
 
+from fedpareto.core import registry as _registry
 from fedpareto.core.imports import on_first_use
 
 # Importing a registry enters its tables in `core/registry.py`.
 from fedpareto.data import registry as _sources  # noqa: F401
+from fedpareto.objectives import registry as _kinds  # noqa: F401
 from fedpareto.strategies import registry as _strategies  # noqa: F401
 from fedpareto.training import registry as _attacks  # noqa: F401
 
@@ -18,6 +29,9 @@ if TYPE_CHECKING:
     from .running import run
 
 __all__ = ["Experiment", "Metric", "Objective", "load", "run"]
+
+# The settings copy a model that is given as an object, with code from a higher folder than theirs.
+_registry.register("model", {"copy": "training.models.copying:copy_of"})
 
 # Flower and Ray read these when they are imported, and every process that we start inherits them.
 os.environ.update(

@@ -34,7 +34,17 @@ def load(
     """Open a run folder, or a client's state folder at the run that finished last.
 
     This imports the run's `model.factory`, if it has one, so load only folders that you trust.
-    A run whose model was given as a Python object needs that object again, as `model`.
+
+    Args:
+        path: The `out` of a run, or the state folder of a client.
+        model: For a run whose model was given as a Python object: that module again, or its
+            factory. It is copied, and the copy gets the run's weights.
+
+    Returns:
+        The `Run`. Its models are read when they are first asked for.
+
+    Raises:
+        UserError: If the folder holds no finished run.
     """
     folder = Path(path)
     if (folder / RUNS).is_dir() and (stored := SiteFolder(folder).runs()):
@@ -51,7 +61,17 @@ def load(
 
 
 class Run:
-    """What `run` and `load` return."""
+    """A finished run, as `run` and `load` return it: its results, its models and `predict`.
+
+    Attributes:
+        path: The run's folder.
+        experiment: The `Experiment` that it ran.
+
+    Example:
+        run = fedpareto.load("runs/first")
+        run.summary["global"]["sick"]["test"]["auc"]["pooled"]
+        run.predict("new.csv")["predicted_sick"]
+    """
 
     def __init__(self, path: Path, experiment: Experiment, keeps_alive: object = None) -> None:
         self.path = path.absolute()
@@ -70,23 +90,35 @@ class Run:
 
     @cached_property
     def summary(self) -> dict[str, Any]:
-        """The content of summary.json; empty for a state folder."""
+        """The content of summary.json; empty for a state folder.
+
+        Under "global" and "personal", the scores are nested by objective, by split, by metric, and
+        then by "pooled", "mean", "std" and "worst". The last three are over clients.
+        """
         return {} if self._owner else read_json(self.path / SUMMARY)
 
     @cached_property
     def history(self) -> list[dict[str, Any]]:
-        """The lines of metrics.jsonl; empty for a state folder."""
+        """The lines of metrics.jsonl, a dict for each round; empty for a state folder."""
         return RunFolder(self.path).history()
 
     @cached_property
     def model(self) -> nn.Module:
-        """The global model, on the CPU and in evaluation mode."""
+        """The global model, on the CPU and in evaluation mode.
+
+        A built-in one maps encoded inputs (rows, ...) to a dict of raw outputs (rows, outputs) by
+        objective. `predict` gives labels and units in their place.
+        """
         if not self._job.global_model:
             raise UserError("This run's strategy trains no global model; name a client.")
         return self._build(self._global_state())
 
     def personal_model(self, client: str) -> nn.Module:
-        """Return a client's personal model."""
+        """Return the personal model of the client with this name, in the form of `model`.
+
+        Raises:
+            UserError: If the run has no personal models, or this one is kept at its site.
+        """
         if client not in self._clients:
             raise UserError(
                 f"{self.path} has no client {client!r}.{suggest(client, self._clients)}"
@@ -110,10 +142,16 @@ class Run:
         """Predict every objective, and return the columns that `fedpareto predict` adds.
 
         Args:
-            rows: For a run on tables, a file or a pandas DataFrame. Otherwise a tensor of inputs,
-                or for your own model and data also a nest of tensors, or a dataset.
+            rows: For a run on tables, a file or a pandas DataFrame. Otherwise a tensor of shape
+                (rows, ...), or for your own model and data also a nest of tensors, or a dataset.
             client: Whose personal model to use. By default a run folder uses the global model,
                 and a state folder its personal model if it has one.
+
+        Returns:
+            An array of shape (rows,) for each column, by name. `predicted_NAME` is an objective's
+            class, its number in the label's unit, or its risk of an event. Classes add
+            `probability_NAME_CLASS`, and a time to an event adds `survival_NAME_TIME`. Your own
+            objective gives the model's raw output, which may have more axes.
         """
         from fedpareto.predicting.inputs import predict_own
 
@@ -171,18 +209,20 @@ def _require_finite(parameters: Tensor, file: Path) -> None:
         raise unreadable(file, ValueError("it holds numbers that are not finite"))
 
 
-def predict_file(path: Path, file: Path, out: Path, client: str | None, *, shared: bool) -> str:
+def predict_file(path: Path, file: Path, out: Path, client: str | None, *, use_global: bool) -> str:
     """Write a table's rows with their predictions, and say which model made them."""
-    if shared and client:
+    if use_global and client:
         raise UserError("Give either --client or --global, and not both.")
-    predictor, name = choose_model(load(path), client, shared=shared)
+    predictor, name = choose_model(load(path), client, use_global=use_global)
     predictor.annotate(file, out)
     return name
 
 
-def choose_model(run: Run, client: str | None, *, shared: bool = False) -> tuple["Predictor", str]:
+def choose_model(
+    run: Run, client: str | None, *, use_global: bool = False
+) -> tuple["Predictor", str]:
     """Return the model that a command uses, and its name in words."""
-    client = None if shared else client or run._default_client()
+    client = None if use_global else client or run._default_client()
     name = f"the personal model of {client}" if client else "the global model"
     which = f" from run {run.path.name}" * (run._owner is not None and run.path.parent.name == RUNS)
     return run._predictor(client), name + which

@@ -39,6 +39,12 @@ def load(code: str) -> Any:
 
 
 @functools.cache
+def find(kind: str, name: str) -> Any:
+    """Load the code that a table has under this name."""
+    return load(TABLES[kind][name])
+
+
+@functools.cache
 def fields_of(*kinds: str) -> dict[str, Any]:
     """Gather the settings of every part of these kinds. Parts that share a key must agree on it."""
     fields: dict[str, Any] = {}

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from fedpareto.core.task import Schema
+from fedpareto.objectives.kinds import label_kind_of
 
 from .rows import FromDataset, Rows, whole
 
@@ -13,7 +14,7 @@ from .rows import FromDataset, Rows, whole
 def corrupt_labels(
     rows: Rows, schema: Schema, rng: np.random.Generator, *, by_row: bool = False
 ) -> Rows:
-    """Flip binary labels, and draw the others uniformly. A missing label stays missing.
+    """Corrupt each label as its kind does. A missing label stays missing.
 
     The labels of a user's own dataset are opaque, so they are shuffled among its rows.
     With `by_row`, as differential privacy needs, no row bears on another: those stay as they are.
@@ -26,14 +27,10 @@ def corrupt_labels(
         return replace(rows, store=replace(store, partners=partners))
     y = store.y.numpy()[rows.index]
     for name, labels in zip(store.names, y.T, strict=True):
-        spec, known = schema.specs[name], ~np.isnan(labels)
-        if spec.kind == "binary":
-            labels[known] = 1 - labels[known]
-        elif spec.kind == "multiclass":
-            labels[known] = rng.integers(spec.outputs, size=known.sum())
-        elif known.any():
-            low, high = (-1, 1) if by_row else (np.nanmin(labels), np.nanmax(labels))
-            labels[known] = rng.uniform(low, high, known.sum())
+        known = ~np.isnan(labels)
+        if known.any():
+            kind = label_kind_of(schema.specs[name])
+            labels[known] = kind.corrupted(labels[known], rng, by_row=by_row)
     people = None if store.people is None else rows.people
     corrupt = replace(store, x=store.x[rows.index], y=torch.from_numpy(y), people=people)
     return whole(corrupt, len(rows))

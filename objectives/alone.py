@@ -1,79 +1,112 @@
-"""The model that a site could fit without the others: linear, with a ridge penalty."""
+"""The model that a site could fit without the others: linear, with a ridge penalty.
 
+scikit-learn has no leave-one-out choice of the penalty but for a squared error, and importing it
+takes longer than these fits do.
+"""
+
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from fedpareto.core.task import Feature, ObjectiveSpec
+from fedpareto.core.schema import Feature
 
-from .cox import fit_cox
-from .offsets import Floats
+from .arrays import Flags, Floats, sigmoid
 
 PENALTIES = (1e3, 300.0, 100.0, 30.0, 10.0, 3.0, 1.0, 0.1)
-NEWTON_STEPS = 25
 
 
-def plain_inputs(features: Sequence[Feature] | None) -> NDArray[np.bool_] | slice:
+@dataclass(frozen=True)
+class Likelihood:
+    """What Newton's method needs of a loss. Both functions take the rows' outputs and targets.
+
+    Args:
+        losses: Gives each row's loss.
+        derivatives: Gives the slope and the curvature of each row's log-likelihood.
+        first_intercept: Where the intercept starts.
+        intercept_penalty: A faint one keeps the intercept finite where all targets are alike.
+        longest_step: The most that one step may move any row's output.
+        steps: The most steps for each penalty.
+    """
+
+    losses: Callable[[Floats, Floats], Floats]
+    derivatives: Callable[[Floats, Floats], tuple[Floats, Floats]]
+    first_intercept: float = 0.0
+    intercept_penalty: float = 0.01
+    longest_step: float = 2.0
+    steps: int = 25
+
+
+def _logistic_derivatives(outputs: Floats, targets: Floats) -> tuple[Floats, Floats]:
+    chances = sigmoid(outputs)
+    return targets - chances, chances * (1 - chances)
+
+
+GAUSSIAN = Likelihood(
+    losses=lambda outputs, targets: (targets - outputs) ** 2,
+    derivatives=lambda outputs, targets: (targets - outputs, np.ones(len(outputs))),
+    intercept_penalty=1e-9,
+    longest_step=math.inf,
+    steps=1,
+)
+LOGISTIC = Likelihood(
+    losses=lambda outputs, targets: np.logaddexp(0, outputs) - targets * outputs,
+    derivatives=_logistic_derivatives,
+    longest_step=math.inf,
+)
+
+
+def plain_inputs(features: Sequence[Feature] | None) -> Flags | slice:
     """Pick the inputs that a linear model would have: all but the tabular model's ramps."""
     if features is None:
         return slice(None)
     return np.concatenate([np.arange(f.width) < f.width - f.ramps for f in features])
 
 
-def fit_alone(spec: ObjectiveSpec, x: Floats, labels: Floats) -> Callable[[Floats], Floats]:
-    """Fit ridge, Cox or logistic regression, with one class against the rest if there are many.
-
-    Returns the function from inputs to outputs.
-    """
-    centre, spread = x.mean(0), x.std(0)
-    scale = np.where(np.isin(x, (0, 1)).all(0) | (spread < 1e-9), 1, spread)
-
-    def design(rows: Floats) -> Floats:
-        return np.column_stack([np.ones(len(rows)), (rows - centre) / scale])
-
-    if spec.kind == "survival":
-        cox = fit_cox(x / scale, labels, PENALTIES)
-        return lambda rows: cox(rows / scale)
-    if spec.kind != "multiclass":
-        weights = _best_fit(design(x), labels, logistic=spec.kind == "binary")
-        return lambda rows: (design(rows) @ weights)[:, None]
-    each = np.column_stack(
-        [_best_fit(design(x), labels == k, logistic=True) for k in range(spec.outputs)]
-    )
-    return lambda rows: -np.logaddexp(0, -design(rows) @ each)
+def scales_of(x: Floats) -> Floats:
+    """Return each input's spread, or 1 for a flag and for a constant."""
+    spreads = x.std(0)
+    is_flag = np.isin(x, (0, 1)).all(0)
+    return np.where(is_flag | (spreads < 1e-9), 1, spreads)
 
 
-def _best_fit(x: Floats, y: NDArray[np.generic], *, logistic: bool) -> Floats:
+def fit_linear(
+    x: Floats, targets: Sequence[Floats], likelihood: Likelihood
+) -> Callable[[Floats], Floats]:
+    """Fit each of the targets by itself, and return the map from inputs to an output for each."""
+    centre = x.mean(0)
+    scales = scales_of(x)
+
+    def design_of(rows: Floats) -> Floats:
+        return np.column_stack([np.ones(len(rows)), (rows - centre) / scales])
+
+    design = design_of(x)
+    weights = np.column_stack([_best_fit(design, own, likelihood) for own in targets])
+    return lambda rows: design_of(rows) @ weights
+
+
+def _best_fit(x: Floats, targets: Floats, likelihood: Likelihood) -> Floats:
     """Choose the penalty by leave-one-out loss, which follows from one fit by the rows' leverages.
 
-    That is exact for ridge regression, and a Newton step's estimate for logistic regression.
+    That is exact for a squared error, and a Newton step's estimate for any other loss.
     """
-    weights, fits, targets = np.zeros(x.shape[1]), [], y.astype(float)
+    weights = np.zeros(x.shape[1])
+    weights[0] = likelihood.first_intercept
+    fits = []
     for penalty in PENALTIES:
-        # A faint penalty on the intercept keeps it finite where all labels are alike.
-        ridge = np.r_[0.01 if logistic else 1e-9, np.full(x.shape[1] - 1, penalty)]
-        for _ in range(NEWTON_STEPS if logistic else 1):
-            residuals, curvatures = _slopes(x @ weights, targets, logistic)
+        ridge = np.full(x.shape[1], penalty)
+        ridge[0] = likelihood.intercept_penalty
+        for _ in range(likelihood.steps):
+            slopes, curvatures = likelihood.derivatives(x @ weights, targets)
             hessian = (x.T * curvatures) @ x + np.diag(ridge)
-            step = np.linalg.solve(hessian, x.T @ residuals - ridge * weights)
-            weights = weights + step
+            step = np.linalg.solve(hessian, x.T @ slopes - ridge * weights)
+            weights = weights + step / max(abs(x @ step).max() / likelihood.longest_step, 1)
             if abs(step).max() < 1e-3:
                 break
-        residuals, curvatures = _slopes(outputs := x @ weights, targets, logistic)
+        outputs = x @ weights
+        slopes, curvatures = likelihood.derivatives(outputs, targets)
         reach = np.einsum("ij,ij->i", x @ np.linalg.inv(hessian), x)
-        left_out = outputs - residuals * reach / (1 - reach * curvatures).clip(1e-9)
-        losses = (
-            np.logaddexp(0, left_out) - targets * left_out
-            if logistic
-            else (targets - left_out) ** 2
-        )
-        fits.append((losses.sum(), weights))
+        left_out = outputs - slopes * reach / (1 - reach * curvatures).clip(1e-9)
+        fits.append((likelihood.losses(left_out, targets).sum(), weights))
     return min(fits, key=lambda fit: fit[0])[1]
-
-
-def _slopes(outputs: Floats, targets: Floats, logistic: bool) -> tuple[Floats, Floats]:
-    if not logistic:
-        return targets - outputs, np.ones(len(outputs))
-    chances = np.exp(-np.logaddexp(0, -outputs))
-    return targets - chances, chances * (1 - chances)

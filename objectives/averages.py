@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Flags = NDArray[np.bool_]
+from .arrays import Flags
+
 Cover = Callable[[Flags], bool]
 """Tells whether the flagged rows belong to enough people."""
 

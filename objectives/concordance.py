@@ -6,7 +6,7 @@ A pair counts if one row had its event while the other was still followed. Equal
 import numpy as np
 from numpy.typing import NDArray
 
-from .survival import Floats
+from .arrays import Floats
 
 Ranks = NDArray[np.int64]
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from .survival import INTERVALS, Floats, outputs_for
+from .arrays import Floats
+from .hazards import INTERVALS, outputs_for
 
 NEWTON_STEPS, LONGEST_STEP = 50, 2.0
 LARGEST_SCORE = 100.0

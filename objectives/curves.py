@@ -1,17 +1,40 @@
-"""What follows from a score's counts: a threshold, the ROC curve, calibration and confusion."""
+"""What follows from two classes' histograms: AUC, a threshold, the ROC curve and calibration."""
 
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedpareto.core.protocol.scores import AUC_BINS, Score
-from fedpareto.core.task import ObjectiveSpec
 
-from .follow_up import risk_groups
-from .scores import LOGIT_RANGE
+from .arrays import Counts, Floats
+from .scores import curves as curves
 
-ROC_POINTS, CALIBRATION_GROUPS = 60, 10
+LOGIT_RANGE = 4.0
+"""Scores are binned by asinh(logit) within this range, which covers logits up to 27."""
+ROC_POINTS = 60
+CALIBRATION_GROUPS = 10
+
+
+def histogram_of(logits: Floats) -> dict[int, int]:
+    scaled = (np.arcsinh(logits) / LOGIT_RANGE + 1) / 2 * AUC_BINS
+    places, counts = np.unique(scaled.clip(0, AUC_BINS - 1).astype(int), return_counts=True)
+    return dict(zip(places.tolist(), counts.tolist(), strict=True))
+
+
+def binned_auc(score: Score) -> float | None:
+    """Return the chance that a positive row outscores a negative one, if there are both.
+
+    Two rows in one bin count half.
+    """
+    if not (any(score.negatives.values()) and any(score.positives.values())):
+        return None
+    below = 0
+    wins = 0.0
+    for place in sorted(score.negatives.keys() | score.positives.keys()):
+        tied = score.negatives.get(place, 0)
+        wins += score.positives.get(place, 0) * (below + tied / 2)
+        below += tied
+    return wins / (below * sum(score.positives.values()))
 
 
 def chance_at(place: Any) -> Any:
@@ -41,24 +64,16 @@ def decided_at(score: Score, place: int) -> Score:
     return score.model_copy(update={"hits": hits})
 
 
-def curves(score: Score, spec: ObjectiveSpec) -> dict[str, Any]:
-    """Return the rows, and for classes a `confusion` table by true and then predicted class.
+def two_class_curves(score: Score) -> dict[str, Any]:
+    """Return a `confusion` table by true and then predicted class, `roc` and `calibration`.
 
-    A binary objective adds `roc`, as points (false, true positive rate), and `calibration`, as
-    (mean probability, share of yes, rows) for groups of about equal size. A survival objective
-    adds `risk_groups`, and its intervals' `edges`. `withheld` rows are in none of these counts.
+    `roc` has points (false, true positive rate). `calibration` has (mean probability, share of yes,
+    rows) for groups of about equal size.
     """
-    found: dict[str, Any] = {"rows": score.rows, "totals": score.totals, "hits": score.hits}
-    if spec.kind != "regression" and score.counted < score.rows:
-        found["withheld"] = score.rows - score.counted
-        if not score.counted:
-            return found
-    if spec.kind == "survival":
-        return found | {"risk_groups": risk_groups(score.follow_up), "edges": spec.edges}
-    if spec.kind != "binary":
-        return found | ({"confusion": score.confusion} if score.confusion else {})
-    (no, yes), (right_no, right_yes), counts = score.totals, score.hits, _counts(score)
-    found["confusion"] = [[right_no, no - right_no], [yes - right_yes, right_yes]]
+    no, yes = score.totals
+    right_no, right_yes = score.hits
+    found: dict[str, Any] = {"confusion": [[right_no, no - right_no], [yes - right_yes, right_yes]]}
+    counts = _counts(score)
     if counts.any(1).all():
         above = np.pad(counts[:, ::-1].cumsum(1), ((0, 0), (1, 0))) / counts.sum(1, keepdims=True)
         places = np.searchsorted(above.sum(0), np.linspace(0, 2, ROC_POINTS)).clip(0, AUC_BINS)
@@ -73,7 +88,7 @@ def curves(score: Score, spec: ObjectiveSpec) -> dict[str, Any]:
     return found
 
 
-def _counts(score: Score) -> NDArray[np.int64]:
+def _counts(score: Score) -> Counts:
     counts = np.zeros((2, AUC_BINS), np.int64)
     for row, histogram in zip(counts, (score.negatives, score.positives), strict=True):
         row[list(histogram)] = list(histogram.values())

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 import scipy
-from numpy.typing import NDArray
 
-from .survival import INTERVALS, Floats
+from .arrays import Counts, Floats
+from .hazards import INTERVALS
+from .small_counts import sparse
 
 RISK_BINS, RISK_RANGE = 192, 3.0
 """Risks are binned by asinh(logit) within this range, which covers logits up to 10."""
@@ -20,8 +21,6 @@ PERIODS = PERIODS_EACH * INTERVALS + 1
 SHAPE = (RISK_BINS, PERIODS, 2)
 CELLS = RISK_BINS * PERIODS * 2
 RISK_GROUPS = 3
-
-Counts = NDArray[np.int64]
 
 
 def risk_bins(risks: Floats) -> Counts:
@@ -59,11 +58,6 @@ def close_pairs(labels: Floats) -> list[int]:
             len(events) * len(censored),
         ]
     return list(found.tolist())
-
-
-def sparse(counts: Counts) -> dict[int, int]:
-    cells = np.flatnonzero(counts)
-    return dict(zip(cells.tolist(), counts.ravel()[cells].tolist(), strict=True))
 
 
 def dense(cells: Mapping[int, int]) -> Counts:

@@ -6,22 +6,16 @@ from typing import Any
 
 import numpy as np
 import scipy
-from numpy.typing import NDArray
 
 from fedpareto.core.protocol.scores import Gain
-from fedpareto.core.task import ObjectiveSpec
+from fedpareto.core.schema import ObjectiveSpec
 
-from .concordance import concordance_samples
-from .offsets import Floats
-from .survival import risks_of
+from .arrays import Floats, Index
+from .kinds import label_kind_named, label_kind_of
+from .registry import LABEL_KINDS
 
-HEADLINE = {
-    "binary": "auc",
-    "multiclass": "accuracy",
-    "regression": "r2",
-    "survival": "concordance",
-}
-"""The metric by which each kind of objective is judged."""
+HEADLINE = {name: label_kind_named(name).headline for name in LABEL_KINDS}
+"""The metric by which each kind of label is judged."""
 
 
 def figures_of(gain: Gain) -> dict[str, Any]:
@@ -37,22 +31,26 @@ def gain_of(
     shared: Floats,
     alone: Floats,
     labels: Floats,
-    people: NDArray[np.int64] | None = None,
+    people: Index | None = None,
 ) -> Gain | None:
     """Compare two models' outputs, row by row. None means that the rows are too few to tell.
 
     `people` numbers each row's person. One person's rows are not independent, so they are summed.
     """
+    kind = label_kind_of(spec)
     people = np.arange(len(labels)) if people is None else people
-    owners = [people[labels == 1], people[labels == 0]] if spec.kind == "binary" else [people]
+    owners = [people[rows] for rows in kind.sample_groups(labels)]
     counts = [len(np.unique(part)) for part in owners]
-    first, second = (metric_samples(spec, outputs, labels) for outputs in (shared, alone))
-    telling = len(np.unique(people[labels > 0])) if spec.kind == "survival" else min(counts)
-    if (freedom := telling - 1) < 1 or not first:
+    scarce = [len(np.unique(people[rows])) for rows in kind.scarce_groups(labels)]
+    freedom = min(counts + scarce) - 1
+    first = kind.headline_samples(shared, labels)
+    second = kind.headline_samples(alone, labels)
+    if freedom < 1 or not first:
         return None
     differences = [a - b for a, b in zip(first, second, strict=True)]
-    variance = float(labels.var()) if spec.kind == "regression" else 1.0
-    if spec.kind == "regression":  # the variance is uncertain too
+    variance = 1.0
+    if kind.headline == "r2":  # it divides by the labels' variance, which is uncertain too
+        variance = float(labels.var())
         spread = np.square(labels - labels.mean()) / variance
         differences[0] -= differences[0].mean() * spread
     influences = [
@@ -87,31 +85,6 @@ def over_sites(gains: Sequence[Gain]) -> Gain:
         error=math.sqrt(variances.sum()),
         freedom=max(round(variances.sum() ** 2 / spread), 1) if spread else 1,
     )
-
-
-def metric_samples(spec: ObjectiveSpec, outputs: Floats, labels: Floats) -> list[Floats]:
-    """Return independent samples whose means are each the metric.
-
-    For AUC, these are how each row ranks against the other class (DeLong et al., 1988).
-    """
-    if spec.kind == "survival":
-        samples = concordance_samples(risks_of(outputs), labels)
-        return [] if samples is None else [samples]
-    if spec.kind == "multiclass":
-        return [(outputs.argmax(1) == labels).astype(float)]
-    if spec.kind == "regression":
-        return (
-            [1 - np.square(labels - outputs[:, 0]) / labels.var()] if labels.var() > 1e-12 else []
-        )
-    positives, negatives = outputs[labels == 1, 0], outputs[labels == 0, 0]
-    return [_share_below(positives, negatives), 1 - _share_below(negatives, positives)]
-
-
-def _share_below(values: Floats, others: Floats) -> Floats:
-    ordered = np.sort(others)
-    twice = ordered.searchsorted(values, "left") + ordered.searchsorted(values, "right")
-    shares: Floats = twice / (2 * max(len(others), 1))
-    return shares
 
 
 def _t(freedom: int) -> float:

@@ -1,67 +1,33 @@
-"""The losses of the built-in objectives."""
+"""The losses of all kinds of objective, as training looks them up by a spec's kind."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn import functional
 
+from fedpareto.core import registry
 from fedpareto.core.errors import UserError
 from fedpareto.core.objective import Objective
 
-from .survival import survival_loss, survival_slopes
-
-
-def _binary(prediction: Tensor, label: Tensor) -> Tensor:
-    return functional.binary_cross_entropy_with_logits(prediction[..., 0], label, reduction="none")
-
-
-def _multiclass(prediction: Tensor, label: Tensor) -> Tensor:
-    rows = prediction.flatten(0, -2)
-    return functional.cross_entropy(rows, label.long().flatten(), reduction="none").view_as(label)
-
-
-def _regression(prediction: Tensor, label: Tensor) -> Tensor:
-    return functional.mse_loss(prediction[..., 0], label, reduction="none")
-
+from .kinds import label_kind_named
+from .registry import LABEL_KINDS, UNLABELLED_KINDS
 
 ROW_LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "binary": _binary,
-    "multiclass": _multiclass,
-    "regression": _regression,
-    "survival": survival_loss,
+    name: label_kind_named(name).loss for name in LABEL_KINDS
 }
 """Map predictions (..., rows, outputs) and labels (..., rows) to one loss per row."""
 
+SYNTHETIC: dict[str, Objective] = {
+    name: registry.find("objective", name).objective
+    for name in UNLABELLED_KINDS
+    if registry.find("objective", name).objective
+}
+"""The built-in objectives whose loss reads a whole batch, as a user's own does."""
+
 
 def row_slopes(kind: str, prediction: Tensor, label: Tensor) -> Tensor:
-    """Return the gradient of each row's loss at its prediction, without autograd."""
-    if kind == "survival":
-        return survival_slopes(prediction, label)
-    label = label.unsqueeze(-1)
-    if kind == "multiclass":
-        return prediction.softmax(-1).scatter_add_(-1, label.long(), torch.full_like(label, -1))
-    return prediction.sigmoid().sub_(label) if kind == "binary" else (prediction - label).mul_(2)
-
-
-def _squared_distance(output: Tensor, batch: Any) -> Tensor:
-    return torch.square(output - batch[0]).sum(-1).mean()
-
-
-SYNTHETIC = {
-    "fonseca-fleming": Objective(
-        lambda output, batch: -(-_squared_distance(output, batch)).expm1()
-    ),
-    "point-estimation": Objective(
-        lambda output, batch: _squared_distance(output, batch) / 2,
-        metrics={
-            "error": lambda output, batch: (output - batch[0]).pow(2).mean(),
-            "error_squared": lambda output, batch: (output - batch[0]).pow(4).mean(),
-        },
-    ),
-}
-"""The model is a point, and the rows are the points that attract it."""
+    """Return the gradient of each row's loss at its prediction."""
+    return label_kind_named(kind).slopes(prediction, label)
 
 
 def prediction_of(output: Any, name: str) -> Tensor:

@@ -7,51 +7,31 @@ is g / (h + 1/τ²). Over m sites, τ² = (Σ g²/h − m) / Σ h, and at least 
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedpareto.core.protocol.scores import Prior, ResidualSums
-from fedpareto.core.task import ObjectiveSpec
+from fedpareto.core.schema import ObjectiveSpec
 
-from .survival import OUTPUTS, level_derivatives, life_table, outputs_for
-
-Floats = NDArray[np.float64]
-
-
-def derivatives(
-    spec: ObjectiveSpec, outputs: Floats, labels: Floats
-) -> tuple[Floats, Floats, Floats]:
-    """Return each row's target and residual, and the summed curvature, by output."""
-    if spec.kind == "survival":  # a site shifts the level alone
-        (slopes, curvature), level = level_derivatives(outputs, labels), np.eye(OUTPUTS)[0]
-        surviving = np.array([[1, *life_table(labels)]])
-        return surviving, slopes[:, None] * level, (curvature * level).clip(1e-9)
-    if spec.kind == "regression":
-        return labels[:, None], labels[:, None] - outputs, np.array([float(len(labels))])
-    if spec.kind == "binary":
-        targets, chances = labels[:, None], np.exp(-np.logaddexp(0, -outputs))
-    else:
-        targets = (labels[:, None] == np.arange(spec.outputs)).astype(float)
-        chances = np.exp(outputs - np.logaddexp.reduce(outputs, 1, keepdims=True))
-    return targets, targets - chances, (chances * (1 - chances)).sum(0).clip(1e-9)
+from .arrays import Floats as Floats
+from .kinds import label_kind_of
 
 
 def residual_sums(spec: ObjectiveSpec, outputs: Floats, labels: Floats) -> ResidualSums:
-    targets, residuals, h = derivatives(spec, outputs, labels)
+    kind = label_kind_of(spec)
+    slopes, curvatures = kind.derivatives(outputs, labels)
     return ResidualSums(
         rows=len(labels),
-        means=targets.mean(0).tolist(),
-        statistics=(residuals.sum(0) ** 2 / h).tolist(),
-        curvatures=h.tolist(),
-        squares=float(np.square(residuals).sum()) * (spec.kind == "regression"),
+        means=kind.label_means(labels),
+        statistics=(slopes.sum(0) ** 2 / curvatures).tolist(),
+        curvatures=curvatures.tolist(),
+        squares=float(np.square(slopes).sum()) if kind.is_squared_error else 0.0,
     )
 
 
 def prior_of(spec: ObjectiveSpec, sites: Sequence[ResidualSums]) -> Prior:
     variance = 1.0
-    if spec.kind == "regression":
-        variance = max(
-            sum(site.squares for site in sites) / sum(site.rows for site in sites), 1e-12
-        )
+    if label_kind_of(spec).is_squared_error:
+        rows = sum(site.rows for site in sites)
+        variance = max(sum(site.squares for site in sites) / rows, 1e-12)
     statistics = np.sum([site.statistics for site in sites], 0) / variance
     curvatures = np.sum([site.curvatures for site in sites], 0) / variance
     spreads = (statistics - len(sites)) / curvatures.clip(1e-9)
@@ -66,27 +46,13 @@ def closing_of(
     for spec in specs:
         if sums := [site[spec.name] for site in sites if spec.name in site]:
             means = np.average([own.means for own in sums], 0, [own.rows for own in sums])
-            constants[spec.name] = constant_of(spec, means.tolist())
+            constants[spec.name] = label_kind_of(spec).constant_outputs(means.tolist())
             priors[spec.name] = prior_of(spec, sums)
     return constants, priors
 
 
 def offsets(spec: ObjectiveSpec, outputs: Floats, labels: Floats, prior: Prior) -> Floats:
-    _, residuals, h = derivatives(spec, outputs, labels)
+    slopes, curvatures = label_kind_of(spec).derivatives(outputs, labels)
     spreads = np.array(prior.spreads)
-    shifts: Floats = spreads * residuals.sum(0) / (spreads * h + prior.variance)
+    shifts: Floats = spreads * slopes.sum(0) / (spreads * curvatures + prior.variance)
     return shifts
-
-
-def constant_of(spec: ObjectiveSpec, means: Sequence[float]) -> list[float]:
-    """Return the outputs of a model that always predicts this mean, or these shares."""
-    if spec.kind == "regression":
-        return list(means)
-    if spec.kind == "survival":
-        hazards = -np.diff(np.log(np.clip(means, 1e-6, 1)))
-        return list(outputs_for(hazards.clip(1e-6)).tolist())
-    shares = np.clip(means, 1e-6, 1 - 1e-6)
-    logits: list[float] = np.log(
-        shares / (1 - shares) if spec.kind == "binary" else shares
-    ).tolist()
-    return logits

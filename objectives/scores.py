@@ -1,68 +1,56 @@
 """A model's scores on one client's rows, and their summary over clients."""
 
-import math
-import statistics
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
-from fedpareto.core.protocol.scores import AUC_BINS, Score
-from fedpareto.core.task import ObjectiveSpec
+from fedpareto.core.protocol.scores import Score
+from fedpareto.core.schema import ObjectiveSpec
 
-from .follow_up import binned_concordance, close_pairs, tally
-from .losses import ROW_LOSSES
-from .survival import risks_of
+from .arrays import Floats
+from .kinds import has_labels, kind_of, label_kind_of
 
-LOGIT_RANGE = 4.0
-"""Scores are binned by asinh(logit) within this range, which covers logits up to 27."""
-MOST_CONFUSED = 20
-"""The most classes that get a confusion table."""
+ERRORS = ("loss", "rmse", "mae", "brier")
+"""The built-in metrics for which lower is better."""
 
 
 def score_of(
-    spec: ObjectiveSpec, outputs: Tensor, labels: Tensor, *, losses_only: bool = False
+    spec: ObjectiveSpec, outputs: Floats, labels: Floats, *, losses_only: bool = False
 ) -> Score | None:
-    """Score a built-in objective's outputs on the rows that have a label, if any has."""
-    known = ~labels.isnan()
-    outputs, labels = outputs[known].double(), labels[known].double()
-    if not (rows := len(labels)):
+    """Score a head's outputs on the rows that have a label, if any has.
+
+    Every score of an objective with labels is made here: a model's and a baseline's at a site, and
+    that of a file.
+    """
+    known = ~np.isnan(labels)
+    if not known.any():
         return None
-    means = {"loss": float(ROW_LOSSES[spec.kind](outputs, labels).mean())}
-    if losses_only:
-        return Score(rows=rows, means=means)
-    if spec.kind == "regression":
-        means["mae"] = float((outputs[:, 0] - labels).abs().mean()) * spec.scale
-        moments = float(labels.mean()), float(labels.var(correction=0))
-        return Score(rows=rows, means=means, labels=moments)
-    if spec.kind == "survival":
-        cells = tally(risks_of(outputs.nan_to_num().numpy()), labels.numpy())
-        return Score(
-            rows=rows, means=means, follow_up=cells, close_pairs=close_pairs(labels.numpy())
-        )
-    truth, logits, size = (
-        labels.numpy().astype(int),
-        np.nan_to_num(outputs.numpy()),
-        len(spec.classes),
-    )
-    more: dict[str, Any] = {}
-    if spec.kind == "binary":
-        guess = logits[:, 0] > math.log(spec.threshold / (1 - spec.threshold))
-        means["brier"] = float((outputs[:, 0].sigmoid() - labels).square().mean())
-        scaled = (np.arcsinh(logits[:, 0]) / LOGIT_RANGE + 1) / 2 * AUC_BINS
-        bins = scaled.clip(0, AUC_BINS - 1).astype(int)
-        for side, name in enumerate(("negatives", "positives")):
-            places, counts = np.unique(bins[truth == side], return_counts=True)
-            more[name] = dict(zip(places.tolist(), counts.tolist(), strict=True))
-    else:
-        guess = logits.argmax(1)
-        if size <= MOST_CONFUSED:
-            pairs = np.bincount(truth * size + guess, minlength=size**2)
-            more["confusion"] = pairs.reshape(size, size).tolist()
-    totals, hits = (np.bincount(t, minlength=size).tolist() for t in (truth, truth[guess == truth]))
-    return Score(rows=rows, means=means, totals=totals, hits=hits, **more)
+    outputs = outputs[known].astype(np.float64, copy=False)
+    labels = labels[known].astype(np.float64, copy=False)
+    return label_kind_of(spec).score(outputs, labels, losses_only=losses_only)
+
+
+def coarsened(score: Score, spec: ObjectiveSpec, least: int) -> Score:
+    """Return what may be told of a score that covers at least `least` rows as a whole."""
+    if least <= 1 or not score.counted:
+        return score
+    return kind_of(spec).coarsened(score, least)
+
+
+def curves(score: Score, spec: ObjectiveSpec) -> dict[str, Any]:
+    """Return a score's rows and counts, with the curves that its kind draws from them.
+
+    `withheld` rows are in none of the counts.
+    """
+    kind = label_kind_of(spec)
+    found: dict[str, Any] = {"rows": score.rows, "totals": score.totals, "hits": score.hits}
+    if kind.counts_rows and score.counted < score.rows:
+        found["withheld"] = score.rows - score.counted
+        if not score.counted:
+            return found
+    return found | kind.curves(score)
 
 
 def pool(scores: Sequence[Score]) -> Score:
@@ -95,36 +83,12 @@ def pool(scores: Sequence[Score]) -> Score:
 
 def metrics(score: Score, spec: ObjectiveSpec) -> dict[str, float]:
     """Return each metric that the score defines. Rows of one class alone have no AUC."""
-    values = {"loss": (loss := score.means["loss"])}
-    if spec.kind == "regression":
-        values["rmse"] = math.sqrt(max(loss, 0)) * spec.scale
-        if score.labels and score.labels[1] > 1e-12:
-            values["r2"] = 1 - loss / score.labels[1]
-    recalls = {
-        at: hit / n for at, (hit, n) in enumerate(zip(score.hits, score.totals, strict=True)) if n
-    }
-    if score.totals and score.counted:
-        values["accuracy"] = (sum(score.hits) + score.merged[1]) / score.counted
-    # A class that is only ever merged has no recall, and a mean without it would flatter.
-    if recalls and (all(score.totals) or not score.merged[0]):
-        values["balanced_accuracy"] = statistics.fmean(recalls.values())
-    if (ranked := ranking(score)) is not None:
-        restored = min(max(ranked + score.ranking_lost / score.counted, 0), 1)
-        values["concordance" if score.follow_up else "auc"] = restored
-    if spec.kind == "binary":
-        values |= {("specificity", "sensitivity")[at]: recall for at, recall in recalls.items()}
-    return values | score.means
-
-
-def ranking(score: Score) -> float | None:
-    """Return the AUC or the concordance that the binned counts give, if they give one."""
-    if any(score.negatives.values()) and any(score.positives.values()):
-        return _auc(score.negatives, score.positives)
-    return binned_concordance(score.follow_up, score.close_pairs) if score.follow_up else None
+    return kind_of(spec).metrics(score)
 
 
 def lower_is_better(metric: str, spec: ObjectiveSpec) -> bool:
-    return metric in ("loss", "rmse", "mae", "brier", *spec.lower_is_better)
+    means = kind_of(spec).mean_names() if has_labels(spec) else ()
+    return metric in (*ERRORS, *means, *spec.lower_is_better)
 
 
 def summarise(scores: Sequence[Score], spec: ObjectiveSpec) -> dict[str, dict[str, float | None]]:
@@ -148,13 +112,3 @@ def _summed(histograms: Iterable[Mapping[int, int]]) -> dict[int, int]:
     for histogram in histograms:
         total.update(histogram)
     return dict(total)
-
-
-def _auc(negatives: Mapping[int, int], positives: Mapping[int, int]) -> float:
-    """The chance that a positive row outscores a negative one; a shared bin counts half."""
-    below, wins = 0, 0.0
-    for place in sorted(negatives.keys() | positives.keys()):
-        tied = negatives.get(place, 0)
-        wins += positives.get(place, 0) * (below + tied / 2)
-        below += tied
-    return wins / (below * sum(positives.values()))

@@ -1,6 +1,5 @@
 """Warnings about a finished run's results, each with its mend."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +9,12 @@ from fedpareto.core.callback import Callback, Line, Verdict
 from fedpareto.core.errors import listing
 from fedpareto.core.settings import Experiment
 from fedpareto.core.storage import read_json
-from fedpareto.core.task import ObjectiveSpec, Task
+from fedpareto.core.task import Task
+from fedpareto.data.policy import DataPolicy
+from fedpareto.objectives.kinds import label_kind_of
 
 TRIAL_ROUNDS = 10
 """A shorter run only tries the set-up, so it goes unjudged unless it has baselines."""
-EVIDENCE = 3.0
-"""The log of a likelihood ratio, or a z-score, that chance alone seldom reaches."""
 RISE, FALL = 0.03, 0.01
 JITTER = 0.1
 """A loss that is still improving may end this much above a lucky round just before."""
@@ -32,7 +31,7 @@ class ResultReview(Callback):
     def on_end(self, history: Sequence[Line], summary: Mapping[str, Any]) -> Verdict:
         trial = len(history) < TRIAL_ROUNDS and not self.experiment.baselines
         attacked = self.experiment.attack and self.experiment.attack.fraction
-        if trial or attacked or self.experiment.noisy:
+        if trial or attacked or not DataPolicy.of(self.experiment).tells_exact_figures:
             return Verdict()
         model = "global" if summary["global"] else "personal"
         warnings = list(self._trends(history, model, summary.get("kept_round")))
@@ -74,11 +73,16 @@ class ResultReview(Callback):
             yield f"The model is still improving at the end, for {listing(falling)}. Raise rounds."
 
     def _uses(self, figures: Mapping[str, Any], curves: Mapping[str, Any]) -> Iterator[str]:
-        useless, silent, partial, uncounted = [], [], [], []
+        useless = []
+        partial = []
+        uncounted = []
+        unpredicted_by_mend: dict[str, list[str]] = {}
         for name, counts in curves.items():
-            spec, split = self.task.specs[name], counts["split"]
+            spec = self.task.specs[name]
+            kind = label_kind_of(spec)
+            split = counts["split"]
             pooled = {metric: of["pooled"] for metric, of in figures[name][split].items()}
-            if not beats_a_constant(spec, pooled, counts):
+            if not kind.beats_a_constant(pooled, counts):
                 useless.append(name)
             if counts.get("withheld"):
                 partial.append(f"{name} ({counts['withheld']:,} of {counts['rows']:,} rows)")
@@ -89,7 +93,8 @@ class ResultReview(Callback):
             guesses = list(columns)
             for label, rows, guessed in zip(spec.classes, counts["totals"], guesses, strict=True):
                 if rows and not guessed:
-                    silent.append((f"{label!r} for {name}", spec.kind))
+                    mend = kind.mend_for_unpredicted_class
+                    unpredicted_by_mend.setdefault(mend, []).append(f"{label!r} for {name}")
         if partial:
             yield (
                 "The figures that count classes or events leave out some sites for "
@@ -107,34 +112,8 @@ class ResultReview(Callback):
                 "these rows can show. Do not use those predictions. Add features that bear on the "
                 "label, or more rows, or leave it out."
             )
-        for kind, mend in (
-            ("binary", 'Give that objective threshold = "balanced".'),
-            ("multiclass", "Merge rare classes, or go by the predicted probabilities."),
-        ):
-            if names := [text for text, its_kind in silent if its_kind == kind]:
-                yield f"The model never predicts the class {listing(names, 20)}. {mend}"
-
-
-def beats_a_constant(
-    spec: ObjectiveSpec, pooled: Mapping[str, float], counts: Mapping[str, Any]
-) -> bool:
-    """Hold the model against the best constant for these very rows, allowing for chance."""
-    rows, totals = counts["rows"], counts["totals"]
-    if spec.kind == "regression":
-        return "r2" not in pooled or -rows / 2 * math.log(max(1 - pooled["r2"], 1e-12)) > EVIDENCE
-    if spec.kind == "survival":  # the error is that of an AUC, of events against all rows
-        events = sum(group["events"] for group in counts.get("risk_groups", ()))
-        error = math.sqrt((1 / max(events, 1) + 1 / rows) / 12)
-        return "concordance" not in pooled or pooled["concordance"] - 0.5 > EVIDENCE * error
-    rows -= counts.get("withheld", 0)
-    classes = [*totals, rows - sum(totals)]  # the rare classes count as one
-    constant = -sum(count * math.log(count / rows) for count in classes if count)
-    if not constant or constant - rows * pooled["loss"] > EVIDENCE:
-        return True
-    if "auc" in pooled:  # a model may rank well, though its probabilities are off
-        return pooled["auc"] - 0.5 > EVIDENCE * math.sqrt((rows + 1) / (12 * math.prod(totals)))
-    share = max(totals) / rows
-    return bool(pooled["accuracy"] - share > EVIDENCE * math.sqrt(share * (1 - share) / rows))
+        for mend, classes in unpredicted_by_mend.items():
+            yield f"The model never predicts the class {listing(classes, 20)}. {mend}"
 
 
 def _losses(history: Sequence[Line], model: str, name: str, split: str) -> dict[int, float]:

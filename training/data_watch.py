@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from fedpareto.core.errors import UserError, listing
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.messages import Join
+from fedpareto.data.policy import DataPolicy
 from fedpareto.data.rows import FromDataset, Labelled, Store
+from fedpareto.objectives.kinds import label_kind_of
 
 from .state import StateFolder
 
@@ -48,7 +50,7 @@ def watch_data(job: ClientJob, join: Join, store: Store, state: StateFolder) -> 
             f"This site's data has changed since the run began: {listing(moved)} now lies far from "
             "its earlier values, as with another unit. Restore the file, or start a new run."
         )
-        if not job.noisy:
+        if not DataPolicy.of(job).isolates_rows:
             raise UserError(text)
         log.warning("%s", text)  # one row can move a mean so far, so the server must not see it
     state.note_data(before | {"digest": note["digest"]})
@@ -75,6 +77,6 @@ def _columns(join: Join, store: Store) -> dict[str, NDArray[np.float64]]:
                 columns[feature.name] = store.x[:, at].double().numpy()
             at += feature.width
         for name, labels in zip(store.names, store.y.double().numpy().T, strict=True):
-            if join.task.specs[name].kind == "regression" and not np.isnan(labels).all():
+            if label_kind_of(join.task.specs[name]).is_measurement and not np.isnan(labels).all():
                 columns[name] = labels[~np.isnan(labels)]
     return columns

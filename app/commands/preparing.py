@@ -36,7 +36,8 @@ def init(
         list[Path] | None, typer.Argument(help="For `table`: each client's file or description.")
     ] = None,
     label: Annotated[
-        list[str] | None, typer.Option(metavar="COLUMN", help="A column to predict; repeatable.")
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="A column to predict, or COLUMN:KIND; repeatable."),
     ] = None,
     out: Annotated[Path, typer.Option(metavar="FILE", help="For `sample`, a folder.")] = EXPERIMENT,
     private: Annotated[bool, typer.Option("--private", help="With differential privacy.")] = False,
@@ -73,17 +74,25 @@ def init(
         raise UserError(f"{out} already exists, and is never overwritten. Choose another --out.")
     text = TEMPLATES[template].read_text(encoding="utf-8")
     if template == "table":
-        from fedpareto.data.drafting.drafting import draft, example, survey
+        from fedpareto.data.drafting.drafting import draft, example, survey_files
         from fedpareto.data.drafting.private_draft import EPSILON, draft_private
 
         if files:
-            reading = _reading(missing, encoding, sheet, decimal)
-            found = survey(
-                files, label or [], reading, out.parent, list(map(_pair, survival or []))
+            found, paths = survey_files(
+                files,
+                _reading(missing, encoding, sheet, decimal),
+                labels=label or [],
+                times_and_events=list(map(_pair, survival or [])),
+                folder=out.parent,
             )
-            text = draft_private(*found, epsilon or EPSILON) if private else draft(text, *found)
-        else:
+        if not files:
             text = example(text)
+        elif private:
+            from fedpareto.privacy.dp.accounting import least_noise
+
+            text = draft_private(found, paths, epsilon=epsilon or EPSILON, least_noise=least_noise)
+        else:
+            text = draft(text, found, paths)
     out.parent.mkdir(parents=True, exist_ok=True)
     out.write_text(text, encoding="utf-8")
     if template == "table" and not private:

@@ -60,7 +60,7 @@ def predict(
     file: Annotated[Path, typer.Argument(help="A table with the run's feature columns.")],
     out: Annotated[Path, typer.Option(metavar="CSV")],
     client: Client = None,
-    shared: Annotated[
+    use_global: Annotated[
         bool, typer.Option("--global", help="In a state folder, use the global model.")
     ] = False,
     allow: Allow = None,
@@ -69,7 +69,7 @@ def predict(
     from fedpareto.loading import predict_file
 
     with importing_only(allow or ()):
-        model = predict_file(run, file, out, client, shared=shared)
+        model = predict_file(run, file, out, client, use_global=use_global)
     say(f"Wrote {out}, with {model}.")
 
 

@@ -7,29 +7,25 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from fedpareto.core.errors import UserError, listing, suggest
 from fedpareto.core.settings import Experiment
 from fedpareto.core.storage import draft_of, is_vacant, make_folder, write_atomic, write_json
-from fedpareto.core.task import ObjectiveSpec, Task
+from fedpareto.core.task import Task
 from fedpareto.data.rows import Index
 from fedpareto.data.tables.columns import Table
-from fedpareto.data.tables.site import has_label, label_columns, labels_of, outcome_columns
+from fedpareto.data.tables.labels import has_label, label_columns, labels_of, outcome_columns
 from fedpareto.loading import Run, choose_model
-from fedpareto.objectives.averages import few_rows_show
-from fedpareto.objectives.curves import curves
-from fedpareto.objectives.gains import HEADLINE
-from fedpareto.objectives.offsets import Floats
-from fedpareto.objectives.scores import score_of
-from fedpareto.objectives.small_counts import coarsened
-from fedpareto.predicting.tables import Predictor, column_of
+from fedpareto.objectives.arrays import Floats
+from fedpareto.objectives.bootstrap import estimates
+from fedpareto.objectives.kinds import LabelKind, label_kind_of
+from fedpareto.objectives.kinds.label import FEW_OF_A_CLASS, prediction_column
+from fedpareto.objectives.scores import coarsened, curves, score_of
+from fedpareto.predicting.tables import Predictor
 from fedpareto.report import write_report
 from fedpareto.report.evaluation import EVALUATION, KIND
 from fedpareto.server.folder import SCORES
-from fedpareto.server.review import beats_a_constant
 
-from .bootstrap import FEW_OF_A_CLASS, estimates
 from .importance import importances
 from .subgroups import subgroups
 
@@ -40,7 +36,7 @@ FEW_ROWS = 30
 class _Label:
     """One objective's outputs and labels for every row. A row without a label has NaN."""
 
-    spec: ObjectiveSpec
+    kind: LabelKind
     outputs: Floats
     values: Floats
     people: Index
@@ -51,30 +47,30 @@ class _Label:
         rows = rows[~np.isnan(self.values[rows])]
         if len(np.unique(self.people[rows])) < self.least:
             return False
-        is_number = self.spec.kind == "regression"
-        return not (is_number and few_rows_show(self.values[rows], self.least))
+        return not self.kind.shows_few_rows(self.values[rows], self.least)
 
     def judge(self, rows: Index) -> dict[str, Any] | None:
         """Score some rows. No figure covers fewer than `least` of them."""
         if not self.covers(rows):
             return None
         rows = rows[~np.isnan(self.values[rows])]
-        spec, outputs, values = self.spec, self.outputs[rows], self.values[rows]
-        score = score_of(spec, torch.from_numpy(outputs), torch.from_numpy(values))
+        spec = self.kind.spec
+        outputs = self.outputs[rows]
+        values = self.values[rows]
+        score = score_of(spec, outputs, values)
         assert score is not None
-        coarse = coarsened(score, self.least)
+        coarse = coarsened(score, spec, self.least)
         uncounted = bool(score.counted and not coarse.counted)
-        rare = spec.kind == "binary" and min(score.totals) < FEW_OF_A_CLASS
-        rare |= spec.kind == "survival" and int((values > 0).sum()) < FEW_OF_A_CLASS
+        rare = any(group.sum() < FEW_OF_A_CLASS for group in self.kind.scarce_groups(values))
         scores = estimates(spec, outputs, values, self.people[rows])
         found = {
             "few": score.rows < FEW_ROWS or rare or uncounted,
             "scores": {m: own for m, own in scores.items() if m in score.means or not uncounted},
             "curves": curves(coarse, spec),
         }
-        if spec.kind in ("binary", "regression"):
-            guesses = np.exp(-np.logaddexp(0, -outputs)) if spec.classes else outputs
-            found["predicted"] = float(guesses.mean() * spec.scale + spec.mean)
+        expected = self.kind.expected_values(outputs)
+        if expected is not None:
+            found["predicted"] = float(expected.mean() * spec.scale + spec.mean)
             if not uncounted:
                 found["observed"] = float(values.mean() * spec.scale + spec.mean)
         return found
@@ -101,11 +97,16 @@ def evaluate_file(run: Run, file: Path, out: Path, client: str | None, by: str |
     outputs, people = predictor.outputs(x), _people(table, run.experiment.data.group)
     labels, found, least = {}, {}, run.experiment.data.min_count
     for name in columns:
-        spec = predictor.task.specs[name].model_copy(
-            update={"threshold": predictor.thresholds[name]}
-        )
+        kind = predictor.kind_of(name)
+        spec = kind.spec
         values = labels_of(table, run.experiment, spec)
-        label = _Label(spec, outputs[column_of(name)].double().numpy(), values, people, least)
+        label = _Label(
+            kind=kind,
+            outputs=outputs[prediction_column(name)].double().numpy(),
+            values=values,
+            people=people,
+            least=least,
+        )
         if not np.isfinite(label.outputs).all():
             line = table.lines[np.isfinite(label.outputs).all(1).argmin()]
             raise UserError(
@@ -116,14 +117,12 @@ def evaluate_file(run: Run, file: Path, out: Path, client: str | None, by: str |
             if not np.isnan(values).all():
                 notes.append(f"{name} is not scored: {_too_few(least)} decide its figures.")
             continue
-        if HEADLINE[spec.kind] in whole["scores"]:
+        if kind.headline in whole["scores"]:
             labels[name] = values
         elif "withheld" in whole["curves"]:
             notes.append(f"{name} has no AUC or concordance: {_too_few(least)} are of one kind.")
-        elif spec.kind == "survival":
-            notes.append(f"{name} has no event that a row outlives, so it has no concordance.")
         else:
-            notes.append(f"{name} is the same in every row, so it has no AUC or R².")
+            notes.append(f"{name} {kind.without_headline}.")
         parts = {group: label.judge(rows) for group, rows in label.large_groups(groups).items()}
         if len(parts) < sum(not np.isnan(values[rows]).all() for rows in groups.values()):
             notes.append(
@@ -190,15 +189,17 @@ def _people(table: Table, group: str | None) -> Index:
 
 
 def _left_out(table: Table, experiment: Experiment, label: _Label) -> Iterator[str]:
-    name, known = label.spec.name, has_label(table, experiment, label.spec.name)
+    name = label.kind.spec.name
+    known = has_label(table, experiment, name)
     column = (label_columns(experiment) | experiment.event_columns)[name]
     if blank := int((~known).sum()):
         yield f"{name} is blank in {blank:,} of {len(table):,} rows, which are left out."
-    if (strange := known & np.isnan(label.values)).any():
-        words, knows = (
-            table.words[column],
-            label.spec.classes or experiment.data.categories_of(column),
-        )
+    strange = known & np.isnan(label.values)
+    if strange.any() and column not in table.words:
+        yield f"{name} has an impossible value in {strange.sum():,} rows, which are left out."
+    elif strange.any():
+        words = table.words[column]
+        knows = label.kind.spec.classes or experiment.data.categories_of(column)
         codes, counts = np.unique(words.codes[strange], return_counts=True)
         classes = [f"{words.spellings[code]!r:.40}" for code in codes[counts >= label.least]]
         classes += ["some too rare to name"] * (len(classes) < len(codes))
@@ -213,7 +214,8 @@ def _useless(task: Task, found: Mapping[str, Any]) -> Iterator[str]:
     useless = []
     for name, figures in found.items():
         values = {metric: estimate["value"] for metric, estimate in figures["scores"].items()}
-        if not (figures["few"] or beats_a_constant(task.specs[name], values, figures["curves"])):
+        kind = label_kind_of(task.specs[name])
+        if not (figures["few"] or kind.beats_a_constant(values, figures["curves"])):
             useless.append(name)
     if useless:
         yield (

@@ -7,37 +7,36 @@ import torch
 from torch import Tensor
 
 from fedpareto.core.seeds import generator
-from fedpareto.core.task import ObjectiveSpec
-from fedpareto.data.rows import Index
-from fedpareto.objectives.gains import metric_samples
-from fedpareto.objectives.offsets import Floats
-from fedpareto.predicting.tables import Predictor, column_of
+from fedpareto.objectives.arrays import Floats
+from fedpareto.objectives.kinds.label import prediction_column
+from fedpareto.predicting.tables import Predictor
 
 MOST_ROWS, MOST_SHUFFLES = 5000, 10
 """A label is judged on a sample of so many rows. A smaller file is shuffled more often."""
-LEAST_EVENTS = 200
 
 
 def importances(
     predictor: Predictor, x: Tensor, labels: Mapping[str, Floats]
 ) -> dict[str, dict[str, float]]:
     """Return each label's mean fall in its headline metric, by feature, the largest first."""
-    rng, specs = generator("importance"), predictor.task.specs
+    rng = generator("importance")
+    kinds = {name: predictor.kind_of(name) for name in labels}
     order = rng.permutation(len(x))
-    samples = {name: _sample(specs[name], values, order) for name, values in labels.items()}
+    samples = {
+        name: kinds[name].pick_rows(values, order, MOST_ROWS) for name, values in labels.items()
+    }
     rows = np.unique(np.concatenate(list(samples.values())))
     places = {name: rows.searchsorted(sample) for name, sample in samples.items()}
     shuffles = int(np.clip(2 * MOST_ROWS // len(rows), 1, MOST_SHUFFLES))
 
     def figures(inputs: Tensor) -> Floats:
         outputs = predictor.outputs(inputs)
-        parts = (
-            metric_samples(
-                specs[name], outputs[column_of(name)].double().numpy()[at], labels[name][rows[at]]
-            )
-            for name, at in places.items()
-        )
-        return np.array([part[0].mean() if part else 0.0 for part in parts])
+        headlines = []
+        for name, at in places.items():
+            own = outputs[prediction_column(name)].double().numpy()[at]
+            groups = kinds[name].headline_samples(own, labels[name][rows[at]])
+            headlines.append(groups[0].mean() if groups else 0.0)
+        return np.array(headlines)
 
     inputs, start, drops = x[rows], 0, {}
     whole = figures(inputs)
@@ -54,14 +53,3 @@ def importances(
         name: dict(sorted(((f, drop[at]) for f, drop in drops.items()), key=lambda pair: -pair[1]))
         for at, name in enumerate(labels)
     }
-
-
-def _sample(spec: ObjectiveSpec, labels: Floats, order: Index) -> Index:
-    """AUC does not depend on the classes' shares, so a rare class keeps all its rows."""
-    if spec.kind == "binary":
-        return np.concatenate([order[labels[order] == side][: MOST_ROWS // 2] for side in (0, 1)])
-    if spec.kind == "survival":  # a sample might hold none of a few events
-        known = order[~np.isnan(labels[order])]
-        return np.union1d(known[:MOST_ROWS], known[labels[known] > 0][:LEAST_EVENTS])
-    sample: Index = order[~np.isnan(labels[order])][:MOST_ROWS]
-    return sample

@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from fedpareto.core.errors import UserError, blamed_on
 from fedpareto.core.storage import FORMAT, write_atomic
 from fedpareto.core.task import Feature
+from fedpareto.objectives.kinds.label import prediction_column
 from fedpareto.training.models import MultiHead
 
 from .onnx_graph import OPSET, Graph, add_columns, encoded, layer
-from .tables import Predictor, column_of
+from .tables import Predictor
 
 log = logging.getLogger(__name__)
 
@@ -40,10 +41,10 @@ def export_model(predictor: Predictor, out: Path) -> None:
     else:
         traced = graph.include(_traced(predictor, sample, list(examples)), x)
         outputs = dict(zip(examples, traced, strict=True))
-    specs = {column_of(spec.name): spec for spec in predictor.answered}
+    specs = {prediction_column(spec.name): spec for spec in predictor.answered}
     for name, value in outputs.items():
         if spec := specs.get(name):
-            add_columns(graph, spec, value, predictor.thresholds[spec.name])
+            add_columns(graph, predictor.kind_of(spec.name), value)
         elif (example := examples[name]).shape[1:] == (1,):
             graph.output(name, graph.op("Reshape", value, [-1]), _kind(example))
         else:
@@ -82,7 +83,7 @@ def _dense(graph: Graph, predictor: Predictor, x: str) -> dict[str, str]:
             for module in model.trunk.children():
                 trunks[model] = layer(graph, module, trunks[model])
         head = model.heads[model.objectives.index(spec.name)]
-        outputs[column_of(spec.name)] = layer(graph, head, trunks[model])
+        outputs[prediction_column(spec.name)] = layer(graph, head, trunks[model])
     return outputs
 
 

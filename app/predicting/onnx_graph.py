@@ -9,12 +9,12 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import nn
 
 from fedpareto.core.errors import UserError
-from fedpareto.core.task import Feature, ObjectiveSpec
+from fedpareto.core.task import Feature
 from fedpareto.data.tables.ramps import CUT
-from fedpareto.objectives import survival
+from fedpareto.objectives.kinds import LabelKind
+from fedpareto.objectives.kinds.label import prediction_column
 
 from .patterns import pattern_of
-from .tables import column_of, logit, probability_columns, survival_columns
 
 OPSET, IR_VERSION = 20, 9
 """The first with RegexFullMatch."""
@@ -101,43 +101,9 @@ def layer(graph: Graph, module: nn.Module, x: str) -> str:
     return graph.op({nn.Flatten: "Flatten", nn.ReLU: "Relu"}[type(module)], x)
 
 
-def add_columns(graph: Graph, spec: ObjectiveSpec, output: str, threshold: float) -> None:
-    """Turn an objective's raw output into `predict`'s columns."""
-    output, name = graph.op("Cast", output, to=DOUBLE), column_of(spec.name)
-    if spec.kind == "survival":
-        _add_survival(graph, spec, output)
-        return
-    if not spec.classes:
-        scaled = graph.op("Mul", graph.op("Reshape", output, [-1]), spec.scale)
-        graph.output(name, graph.op("Add", scaled, spec.mean), DOUBLE)
-        return
-    if spec.kind == "binary":
-        yes = graph.op("Greater", graph.op("Reshape", output, [-1]), logit(threshold))
-        chosen = graph.op("Cast", yes, to=TensorProto.INT64)
-        output = graph.op("Mul", output, [0.0, 1.0])
-    else:
-        chosen = graph.op("ArgMax", output, axis=1, keepdims=0)
-    graph.output(name, graph.op("Gather", np.array(spec.classes, object), chosen), STRING)
-    chances = graph.op("Softmax", output, axis=1)
-    for at, column in enumerate(probability_columns(spec)):
-        graph.output(column, graph.op("Gather", chances, at, axis=1), DOUBLE)
-
-
-def _add_survival(graph: Graph, spec: ObjectiveSpec, output: str) -> None:
-    count = survival.INTERVALS
-    mixing = np.vstack([np.ones(count), survival.DEPARTURE * np.eye(count)])
-    logits = graph.op("Add", graph.op("MatMul", output, mixing), survival.USUAL_LOGIT)
-    # onnxruntime has no Softplus in double precision.
-    rest = graph.op("Exp", graph.op("Neg", graph.op("Abs", logits)))
-    hazards = graph.op(
-        "Add", graph.op("Max", logits, 0.0), graph.op("Log", graph.op("Add", rest, 1.0))
-    )
-
-    def surviving(places: survival.Floats) -> str:
-        return graph.op("Exp", graph.op("MatMul", hazards, -survival.exposures(places)))
-
-    mean = graph.op("ReduceMean", surviving(np.arange(1.0, count + 1)), [1], keepdims=0)
-    graph.output(column_of(spec.name), graph.op("Sub", 1.0, mean), DOUBLE)
-    chances = surviving(survival.positions(spec.times, spec.edges))
-    for at, column in enumerate(survival_columns(spec)):
-        graph.output(column, graph.op("Gather", chances, at, axis=1), DOUBLE)
+def add_columns(graph: Graph, kind: LabelKind, outputs: str) -> None:
+    """Turn an objective's raw outputs into `predict`'s columns."""
+    columns = kind.onnx_predictions(graph, graph.op("Cast", outputs, to=DOUBLE))
+    for name, value in columns.items():
+        is_class = kind.has_classes and name == prediction_column(kind.spec.name)
+        graph.output(name, value, STRING if is_class else DOUBLE)

@@ -6,7 +6,7 @@ import itertools
 import logging
 import math
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -25,8 +25,9 @@ from fedpareto.data.tables.columns import Table, read_columns
 from fedpareto.data.tables.encoding import encode_features, far_values, unknown_categories
 from fedpareto.data.tables.numbers import parse_number
 from fedpareto.data.tables.sheets import PARQUET, WORKBOOKS, open_sheet
-from fedpareto.objectives.losses import ROW_LOSSES, prediction_of
-from fedpareto.objectives.survival import chances_of_surviving, positions, risks_of
+from fedpareto.objectives.kinds import LabelKind, has_labels, label_kind_of
+from fedpareto.objectives.kinds.label import prediction_column
+from fedpareto.objectives.losses import prediction_of
 
 from .spreadsheets import write_csv
 
@@ -102,8 +103,13 @@ class Predictor:
         return [
             spec
             for spec in self.task.objectives
-            if spec.kind in ROW_LOSSES and (spec.name in self.held or self.fallback is not None)
+            if has_labels(spec) and (spec.name in self.held or self.fallback is not None)
         ]
+
+    def kind_of(self, objective: str) -> LabelKind:
+        """Return an objective's kind, which decides at this model's threshold."""
+        spec = self.task.specs[objective]
+        return label_kind_of(spec.model_copy(update={"threshold": self.thresholds[objective]}))
 
     @property
     def reading(self) -> Reading:
@@ -136,16 +142,20 @@ class Predictor:
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         """Return the raw outputs for one batch, each under the name of its first column."""
-        lacking = {column_of(name) for name in self.task.specs if name not in self.held}
+        lacking = {prediction_column(name) for name in self.task.specs if name not in self.held}
         output = self.model(x)
-        shared = self.fallback(x) if self.fallback is not None and lacking else None
+        of_fallback = self.fallback(x) if self.fallback is not None and lacking else None
         found = {
-            column_of(s.name): prediction_of(output if s.name in self.held else shared, s.name)
+            prediction_column(s.name): prediction_of(
+                output if s.name in self.held else of_fallback, s.name
+            )
             for s in self.answered
         }
-        parts = _parts(output) | {k: part for k, part in _parts(shared).items() if k in lacking}
+        parts = _parts(output) | {
+            k: part for k, part in _parts(of_fallback).items() if k in lacking
+        }
         # Beside built-in objectives, only the user's other objectives get a column.
-        others = {column_of(s.name) for s in self.task.objectives if s.kind not in ROW_LOSSES}
+        others = {prediction_column(s.name) for s in self.task.objectives if not has_labels(s)}
         return found | {name: part for name, part in parts.items() if name in others or not found}
 
     @torch.no_grad()
@@ -173,11 +183,11 @@ class Predictor:
         return self._from_inputs(x)
 
     def _from_inputs(self, x: Tensor) -> Columns:
-        specs, columns = {column_of(spec.name): spec for spec in self.answered}, Columns()
+        specs, columns = {prediction_column(spec.name): spec for spec in self.answered}, Columns()
         for name, whole in self.outputs(x).items():
             if spec := specs.get(name):
                 _require_finite(whole, spec.name)
-                columns |= _columns(spec, whole.double(), self.thresholds[spec.name])
+                columns |= self.kind_of(spec.name).predictions(whole.double().numpy())
             else:
                 columns[name] = (whole.squeeze(1) if whole.dim() == 2 else whole).numpy()
         return columns
@@ -191,22 +201,6 @@ def _require_finite(outputs: Tensor, objective: str) -> None:
             f"The model's output for {objective} is not finite in {int(broken.sum()):,} of the "
             f"rows, first in row {int(broken.int().argmax()) + 1}. Check the values there."
         )
-
-
-def column_of(objective: object) -> str:
-    return f"predicted_{objective}"
-
-
-def probability_columns(spec: ObjectiveSpec) -> list[str]:
-    return [f"probability_{spec.name}_{label}" for label in spec.classes]
-
-
-def survival_columns(spec: ObjectiveSpec) -> list[str]:
-    return [f"survival_{spec.name}_{time!r}".removesuffix(".0") for time in spec.times]
-
-
-def logit(probability: float) -> float:
-    return math.log(probability / (1 - probability))
 
 
 def _sheet_of(frame: Any, reading: Reading) -> Sheet:
@@ -255,24 +249,7 @@ def _parts(output: Any) -> dict[str, Tensor]:
     elif is_dataclass(output) and not isinstance(output, Mapping):
         output = {field.name: getattr(output, field.name) for field in fields(output)}
     if isinstance(output, Mapping):
-        return {column_of(key): part for key, part in output.items() if isinstance(part, Tensor)}
+        return {
+            prediction_column(key): part for key, part in output.items() if isinstance(part, Tensor)
+        }
     return {"predicted": output} if isinstance(output, Tensor) else {}
-
-
-def _columns(
-    spec: ObjectiveSpec, output: Tensor, threshold: float
-) -> Iterator[tuple[str, NDArray[Any]]]:
-    name = column_of(spec.name)
-    if spec.kind == "survival":
-        chances = chances_of_surviving(output.numpy(), positions(spec.times, spec.edges))
-        yield name, risks_of(output.numpy())
-        yield from zip(survival_columns(spec), chances.T, strict=True)
-        return
-    if not spec.classes:
-        yield name, (output.squeeze(-1) * spec.scale + spec.mean).numpy()
-        return
-    logits = torch.cat([torch.zeros_like(output), output], 1) if spec.kind == "binary" else output
-    yes = output[:, 0] > logit(threshold)
-    chosen = yes.long() if spec.kind == "binary" else logits.argmax(1)
-    yield name, np.array(spec.classes, object)[chosen.numpy()]
-    yield from zip(probability_columns(spec), logits.softmax(1).numpy().T, strict=True)

@@ -9,7 +9,7 @@ MOST_CARDS = 60
 
 @dataclass(frozen=True)
 class ScoreCard:
-    """What a page shows of one label. `curves` and `rival` are as `core.curves` returns them."""
+    """What a page shows of one label. `curves` and `rival` are as `scores.curves` returns them."""
 
     title: str
     classes: Sequence[str]

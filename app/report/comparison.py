@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fedpareto.objectives.gains import HEADLINE
+from fedpareto.objectives.scores import ERRORS
 from fedpareto.server.folder import RunFolder
 
 from .drawing import Series, legend, over_rounds, thinned
@@ -55,7 +56,7 @@ def comparison_page(folder: Path) -> Page:
     spread = [e for e in entries if all(r.figures["std"] is not None for r in e.results)]
     lowest = all(r.figures["worst"] >= r.figures["mean"] for e in spread for r in e.results)
     if not spread:  # in a private run, each site keeps its own scores
-        lowest = metric in ("loss", "rmse", "mae", "brier")
+        lowest = metric in ERRORS
     best = (min if lowest and metric not in HEADLINE.values() else max)(
         entries, key=lambda e: e.figure("mean")
     )

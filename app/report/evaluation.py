@@ -13,7 +13,7 @@ from .cards import MOST_CARDS, ScoreCard
 from .gains import MEANINGS, metric_name
 from .outcome import number
 from .page import Grid, Page
-from .survival import survival_chart
+from .risk_groups import risk_group_chart
 
 EVALUATION, KIND = "evaluation.json", "fedpareto evaluation"
 MOST_FEATURES = 12
@@ -32,7 +32,7 @@ def evaluation_page(folder: Path) -> Page:
         parts = {f"{by}: {group}": figures | part for group, part in figures["groups"].items()}
         page.cards[f"{name}, by {by}"] = list(_cards(parts))
         if "risk_groups" in figures["curves"]:
-            page.charts.append(survival_chart(name, figures["curves"]))
+            page.charts.append(risk_group_chart(name, figures["curves"]))
         if drops := figures.get("importance"):
             title = f"{name}: fall in {metric_name(HEADLINE[figures['kind']])}"
             title += f" ({FEW})" * figures["few"]

@@ -22,7 +22,7 @@ from .drawing import MOST_POINTS, Series, curves, heat_map, over_rounds
 from .gains import metric_name
 from .outcome import MODELS, Result, byte_size, headlines, number, privacy_notes, results, sentence
 from .page import COLOURS, Chart, Grid, Page
-from .survival import survival_chart
+from .risk_groups import risk_group_chart
 from .worth import read_worth, shared_model
 
 History = Sequence[Mapping[str, Any]]
@@ -57,7 +57,7 @@ def run_page(folder: Path) -> Page:
     if last.get("round") == summary.get("kept_round", last.get("round")):
         cards = _cards(Task.model_validate(stored["task"]), summary, last.get("curves", {}))
         page.cards = {"Right and wrong answers, at all sites together": list(cards)[:MOST_CARDS]}
-        page.charts = list(_survival(objectives, summary, last.get("curves", {})))
+        page.charts = list(_risk_groups(objectives, summary, last.get("curves", {})))
     page.settings = shareable_settings(folder)
     page.charts += [
         *_losses(history),
@@ -115,13 +115,13 @@ def _cards(
             yield ScoreCard(spec.name, spec.classes, counts, threshold, alone)
 
 
-def _survival(
+def _risk_groups(
     objectives: Sequence[str], summary: Mapping[str, Any], stored: Mapping[str, Any]
 ) -> Iterator[Chart]:
     noisy = bool(summary.get("privacy", {}).get("epsilon"))
     for name in objectives:
         if "risk_groups" in (counts := stored.get(shared_model(summary, name), {}).get(name, {})):
-            yield survival_chart(name, counts, noisy=noisy)
+            yield risk_group_chart(name, counts, noisy=noisy)
 
 
 def _grid(title: str, shown: Sequence[Result], caption: str, *, folded: bool) -> Grid:

@@ -11,8 +11,8 @@ from fedpareto.core.storage import read_json
 from fedpareto.core.stored_settings import read_stored
 from fedpareto.core.task import ObjectiveSpec, Task
 from fedpareto.objectives.gains import HEADLINE
+from fedpareto.objectives.kinds import label_kind_of
 from fedpareto.server.folder import SCORES, TASK
-from fedpareto.server.review import beats_a_constant
 from fedpareto.server.summary import absences_in_words
 
 from .gains import (
@@ -278,7 +278,8 @@ class _Figures:
         if not (counts := self.scores["curves"].get(model, {}).get(spec.name)):
             return True  # only tables are judged
         figures = self.summary[model][spec.name][counts["split"]]
-        return beats_a_constant(spec, {m: of["pooled"] for m, of in figures.items()}, counts)
+        pooled = {metric: figure["pooled"] for metric, figure in figures.items()}
+        return label_kind_of(spec).beats_a_constant(pooled, counts)
 
     def together(self, spec: ObjectiveSpec, split: str) -> Comparison:
         metric, models = HEADLINE[spec.kind], {**self.summary, **self.summary["baselines"]}

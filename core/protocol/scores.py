@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from fedpareto.core.record import Record
-from fedpareto.core.task import Size
+from fedpareto.core.schema import Size
 
 AUC_BINS = 2048
 
@@ -16,14 +16,14 @@ Histogram = dict[Annotated[int, Field(ge=0, lt=AUC_BINS)], Size]
 class Score(Record):
     """Means and counts, from which every metric follows for one client or for a pool of them.
 
-    `totals` and `hits` count each class's rows and right answers, and `confusion` a multiclass
-    objective's rows by true and predicted class. `negatives` and `positives` are the histograms
-    of a binary objective's scores. `labels` is the mean and variance of a regression's target.
-    `follow_up` and `close_pairs` are a survival objective's counts, as in `follow_up.py`.
+    The objective's kind says which fields it fills. `totals` and `hits` count each class's rows
+    and right answers, and `confusion` the rows by true and predicted class. `negatives` and
+    `positives` are the histograms of two classes' scores. `labels` is the mean and variance of a
+    numeric label. `follow_up` and `close_pairs` count times to an event, as in `follow_up.py`.
 
-    `small_counts.py` withholds or merges what covers few rows. `merged` then has the rows and hits
-    of the rare classes together. `ranking_lost` is what the merging of bins took off the AUC or
-    the concordance, times the rows.
+    The kind withholds or merges what covers few rows. `merged` then has the rows and hits of the
+    rare classes together. `ranking_lost` is what the merging of bins took off the AUC or the
+    concordance, times the rows.
     """
 
     rows: Annotated[Size, Field(ge=1)]
@@ -49,10 +49,11 @@ Figure = Annotated[float, Field(ge=-1e30, le=1e30)]
 
 
 class Gain(Record):
-    """A site's headline metric with the shared model and alone, and their difference's error.
+    """A site's headline metric with the run's model and alone, and their difference's error.
 
-    `error` is a standard error with `freedom` degrees of freedom. `variance` is that of a numeric
-    label, by which R² divides.
+    `shared` is the figure of the run's model as the site uses it: its personal model if it has
+    one, and else the global model. `error` is a standard error with `freedom` degrees of freedom.
+    `variance` is that of a numeric label, by which R² divides.
     """
 
     rows: Annotated[Size, Field(ge=1)]
@@ -70,8 +71,8 @@ class ResidualSums(Record):
     """One site's sums for one objective, with an entry for each of the head's outputs.
 
     `means` are its labels' means, its classes' shares, or the shares that survive to each edge.
-    For a regression, `statistics` (g²/h) and `curvatures` (h) are those of a unit variance, and
-    `squares` sums the squared residuals.
+    If the loss is a squared error, `statistics` (g²/h) and `curvatures` (h) are those of a unit
+    variance, and `squares` sums the squared residuals.
     """
 
     rows: Annotated[Size, Field(ge=1)]
@@ -82,7 +83,7 @@ class ResidualSums(Record):
 
 
 class Prior(Record):
-    """τ² for each output, and the variance of a regression's residuals."""
+    """τ² for each output, and the variance of the residuals if the loss is a squared error."""
 
     spreads: list[Amount]
     variance: Annotated[float, Field(gt=0, le=1e30)] = 1.0

@@ -14,16 +14,16 @@ def columns_by_kind(job: Shared) -> tuple[list[str], list[str]]:
     numbers = [name for name in job.data.features if name not in categorical]
     words = [name for name in job.data.features if name in categorical]
     for name, table in job.objectives.items():
-        if table.kind:
-            classes = table.kind in ("binary", "multiclass")
-            (words if classes else numbers).append(table.column or name)
+        if table.label_kind:
+            columns = words if table.label_kind.has_classes else numbers
+            columns.append(table.column or name)
     return numbers, words + list(job.event_columns.values())
 
 
 def declaration_conflicts(job: Shared) -> Iterator[str]:
     yield from _names(job)
     yield from _declared(job)
-    yield from _survival(job)
+    yield from _events(job)
 
 
 def _names(job: Shared) -> Iterator[str]:
@@ -60,10 +60,12 @@ def _declared(job: Shared) -> Iterator[str]:
         if len(set(map(normalized_name, values)) - {""}) < len(values):
             yield f"data.categories.{name} must list each value once, and no empty one."
     for name, table in job.objectives.items():
-        count = len(data.categories_of(table.column or name) or "..")
-        if count < 2 or (table.kind == "binary" and count > 2):
-            least = "two" if table.kind == "binary" else "at least two"
-            yield f"objectives.{name} needs {least} classes, and data.categories lists {count}."
+        classes = data.categories_of(table.column or name)
+        most = table.label_kind.most_classes if table.label_kind else None
+        if classes and not 2 <= len(classes) <= (most or len(classes)):
+            due = "two" if most == 2 else "at least two"
+            count = len(classes)
+            yield f"objectives.{name} needs {due} classes, and data.categories lists {count}."
     measured = words[: len(words) - len(job.event_columns)]  # events have fixed spellings
     if job.private and (missing := [name for name in measured if not data.declares(name)]):
         yield (
@@ -77,7 +79,7 @@ def _declared(job: Shared) -> Iterator[str]:
         )
 
 
-def _survival(job: Shared) -> Iterator[str]:
+def _events(job: Shared) -> Iterator[str]:
     data = job.data
     for name, event in job.event_columns.items():
         time = job.objectives[name].column or name

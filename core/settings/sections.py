@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Protocol
 
 import pydantic
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -177,8 +177,16 @@ class Data(Section):
         return bool(self.range_of(column) or self.categories_of(column))
 
 
+class KindOfLabel(Protocol):
+    """What the settings ask of a line in the table of labels. `LabelKind` explains each."""
+
+    settings: tuple[str, ...]
+    has_classes: bool
+    most_classes: int | None
+
+
 class ObjectiveSettings(Section):
-    kind: Literal["binary", "multiclass", "regression", "survival"] | None = None
+    kind: Annotated[str, one_of(registry.TABLES["label"])] | None = None
     column: str | None = None
     event: str | None = None
     times: Annotated[list[Positive], Field(min_length=1, max_length=20)] | None = None
@@ -190,13 +198,23 @@ class ObjectiveSettings(Section):
     def _one_definition(self) -> "ObjectiveSettings":
         if (self.kind is None) == (self.factory is None):
             raise ValueError("it needs either a kind or a factory")
-        if self.threshold is not None and self.kind != "binary":
-            raise ValueError("it has a threshold, which only a binary objective takes")
-        if self.kind == "survival" and not self.event:
+        taken = self.label_kind.settings if self.label_kind else ()
+        if "event" in taken and not self.event:
             raise ValueError("it needs event, the column that tells an event from censoring")
-        if self.kind != "survival" and (self.event is not None or self.times):
-            raise ValueError("it has event or times, which only a survival objective takes")
+        for key in ("threshold", "event", "times"):
+            if getattr(self, key) is not None and key not in taken:
+                kinds = registry.TABLES["label"]
+                takers = [name for name in kinds if key in registry.find("label", name).settings]
+                raise ValueError(
+                    f"it has {key}, which only a {' or '.join(takers)} objective takes"
+                )
         return self
+
+    @property
+    def label_kind(self) -> KindOfLabel | None:
+        """The kind of its label, unless it is the user's own objective."""
+        kind: KindOfLabel | None = registry.find("label", self.kind) if self.kind else None
+        return kind
 
 
 class Model(Section):
@@ -296,7 +314,7 @@ class Shared(Section):
 
     @property
     def event_columns(self) -> dict[str, str]:
-        """Map each survival objective to the column that tells an event from censoring."""
+        """Map each objective with an event to the column that tells an event from censoring."""
         return {name: table.event for name, table in self.objectives.items() if table.event}
 
     @property

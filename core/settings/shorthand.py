@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sized
 from pathlib import PurePath
 from typing import Any
 
+from fedpareto.core import registry
 from fedpareto.core.spelling import normalized_name
 
 _DATASET_KEYS = ("collate", "validation_fraction", "split", "min_count", "assignment")
@@ -67,8 +68,7 @@ def _is_module(value: Any) -> bool:
 
 def _copier(module: Any, *, share_frozen: bool) -> Callable[..., Any]:
     """Return a factory of copies, so that the caller's module stays as it is."""
-    from fedpareto.training.models.copying import copy_of
-
+    copy_of = registry.find("model", "copy")
     return lambda *_: copy_of(module, share_frozen=share_frozen)
 
 

@@ -7,29 +7,25 @@ from pathlib import Path
 from typing import Annotated, Literal, get_args
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field, FiniteFloat, ValidationError
 
 from fedpareto.core.errors import UserError, listing
 from fedpareto.core.record import Record
+from fedpareto.core.schema import MOST_CATEGORIES
 from fedpareto.core.spelling import rank, tidy
 from fedpareto.data.tables.arrays import Flags, Index
 from fedpareto.data.tables.cells import Reading, Sheet
-from fedpareto.data.tables.columns import FEW_CATEGORIES, Words, data_rows, read_words
-from fedpareto.data.tables.identifiers import (
-    Reason,
-    could_number_rows,
-    is_numeric,
-    reason_to_leave_out,
-    repeats_people,
-)
+from fedpareto.data.tables.columns import FEW_CATEGORIES, Reason, Words, data_rows, read_words
+from fedpareto.data.tables.identifiers import could_number_rows
 from fedpareto.data.tables.missing import suspected_code
 from fedpareto.data.tables.numbers import Numbers, scan, settle
+from fedpareto.data.tables.profile import ColumnProfile, Cover
+from fedpareto.data.tables.screening import NAMING_PEOPLE, readable_columns, repeating, screen
 from fedpareto.data.tables.sheets import open_sheet
-from fedpareto.objectives.averages import rows_to_average
 
-FORMAT, MIN_COUNT = 1, 5
-FEW_CLASSES, SAMPLE_ROWS, MOST_VALUES, LONGEST_VALUE = 10, 20_000, 1000, 500
+FORMAT = 1
+MIN_COUNT = 5
+FEW_CLASSES = 10
 Values = Literal["one", "two", "counts", "few", "many"]
 Option = Literal["decimal", "missing", "encoding", "sheet"]
 OPTIONS: tuple[Option, ...] = get_args(Option)
@@ -41,9 +37,13 @@ class Spread(Record):
     mean: Annotated[float, Field(ge=-2e30, le=2e30)]
     spread: Annotated[float, Field(ge=0, le=2e30)]
 
+    @property
+    def squares(self) -> float:
+        return self.count * self.spread**2
+
 
 class Column(Record):
-    """One column of one site. It holds no value that fewer than `min_count` people share.
+    """One column of one site: its `ColumnProfile`, rounded, and hints at its kind.
 
     `values` is "counts" for a few whole numbers from 0 up, and "few" for any other few classes.
     A `serial` column could be numbering the rows, and `code` could stand for a missing value.
@@ -64,7 +64,7 @@ class Column(Record):
     ends: tuple[float, float] | None = Field(default=None, exclude=True)
 
 
-class Description(Record):
+class TableDescription(Record):
     """One site's table. `decimal` is the one decimal mark that its numbers show, if any.
 
     `assumed` has the decimal marks that were taken for columns that leave theirs open.
@@ -87,16 +87,14 @@ def describe_file(
     min_count: int = MIN_COUNT,
     labels: tuple[str, ...] = (),
     group: str | None = None,
-) -> Description:
+) -> TableDescription:
     """Describe a table. `labels` help to find it in a workbook, and `group` names each person."""
     sheet = open_sheet(file, [], reading, labels)
-    named = [at for at, name in enumerate(sheet.header) if name.strip()]
-    counts = Counter(tidy(sheet.header[at]) for at in named)
-    named = [at for at in named if not _is_nested(sheet, at) and counts[tidy(sheet.header[at])] < 2]
-    first = np.arange(min(len(sheet.lines), SAMPLE_ROWS))
-    glance = {at: read_words(sheet, at, first)[0] for at in named}
-    numeric = {at for at in named if is_numeric(glance[at])}
-    reasons = {at: reason_to_leave_out(sheet.header[at], glance[at], at in numeric) for at in named}
+    counts = Counter(tidy(name) for name in sheet.header if name.strip())
+    screenings = {at: screen(sheet, at) for at in readable_columns(sheet)}
+    named = [at for at in screenings if counts[tidy(sheet.header[at])] < 2]
+    numeric = {at for at in named if screenings[at].is_numeric}
+    reasons = {at: screening.reason for at, screening in screenings.items()}
     person = None if group is None else sheet.require(group)
     if person is not None:
         reasons[person] = "an identifier"
@@ -111,34 +109,35 @@ def describe_file(
     ]
     notes += _stray_words(sheet, scanned, kept)
     rows = np.flatnonzero(kept)
-    personal = (at for at, why in reasons.items() if why in ("an identifier", "people's names"))
-    people = {
-        at: words.codes
-        for at, words in ((at, read_words(sheet, at, rows)[0]) for at in personal)
-        if at == person or repeats_people(sheet.header[at], words)
+    identifiers = {
+        sheet.header[at]: read_words(sheet, at, rows)[0]
+        for at, reason in reasons.items()
+        if reason in NAMING_PEOPLE
     }
-    repeated = [at for at in people if reasons[at] == "an identifier"]
-    cover = _Cover(list(people.values()), min_count)
+    people = repeating(identifiers)
+    if person is not None:
+        people[sheet.header[person]] = identifiers[sheet.header[person]].codes
+    cover = Cover(min_count, list(people.values()))
     notes += [
-        f"Column {sheet.header[at]!r} names fewer than {min_count} people, so nothing is told of "
-        "any column. Rename it if it does not name people."
-        for at, codes in people.items()
+        f"Column {name!r} names fewer than {min_count} people, so nothing is told of any column. "
+        "Rename it if it does not name people."
+        for name, codes in people.items()
         if len(np.unique(codes[codes >= 0])) < min_count
     ]
     columns = []
     for at in named:
         name = tidy(sheet.header[at])
         if at in scanned:
-            columns.append(_of_numbers(name, sheet, at, scanned[at], rows, cover))
-        elif reasons[at] and at in numeric:
+            column = _of_numbers(sheet, at, scanned[at], rows=rows, cover=cover)
+        elif at in numeric:
             column = Column(name=name, kind="number", values="many", left_out=reasons[at])
-            columns.append(column.model_copy(update={"repeats": at in repeated}))
         else:
-            column = _of_words(name, read_words(sheet, at, rows)[0], cover, reasons[at])
-            columns.append(column.model_copy(update={"repeats": at in repeated}))
+            column = _of_words(name, read_words(sheet, at, rows)[0], cover, reason=reasons[at])
+        repeats = reasons[at] == "an identifier" and sheet.header[at] in people
+        columns.append(column.model_copy(update={"repeats": repeats}))
     marks = {mark for column in scanned.values() for mark in column.proven}
     given = {key: getattr(reading, key) for key in OPTIONS}
-    return Description(
+    return TableDescription(
         format=FORMAT,
         file=file.name,
         rows=len(rows),
@@ -162,7 +161,7 @@ def in_words(column: Column) -> str:
     return "; ".join(parts) or "nothing"
 
 
-def write_description(description: Description, out: Path) -> None:
+def write_description(description: TableDescription, out: Path) -> None:
     """Only an earlier description is replaced."""
     if out.suffix.lower() != ".json":
         raise UserError(f"A description is JSON; name it {out.with_suffix('.json')}.")
@@ -178,29 +177,18 @@ def write_description(description: Description, out: Path) -> None:
     out.write_text(content + "\n", encoding="utf-8")
 
 
-def read_description(path: Path) -> Description:
+def read_description(path: Path) -> TableDescription:
     try:
         content = json.loads(path.read_bytes())
         if isinstance(content, dict) and type(at := content.get("format")) is int and at > FORMAT:
             raise UserError(f"{path} was written by a later release. Upgrade fedpareto.")
-        return Description.model_validate_json(json.dumps(content))
+        return TableDescription.model_validate_json(json.dumps(content))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, ValidationError) as error:
         raise UserError(
             f"{path} is no description. A site writes one with `fedpareto describe FILE`."
         ) from error
-
-
-class _Cover:
-    """Tells whether some rows cover enough people, by every identifier that repeats."""
-
-    def __init__(self, people: list[Index], least: int) -> None:
-        self._people, self.least = people, least
-
-    def __call__(self, rows: Flags) -> bool:
-        counts = (len(np.unique(codes[rows & (codes >= 0)])) for codes in self._people)
-        return int(rows.sum()) >= self.least and all(count >= self.least for count in counts)
 
 
 def _stray_words(sheet: Sheet, scanned: dict[int, Numbers], kept: Flags) -> Iterator[str]:
@@ -210,65 +198,60 @@ def _stray_words(sheet: Sheet, scanned: dict[int, Numbers], kept: Flags) -> Iter
             yield f"{place} is no number. Correct it, or pass it as --missing."
 
 
-def _is_nested(sheet: Sheet, at: int) -> bool:
-    return bool(sheet.columns[at].type.num_fields)
-
-
-def _of_words(name: str, words: Words, cover: _Cover, left_out: Reason | None) -> Column:
-    if not cover(words.codes >= 0):
-        return Column(name=name, kind="empty", left_out=left_out)
-    count = len(words.spellings)
-    shown = [] if left_out or count > MOST_VALUES else words.spellings
-    shown = [
-        value if value.isprintable() and len(value) <= LONGEST_VALUE else "" for value in shown
-    ]
-    common = [value for code, value in enumerate(shown) if value and cover(words.codes == code)]
-    more: Values = "few" if count <= FEW_CATEGORIES else "many"
+def _of_words(name: str, words: Words, cover: Cover, *, reason: Reason | None = None) -> Column:
+    profile = ColumnProfile.of(np.flatnonzero(words.codes >= 0), cover, words=words, reason=reason)
+    if not profile.is_covered:
+        return Column(name=name, kind="empty", left_out=reason)
     return Column(
         name=name,
         kind="category",
-        values="one" if count == 1 else "two" if count == 2 else more,
-        left_out=left_out,
-        categories=sorted(common, key=rank),
-        seen=sorted(words.spellings[:MOST_VALUES], key=rank),
+        values=_how_many(len(words.spellings)),
+        left_out=reason,
+        categories=[value for value in profile.categories if value.isprintable()],
+        seen=sorted(words.spellings[:MOST_CATEGORIES], key=rank),
     )
 
 
-def _of_numbers(
-    name: str, sheet: Sheet, at: int, column: Numbers, rows: Index, cover: _Cover
-) -> Column:
+def _how_many(values: int) -> Values:
+    if values == 1:
+        return "one"
+    if values == 2:
+        return "two"
+    return "few" if values <= FEW_CATEGORIES else "many"
+
+
+def _of_numbers(sheet: Sheet, at: int, column: Numbers, *, rows: Index, cover: Cover) -> Column:
+    name = tidy(sheet.header[at])
     values = column.values[rows]
-    if not cover(filled := ~np.isnan(values)):
+    filled = np.flatnonzero(~np.isnan(values))
+    profile = ColumnProfile.of(filled, cover, numbers=values)
+    if not profile.is_covered:
         return Column(name=name, kind="empty")
-    known = values[filled]
-    distinct = np.unique(known)
-    whole = len(distinct) <= FEW_CLASSES and bool((distinct == distinct.round()).all())
+    distinct = np.unique(values[filled])
+    are_codes = len(distinct) <= FEW_CLASSES and bool((distinct == distinct.round()).all())
     told: dict[str, object] = {"values": "many"}
-    if whole or len(distinct) <= 2:
-        told = _of_words(name, read_words(sheet, at, rows)[0], cover, None).__dict__
+    if are_codes or len(distinct) <= 2:
+        told = dict(_of_words(name, read_words(sheet, at, rows)[0], cover))
         if told["values"] == "few" and distinct.tolist() == list(range(len(distinct))):
-            told = told | {"values": "counts"}
+            told["values"] = "counts"
+    if profile.moments:
+        told["numbers"] = Spread(
+            count=profile.moments.count,
+            mean=_short(profile.moments.mean),
+            spread=_short(profile.moments.spread),
+        )
     code = suspected_code(distinct)
-    return Column.model_validate(
-        told
-        | {
-            "name": name,
-            "kind": "number",
-            "numbers": _spread(values, cover),
-            "serial": not column.units and not column.two_ways and could_number_rows(known),
-            "signed": cover(values < 0),
-            "code": code if code is not None and cover(values == code) else None,
-            "ends": (float(distinct[0]), float(distinct[-1])),
-        }
-    )
-
-
-def _spread(values: NDArray[np.float64], cover: _Cover) -> Spread | None:
-    counted = rows_to_average(values, cover.least, cover)
-    if counted is None:
-        return None
-    known, filled = values[counted], ~np.isnan(values)
-    return Spread(count=int(filled.sum()), mean=_short(known.mean()), spread=_short(known.std()))
+    if code is not None and cover(np.flatnonzero(values == code)):
+        told["code"] = code
+    is_plain = not column.units and not column.two_ways
+    told |= {
+        "name": name,
+        "kind": "number",
+        "serial": is_plain and could_number_rows(values[filled]),
+        "signed": cover(np.flatnonzero(values < 0)),
+        "ends": (float(distinct[0]), float(distinct[-1])),
+    }
+    return Column.model_validate(told)
 
 
 def _short(value: float) -> float:

@@ -1,45 +1,55 @@
 """Drafting an experiment file from the sites' tables, or from their descriptions."""
 
 import itertools
-import json
 import logging
 import os
-import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from string import Template
+from typing import Any
 
-import tomli_w
+import tomlkit
+from tomlkit.items import Table
 
 from fedpareto.core.errors import UserError, listing, printable
 from fedpareto.core.names import valid_name
 from fedpareto.core.spelling import normalized_name
 from fedpareto.data.tables.cells import Reading
 from fedpareto.data.tables.events import OUTCOMES
+from fedpareto.objectives.kinds import Content, kind_drafted_for, label_kind_named
+from fedpareto.objectives.registry import LABEL_KINDS
 
-from .description import MIN_COUNT, Description, describe_file, read_description
-from .planning import Plan, Survival, plan
+from .description import MIN_COUNT, TableDescription, describe_file, read_description
+from .survey import KIND_WITH_EVENT, Survey, TimeToEvent, survey_of
+from .writing import as_text, note, put
 
 log = logging.getLogger(__name__)
 
 PRIOR_ROWS = 20
 """The weight decay is that of a fixed prior on the weights, so it fades as the rows grow."""
-ROUNDS_PER_PASS, LEAST_ROUND_ROWS, MOST_ROUND_ROWS = 20, 512, 8192
-MOST_WARNINGS, FEW_EVENTS = 20, 15
-_NO_GROUP = '# group = "patient"'
+ROUNDS_PER_PASS = 20
+LEAST_ROUND_ROWS = 512
+MOST_ROUND_ROWS = 8192
+MOST_WARNINGS = 20
+FEW_EVENTS = 15
+_KEEPS_TOGETHER = "keeps a patient's rows on one side of the split"
+_EXAMPLE_LABELS: dict[str, Content] = {"disease": "two values", "thal": "codes", "ca": "numbers"}
 
 
-def survey(
+def survey_files(
     files: Sequence[Path],
-    labels: Sequence[str],
     reading: Reading,
+    *,
+    labels: Sequence[str],
+    times_and_events: Sequence[tuple[str, str]],
     folder: Path,
-    survival: Sequence[tuple[str, str]] = (),
-) -> tuple[Plan, dict[str, str]]:
-    """Return the plan, and the paths from `folder` of the tables that are on this machine."""
+) -> tuple[Survey, dict[str, str]]:
+    """Return the survey, and the paths from `folder` of the tables that are on this machine."""
     if len({file.stem for file in files}) < len(files):
         raise UserError("The clients are named after their files, so give each file its own name.")
-    sites, paths = {}, {}
+    without_kinds = [label.rpartition(":")[0] for label in labels if ":" in label]
+    wanted = (*labels, *without_kinds, *itertools.chain(*times_and_events))
+    sites = {}
+    paths = {}
     for file in files:
         try:
             name = valid_name(file.stem)
@@ -49,54 +59,145 @@ def survey(
             sites[name] = read_description(file)
             file = file.parent / Path(sites[name].file).name
         else:
-            sites[name] = describe_file(
-                file, reading, labels=(*labels, *itertools.chain(*survival))
-            )
-            for note in sites[name].notes:
-                log.info("%s: %s", file, printable(note))
+            sites[name] = describe_file(file, reading, labels=wanted)
+            for text in sites[name].notes:
+                log.info("%s: %s", file, printable(text))
         if file.is_file():
             paths[name] = os.path.relpath(file, folder)
     if len(set(paths.values())) < len(paths):  # each site described its own export.csv
         paths = {file.stem: paths[file.stem] for file in files if file.suffix.lower() != ".json"}
-    found = plan(sites, labels, survival)
+    found = survey_of(sites, labels, times_and_events)
     _announce(found)
     return found, paths
 
 
-def draft(template: str, found: Plan, paths: Mapping[str, str]) -> str:
+def draft(template: str, found: Survey, paths: Mapping[str, str]) -> str:
     """Fill the table template in."""
+    data = data_table(found, paths)
+    _put_split(data, max(MIN_COUNT, *(site.min_count for site in found.sites.values())))
+    put_group(data, found.group, _KEEPS_TOGETHER)
+    put_files(data, paths)
+    categories = tomlkit.table()
+    put_outcomes(categories, found)
     rare = {
         label.name: label.classes
         for label in found.labels
-        if label.kind != "regression" and len(label.categories) < 2 <= len(label.classes)
+        if label.has_classes
+        and len(label.categories) < 2 <= len(label.classes)
+        and label.name not in categories
     }
-    lines = outcome_lines(found)
-    if rare := {name: classes for name, classes in rare.items() if name not in lines}:
-        lines[""] = f"# These classes are too rare for a site to name:\n{entries(rare)}"
-    declared = "\n".join(["\n[data.categories]", *lines.values(), ""]) if lines else ""
-    if spans := {one.time.name: time_range(one) for one in found.survival if _has_few_events(one)}:
-        declared += (
-            "\n# A site may have too few events to tell their times, so these are declared:\n"
-        )
-        declared += f"[data.ranges]\n{entries(spans)}\n"
-    objectives = [_objective_line(label.name, label.kind) for label in found.labels]
-    objectives += [inline(one.name, survival_entries(one)) for one in found.survival]
-    fields = data_fields(found, paths) | {"declared": declared}
-    return _fill(template, fields, objectives, found.rows)
+    if rare:
+        note(categories, "These classes are too rare for a site to name:")
+        put(categories, rare)
+    if categories:
+        data.add("categories", categories)
+    scarce = [one for one in found.times_to_events if _has_few_events(one)]
+    if scarce:
+        ranges = tomlkit.table()
+        note(ranges, "A site may have too few events to tell their times, so these are declared:")
+        put(ranges, {one.time.name: time_range(one) for one in scarce})
+        data.add("ranges", ranges)
+    objectives = {label.name: _with_drafted_settings(label.kind) for label in found.labels}
+    objectives |= {one.name: event_settings(one) for one in found.times_to_events}
+    return as_text(_filled(template, data, objectives, rows=found.rows), found.disagreements)
 
 
-def survival_entries(one: Survival) -> dict[str, object]:
-    return {"kind": "survival", "column": one.time.name, "event": one.event.name}
+def example(template: str) -> str:
+    """Fill the table template in with names for the user to replace."""
+    data = _columns_table(["age", "sex", "cp", "chol"], ["cp"])
+    _put_split(data, MIN_COUNT)
+    put_group(data, None, _KEEPS_TOGETHER)
+    put_files(data, {"north": "north.csv", "south": "south.csv"})
+    objectives = {
+        name: _with_drafted_settings(kind_drafted_for(content))
+        for name, content in _EXAMPLE_LABELS.items()
+    }
+    return as_text(_filled(template, data, objectives, rows=1000))
 
 
-def outcome_lines(found: Plan) -> dict[str, str]:
+def data_table(found: Survey, paths: Mapping[str, str]) -> Table:
+    """Begin [data] with what follows from the tables: their columns, and how they are read."""
+    categorical = [column.name for column in found.features if not column.is_numeric]
+    data = _columns_table([column.name for column in found.features], categorical)
+    if found.optional:
+        note(data, "The features that some sites lack:")
+        put(data, {"optional": found.optional})
+    for text in _left_out(found):
+        note(data, text)
+    put(data, _settings(found.sites))
+    if len(paths) < len(found.sites):
+        put(data, {"clients": list(found.sites)})
+    return data
+
+
+def put_group(data: Table, group: str | None, remark: str) -> None:
+    if group:
+        put(data, {"group": group}, remark)
+    else:
+        note(data, f'group = "patient"   # {remark}')
+
+
+def put_files(data: Table, paths: Mapping[str, str]) -> None:
+    if not paths:
+        note(data, "Each site passes its own file, with --data.")
+        return
+    files = tomlkit.table()
+    note(files, "These paths serve runs on one machine; a deployed client passes --data.")
+    put(files, paths)
+    data.add("files", files)
+
+
+def put_outcomes(categories: Table, found: Survey) -> None:
     """Declare the values of each event column that does not speak for itself."""
-    remark = "   # censoring first, then the event: check the order"
-    named = {one.event.name: one.outcomes for one in found.survival if one.outcomes}
-    return {name: entries({name: values}, remark) for name, values in named.items()}
+    outcomes = {one.event.name: one.outcomes for one in found.times_to_events if one.outcomes}
+    put(categories, outcomes, "censoring first, then the event: check the order")
 
 
-def time_range(one: Survival) -> list[float]:
+def event_settings(one: TimeToEvent) -> dict[str, Any]:
+    return {"kind": KIND_WITH_EVENT, "column": one.time.name, "event": one.event.name}
+
+
+def objectives_table(objectives: Mapping[str, Mapping[str, Any]]) -> Table:
+    """Write [objectives]. One that has only a kind is written as that kind."""
+    table = tomlkit.table()
+    kinds = ", ".join(f'"{kind}"' for kind in LABEL_KINDS)
+    note(table, f"The kinds are {kinds}.")
+    for name, settings in objectives.items():
+        put(table, {name: settings if len(settings) > 1 else settings["kind"]})
+    return table
+
+
+def _with_drafted_settings(kind: str) -> dict[str, Any]:
+    return {"kind": kind, **label_kind_named(kind).drafted_settings}
+
+
+def _columns_table(features: list[str], categorical: list[str]) -> Table:
+    data = tomlkit.table()
+    put(data, {"source": "table", "features": features})
+    note(data, "The features that are categories, also if they are written as numbers:")
+    put(data, {"categorical": categorical})
+    return data
+
+
+def _put_split(data: Table, min_count: int) -> None:
+    put(data, {"test_fraction": 0.3})
+    put(data, {"split": "stable"}, "new rows move no old row between training and testing")
+    put(data, {"min_count": min_count}, "a client withholds whatever covers fewer rows")
+
+
+def _filled(
+    template: str, data: Table, objectives: Mapping[str, Mapping[str, Any]], *, rows: int
+) -> Any:
+    document: Any = tomlkit.parse(template)
+    document["data"] = data
+    document["objectives"] = objectives_table(objectives)
+    round_rows = min(max(rows // ROUNDS_PER_PASS, LEAST_ROUND_ROWS), MOST_ROUND_ROWS)
+    document["local"]["round_rows"] = round_rows
+    document["strategy"]["weight_decay"] = float(f"{PRIOR_ROWS / (rows * len(objectives)):.3g}")
+    return document
+
+
+def time_range(one: TimeToEvent) -> list[float]:
     """Run from 0 to a round number that few times exceed."""
     told = [column.numbers for column in one.time.sites.values() if column.numbers]
     if not told:
@@ -105,7 +206,7 @@ def time_range(one: Survival) -> list[float]:
     return [0, int(longest) if 1 <= longest < 1e15 and longest.is_integer() else longest]
 
 
-def _has_few_events(one: Survival) -> bool:
+def _has_few_events(one: TimeToEvent) -> bool:
     """Whether every site may lack `min_count` events once its test rows are set aside."""
     for column in one.event.filled.values():
         told = column.numbers
@@ -115,67 +216,9 @@ def _has_few_events(one: Survival) -> bool:
     return True
 
 
-def inline(name: str, table: Mapping[str, object]) -> str:
-    """Write a table on one line."""
-    parts = entries(table).replace("\n", ", ")
-    return f"{entries({name: 0}).removesuffix('0')}{{ {parts} }}"
-
-
-def example(template: str) -> str:
-    """Fill the table template in with names for the user to replace."""
-    fields = {
-        "disagreements": "",
-        "columns": _columns(["age", "sex", "cp", "chol"], ["cp"]),
-        "min_count": str(MIN_COUNT),
-        "group": _NO_GROUP,
-        "files": _files({"north": "north.csv", "south": "south.csv"}),
-        "declared": "",
-    }
-    objectives = {"disease": "binary", "thal": "multiclass", "ca": "regression"}
-    return _fill(
-        template, fields, list(map(_objective_line, objectives, objectives.values())), 1000
-    )
-
-
-def data_fields(found: Plan, paths: Mapping[str, str]) -> dict[str, str]:
-    """Return the parts of a draft that follow from the tables, as TOML."""
-    categorical = [column.name for column in found.features if not column.is_numeric]
-    lines = [_columns([column.name for column in found.features], categorical)]
-    if found.optional:
-        lines += ["# The features that some sites lack:", f"optional = {_value(found.optional)}"]
-    lines += (_comment(text) for text in _left_out(found))
-    lines += (f"{key} = {_value(value)}" for key, value in _settings(found.sites).items())
-    if len(paths) < len(found.sites):
-        lines.append(f"clients = {_value(list(found.sites))}")
-    notes = "".join(_comment(text, "# - ") + "\n" for text in found.disagreements)
-    return {
-        "disagreements": notes and f"\n# Where the sites disagree:\n{notes}\n",
-        "columns": "\n".join(lines),
-        "min_count": str(max(MIN_COUNT, *(site.min_count for site in found.sites.values()))),
-        "group": f"group = {_value(found.group)}" if found.group else _NO_GROUP,
-        "files": _files(paths),
-    }
-
-
-def entries(table: Mapping[str, object], remark: str = "") -> str:
-    """Write a table's entries, one on each line."""
-    keys = (tomli_w.dumps({key: 0}).removesuffix(" = 0\n") for key in table)
-    lines = zip(keys, map(_value, table.values()), strict=True)
-    return "\n".join(f"{key} = {value}{remark}" for key, value in lines)
-
-
-def _fill(template: str, fields: Mapping[str, str], objectives: Sequence[str], rows: int) -> str:
-    return Template(template).substitute(
-        fields,
-        objectives="\n".join(objectives),
-        round_rows=min(max(rows // ROUNDS_PER_PASS, LEAST_ROUND_ROWS), MOST_ROUND_ROWS),
-        weight_decay=f"{PRIOR_ROWS / (rows * len(objectives)):.3g}",
-    )
-
-
-def _announce(found: Plan) -> None:
+def _announce(found: Survey) -> None:
     kinds = [f"{label.name} ({label.kind})" for label in found.labels]
-    kinds += [f"{one.name} (survival)" for one in found.survival]
+    kinds += [f"{one.name} ({KIND_WITH_EVENT})" for one in found.times_to_events]
     log.info("Objectives: %s.", printable(listing(kinds, 50), 5000))
     for text in _left_out(found):
         log.info("%s", printable(text, 5000))
@@ -183,7 +226,7 @@ def _announce(found: Plan) -> None:
         log.warning("%s", printable(text))
     if len(found.disagreements) > MOST_WARNINGS:
         log.warning("The draft lists all %d disagreements.", len(found.disagreements))
-    for one in found.survival:
+    for one in found.times_to_events:
         if values := one.outcomes:
             log.warning(
                 "In %s, %s is taken for an event and %s for censoring. If that is wrong, swap them "
@@ -216,13 +259,13 @@ def _announce(found: Plan) -> None:
         )
 
 
-def _left_out(found: Plan) -> Iterator[str]:
+def _left_out(found: Survey) -> Iterator[str]:
     for reason in dict.fromkeys(found.left_out.values()):
         names = (name for name, why in found.left_out.items() if why == reason)
         yield f"Left out, as {reason}: {listing(names, 50)}."
 
 
-def _settings(sites: Mapping[str, Description]) -> dict[str, str | list[str]]:
+def _settings(sites: Mapping[str, TableDescription]) -> dict[str, str | list[str]]:
     """Gather the options that the sites needed to read their files."""
     merged: dict[str, str | list[str]] = {}
     for site in sites.values():
@@ -241,34 +284,3 @@ def _settings(sites: Mapping[str, Description]) -> dict[str, str | list[str]]:
                 f"holds for all, and would change the numbers of {name}. Save the files alike."
             )
     return merged
-
-
-def _columns(features: Sequence[str], categorical: Sequence[str]) -> str:
-    return (
-        f"features = {_value(features)}\n"
-        "# The features that are categories, also if they are written as numbers:\n"
-        f"categorical = {_value(categorical)}"
-    )
-
-
-def _files(paths: Mapping[str, str]) -> str:
-    if not paths:
-        return "# Each site passes its own file, with --data."
-    note = "# These paths serve runs on one machine; a deployed client passes --data."
-    return f"{note}\n[data.files]\n{entries(paths)}"
-
-
-def _objective_line(name: str, kind: str) -> str:
-    """At a probability of one half, a rare yes would never be predicted."""
-    line = entries({name: kind})
-    balanced = '{ kind = "binary", threshold = "balanced" }'
-    return line.removesuffix('"binary"') + balanced if kind == "binary" else line
-
-
-def _comment(text: str, lead: str = "# ") -> str:
-    plain = printable(text, 5000)
-    return textwrap.fill(plain, 100, initial_indent=lead, subsequent_indent="#   ")
-
-
-def _value(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -14,6 +14,7 @@ from fedpareto.core.seeds import generator
 from fedpareto.core.settings.sections import Settings
 from fedpareto.core.task import Schema
 from fedpareto.data.corruption import corrupt_labels
+from fedpareto.data.policy import DataPolicy
 from fedpareto.data.reader import Reader
 from fedpareto.data.rows import ClientData
 
@@ -48,6 +49,7 @@ class Source(ABC):
     def __init__(self, job: ClientJob, access: Access) -> None:
         self.job = job
         self.access = access
+        self.policy = DataPolicy.of(job)
 
     @abstractmethod
     def describe(self, name: str) -> Description:
@@ -64,7 +66,8 @@ class Source(ABC):
         """Return the rows of an attacker that corrupts its own data."""
         data = self.load(name, schema)
         rng = generator(self.job.seed, "corrupt", name)
-        return replace(data, train=corrupt_labels(data.train, schema, rng, by_row=self.job.noisy))
+        train = corrupt_labels(data.train, schema, rng, by_row=self.policy.isolates_rows)
+        return replace(data, train=train)
 
     def clients(self) -> int | list[str]:
         """Return the clients that the data holds, for an experiment that names none."""

@@ -10,8 +10,8 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from fedpareto.core.errors import DataError
-from fedpareto.core.task import ObjectiveSpec
 from fedpareto.data.rows import Index, labelled_store
+from fedpareto.objectives.kinds import classifier_spec
 
 from .base import Access
 from .pooled import Pool, pooled
@@ -49,7 +49,7 @@ def celeba(access: Access) -> Pool:
     balanced = np.argsort(abs(y.mean(0) - 0.5), kind="stable")[:SKEWED_BY]
     return Pool(
         replace(labelled_store(np.arange(len(files)), labels), decode=decode),
-        [ObjectiveSpec.classifier(name, ["no", "yes"], binary=True) for name in names],
+        [classifier_spec(name, ["no", "yes"]) for name in names],
         len(train),
         y[:, balanced] @ 2 ** np.arange(len(balanced)),
         identities,

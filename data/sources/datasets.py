@@ -66,7 +66,7 @@ class OwnDatasets(FixedSchema):
                 train, *validation, test = (self._rows(name, dataset) for dataset in sets)
                 tolerated = AT_A_SITE if self.access.reader == "site" else BY_CHANCE
                 sides = _dataset_of(train), _dataset_of(test)
-                repeats = self.job.noisy and overlaps(*sides, tolerated)
+                repeats = self.policy.isolates_rows and overlaps(*sides, tolerated)
             if repeats:
                 raise DataError(
                     f"The test set of {name} holds rows of its training set. With privacy.epsilon "

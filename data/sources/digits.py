@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedpareto.core.seeds import generator
-from fedpareto.core.task import ObjectiveSpec
 from fedpareto.data.bundled import read_bundled
 from fedpareto.data.rows import Index, labelled_store
+from fedpareto.objectives.kinds import classifier_spec
 
 from .base import Access
 from .images import overlay, standardised, ten_class_pool
@@ -37,7 +37,7 @@ def digit_grid(_: Access) -> Pool:
         for corner, found in zip(CORNERS, digits, strict=True)
         for digit in range(10)
     }
-    objectives = [ObjectiveSpec.classifier(name, ["no", "yes"], binary=True) for name in labels]
+    objectives = [classifier_spec(name, ["no", "yes"]) for name in labels]
     return Pool(labelled_store(x, labels), objectives, TRAIN_ROWS, digits[0])
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedpareto.core.task import ObjectiveSpec
 from fedpareto.data.rows import Index, labelled_store
+from fedpareto.objectives.kinds import classifier_spec
 
 from .pooled import Pool
 
@@ -38,5 +38,5 @@ def standardised(images: NDArray[Any], train_rows: int, *, by_pixel: bool = Fals
 
 def ten_class_pool(x: NDArray[Any], labels: Mapping[str, Index], train_rows: int) -> Pool:
     """Skewed partitions go by the first objective's class."""
-    objectives = [ObjectiveSpec.classifier(name, DIGITS) for name in labels]
+    objectives = [classifier_spec(name, DIGITS) for name in labels]
     return Pool(labelled_store(x, labels), objectives, train_rows, next(iter(labels.values())))

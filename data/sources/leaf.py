@@ -12,9 +12,10 @@ from fedpareto.core.errors import DataError, UserError
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.seeds import generator
 from fedpareto.core.spelling import rank, tidy
-from fedpareto.core.task import ObjectiveSpec, Schema
+from fedpareto.core.task import Schema
 from fedpareto.data.partitions import split
 from fedpareto.data.rows import ClientData, Rows, labelled_store, whole
+from fedpareto.objectives.kinds import classifier_spec
 
 from .base import Access, FixedSchema
 
@@ -48,7 +49,7 @@ class Leaf(FixedSchema):
         self._codes = {label: code for code, label in enumerate(classes)}
         self._schema = Schema(
             input_shape=(1, 28, 28) if widths == {FEMNIST_PIXELS} else tuple(widths),
-            objectives=[ObjectiveSpec.classifier("label", classes, binary=len(classes) == 2)],
+            objectives=[classifier_spec("label", classes)],
         )
 
     def clients(self) -> int:

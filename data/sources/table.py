@@ -13,7 +13,8 @@ from fedpareto.core.spelling import normalized_name, rank
 from fedpareto.core.task import Schema
 from fedpareto.data.rows import ClientData
 from fedpareto.data.tables.columns import Table
-from fedpareto.data.tables.site import SiteTable, label_columns, open_table
+from fedpareto.data.tables.labels import label_columns
+from fedpareto.data.tables.site import SiteTable, open_table
 
 from .base import Access, Source
 
@@ -96,7 +97,7 @@ class OwnTables(Source):
                 data,
                 label_columns(job),
                 columns_by_kind(job),
-                job.noisy and self.access.reader,
+                self.policy.isolates_rows and self.access.reader,
             )
         )
 

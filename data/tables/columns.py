@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,10 @@ from .totals import summary_rows
 
 ABSENT, UNKNOWN = -1, -2
 FEW_CATEGORIES = 20
+Reason = Literal[
+    "an identifier", "people's names", "contact details", "dates", "free text", "numbers with units"
+]
+"""What a column holds, if it is nothing to learn from."""
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?")
 
 
@@ -35,13 +40,26 @@ class Words:
         lookup = [positions.get(normalized_name(name), UNKNOWN) for name in self.spellings]
         return np.array([*lookup, ABSENT])[self.codes]
 
+    def select(self, rows: Index | slice) -> "Words":
+        return Words(self.codes[rows], self.spellings)
+
+    def compact(self) -> "Words":
+        """Drop the spellings that no row has, as in one site's rows of a larger file."""
+        held = np.flatnonzero(np.bincount(self.codes[self.codes >= 0]))
+        if len(held) == len(self.spellings):
+            return self
+        codes = np.where(self.codes >= 0, held.searchsorted(self.codes), ABSENT)
+        return Words(codes, [self.spellings[code] for code in held])
+
 
 @dataclass(frozen=True)
 class Table:
     """The columns that were read from a file.
 
     `doubts` are warnings, which quote no value. `notes` say how the
-    file was read. `absent` has the optional features that it lacks.
+    file was read. `absent` has the optional features that it lacks. `reasons` says which columns
+    of numbers are nothing to learn from, and `identifiers` has the columns that name people,
+    whether or not the experiment uses them.
     """
 
     origin: str
@@ -52,6 +70,8 @@ class Table:
     notes: tuple[str, ...] = ()
     absent: frozenset[str] = frozenset()
     reading: Reading = field(default_factory=Reading)
+    reasons: Mapping[str, Reason] = field(default_factory=dict)
+    identifiers: dict[str, Words] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -73,13 +93,15 @@ class Table:
             self,
             lines=lines,
             numbers=for_each(self.numbers, lambda name: self.numbers[name][rows], len(lines)),
-            words={name: replace(own, codes=own.codes[rows]) for name, own in self.words.items()},
+            words={name: own.select(rows) for name, own in self.words.items()},
+            identifiers={name: own.select(rows) for name, own in self.identifiers.items()},
         )
 
     def sort_by(self, column: str) -> None:
         """Bring the rows of each category together, in place and in their order."""
         order = self.words[column].codes.argsort(kind="stable")
-        every = self.lines, *self.numbers.values(), *(own.codes for own in self.words.values())
+        words = [*self.words.values(), *self.identifiers.values()]
+        every = self.lines, *self.numbers.values(), *(own.codes for own in words)
         arrays = {id(values): values for values in every}  # two labels may name one column
         for_each(arrays, lambda key: np.copyto(arrays[key], arrays[key][order]), len(order))
 

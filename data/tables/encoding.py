@@ -1,11 +1,11 @@
-"""From columns to a model's inputs and labels. Training and `predict` both come here."""
+"""From columns to a model's inputs. Training and `predict` both come here."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedpareto.core.task import Feature, ObjectiveSpec
+from fedpareto.core.task import Feature
 from fedpareto.data.rows import Index
 
 from .columns import UNKNOWN, Table
@@ -60,13 +60,3 @@ def far_values(table: Table, features: Sequence[Feature]) -> dict[str, Index]:
             if far.any():  # a rare flag lies many spreads from its mean, and is no surprise
                 found[feature.name] = np.flatnonzero(far)
     return found
-
-
-def encode_labels(table: Table, column: str, spec: ObjectiveSpec) -> NDArray[np.float64]:
-    """Return one label per row: NaN where it is missing, or of a class that is not known."""
-    if column not in table:
-        return np.full(len(table), np.nan)
-    if spec.kind == "regression":
-        return (table.numbers[column] - spec.mean) / spec.scale
-    codes = table.words[column].recoded(spec.classes)
-    return np.where(codes >= 0, codes, np.nan)

@@ -1,4 +1,4 @@
-"""The two columns of a survival objective: a time, and whether it ended in an event."""
+"""The two columns of a time to an event: a time, and whether it ended in an event."""
 
 from collections.abc import Sequence
 

@@ -3,17 +3,13 @@
 import math
 import re
 from collections.abc import Sequence
-from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .columns import FEW_CATEGORIES, Words
+from .columns import FEW_CATEGORIES, Reason, Words
 from .numbers import parse_number
 
-Reason = Literal[
-    "an identifier", "people's names", "contact details", "dates", "free text", "numbers with units"
-]
 FEW_NAMES, FEW_BANDS, SAMPLE = 10, 10, 200
 
 _KEY_WORDS = {

@@ -18,16 +18,19 @@ def histogram(z: NDArray[np.float64], people: NDArray[np.int64] | None, least: i
     """Count a site's values. Neighbouring bins are merged until each covers `least` people.
 
     A merged count goes into the bin of its median, so that no extreme value shows. Without
-    `people`, each value is another person's.
+    `people`, each value is another person's. They may have a row for each of several identifiers.
     """
     if people is None:
         sizes = np.histogram(z, _borders())[0]
     else:
         places = _places(z)
-        sizes, people = np.bincount(places, minlength=BINS), people[places.argsort(kind="stable")]
+        sizes = np.bincount(places, minlength=BINS)
+        people = np.atleast_2d(people)[:, places.argsort(kind="stable")]
     ends, edges = sizes.cumsum(), [0]
     for stop in ends:
-        covered = stop - edges[-1] if people is None else len(np.unique(people[edges[-1] : stop]))
+        covered = stop - edges[-1]
+        if people is not None:
+            covered = min(np.count_nonzero(np.unique(own[edges[-1] : stop]) >= 0) for own in people)
         if covered >= least:
             edges.append(stop)
     counts = [0] * BINS

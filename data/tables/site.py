@@ -1,85 +1,39 @@
 """One site's table: its split, what it tells the server, and its rows for training."""
 
 import difflib
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import get_args
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from fedpareto.core.errors import DataError
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.messages import Counts
+from fedpareto.core.schema import ColumnSummary, Feature, Schema
 from fedpareto.core.settings.declared import columns_by_kind
 from fedpareto.core.settings.sections import Shared
-from fedpareto.core.spelling import normalized_name, rank, times_of_events
-from fedpareto.core.task import (
-    MOST_CATEGORIES,
-    ColumnSummary,
-    Feature,
-    Moments,
-    ObjectiveSpec,
-    Schema,
-    is_shareable,
-)
+from fedpareto.core.spelling import normalized_name, times_of_events
+from fedpareto.data.policy import DataPolicy
 from fedpareto.data.reader import Reader
 from fedpareto.data.rows import ClientData, Index, Rows, labelled_store
-from fedpareto.objectives import survival
-from fedpareto.objectives.averages import rows_to_average
 
-from .arrays import Flags
 from .cells import Reading, Sheet
-from .columns import ABSENT, FEW_CATEGORIES, Table, Words, read_columns
-from .encoding import encode_features, encode_labels, unknown_categories
-from .events import times_and_events
-from .identifiers import Reason, is_numeric, reason_to_leave_out
+from .columns import Reason, Table, read_columns, read_words
+from .encoding import encode_features, unknown_categories
+from .identifiers import is_numeric, reason_to_leave_out
+from .labels import follow_up_of, has_label, label_columns, labels_of, outcome_columns
+from .profile import ColumnProfile, Cover, is_withheld
 from .ramps import histogram
+from .screening import NAMING_PEOPLE, readable_columns, repeating, screen
 from .sheets import open_sheet
 from .splitting import split_table
 from .threads import for_each
 
-_PERSONAL = ("people's names", "contact details")
-"""A label is there to be told, so only these reasons withhold its classes."""
-GLANCE = 100
-"""This many rows for each person that is needed usually show that there are enough."""
-
-
-def label_columns(job: Shared) -> dict[str, str]:
-    """Map each objective that has labels to their column."""
-    return {name: table.column or name for name, table in job.objectives.items() if table.kind}
-
-
-def outcome_columns(job: Shared) -> list[str]:
-    """Return every column that a label is made of."""
-    return [*label_columns(job).values(), *job.event_columns.values()]
-
-
-def has_label(table: Table, job: Shared, name: str) -> Flags:
-    """Flag the rows that have a value in each of an objective's columns."""
-    column = label_columns(job)[name]
-    return table.known(column) & table.known(job.event_columns.get(name, column))
-
-
-def labels_of(table: Table, job: Shared, spec: ObjectiveSpec) -> NDArray[np.float64]:
-    """Return one label per row: NaN where it is missing, or of a class that is not known."""
-    if spec.kind == "survival":
-        return survival.labels_of(*follow_up_of(table, job, spec.name), spec.edges)
-    return encode_labels(table, label_columns(job)[spec.name], spec)
-
-
-def follow_up_of(
-    table: Table, job: Shared, name: str
-) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    event = job.event_columns[name]
-    return times_and_events(table, label_columns(job)[name], event, job.data.categories_of(event))
-
 
 def reading_of(job: Shared, reader: Reader) -> Reading:
-    return Reading.of(job.data, strict=job.noisy, reader=reader)
+    return Reading.of(job.data, strict=DataPolicy.of(job).isolates_rows, reader=reader)
 
 
 def open_table(file: Path, job: ClientJob, reader: Reader = "owner") -> Table:
@@ -114,7 +68,25 @@ def read_table(sheet: Sheet, job: ClientJob) -> Table:
             doubt = sheet.reading.refuse_cell(text, "Such rows are left out.")
             table = table.select(np.flatnonzero(table.words[column].codes >= 0))
             table = replace(table, doubts=(*table.doubts, doubt))
-    return replace(table, doubts=(*table.doubts, *_near_misses(sheet, table, job)))
+    table = replace(table, doubts=(*table.doubts, *_near_misses(sheet, table, job)))
+    return _screened(table, sheet, job) if DataPolicy.of(job).tells_exact_figures else table
+
+
+def _screened(table: Table, sheet: Sheet, job: ClientJob) -> Table:
+    """Judge the sheet's columns as `describe` does, for what may be told of the table's."""
+    numbers = {sheet.find(name): name for name in table.numbers if name not in table.absent}
+    keys = [sheet.find(column) for column in (job.data.group, job.data.split_by) if column]
+    rows = np.flatnonzero(np.isin(sheet.lines, table.lines))
+    reasons = {}
+    identifiers = {}
+    for at in readable_columns(sheet):
+        name = numbers.get(at)
+        reason = screen(sheet, at, table.numbers[name] if name else None).reason
+        if name and reason:
+            reasons[name] = reason
+        if reason in NAMING_PEOPLE and at not in keys:
+            identifiers[sheet.header[at]], _ = read_words(sheet, at, rows)
+    return replace(table, reasons=reasons, identifiers=identifiers)
 
 
 def _near_misses(sheet: Sheet, table: Table, job: ClientJob) -> Iterator[str]:
@@ -138,13 +110,19 @@ class SiteTable:
         self._trains = np.zeros(len(table), bool)
         self._trains[self.train] = True
         self._job = job
-        self._data = data = job.data
-        self._people = (
-            np.arange(len(table)) if data.group is None else table.words[data.group].codes
-        )
+        self._data = job.data
+        self._people = np.arange(len(table))
+        group = []
+        if job.data.group is not None:
+            self._people = table.words[job.data.group].codes
+            group = [self._people]
+        self._enough_to_learn = Cover(job.data.min_count, group)
+        own_identifiers = {name: words.compact() for name, words in table.identifiers.items()}
+        self._repeating = repeating(own_identifiers)
+        self._cover = Cover(job.data.min_count, [*group, *self._repeating.values()])
 
     def summaries(self) -> dict[str, ColumnSummary]:
-        """Summarise the training rows, except what covers fewer than `min_count` people."""
+        """Tell the profile of each column's training rows, unless the column is declared."""
         labels, events = label_columns(self._job), self._job.event_columns
         columns = [*self._data.features, *(c for name, c in labels.items() if name not in events)]
         found = for_each([c for c in columns if c in self.table], self._summary, len(self.train))
@@ -163,28 +141,19 @@ class SiteTable:
             if bins:
                 found.histograms[name] = bins
         for name in label_columns(self._job):
-            labels = labels_of(self.table, self._job, spec := schema.specs[name])[self.train]
-            if spec.classes and self._enough(self.train[known := ~np.isnan(labels)]):
-                counts = np.bincount(labels[known].astype(int), minlength=len(spec.classes))
-                if not self._has_rare_class(self.train[known], labels[known], counts):
+            spec = schema.specs[name]
+            labels = labels_of(self.table, self._job, spec)
+            rows = self.train[~np.isnan(labels[self.train])]
+            if spec.classes and self._cover(rows):
+                counts = np.bincount(labels[rows].astype(int), minlength=len(spec.classes))
+                if all(self._cover(rows[labels[rows] == code]) for code in np.flatnonzero(counts)):
                     found.classes[name] = counts.tolist()
         return found
 
     def is_identifier(self, column: str) -> bool:
-        """Tell a column that names people from one that sorts them into categories."""
-        if column not in self.table.words:
-            return False
-        if self._data.group is not None and normalized_name(column) == normalized_name(
-            self._data.group
-        ):
-            return True
-        is_label = column in label_columns(self._job).values()
-        if self._reason_to_leave_out(column) in (_PERSONAL if is_label else get_args(Reason)):
-            return True
-        distinct = int(np.count_nonzero(np.bincount(self.table.words[column].codes - ABSENT)))
-        if is_label:
-            return distinct > MOST_CATEGORIES
-        return distinct > min(MOST_CATEGORIES, max(FEW_CATEGORIES, math.sqrt(len(self.table))))
+        """Tell a column that names people from one that measures or sorts them."""
+        words = self.table.words.get(column)
+        return is_withheld(self._reason(column), words, is_label=self._is_label(column))
 
     def encode(self, schema: Schema, *, on_demand: bool = False) -> ClientData:
         table, features = self.table, schema.features
@@ -197,18 +166,16 @@ class SiteTable:
             else f"column {column} has categories {self._unknown(column)}; they count as missing."
             for column in unknown_categories(table, features)
         ]
+        warnings += self.too_few_people()
         warnings += self.beyond_ranges()
         warnings += self._unread_follow_up()
         labels = {}
         for name, column in label_columns(self._job).items():
             labels[name] = values = labels_of(self.table, self._job, schema.specs[name])
             if (np.isnan(values) & has_label(self.table, self._job, name)).any():
-                column = self._job.event_columns.get(name, column)
-                warnings.append(
-                    f"{name} has classes {self._unknown(column)}; their rows are left out."
-                )
+                warnings.append(self._unusable_labels(name, column))
             for side in (self.train, self.validation, self.test):
-                if not self._enough(side[~np.isnan(values[side])]):
+                if not self._enough_to_learn(side[~np.isnan(values[side])]):
                     values[side] = np.nan
         x = np.empty((len(table), 0)) if on_demand else encode_features(table, features)
         store = replace(labelled_store(x, labels), people=self._people)
@@ -221,36 +188,33 @@ class SiteTable:
         train, validation, test = (Rows(store, s) for s in (self.train, self.validation, self.test))
         return ClientData(train, test, warnings, validation)
 
-    def _reason_to_leave_out(self, column: str) -> Reason | None:
-        """Judge a column as `describe` does, on this site's own rows of a file that is shared."""
-        words = self.table.words[column]
-        held = np.flatnonzero(np.bincount(words.codes - ABSENT)[1:])
-        own = words
-        if len(held) < len(words.spellings):
-            places = np.full(len(words.spellings) + 1, ABSENT)
-            places[held] = np.arange(len(held))
-            own = Words(places[words.codes], [words.spellings[code] for code in held])
-        return reason_to_leave_out(column, own, is_numeric(own)) if len(held) else None
+    def _is_label(self, column: str) -> bool:
+        is_group = normalized_name(column) == normalized_name(self._data.group or "")
+        return column in label_columns(self._job).values() and not is_group
 
-    def _has_rare_class(self, rows: Index, labels: NDArray[np.float64], counts: Index) -> bool:
-        return not all(self._enough(rows[labels == code]) for code in np.flatnonzero(counts))
+    def _reason(self, column: str) -> Reason | None:
+        """Words are judged on this site's own rows, if it shares a file with others."""
+        if self._data.group and normalized_name(column) == normalized_name(self._data.group):
+            return "an identifier"
+        if column not in self.table.words:
+            return self.table.reasons.get(column)
+        words = self.table.words[column].compact()
+        return reason_to_leave_out(column, words, is_numeric(words)) if words.spellings else None
 
-    def _moments(self, rows: Index, values: NDArray[np.float64]) -> Moments | None:
-        """Summarise these rows' values, unless a few of them would show. This overwrites them."""
+    def too_few_people(self) -> Iterator[str]:
+        """Warn of each identifier by which no figure could cover enough people."""
+        for column, people in self._repeating.items():
+            if not Cover(self._cover.least, [people])(self.train):
+                yield (
+                    f"column {column} names fewer than {self._cover.least} people, so nothing is "
+                    "told of any column. Rename it if it does not name people."
+                )
 
-        def cover(flags: Flags) -> bool:
-            if self._data.group is None:
-                return int(np.count_nonzero(flags)) >= self._data.min_count
-            return self._enough(rows[flags])
-
-        counted = rows_to_average(values, self._data.min_count, cover)
-        if counted is None:
-            return None
-        values = values if counted.all() else values[counted]
-        mean = values.mean()
-        values -= mean
-        values *= values
-        return Moments(count=len(rows), mean=mean, squares=values.mean() * len(rows))
+    def _unusable_labels(self, name: str, column: str) -> str:
+        column = self._job.event_columns.get(name, column)
+        if column in self.table.words:
+            return f"{name} has classes {self._unknown(column)}; their rows are left out."
+        return f"{name} has values that its kind cannot have; their rows are left out."
 
     def _unknown(self, column: str) -> str:
         declared = self._data.declares(column)
@@ -271,13 +235,6 @@ class SiteTable:
                 if (abs(values - (low + high) / 2) > high - low).sum() > allowed:
                     yield f"column {column} has values far outside its range in data.ranges."
 
-    def _enough(self, rows: Index) -> bool:
-        least = self._data.min_count
-        if self._data.group is None or len(rows) < least:
-            return len(rows) >= least
-        glance = rows[: GLANCE * least]
-        return any(len(np.unique(self._people[some])) >= least for some in (glance, rows))
-
     def _known(self, column: str) -> Index:
         """Return the training rows that have a value."""
         return np.flatnonzero(self.table.known(column) & self._trains)
@@ -287,38 +244,40 @@ class SiteTable:
         rows = self._known(feature.name)
         has_gaps = len(rows) < len(self.train)
         if has_gaps:
-            has_gaps = self._enough(np.flatnonzero(~self.table.known(feature.name) & self._trains))
-        if self._data.declares(feature.name) or not self._enough(rows):
+            has_gaps = self._cover(np.flatnonzero(~self.table.known(feature.name) & self._trains))
+        if self._data.declares(feature.name) or not self._cover(rows):
+            return has_gaps, []
+        if self.is_identifier(feature.name):
             return has_gaps, []
         z = self.table.numbers[feature.name][rows]
         z -= feature.offset
         z /= feature.scale
         if not ((z > z.min()) & (z < z.max())).any():
             return has_gaps, []
-        people = None if self._data.group is None else self._people[rows]
+        identifiers = self._cover.identifiers
+        people = np.array([own[rows] for own in identifiers]) if identifiers else None
         return has_gaps, histogram(z, people, self._data.min_count)
 
     def _summary_of_events(self, name: str) -> ColumnSummary:
         times, events = follow_up_of(self.table, self._job, name)
         rows = self.train[((events == 1) & ~np.isnan(times))[self.train]]
-        if self._data.declares(label_columns(self._job)[name]) or not self._enough(rows):
+        column = label_columns(self._job)[name]
+        if self._data.declares(column):
             return ColumnSummary()
-        return ColumnSummary(moments=self._moments(rows, times[rows]))
+        profile = ColumnProfile.of(
+            rows, self._cover, numbers=times, reason=self._reason(column), is_label=True
+        )
+        return ColumnSummary(moments=profile.moments)
 
     def _summary(self, column: str) -> ColumnSummary:
-        rows = self._known(column)
-        if self._data.declares(column) or not self._enough(rows) or self.is_identifier(column):
+        if self._data.declares(column):
             return ColumnSummary()
-        moments, shared = None, []
-        if column in self.table.numbers:
-            moments = self._moments(rows, self.table.numbers[column][rows])
-        if words := self.table.words.get(column):
-            codes = words.codes[rows]
-            counts = np.bincount(codes - ABSENT)
-            common = np.flatnonzero(counts >= max(self._data.min_count, 1)) + ABSENT
-            if self._data.group is not None:
-                common = common[[self._enough(rows[codes == code]) for code in common]]
-            shared = sorted(
-                filter(is_shareable, (words.spellings[code] for code in common)), key=rank
-            )
-        return ColumnSummary(moments=moments, categories=shared)
+        profile = ColumnProfile.of(
+            self._known(column),
+            self._cover,
+            numbers=self.table.numbers.get(column),
+            words=self.table.words.get(column),
+            reason=self._reason(column),
+            is_label=self._is_label(column),
+        )
+        return ColumnSummary(moments=profile.moments, categories=profile.categories)

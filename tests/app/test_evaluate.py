@@ -10,11 +10,11 @@ from sklearn import metrics
 import fedpareto
 from fedpareto.commands.judging import evaluate
 from fedpareto.core.errors import UserError
-from fedpareto.core.task import ObjectiveSpec
-from fedpareto.evaluating.bootstrap import estimates
+from fedpareto.objectives.bootstrap import estimates
+from fedpareto.objectives.kinds import classifier_spec
 from tests.problems import clinic, patients, train, write_rows
 
-BINARY = ObjectiveSpec.classifier("y", ["no", "yes"], binary=True)
+BINARY = classifier_spec("y", ["no", "yes"])
 
 
 @pytest.fixture(scope="module")

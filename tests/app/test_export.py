@@ -14,6 +14,7 @@ from fedpareto.core.errors import UserError
 from fedpareto.core.layout import Layout
 from fedpareto.core.spelling import normalized_name, tidy
 from fedpareto.core.task import ObjectiveSpec, Schema, Task
+from fedpareto.objectives.kinds import classifier_spec
 from fedpareto.predicting.tables import Predictor
 from fedpareto.training.models import build_model
 from tests.problems import clinic, patients, train, write_rows
@@ -101,7 +102,7 @@ def test_text_is_matched_as_predict_matches_it(category, cells):
 @pytest.mark.parametrize("name", ["mlp", "lenet"])
 def test_a_built_in_model_of_images(name):
     x = torch.rand(5, 1, 16, 16)
-    outputs = ObjectiveSpec.classifier("y", ["0", "1", "2"])
+    outputs = classifier_spec("y", ["0", "1", "2"])
     model = build_model(
         fedpareto.Experiment(model={"name": name}),
         Schema(input_shape=(1, 16, 16), objectives=[outputs]),

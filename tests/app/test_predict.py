@@ -41,7 +41,7 @@ def test_predict_writes_the_clean_files_result_and_replaces_only_predictions():
     train(clinic({"a": patients()}), "run")
 
     def predict(file, out):
-        predict_file(Path("run"), Path(file), Path(out), None, shared=False)
+        predict_file(Path("run"), Path(file), Path(out), None, use_global=False)
         return Path(out).read_bytes()
 
     rows = [row[:3] for row in patients()]

@@ -222,6 +222,15 @@ def test_the_draft_shows_where_sites_disagree(caplog):
     assert len(caplog.records) == 5
 
 
+def test_a_label_may_be_given_its_kind():
+    files = files_of({"a": beside(patients(), **{"a:b": lambda n: n % 2})})
+    objectives = drafted(files, ["grade:regression", "a:b"])["objectives"]
+    assert objectives["grade"] == "regression" and objectives["a:b"]["kind"] == "binary"
+    for label, named in (("grade:survival", "multiclass"), ("ward:regression", "ward")):
+        with pytest.raises(UserError, match=named):
+            drafted(files, [label], out="other.toml")
+
+
 def test_a_descriptions_text_cannot_add_a_key_to_the_draft():
     [file] = described({"a": patients()})
     content = json.loads(file.read_text())
@@ -359,7 +368,7 @@ def test_predict_writes_plain_numbers_leaves_totals_out_and_warns_of_a_far_value
     train(clinic({"a": patients()}), "run")
     rows = [["age", "dose", "ward"], ["99.999", "1,50", "süd"], *[["50", "2", "süd"]] * 9]
     new = write_rows("new.csv", [*rows, ["100.449", "19,5", ""]], ";")
-    predict_file(Path("run"), Path(new), Path("out.csv"), None, shared=False)
+    predict_file(Path("run"), Path(new), Path("out.csv"), None, use_global=False)
     written = list(csv.reader(Path("out.csv").read_text(encoding="utf-8").splitlines()))
     assert len(written) == 11 and written[1][:2] == ["99999", "1.50"]
     assert "line 2, column 'age': the value is far" in caplog.text and "line 12 sums" in caplog.text

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import scipy
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn import linear_model
@@ -13,18 +12,19 @@ from fedpareto.core.protocol.scores import Gain
 from fedpareto.core.task import ObjectiveSpec
 from fedpareto.data.tables import ramps
 from fedpareto.objectives import alone, offsets
-from fedpareto.objectives.curves import balanced_bin, chance_at, curves, decided_at
+from fedpareto.objectives.curves import balanced_bin, chance_at, decided_at
 from fedpareto.objectives.gains import figures_of, gain_of, over_sites
-from fedpareto.objectives.scores import metrics, pool, score_of
+from fedpareto.objectives.kinds import classifier_spec, label_kind_of
+from fedpareto.objectives.scores import curves, metrics, pool, score_of
 
-BINARY = ObjectiveSpec.classifier("y", ["no", "yes"], binary=True)
-THREE = ObjectiveSpec.classifier("y", list("abc"))
+BINARY = classifier_spec("y", ["no", "yes"])
+THREE = classifier_spec("y", list("abc"))
 NUMBER = ObjectiveSpec(name="y", kind="regression", outputs=1, scale=10)
 seeds = st.integers(0, 9999)
 
 
 def pooled(spec, outputs, labels):
-    outputs, labels = torch.tensor(outputs).view(len(labels), -1), torch.tensor(labels).double()
+    outputs = outputs.reshape(len(labels), -1)
     return pool(
         [score_of(spec, outputs[rows], labels[rows]) for rows in (slice(9), slice(9, None))]
     )
@@ -174,4 +174,4 @@ def test_the_model_alone_is_scikit_learns(spec, monkeypatch):
         monkeypatch.setattr(alone, "PENALTIES", [10.0])
         model = linear_model.LogisticRegression(C=0.1, tol=1e-8).fit(x, y := (y > 0).astype(float))
         expected = model.decision_function(x)
-    assert alone.fit_alone(spec, x, y)(x)[:, 0] == pytest.approx(expected, abs=1e-3)
+    assert label_kind_of(spec).fit_alone(x, y)(x)[:, 0] == pytest.approx(expected, abs=1e-3)

@@ -7,14 +7,15 @@ from sklearn.metrics import balanced_accuracy_score, log_loss, roc_auc_score
 
 from fedpareto.core.protocol.scores import Score
 from fedpareto.core.task import ObjectiveSpec
+from fedpareto.objectives.kinds import classifier_spec
 from fedpareto.objectives.losses import ROW_LOSSES, row_slopes
 from fedpareto.objectives.scores import score_of, summarise
 
-BINARY = ObjectiveSpec.classifier("y", ["no", "yes"], binary=True)
+BINARY = classifier_spec("y", ["no", "yes"])
 
 
 def score(spec, outputs, labels):
-    return score_of(spec, torch.tensor(outputs)[:, None], torch.tensor(labels).float())
+    return score_of(spec, np.array(outputs)[:, None], np.array(labels, float))
 
 
 @given(st.integers(0, 1000))

@@ -11,16 +11,16 @@ from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
 from fedpareto.core.protocol import messages
-from fedpareto.core.task import ObjectiveSpec
 from fedpareto.data.drafting.description import describe_file
 from fedpareto.data.tables.cells import Reading
 from fedpareto.evaluating.evaluation import evaluate_file
-from fedpareto.objectives.scores import metrics, pool, score_of
-from fedpareto.objectives.small_counts import coarsened, regrouped
+from fedpareto.objectives.kinds import classifier_spec
+from fedpareto.objectives.scores import coarsened, metrics, pool, score_of
+from fedpareto.objectives.small_counts import regrouped
 from tests.privacy.jobs import recorded
 from tests.problems import clinic, patients, train, write_rows
 
-BINARY = ObjectiveSpec.classifier("y", ["no", "yes"], binary=True)
+BINARY = classifier_spec("y", ["no", "yes"])
 FEW = {1, 2, 3, 4}
 
 
@@ -29,7 +29,7 @@ def scored(count, seed):
     labels = rng.random(count) < 0.3
     logits = rng.normal(1.5 * labels)
     return (
-        score_of(BINARY, torch.tensor(logits)[:, None], torch.tensor(labels) * 1.0),
+        score_of(BINARY, np.array(logits)[:, None], np.array(labels, float)),
         labels,
         logits,
     )
@@ -46,7 +46,7 @@ def test_regrouping_keeps_every_row_and_leaves_no_small_cell(seed, height, width
 
 def test_a_sites_auc_stays_exact_and_the_pooled_one_near():
     sites = [scored(80, seed) for seed in range(6)]
-    coarse = [coarsened(score, 5) for score, _, _ in sites]
+    coarse = [coarsened(score, BINARY, 5) for score, _, _ in sites]
     for own, (_, labels, logits) in zip(coarse, sites, strict=True):
         assert FEW.isdisjoint([*own.negatives.values(), *own.positives.values()])
         assert metrics(own, BINARY)["auc"] == pytest.approx(roc_auc_score(labels, logits), abs=1e-3)
@@ -56,10 +56,10 @@ def test_a_sites_auc_stays_exact_and_the_pooled_one_near():
 
 
 def test_a_rare_class_is_merged_with_the_next_and_the_accuracy_stays():
-    spec = ObjectiveSpec.classifier("y", list("abc"))
+    spec = classifier_spec("y", list("abc"))
     labels = torch.tensor([0.0] * 30 + [1.0] * 8 + [2.0])
     outputs = torch.eye(3)[[0] * 29 + [1] * 10]
-    coarse = coarsened(score_of(spec, outputs, labels), 5)
+    coarse = coarsened(score_of(spec, outputs.numpy(), labels.numpy()), spec, 5)
     assert (coarse.totals, coarse.hits, coarse.merged) == ([30, 0, 0], [29, 0, 0], (9, 8))
     assert coarse.confusion == [[29, 0, 0], [0, 0, 0], [0, 0, 0]]
     assert metrics(coarse, spec)["accuracy"] == 37 / 39

@@ -9,26 +9,25 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedpareto.core.task import ObjectiveSpec
-from fedpareto.objectives import follow_up, noisy_scores, survival
+from fedpareto.objectives import follow_up, hazards, noisy_scores
 from fedpareto.objectives.concordance import concordance_samples
 from fedpareto.objectives.cox import PartialLikelihood
 from fedpareto.objectives.gains import gain_of
-from fedpareto.objectives.scores import metrics, pool, score_of
-from fedpareto.objectives.small_counts import coarsened
+from fedpareto.objectives.kinds.survival import survival_spec
+from fedpareto.objectives.scores import coarsened, metrics, pool, score_of
 from tests.objectives.cohorts import cohort, harrell, kaplan_meier
 
 EDGES = [0, 5, 10, 20, 40, 70, 110, 180, 300]
-SPEC = ObjectiveSpec.survival("death", EDGES, None)
+SPEC = survival_spec("death", EDGES, None)
 
 
 def outputs_of(risks):
-    return survival.outputs_for(np.exp(risks)[:, None] * np.diff(EDGES) / 100)
+    return hazards.outputs_for(np.exp(risks)[:, None] * np.diff(EDGES) / 100)
 
 
 def scored(risks, times, events, spec=SPEC):
-    labels = survival.labels_of(times, events, spec.edges)
-    return score_of(spec, torch.tensor(outputs_of(risks)), torch.tensor(labels))
+    labels = hazards.labels_of(times, events, spec.edges)
+    return score_of(spec, outputs_of(risks), labels)
 
 
 @pytest.mark.parametrize(
@@ -44,20 +43,20 @@ def scored(risks, times, events, spec=SPEC):
     ],
 )
 def test_the_loss_is_the_likelihood_of_a_constant_hazard(time, event, chance):
-    label = torch.tensor(survival.labels_of(np.array([time]), np.array([event]), EDGES)).float()
-    loss = survival.survival_loss(torch.tensor(outputs_of(np.zeros(1))).float(), label)
+    label = torch.tensor(hazards.labels_of(np.array([time]), np.array([event]), EDGES)).float()
+    loss = hazards.survival_loss(torch.tensor(outputs_of(np.zeros(1))).float(), label)
     assert loss.item() == pytest.approx(-math.log(chance), abs=1e-5)
 
 
 @given(st.floats(0, 1e30), st.floats(0, 1e30))
 def test_any_times_give_rising_edges(mean, spread):
-    assert (np.diff(survival.edges_of_events(mean, spread)) > 0).all()
+    assert (np.diff(hazards.edges_of_events(mean, spread)) > 0).all()
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 9), st.booleans()), min_size=1))
 def test_concordance_is_that_of_all_pairs_with_ties(rows):
     risks, times, events = map(np.array, zip(*rows, strict=True))
-    samples = concordance_samples(risks, survival.labels_of(times * 50, events, EDGES))
+    samples = concordance_samples(risks, hazards.labels_of(times * 50, events, EDGES))
     with np.errstate(invalid="ignore"):
         expected = harrell(risks, times, events)
     assert np.isnan(expected) if samples is None else samples.mean() == pytest.approx(expected)
@@ -67,7 +66,7 @@ def test_the_gains_error_is_its_spread_over_cohorts():
     gains = []
     for seed in range(200):
         x, risks, times, events = cohort(150, seed)
-        labels = survival.labels_of(times, events, EDGES)
+        labels = hazards.labels_of(times, events, EDGES)
         gains.append(gain_of(SPEC, outputs_of(risks), outputs_of(x[:, 0]), labels))
     spread = np.std([gain.shared - gain.alone for gain in gains])
     assert np.mean([gain.error for gain in gains]) == pytest.approx(spread, rel=0.15)
@@ -98,7 +97,7 @@ def test_risk_groups_follow_kaplan_and_meier():
 @given(st.integers(5, 60), st.integers(0, 99))
 def test_no_count_that_leaves_covers_fewer_than_min_count_rows(count, seed):
     exact = scored(*cohort(count, seed)[1:])
-    before, after = (follow_up.dense(own.follow_up) for own in (exact, coarsened(exact, 5)))
+    before, after = (follow_up.dense(own.follow_up) for own in (exact, coarsened(exact, SPEC, 5)))
     assert set(after.ravel()).isdisjoint(range(1, 5))
     kinds = before.sum((0, 1))
     assert (after.sum((0, 1)) == kinds * set(kinds).isdisjoint(range(1, 5))).all()
@@ -107,10 +106,10 @@ def test_no_count_that_leaves_covers_fewer_than_min_count_rows(count, seed):
 def test_a_noisy_release_bounds_each_row_and_keeps_the_concordance():
     _, risks, times, events = cohort(2000, 0)
     outputs = torch.tensor(outputs_of(risks))
-    labels = torch.tensor(survival.labels_of(times, events, EDGES))
+    labels = torch.tensor(hazards.labels_of(times, events, EDGES))
     outputs[0], outputs[1] = math.nan, math.inf
     vectors = noisy_scores.contributions(
-        SPEC, survival.survival_loss(outputs, labels), outputs, labels
+        SPEC, hazards.survival_loss(outputs, labels), outputs, labels
     )
     assert vectors.norm(dim=1).max() <= 1 + 1e-12
     score = noisy_scores.score_from(SPEC, vectors.sum(0).numpy())
@@ -128,5 +127,5 @@ def test_cox_maximises_the_partial_likelihood():
         at_risk = [np.exp(scores[times >= time]).sum() for time in times[events]]
         return (np.log(at_risk) - scores[events]).sum() + 3 * weights @ weights / 2
 
-    found, _ = PartialLikelihood(x, survival.labels_of(times, events, EDGES)).fit(3, np.zeros(3))
+    found, _ = PartialLikelihood(x, hazards.labels_of(times, events, EDGES)).fit(3, np.zeros(3))
     assert found == pytest.approx(scipy.optimize.minimize(loss, np.zeros(3)).x, abs=1e-4)

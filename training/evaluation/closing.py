@@ -1,27 +1,26 @@
 """What a site works out at the end of a run: its offsets, its baselines and its gain."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from fedpareto.core.protocol.messages import (
     AboutModel,
     Closing,
     Evaluation,
     Residuals,
-    Split,
     Which,
 )
 from fedpareto.core.protocol.scores import Gain
 from fedpareto.core.task import ObjectiveSpec
 from fedpareto.data.rows import Labelled, Rows
-from fedpareto.objectives.alone import fit_alone, plain_inputs
+from fedpareto.objectives.alone import plain_inputs
+from fedpareto.objectives.arrays import Floats
 from fedpareto.objectives.gains import gain_of
-from fedpareto.objectives.losses import ROW_LOSSES
-from fedpareto.objectives.offsets import Floats, offsets, residual_sums
+from fedpareto.objectives.kinds import has_labels, label_kind_of
+from fedpareto.objectives.offsets import offsets, residual_sums
 from fedpareto.objectives.scores import score_of
 from fedpareto.training.engine.runtime import ModelRuntime
 from fedpareto.training.models import MultiHead
@@ -59,47 +58,53 @@ class Closer:
     def baselines(
         self, shared: AboutModel | PersonalModel, closing: Closing, wanted: Sequence[str]
     ) -> Evaluation:
-        """Score the baselines, and compare the `shared` model, as used here, to training alone."""
+        """Score the baselines, and compare the run's model, as used here, to training alone."""
         found = Evaluation(scores={})
         for spec in self._specs() if wanted else ():
             sides = {
                 split: rows.labelled([spec.name]) for split, rows in self.splits.sides().items()
             }
-            outputs: dict[Which, dict[Split, Tensor]] = {}
-            if "constant" in wanted and (constant := closing.constants.get(spec.name)):
-                row = torch.tensor(constant, dtype=torch.float64)
-                outputs["constant"] = {s: row.expand(len(rows), -1) for s, rows in sides.items()}
-            if "alone" in wanted:
-                alone = fit_alone(spec, self._inputs(sides["train"]), _labels(sides["train"], spec))
-                outputs["alone"] = {
-                    s: torch.from_numpy(alone(self._inputs(rows))) for s, rows in sides.items()
-                }
-                if gain := self._gain(shared, spec, sides["test"], outputs["alone"]["test"]):
-                    found.gains[spec.name] = gain
-            for which, by_split in outputs.items():
-                for split, values in by_split.items():
-                    if score := score_of(
-                        spec, values, torch.from_numpy(_labels(sides[split], spec))
-                    ):
+            for which, predict in self._baselines(spec, sides["train"], closing, wanted).items():
+                outputs = {split: predict(rows) for split, rows in sides.items()}
+                for split, rows in sides.items():
+                    score = score_of(spec, outputs[split], _labels(rows, spec))
+                    if score:
                         found.scores.setdefault(which, {}).setdefault(spec.name, {})[split] = score
+                if which == "alone":
+                    gain = self._gain(shared, spec, sides["test"], outputs["test"])
+                    if gain:
+                        found.gains[spec.name] = gain
         return found
 
+    def _baselines(
+        self, spec: ObjectiveSpec, train: Rows, closing: Closing, wanted: Sequence[str]
+    ) -> dict[Which, Callable[[Rows], Floats]]:
+        """Return each wanted baseline, as a function from rows to a head's outputs."""
+        baselines: dict[Which, Callable[[Rows], Floats]] = {}
+        constant = closing.constants.get(spec.name)
+        if "constant" in wanted and constant:
+            baselines["constant"] = lambda rows: np.tile(constant, (len(rows), 1))
+        if "alone" in wanted:
+            alone = label_kind_of(spec).fit_alone(self._inputs(train), _labels(train, spec))
+            baselines["alone"] = lambda rows: alone(self._inputs(rows))
+        return baselines
+
     def _gain(
-        self, model: AboutModel | PersonalModel, spec: ObjectiveSpec, test: Rows, alone: Tensor
+        self, model: AboutModel | PersonalModel, spec: ObjectiveSpec, test: Rows, alone: Floats
     ) -> Gain | None:
         if not len(test):
             return None
         shared = outputs_of(self.runtime, model.parameters, model.buffers, test, spec.name)
-        return gain_of(spec, shared.numpy(), alone.numpy(), _labels(test, spec), test.people)
+        return gain_of(spec, shared, alone, _labels(test, spec), test.people)
 
     def _specs(self) -> Iterator[ObjectiveSpec]:
         specs = (self.runtime.task.specs[name] for name in self.splits.objectives)
-        return (spec for spec in specs if spec.kind in ROW_LOSSES)
+        return (spec for spec in specs if has_labels(spec))
 
     def _on_training(self, model: AboutModel, spec: ObjectiveSpec) -> tuple[Floats, Floats]:
         rows = self.splits.by_objective[spec.name]
         outputs = outputs_of(self.runtime, model.parameters, model.buffers, rows, spec.name)
-        return outputs.numpy(), _labels(rows, spec)
+        return outputs, _labels(rows, spec)
 
     def _inputs(self, rows: Rows) -> Floats:
         assert isinstance(rows.store, Labelled)

@@ -15,6 +15,7 @@ from fedpareto.core.protocol.scores import Score
 from fedpareto.core.seeds import torch_seeded
 from fedpareto.data.calling import without_gradients
 from fedpareto.data.rows import Rows
+from fedpareto.objectives.arrays import Floats
 from fedpareto.objectives.losses import prediction_of
 from fedpareto.objectives.scores import pool, score_of
 from fedpareto.training.engine.runtime import ModelRuntime
@@ -46,10 +47,10 @@ def score(
                 if name in own:
                     found = own[name].add(size, output, batch)
                 else:
-                    outputs, labels = prediction_of(output, name).cpu(), batch[1][name].cpu()
-                    found = score_of(
-                        runtime.task.specs[name], outputs, labels, losses_only=losses_only
-                    )
+                    outputs = _as_array(prediction_of(output, name))
+                    labels = _as_array(batch[1][name])
+                    spec = runtime.task.specs[name]
+                    found = score_of(spec, outputs, labels, losses_only=losses_only)
                 if found:
                     pieces.setdefault(name, []).append(found)
             del output  # or two pieces' outputs would be held at once
@@ -111,13 +112,15 @@ def _defined(metrics: Mapping[str, float]) -> dict[str, float]:
 @torch.no_grad()
 def outputs_of(
     runtime: ModelRuntime, parameters: Tensor, buffers: Tensor, rows: Rows, objective: str
-) -> Tensor:
+) -> Floats:
     """Return a built-in objective's outputs for some rows, of which there is at least one."""
     with _seeded(runtime, rows):
         pieces = _forward(runtime, parameters, buffers, rows, [objective])
-        return torch.cat(
-            [prediction_of(output, objective).cpu() for _, _, output in pieces]
-        ).double()
+        return np.concatenate([_as_array(prediction_of(out, objective)) for _, _, out in pieces])
+
+
+def _as_array(tensor: Tensor) -> Floats:
+    return tensor.detach().cpu().double().numpy()
 
 
 def losses_of(scores: Mapping[str, Score]) -> dict[str, float]:

@@ -11,7 +11,7 @@ from fedpareto.core.errors import UserError, blamed_on
 from fedpareto.core.seeds import torch_seeded
 from fedpareto.core.settings.sections import Shared
 from fedpareto.core.task import Schema, Task
-from fedpareto.objectives.offsets import constant_of
+from fedpareto.objectives.kinds import label_kind_of
 
 from . import trunks
 from .heads import MultiHead
@@ -61,7 +61,8 @@ def _with_shares(model: nn.Module, schema: Schema) -> nn.Module:
     for spec in schema.objectives:
         if spec.shares and isinstance(model, MultiHead):
             bias = model.get_parameter(model.bias_of(spec.name))
-            bias.data = bias.new_tensor(constant_of(spec, spec.shares[-spec.outputs :]))
+            outputs = label_kind_of(spec).constant_outputs(spec.shares[-spec.outputs :])
+            bias.data = bias.new_tensor(outputs)
     return model
 
 

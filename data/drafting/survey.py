@@ -7,14 +7,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fedpareto.core.errors import UserError, listing, suggest
-from fedpareto.core.spelling import matching, normalized_name, rank
-from fedpareto.data.tables.disagreement import rival_codes, rival_units
+from fedpareto.core.spelling import matching, normalized_name
 from fedpareto.data.tables.events import OUTCOMES, is_plain_outcome
 from fedpareto.data.tables.identifiers import name_parts, names_a_person
+from fedpareto.data.tables.pooling import PooledColumn, union
+from fedpareto.objectives.kinds import Content, kind_drafted_for, label_kind_named
+from fedpareto.objectives.registry import LABEL_KINDS
 
-from .description import Column, Description
+from .description import Column, TableDescription
 
 MOST_PAIRS = 200
+KIND_WITH_EVENT = "survival"
+"""The kind that a draft gives to a time and its event."""
 SERIAL_AT_ONE, SERIAL_IN_ALL = 60, 100
 """With more rows than these, whole numbers that repeat at no site are no measurements."""
 _CENSORING = re.compile(r"cens(?!us)\w*|cnsr|surviv(ed|es|or)|alive|living")
@@ -22,10 +26,11 @@ _PAIRS = [("no", "yes"), ("0", "1"), ("false", "true"), ("n", "y"), ("negative",
 
 
 @dataclass
-class Joint:
-    """One column at all the sites that have it."""
+class JointColumn:
+    """One column at all the sites that have it. The user may have `chosen` its kind of label."""
 
     name: str
+    chosen: str | None = None
     sites: dict[str, Column] = field(default_factory=dict)
 
     @property
@@ -39,14 +44,21 @@ class Joint:
         return ("number", True) in kinds or all(kind == "number" for kind, _ in kinds)
 
     @property
+    def pooled(self) -> PooledColumn:
+        return PooledColumn(
+            categories_by_site={site: told.categories for site, told in self.filled.items()},
+            moments_by_site={s: told.numbers for s, told in self.filled.items() if told.numbers},
+        )
+
+    @property
     def categories(self) -> list[str]:
         """The values that some site may share."""
-        return _union([column.categories for column in self.sites.values()])
+        return self.pooled.categories
 
     @property
     def classes(self) -> list[str]:
         """The values as far as they are known here. A rare `yes` follows from a common `no`."""
-        known = _union([column.seen or column.categories for column in self.sites.values()])
+        known = union([column.seen or column.categories for column in self.sites.values()])
         if len(known) == 1 and any(column.values == "two" for column in self.sites.values()):
             return next((list(pair) for pair in _PAIRS if normalized_name(known[0]) in pair), known)
         return known
@@ -67,27 +79,37 @@ class Joint:
 
     @property
     def kind(self) -> str:
-        """The kind of objective that it would be."""
+        """The kind of label that it would be."""
+        return self.chosen or kind_drafted_for(self.content)
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether it would be a label with classes."""
+        return label_kind_named(self.kind).has_classes
+
+    @property
+    def content(self) -> Content:
         values = {column.values for column in self.filled.values()}
         # Sites that spell two classes differently then get an error, and not four classes.
         if values <= {"one", "two"} and ("two" in values or len(self.classes) == 2):
-            return "binary"
+            return "two values"
         if not self.is_numeric:
-            return "multiclass"
+            return "words"
         # Whole numbers are codes, unless they run up from 0 without a gap, as counts do.
         classes = self.classes
-        counts = "counts" in values or classes == list(map(str, range(len(classes))))
-        codes = "many" not in values and len(classes) <= 10 and "." not in "".join(classes)
-        return "multiclass" if codes and not counts else "regression"
+        if "counts" in values or (classes and classes == list(map(str, range(len(classes))))):
+            return "counts"
+        are_codes = "many" not in values and 0 < len(classes) <= 10 and "." not in "".join(classes)
+        return "codes" if are_codes else "numbers"
 
 
 @dataclass(frozen=True)
-class Survival:
-    """A survival objective's two columns."""
+class TimeToEvent:
+    """The two columns of an objective that is the time to an event."""
 
     name: str
-    time: Joint
-    event: Joint
+    time: JointColumn
+    event: JointColumn
 
     @property
     def sites(self) -> list[str]:
@@ -127,16 +149,16 @@ class Survival:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Survey:
     """What a draft says of the data. `left_out` gives each column's reason."""
 
-    sites: Mapping[str, Description]
-    features: list[Joint]
-    labels: list[Joint]
+    sites: Mapping[str, TableDescription]
+    features: list[JointColumn]
+    labels: list[JointColumn]
     left_out: dict[str, str]
     groups: list[str]
     disagreements: list[str]
-    survival: list[Survival]
+    times_to_events: list[TimeToEvent]
 
     @property
     def rows(self) -> int:
@@ -160,19 +182,19 @@ class Plan:
         return [column.name for column in self.features if len(column.sites) < len(self.sites)]
 
 
-def plan(
-    sites: Mapping[str, Description],
+def survey_of(
+    sites: Mapping[str, TableDescription],
     labels: Sequence[str],
-    survival: Sequence[tuple[str, str]] = (),
-) -> Plan:
-    """Without labels or survival, the labels are the last column and any that a site lacks."""
+    times_and_events: Sequence[tuple[str, str]] = (),
+) -> Survey:
+    """If no objective is named, the labels are the last column and any that a site lacks."""
     columns = _joined(sites)
-    chosen = [_named(label, columns).name for label in labels]
-    timed: list[Survival] = []
-    for pair in dict.fromkeys(survival):
+    chosen = [_label(label, columns).name for label in labels]
+    timed: list[TimeToEvent] = []
+    for pair in dict.fromkeys(times_and_events):
         time, event = (_named(name, columns) for name in pair)
         taken = event.name in (*chosen, *(other.name for other in timed))
-        timed.append(Survival(f"{time.name}_to_" * taken + event.name, time, event))
+        timed.append(TimeToEvent(f"{time.name}_to_" * taken + event.name, time, event))
         timed[-1].require_usable()
     reasons = {name: column.left_out for name, column in columns.items()}
     usable = [name for name, reason in reasons.items() if not reason]
@@ -186,25 +208,40 @@ def plan(
     if not any(len(column.sites) == len(sites) for column in features):
         raise UserError("Beside the labels, these files have no column in common to learn from.")
     compared = [c for name, c in columns.items() if name in objectives or not c.left_out]
-    return Plan(
-        sites,
-        features,
-        [columns[name] for name in dict.fromkeys(chosen)],
-        {name: reason for name, reason in reasons.items() if reason and name not in objectives},
-        [name for name, c in columns.items() if any(part.repeats for part in c.sites.values())],
-        [*_names(compared, list(sites)), *(text for c in compared for text in _values(c))],
-        timed,
+    return Survey(
+        sites=sites,
+        features=features,
+        labels=[columns[name] for name in dict.fromkeys(chosen)],
+        left_out={name: why for name, why in reasons.items() if why and name not in objectives},
+        groups=[name for name, c in columns.items() if any(p.repeats for p in c.sites.values())],
+        disagreements=[*_names(compared, list(sites)), *(t for c in compared for t in _values(c))],
+        times_to_events=timed,
     )
 
 
-def _named(name: str, columns: Mapping[str, Joint]) -> Joint:
+def _label(text: str, columns: Mapping[str, JointColumn]) -> JointColumn:
+    """Find the column that `--label` names as COLUMN or as COLUMN:KIND, and note that kind."""
+    name, _, kind = text.rpartition(":")
+    if matching([text], list(columns)) or not matching([name], list(columns)):
+        return _named(text, columns)
+    kinds = [own for own in LABEL_KINDS if "event" not in label_kind_named(own).settings]
+    if kind not in kinds:
+        raise UserError(f"--label {text}: the kind should be one of {listing(kinds, 20)}.")
+    column = _named(name, columns)
+    column.chosen = kind
+    if not (column.has_classes or column.is_numeric):
+        raise UserError(f"--label {text}: that kind needs numbers, and {name} holds words.")
+    return column
+
+
+def _named(name: str, columns: Mapping[str, JointColumn]) -> JointColumn:
     if not (found := matching([name], list(columns))):
         hint = " Repeat --label for each column." if "," in name else suggest(name, columns)
         raise UserError(f"No file has a column {name!r}.{hint}")
     return columns[found.pop()]
 
 
-def _joined(sites: Mapping[str, Description]) -> dict[str, Joint]:
+def _joined(sites: Mapping[str, TableDescription]) -> dict[str, JointColumn]:
     """Match the columns whatever their case, unless a site has two that differ only so."""
     twins: set[str] = set()
     for site in sites.values():
@@ -212,7 +249,7 @@ def _joined(sites: Mapping[str, Description]) -> dict[str, Joint]:
         twins |= {
             normalized_name(c.name) for c in site.columns if last[normalized_name(c.name)] != c.name
         }
-    joined: dict[str, Joint] = {}
+    joined: dict[str, JointColumn] = {}
     for name, site in sites.items():
         for column in site.columns:
             key = (
@@ -220,11 +257,11 @@ def _joined(sites: Mapping[str, Description]) -> dict[str, Joint]:
                 if normalized_name(column.name) in twins
                 else normalized_name(column.name)
             )
-            joined.setdefault(key, Joint(column.name)).sites[name] = column
+            joined.setdefault(key, JointColumn(column.name)).sites[name] = column
     return {column.name: column for column in joined.values()}
 
 
-def _names(columns: Sequence[Joint], sites: Sequence[str]) -> Iterator[str]:
+def _names(columns: Sequence[JointColumn], sites: Sequence[str]) -> Iterator[str]:
     partial = [column for column in columns if len(column.sites) < len(sites)]
     for at, column in enumerate(partial):
         lacking = listing(site for site in sites if site not in column.sites)
@@ -237,27 +274,24 @@ def _names(columns: Sequence[Joint], sites: Sequence[str]) -> Iterator[str]:
         yield f"Column {column.name} is missing at {lacking}.{hint}"
 
 
-def _likeness(one: Joint, other: Joint) -> float:
+def _likeness(one: JointColumn, other: JointColumn) -> float:
     short, long = sorted((normalized_name(one.name), normalized_name(other.name)), key=len)
     return max(
         difflib.SequenceMatcher(None, short, long).ratio(), 0.8 * (len(short) > 2 and short in long)
     )
 
 
-def _values(column: Joint) -> Iterator[str]:
+def _values(column: JointColumn) -> Iterator[str]:
     title, filled = f"Column {column.name}", column.filled
     by_kind = {told.kind: site for site, told in filled.items()}
     measured = column.is_numeric and any(told.values == "many" for told in filled.values())
-    categories = {} if measured else {site: told.categories for site, told in filled.items()}
-    codes = list(rival_codes(title, categories))
+    codes = [] if measured else column.pooled.rival_codes(title)
     yield from codes
     if len(by_kind) > 1 and not codes:
         yield f"{title} has numbers at {by_kind['number']} and words at {by_kind['category']}."
     if not codes:
-        yield from rival_units(
-            title, {s: told.numbers for s, told in filled.items() if told.numbers}
-        )
-        if column.kind == "binary" and len(column.categories) > 2:
+        yield from column.pooled.rival_units(title)
+        if column.content == "two values" and len(column.categories) > 2:
             yield f"{title} has two values at each site, but {listing(column.categories)} in all."
     for code in sorted({told.code for told in filled.values() if told.code is not None}):
         where = listing(site for site, told in filled.items() if told.code == code)
@@ -265,8 +299,3 @@ def _values(column: Joint) -> Iterator[str]:
             f"{title} has {code:.0f} at {where}, far from its other values. If that means "
             f'"not measured", add missing = [{json.dumps(int(code))}] under [data].'
         )
-
-
-def _union(parts: Sequence[Sequence[str]]) -> list[str]:
-    spellings = {normalized_name(value): value for part in reversed(parts) for value in part}
-    return sorted(spellings.values(), key=rank)

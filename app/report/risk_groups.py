@@ -14,8 +14,8 @@ _GROUPS = {
 _COLOURS = ["#0072b2", "#888888", "#d55e00"]
 
 
-def survival_chart(title: str, curves: Mapping[str, Any], *, noisy: bool = False) -> Chart:
-    """Draw the `risk_groups` of what `core.curves` returns."""
+def risk_group_chart(title: str, curves: Mapping[str, Any], *, noisy: bool = False) -> Chart:
+    """Draw the `risk_groups` of a score's curves."""
     figure, axes = canvas()
     groups: Sequence[Mapping[str, Any]] = curves["risk_groups"]
     colours = _COLOURS[:: 1 if len(groups) == len(_COLOURS) else 2]

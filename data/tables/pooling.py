@@ -1,12 +1,13 @@
-"""Signs that two sites mean different things by one column."""
+"""One column over all sites, as a draft and the opening of a run both see it."""
 
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from fedpareto.core.errors import listing
-from fedpareto.core.spelling import normalized_name
+from fedpareto.core.spelling import normalized_name, rank
 
 LEAST_VALUES = 10
 
@@ -18,9 +19,52 @@ class Moments(Protocol):
     def mean(self) -> float: ...
     @property
     def spread(self) -> float: ...
+    @property
+    def squares(self) -> float: ...
 
 
-def rival_codes(column: str, categories: Mapping[str, Sequence[str]]) -> Iterator[str]:
+@dataclass(frozen=True)
+class PooledColumn:
+    """What the sites tell of one column, by site."""
+
+    categories_by_site: Mapping[str, Sequence[str]]
+    moments_by_site: Mapping[str, Moments]
+
+    @property
+    def categories(self) -> list[str]:
+        return union(list(self.categories_by_site.values()))
+
+    @property
+    def has_moments(self) -> bool:
+        return bool(self.moments_by_site)
+
+    def mean_and_spread(self) -> tuple[float, float]:
+        """Pool the sites' moments. A spread that is only rounding error counts as none."""
+        parts = self.moments_by_site.values()
+        count = sum(part.count for part in parts) or 1
+        mean = sum(part.count * part.mean for part in parts) / count
+        squares = sum(part.squares + part.count * (part.mean - mean) ** 2 for part in parts)
+        spread = math.sqrt(squares / count)
+        return mean, spread if spread > 1e-12 * abs(mean) else 0.0
+
+    def rival_codes(self, title: str) -> list[str]:
+        """Warn if two sites seem to spell the same categories differently."""
+        return list(_rival_codes(title, self.categories_by_site))
+
+    def rival_units(self, title: str) -> list[str]:
+        """Warn if two sites seem to measure in different units."""
+        return list(_rival_units(title, self.moments_by_site))
+
+
+def union(parts: Sequence[Sequence[str]]) -> list[str]:
+    """Return each category once, in order, and spelt as the first site that has it does."""
+    spellings: dict[str, str] = {}
+    for category in itertools.chain(*parts):
+        spellings.setdefault(normalized_name(category), category)
+    return sorted(spellings.values(), key=rank)
+
+
+def _rival_codes(column: str, categories: Mapping[str, Sequence[str]]) -> Iterator[str]:
     """Two sites with no value in common, as with M and F against 1 and 2, may mean the same."""
     coded = {site: values for site, values in categories.items() if values[1:]}
     codes = {frozenset(map(normalized_name, values)): site for site, values in coded.items()}
@@ -33,7 +77,7 @@ def rival_codes(column: str, categories: Mapping[str, Sequence[str]]) -> Iterato
         )
 
 
-def rival_units(column: str, moments: Mapping[str, Moments]) -> Iterator[str]:
+def _rival_units(column: str, moments: Mapping[str, Moments]) -> Iterator[str]:
     """Look for a leap between two sites that are neighbours in the order of their means."""
     varied = {site: m for site, m in moments.items() if m.count >= LEAST_VALUES and m.spread}
     for small, large in itertools.pairwise(sorted(varied, key=lambda s: abs(varied[s].mean))):

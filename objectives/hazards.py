@@ -9,15 +9,17 @@ A label is one number: the row's time, counted in intervals, and negative if it 
 
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import scipy
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
-from torch.nn import functional
 
-Floats = NDArray[np.float64]
+from .arrays import Floats
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Array = TypeVar("Array", Floats, "Tensor")
 
 INTERVALS = 8
 OUTPUTS = 1 + INTERVALS
@@ -61,7 +63,7 @@ def labels_of(times: Floats, events: Floats, edges: Sequence[float]) -> Floats:
     return np.maximum(positions(times, edges), _INSTANT) * (2 * events - 1)
 
 
-def logits_of(outputs: Tensor) -> Tensor:
+def logits_of(outputs: Array) -> Array:
     return outputs[..., :1] + DEPARTURE * outputs[..., 1:] + USUAL_LOGIT
 
 
@@ -72,25 +74,32 @@ def outputs_for(hazards: Floats) -> Floats:
     return np.concatenate([np.zeros_like(hazards[..., :1]), departures], -1)
 
 
-def course_of(labels: Tensor) -> tuple[Tensor, Tensor]:
+def course_of(labels: "Tensor") -> tuple["Tensor", "Tensor"]:
     """Return the share of each interval that a row survived, and a 1 where it had its event.
 
     An event after the last interval counts as survival of them all.
     """
+    import torch
+
     starts = torch.arange(INTERVALS, dtype=labels.dtype, device=labels.device)
     into = labels.abs()[..., None] - starts
     struck = ((labels[..., None] > 0) & (into > 0) & (into <= 1)).to(labels.dtype)
     return into.clamp(0, 1) * (1 - struck), struck
 
 
-def survival_loss(outputs: Tensor, labels: Tensor) -> Tensor:
+def survival_loss(outputs: "Tensor", labels: "Tensor") -> "Tensor":
     """Return each row's negative log-likelihood."""
-    logits, (survived, struck) = logits_of(outputs), course_of(labels)
+    from torch.nn import functional
+
+    logits = logits_of(outputs)
+    survived, struck = course_of(labels)
     return ((survived + struck) * functional.softplus(logits) - struck * logits).sum(-1)
 
 
-def survival_slopes(outputs: Tensor, labels: Tensor) -> Tensor:
+def survival_slopes(outputs: "Tensor", labels: "Tensor") -> "Tensor":
     """Return the gradient of each row's loss at its outputs."""
+    import torch
+
     survived, struck = course_of(labels)
     slopes = (survived + struck) * logits_of(outputs).sigmoid() - struck
     return torch.cat([slopes.sum(-1, keepdim=True), DEPARTURE * slopes], -1)
@@ -114,12 +123,14 @@ def risks_of(outputs: Floats) -> Floats:
 
 
 def _hazards(outputs: Floats) -> Floats:
-    hazards: Floats = np.logaddexp(0, logits_of(torch.tensor(outputs)).numpy())
+    hazards: Floats = np.logaddexp(0, logits_of(outputs))
     return hazards
 
 
 def life_table(labels: Floats) -> Floats:
     """Return the share of the rows that survives each interval's end, allowing for censoring."""
+    import torch
+
     survived, struck = (part.sum(0).numpy() for part in course_of(torch.tensor(labels)))
     shares: Floats = np.cumprod(1 - struck / (survived + struck).clip(1e-9))
     return shares
@@ -127,6 +138,8 @@ def life_table(labels: Floats) -> Floats:
 
 def level_derivatives(outputs: Floats, labels: Floats) -> tuple[Floats, float]:
     """Return the slope of each row's log-likelihood in its level, and the summed curvature."""
+    import torch
+
     survived, struck = course_of(torch.tensor(labels))
     chances = logits_of(torch.tensor(outputs)).sigmoid()
     expected = (survived + struck) * chances

@@ -1,0 +1,42 @@
+"""Writing a draft's values and comments into TOML tables."""
+
+import textwrap
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import tomlkit
+from tomlkit import TOMLDocument
+from tomlkit.items import Table
+
+from fedpareto.core.errors import printable
+
+
+def put(table: Table, entries: Mapping[str, Any], remark: str = "") -> None:
+    """Add each entry on a line of its own, with a remark at its end."""
+    for key, value in entries.items():
+        item = tomlkit.item(value)
+        if isinstance(value, Mapping):
+            item = tomlkit.inline_table()
+            item.update(value)
+        if remark:
+            item.comment(remark)
+            item.trivia.comment_ws = "   "
+        table.add(key, item)
+
+
+def note(container: Table | TOMLDocument, text: str) -> None:
+    """Add a comment on lines of its own. The text may come from a site, so it is made plain."""
+    for line in textwrap.wrap(printable(text, 5000), 98, subsequent_indent="  "):
+        container.add(tomlkit.comment(line))
+
+
+def as_text(document: TOMLDocument, disagreements: Iterable[str] = ()) -> str:
+    """Return the file, with the sites' disagreements at its top."""
+    top = tomlkit.document()
+    for text in disagreements:
+        if not top.body:
+            note(top, "Where the sites disagree:")
+        note(top, f"- {text}")
+    if top.body:
+        top.add(tomlkit.nl())
+    return top.as_string() + document.as_string()

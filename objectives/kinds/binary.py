@@ -1,0 +1,207 @@
+"""Yes or no: one logit, trained by cross-entropy and judged by AUC."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fedpareto.core.protocol.scores import Score
+from fedpareto.objectives import curves
+from fedpareto.objectives.alone import LOGISTIC, fit_linear
+from fedpareto.objectives.arrays import Flags, Floats, Index, sigmoid
+from fedpareto.objectives.resampling import Resamples
+from fedpareto.objectives.small_counts import regrouped_histogram, restored, with_ranking_lost
+
+from .base import one_hot, whole_counts
+from .classes import LEAST_SHARE, ClassKind
+from .label import OnnxGraph
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+NOISY_BINS = 10
+_RECALLS = ("specificity", "sensitivity")
+
+
+class Binary(ClassKind):
+    headline = "auc"
+    drafted_for = ("two values",)
+    settings = ("threshold",)
+    drafted_settings = {"threshold": "balanced"}  # at one half, a rare yes is never predicted
+    most_classes = 2
+    mend_for_unpredicted_class = 'Give that objective threshold = "balanced".'
+    score_fields = ("totals", "hits", "negatives", "positives", "ranking_lost")
+
+    @classmethod
+    def outputs_for(cls, classes: int) -> int:
+        return 1
+
+    def corrupted(self, labels: Floats, rng: np.random.Generator, *, by_row: bool) -> Floats:
+        return 1 - labels
+
+    @staticmethod
+    def loss(outputs: "Tensor", labels: "Tensor") -> "Tensor":
+        from torch.nn import functional
+
+        logits = outputs[..., 0]
+        return functional.binary_cross_entropy_with_logits(logits, labels, reduction="none")
+
+    @classmethod
+    def slopes(cls, outputs: "Tensor", labels: "Tensor") -> "Tensor":
+        return outputs.sigmoid().sub_(labels.unsqueeze(-1))
+
+    def logits(self, outputs: Floats) -> Floats:
+        return np.column_stack([np.zeros(len(outputs)), outputs])
+
+    def decisions(self, outputs: Floats) -> Index:
+        return (outputs[:, 0] > self._threshold_logit()).astype(np.int64)
+
+    def expected_values(self, outputs: Floats) -> Floats:
+        return sigmoid(outputs[:, 0])
+
+    def mean_names(self) -> Collection[str]:
+        return ("brier",)
+
+    def row_figures(self, outputs: Floats, labels: Floats) -> dict[str, Floats]:
+        brier = np.square(self.expected_values(outputs) - labels)
+        return super().row_figures(outputs, labels) | {"brier": brier}
+
+    def score_counts(self, outputs: Floats, labels: Floats) -> dict[str, Any]:
+        return super().score_counts(outputs, labels) | {
+            "negatives": curves.histogram_of(outputs[labels == 0, 0]),
+            "positives": curves.histogram_of(outputs[labels == 1, 0]),
+        }
+
+    def derived_metrics(self, score: Score) -> dict[str, float]:
+        metrics = super().derived_metrics(score)
+        auc = curves.binned_auc(score)
+        if auc is not None:
+            metrics["auc"] = restored(auc, score)
+        return metrics | {_RECALLS[side]: recall for side, recall in self.recalls(score).items()}
+
+    def score_faults(self, score: Score) -> Iterator[str]:
+        yield from super().score_faults(score)
+        if [sum(score.negatives.values()), sum(score.positives.values())] != score.totals:
+            yield "histograms"
+        if score.means.get("brier", 0) > 1:
+            yield "metrics"
+
+    def coarsened(self, score: Score, least: int) -> Score:
+        if self.hides_counts(score, least):
+            blank = {"totals": [0, 0], "hits": [0, 0], "negatives": {}, "positives": {}}
+            return score.model_copy(update=blank)
+        histograms = {
+            "negatives": regrouped_histogram(score.negatives, least),
+            "positives": regrouped_histogram(score.positives, least),
+        }
+        return with_ranking_lost(score.model_copy(update=histograms), score, curves.binned_auc)
+
+    def curves(self, score: Score) -> dict[str, Any]:
+        return curves.two_class_curves(score)
+
+    def noisy_width(self) -> int:
+        return 2 * NOISY_BINS
+
+    def noisy_rows(self, losses: Floats, outputs: Floats, labels: Floats) -> Floats:
+        """A count for the row's class and its tenth of the probabilities."""
+        bins = self._noisy_edges()[1:-1].searchsorted(self.expected_values(outputs))
+        return one_hot(labels.astype(int) * NOISY_BINS + bins, 2 * NOISY_BINS)
+
+    def noisy_score(self, sums: Floats) -> Score | None:
+        """Each row is taken to lie in the middle of its bin."""
+        counts = whole_counts(sums).reshape(2, NOISY_BINS)
+        rows = int(counts.sum())
+        if not rows:
+            return None
+        edges = self._noisy_edges()
+        chances = (edges[:-1] + edges[1:]) / 2
+        errors = np.stack([chances, 1 - chances])
+        says_yes = chances > self.spec.threshold
+        histograms: list[dict[int, int]] = [{}, {}]
+        for (side, at), count in np.ndenumerate(counts):
+            place = curves.bin_of(float(chances[at]))
+            histograms[side][place] = histograms[side].get(place, 0) + int(count)
+        return Score(
+            rows=rows,
+            means={
+                "loss": float(-(counts * np.log1p(-errors)).sum()) / rows,
+                "brier": float((counts * errors**2).sum()) / rows,
+            },
+            totals=counts.sum(1).tolist(),
+            hits=[int(counts[0, ~says_yes].sum()), int(counts[1, says_yes].sum())],
+            negatives=histograms[0],
+            positives=histograms[1],
+        )
+
+    def derivatives(self, outputs: Floats, labels: Floats) -> tuple[Floats, Floats]:
+        slopes, curvatures = LOGISTIC.derivatives(outputs, labels[:, None])
+        return slopes, curvatures.sum(0).clip(1e-9)
+
+    def constant_outputs(self, means: Sequence[float]) -> list[float]:
+        shares = np.clip(means, LEAST_SHARE, 1 - LEAST_SHARE)
+        return list(np.log(shares / (1 - shares)).tolist())
+
+    def fit_alone(self, x: Floats, labels: Floats) -> Callable[[Floats], Floats]:
+        return fit_linear(x, [labels], LOGISTIC)
+
+    def headline_samples(self, outputs: Floats, labels: Floats) -> list[Floats]:
+        """How each row ranks against the other class (DeLong et al., 1988)."""
+        positives = outputs[labels == 1, 0]
+        negatives = outputs[labels == 0, 0]
+        return [_share_below(positives, negatives), 1 - _share_below(negatives, positives)]
+
+    def sample_groups(self, labels: Floats) -> list[Flags]:
+        return [labels == 1, labels == 0]
+
+    scarce_groups = sample_groups
+
+    def pick_rows(self, labels: Floats, order: Index, most: int) -> Index:
+        """AUC does not depend on the classes' shares, so a rare class keeps all its rows."""
+        return np.concatenate([order[labels[order] == side][: most // 2] for side in (0, 1)])
+
+    def resampled_metrics(
+        self, outputs: Floats, labels: Floats, resamples: Resamples
+    ) -> dict[str, Floats]:
+        aucs = []
+        samples = self.headline_samples(outputs, labels)
+        for rows, ranks in zip(self.sample_groups(labels), samples, strict=True):
+            values = np.zeros(len(labels))
+            values[rows] = ranks
+            aucs.append(resamples.sum(values) / resamples.sum(rows.astype(float)))
+        by_positives, by_negatives = aucs
+        recalls = self.resampled_recalls(outputs, labels, resamples)
+        metrics = {
+            "auc": (by_positives + by_negatives - by_negatives[0]).clip(0, 1),
+            "sensitivity": recalls[:, 1],
+            "specificity": recalls[:, 0],
+            "brier": resamples.mean(self.row_figures(outputs, labels)["brier"]),
+        }
+        return metrics | super().resampled_metrics(outputs, labels, resamples)
+
+    def trials(self, metric: str, labels: Floats, *, unvaried: bool) -> int:
+        if metric in _RECALLS:
+            return int((labels == _RECALLS.index(metric)).sum())
+        return super().trials(metric, labels, unvaried=unvaried)
+
+    def onnx_predictions(self, graph: OnnxGraph, outputs: str) -> dict[str, str]:
+        yes = graph.op("Greater", graph.op("Reshape", outputs, [-1]), self._threshold_logit())
+        logits = graph.op("Mul", outputs, [0.0, 1.0])
+        return self.onnx_columns(graph, logits, graph.op("Where", yes, 1, 0))
+
+    def _threshold_logit(self) -> float:
+        return math.log(self.spec.threshold / (1 - self.spec.threshold))
+
+    def _noisy_edges(self) -> Floats:
+        """The edge nearest to the threshold moves onto it, so that right answers can be counted."""
+        edges = np.linspace(0.0, 1.0, NOISY_BINS + 1)
+        nearest = round(self.spec.threshold * NOISY_BINS)
+        edges[min(max(nearest, 1), NOISY_BINS - 1)] = self.spec.threshold
+        return edges
+
+
+def _share_below(values: Floats, others: Floats) -> Floats:
+    ordered = np.sort(others)
+    twice = ordered.searchsorted(values, "left") + ordered.searchsorted(values, "right")
+    shares: Floats = twice / (2 * max(len(others), 1))
+    return shares
