@@ -46,6 +46,12 @@ def run(
         resume: Go on with the run that is in `out`.
         quiet: Show neither progress nor warnings; the summary still lists the warnings.
         on_round: Gets each round's line of metrics. Returning True ends the run there.
+
+    Returns:
+        The finished `Run`. Without `out`, its files last as long as that object does.
+
+    Raises:
+        UserError: If the settings, the data or `out` cannot be used. The message names the mend.
     """
     if backend not in BACKENDS:
         raise UserError(f"There is no back end {backend!r}.{suggest(backend, BACKENDS)}")

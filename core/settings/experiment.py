@@ -20,9 +20,21 @@ from .shorthand import expand, merge
 class Experiment(Settings):
     """The settings of one run: `Experiment("file.toml")`, keywords, or keywords over a file.
 
-    The keywords are the file's keys, with a dict for each table. `model` also takes a torch
-    module, `data` a dict of torch datasets by client, and `objectives` a dict of `Objective`s.
-    Only the constructor and the keys are public.
+    Args:
+        file: An experiment file in TOML. Its paths are relative to its own folder.
+        **settings: The file's keys, as docs/experiment-file.md lists them, with a dict for each
+            table. Beside a file, a dict changes only the keys that it names. Three also take
+            Python objects: `model` a torch module, `data` a dict of torch datasets by client, and
+            `objectives` a dict of `Objective`s by name.
+
+    Raises:
+        UserError: If a key is unknown, a value is invalid, or two settings cannot hold together.
+
+    An experiment cannot be changed, and its keys can be read as attributes, as in
+    `experiment.local.lr`. Only the constructor and the keys are public.
+
+    Example:
+        Experiment("experiment.toml", rounds=50, strategy={"rule": "chebyshev"})
     """
 
     def __init__(self, file: str | os.PathLike[str] | None = None, /, **settings: Any) -> None:
