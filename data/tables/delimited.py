@@ -7,8 +7,8 @@ import itertools
 import re
 import threading
 import weakref
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +25,42 @@ from .conversion import Conversion, conversions
 from .headers import HEADER_WITHIN, Header, Wanted, find_header, require_header
 
 DELIMITERS = ",;\t|"
-BLOCK_BYTES, LARGE_BYTES = 2**21, 2**22
+BLOCK_BYTES = 2**21
+LARGE_BYTES = 2**22
 RELEASE_SECONDS = 1
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n|$)")
 _UNCLOSED = 'a quotation mark (") is not closed properly.'
 _TOO_LONG = f"a cell is longer than the limit of {LONGEST_CELL:,} characters."
+_SET_ENCODING = "Name the file's encoding in data.encoding, or save it as CSV in UTF-8."
+
+
+@dataclass(frozen=True)
+class _Text:
+    """A file's text in UTF-8, with the notes and warnings about how it was decoded."""
+
+    content: bytes
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Top:
+    """A file's first rows as one delimiter splits them, and the header among them."""
+
+    delimiter: str
+    rows: list[Row]
+    header: Header
+
+
+@dataclass(frozen=True)
+class _Body:
+    """What lies below the header. `sample` holds its first rows that are not empty."""
+
+    origin: str
+    content: bytes
+    delimiter: str
+    names: list[str]
+    sample: list[Row]
 
 
 class _Broken(list[str]):
@@ -39,96 +70,123 @@ class _Broken(list[str]):
         self.fault = fault
 
 
-def _counts(cells: list[str]) -> bool:
-    return isinstance(cells, _Broken) or any(map(str.strip, cells))
-
-
 def read_delimited(path: Path, wanted: Wanted, reading: Reading, numeric: Collection[str]) -> Sheet:
+    """Read a text table. `numeric` has the normalized names of columns read only as numbers."""
     refuse_if_large(path, path.stat().st_size)
-    doubts: list[str] = []
-    origin, (content, notes) = str(path), _as_utf_8(path, reading, doubts)
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
-    delimiter, top, header = _layout(origin, content, wanted)
-    require_header(origin, header, wanted)
-    below = [row for row in top[header.at + 1 :] if _counts(row[1])]
-    names = header.cells
-    if _has_row_names(content, names, below):
-        names = ["", *names]
-    tries: list[Conversion] = []
-    if below and len(content) > LARGE_BYTES and not reading.strict:
-        places = [
-            at
-            for at, name in enumerate(names[: len(below[0][1])])
-            if normalized_name(name) in numeric
-        ]
-        tries += conversions(content, [cells for _, cells in below], places, reading)
-    for conversion in [*tries, Conversion()]:
-        if below and (sheet := _by_arrow(origin, content, delimiter, names, below[0], conversion)):
-            break
-    else:
-        records: Iterator[Row] = itertools.islice(_records(content, delimiter), header.at + 1, None)
+    origin = str(path)
+    text = _decode_as_declared(path, reading) if reading.strict else _decode(path, reading)
+    top = _best_top(origin, text.content, wanted)
+    require_header(origin, top.header, wanted, text.notes)
+    body = _body_below(top, origin, text.content)
+
+    warnings = list(text.warnings)
+    sheet = _fastest_reading(body, reading, numeric)
+    if sheet is None:
+        records = _records(text.content, top.delimiter)
+        rows: Iterator[Row] = itertools.islice(records, top.header.at + 1, None)
         if reading.forgives:
-            records = _fitting(origin, names, records, doubts)
-        sheet = Sheet.of_rows(origin, names, _even(origin, names, records), reading)
-    return replace(sheet, reading=reading, delimiter=delimiter, notes=notes, doubts=tuple(doubts))
+            rows = _without_ragged_rows(body, rows, warnings)
+        sheet = Sheet.of_rows(origin, body.names, _checked_rows(body, rows), reading)
+    return replace(
+        sheet, reading=reading, delimiter=top.delimiter, notes=text.notes, doubts=tuple(warnings)
+    )
 
 
-def _as_utf_8(path: Path, reading: Reading, doubts: list[str]) -> tuple[bytes, tuple[str, ...]]:
-    content, encoding = path.read_bytes(), reading.encoding
-    if not (reading.strict and encoding) and b"\0" not in content and _is_utf_8(content):
-        return content.removeprefix(codecs.BOM_UTF8), ()
-    if encoding or reading.strict:
-        try:
-            text: str | None = content.decode(encoding or "utf-8")
-        except UnicodeError as error:
-            line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
-            fault = (
-                f"{path}, line {line}: this is not {encoding or 'UTF-8'}. Name the file's encoding "
-                "in data.encoding, or save it as UTF-8."
-            )
-            doubts.append(reading.refuse_cell(fault, "Such cells count as missing."))
-            text = content.decode(encoding or "utf-8", "replace")
-        note = f"It is read as {encoding}, as data.encoding says."
-    else:
-        from bs4.dammit import UnicodeDammit
+def _decode(path: Path, reading: Reading) -> _Text:
+    """Decode by the byte-order mark, or else as UTF-8, or else as `data.encoding`.
 
-        found = UnicodeDammit(content, user_encodings=["utf-8", "cp1252"])
-        text = found.unicode_markup
-        note = f"It is read as {found.original_encoding}. If letters look wrong, set data.encoding."
-    if text is None or "\0" in text:
-        raise DataError(f"{path} is no text table. Save it as CSV in UTF-8, or as .xlsx.")
-    return text.removeprefix("\ufeff").encode(), (note,)
+    UTF-8 comes first because all sites share that key, and only some may need it.
+    """
+    from bs4.dammit import UnicodeDammit
+
+    if not path.stat().st_size:
+        return _Text(b"")
+    other = codecs.lookup(reading.encoding or "cp1252").name
+    # UTF-16 without a byte-order mark can pass for UTF-8.
+    encodings = [other] if other.endswith(("-le", "-be")) else ["utf-8", other]
+    found = UnicodeDammit(path.read_bytes(), user_encodings=encodings)
+
+    if found.detector.sniffed_encoding:
+        encodings = [found.detector.sniffed_encoding]
+    # Where none of these fits, the library goes on to guess.
+    if found.original_encoding not in encodings or found.contains_replacement_characters:
+        raise DataError(f"{path} is no text table in {' or '.join(encodings)}. {_SET_ENCODING}")
+    text = found.unicode_markup or ""
+    _refuse_binary(path, text)
+    if found.original_encoding == "utf-8":
+        return _Text(found.markup)
+    note = f"It is read as {found.original_encoding}. If letters look wrong, set data.encoding."
+    return _Text(text.encode(), notes=(note,))
 
 
-def _is_utf_8(content: bytes) -> bool:
+def _decode_as_declared(path: Path, reading: Reading) -> _Text:
+    """Decode as `data.encoding` says, so that no row decides how the others are read."""
+    encoding = reading.encoding or "UTF-8"
     try:
-        return content.isascii() or bool(content.decode())
-    except UnicodeDecodeError:
-        return False
+        text = path.read_bytes().decode(encoding, "replace" if reading.forgives else "strict")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise DataError(f"{path}, line {line}: this is not {encoding}. {_SET_ENCODING}") from None
+
+    warnings = []
+    if not reading.forgives:
+        _refuse_binary(path, text)
+    else:
+        unreadable = re.search("[\0\ufffd]", text)
+        if unreadable:
+            line = text.count("\n", 0, unreadable.start()) + 1
+            warnings.append(f"{path}, line {line}: this is not {encoding}. {_SET_ENCODING}")
+    notes = []
+    if reading.encoding:
+        notes.append(f"It is read as {encoding}, as data.encoding says.")
+    return _Text(text.removeprefix("\ufeff").encode(), tuple(notes), tuple(warnings))
 
 
-def _layout(origin: str, content: bytes, wanted: Wanted) -> tuple[str, list[Row], Header]:
-    """Return the delimiter, the first rows and the header. Spaces are the last resort."""
+def _refuse_binary(path: Path, text: str) -> None:
+    if "\0" in text:
+        raise DataError(f"{path} is no text table. {_SET_ENCODING}")
 
-    def attempt(delimiter: str) -> tuple[str, list[Row], Header]:
-        top = list(itertools.islice(_records(content, delimiter), HEADER_WITHIN + 1))
-        return delimiter, top, find_header(origin, top[:HEADER_WITHIN], wanted)
 
-    best = max(map(attempt, DELIMITERS), key=lambda found: found[2].merit)
-    if len(best[2].cells) < 2 and not best[2].complete:
-        return max(best, attempt(" "), key=lambda found: found[2].merit)
+def _best_top(origin: str, content: bytes, wanted: Wanted) -> _Top:
+    """Choose the delimiter that gives the best header. Spaces are the last resort."""
+
+    def split_by(delimiter: str) -> _Top:
+        rows = list(itertools.islice(_records(content, delimiter), HEADER_WITHIN + 1))
+        return _Top(delimiter, rows, find_header(origin, rows[:HEADER_WITHIN], wanted))
+
+    best = max(map(split_by, DELIMITERS), key=lambda top: top.header.merit)
+    if len(best.header.cells) < 2 and not best.header.complete:
+        return max(best, split_by(" "), key=lambda top: top.header.merit)
     return best
 
 
-def _has_row_names(content: bytes, header: list[str], below: list[Row]) -> bool:
-    """R's `write.table` quotes the header, and leaves the column of row names out of it."""
-    longer = all(len(cells) == len(header) + 1 for _, cells in below)
-    return (
-        longer
-        and len({cells[0] for _, cells in below}) == len(below)
-        and re.match(rb'"[^\r\n]*[\r\n]+"', content) is not None
-        and any(cells[-1] for _, cells in below)
+def _body_below(top: _Top, origin: str, content: bytes) -> _Body:
+    below = top.rows[top.header.at + 1 :]
+    sample = [
+        (line, cells) for line, cells in below if isinstance(cells, _Broken) or _has_text(cells)
+    ]
+    names = top.header.cells
+    if _has_row_names(content, names, sample):
+        names = ["", *names]
+    return _Body(
+        origin=origin, content=content, delimiter=top.delimiter, names=names, sample=sample
     )
+
+
+def _has_row_names(content: bytes, names: list[str], sample: list[Row]) -> bool:
+    """R's `write.table` quotes the header, and leaves the column of row names out of it."""
+    return (
+        all(len(cells) == len(names) + 1 for _, cells in sample)
+        and len({cells[0] for _, cells in sample}) == len(sample)
+        and re.match(rb'"[^\r\n]*[\r\n]+"', content) is not None
+        and any(cells[-1] for _, cells in sample)
+    )
+
+
+def _has_text(cells: list[str]) -> bool:
+    """Whether any cell holds more than white space."""
+    return any(map(str.strip, cells))
 
 
 def _records(content: bytes, delimiter: str) -> Iterator[Row]:
@@ -145,103 +203,147 @@ def _records(content: bytes, delimiter: str) -> Iterator[Row]:
             return
 
 
-def _fitting(
-    origin: str, header: list[str], rows: Iterator[Row], doubts: list[str]
-) -> Iterator[Row]:
-    """Leave out each row whose cells do not fit the header, judged by itself, and say so."""
-    misfits = []
+def _is_ragged(cells: list[str], names: list[str]) -> bool:
+    """Whether a row lacks a named column, or has a value beyond the last column."""
+    return _has_text(names[len(cells) :]) or any(cells[len(names) :])
+
+
+def _without_ragged_rows(body: _Body, rows: Iterator[Row], warnings: list[str]) -> Iterator[Row]:
+    """Leave out each row whose cells do not fit the header, judged by itself, and warn of it."""
+    width = len(body.names)
+    ragged = []
     for line, cells in rows:
-        if isinstance(cells, _Broken) or not any(map(str.strip, cells)):
+        if isinstance(cells, _Broken) or not _has_text(cells):
             yield line, cells
-        elif any(map(str.strip, header[len(cells) :])) or any(cells[len(header) :]):
-            misfits.append(line)
+        elif _is_ragged(cells, body.names):
+            ragged.append(line)
         else:
-            yield line, [*cells, *[""] * len(header)][: len(header)]
-    if misfits:
-        doubts.append(
-            f"{origin}, line {listing(misfits, 3)}: the row has too many or too few cells, and is "
-            "left out."
+            padded = cells + [""] * width
+            yield line, padded[:width]
+    if ragged:
+        warnings.append(
+            f"{body.origin}, line {listing(ragged, 3)}: the row has too many or too few cells, and "
+            "is left out."
         )
 
 
-def _even(origin: str, header: list[str], rows: Iterator[Row]) -> Iterator[Row]:
+def _checked_rows(body: _Body, rows: Iterator[Row]) -> Iterator[Row]:
     """Skip empty rows, and refuse broken and ragged ones."""
     first: Row | None = None
     for line, cells in rows:
         if isinstance(cells, _Broken):
-            raise DataError(f"{origin}, line {line}: {cells.fault}")
-        if not any(map(str.strip, cells)):
+            raise DataError(f"{body.origin}, line {line}: {cells.fault}")
+        if not _has_text(cells):
             continue
         first = first or (line, cells)
         # A separator at the end of every row is harmless; one more in a single row shifts cells.
-        short = any(map(str.strip, header[len(cells) :]))
-        if short or len(cells) != len(first[1]) or any(cells[len(header) :]):
-            odd = first if len(cells) == len(header) else (line, cells)
-            raise DataError(
-                f"{origin}, line {odd[0]}, column {min(len(odd[1]), len(header)) + 1}: the row has "
-                f"{len(odd[1])} cells and the header has {len(header)}. Mend the row, or delete "
-                "it if it is a note or a footer."
-            )
+        if _is_ragged(cells, body.names) or len(cells) != len(first[1]):
+            culprit = first if len(cells) == len(body.names) else (line, cells)
+            raise _ragged_row_error(body, culprit)
         yield line, cells
 
 
-def _by_arrow(
-    origin: str,
-    content: bytes,
-    delimiter: str,
-    header: list[str],
-    first: Row,
-    conversion: Conversion,
-) -> Sheet | None:
-    """Read the rows from `first` on, or return None where they are not all plain and even."""
-    line, width = first[0], len(first[1])
-    if delimiter == " " or not width or any(map(str.strip, header[width:])):
-        return None
-    start = next(itertools.islice(_LINE.finditer(content), line - 1, None)).start()
-    stop = len(content) - (len(end := content[-4096:]) - len(end.rstrip(b"\r\n")))
-    body, quoted = pa.py_buffer(content)[start:stop], content.find(b'"', start) >= 0
-    if quoted and not _is_well_quoted(body, delimiter):
-        return None
-    marks, kinds = conversion.marks, conversion.types(width)
-    options = (
-        pyarrow.csv.ReadOptions(column_names=list(kinds), block_size=BLOCK_BYTES),
-        pyarrow.csv.ParseOptions(
-            delimiter=delimiter, newlines_in_values=quoted, ignore_empty_lines=False
-        ),
-        pyarrow.csv.ConvertOptions(
-            check_utf8=False,
-            column_types=kinds,
-            decimal_point=conversion.mark,
-            null_values=conversion.blanks,
-        ),
+def _ragged_row_error(body: _Body, row: Row) -> DataError:
+    line, cells = row
+    column = min(len(cells), len(body.names)) + 1
+    return DataError(
+        f"{body.origin}, line {line}, column {column}: the row has {len(cells)} cells and the "
+        f"header has {len(body.names)}. Mend the row, or delete it if it is a note or a footer."
     )
-    if not (columns := _parse(content, slice(start, stop), options)):
+
+
+def _fastest_reading(body: _Body, reading: Reading, numeric: Collection[str]) -> Sheet | None:
+    """Read with pyarrow, converting as many numbers on the way as it can. None if it cannot."""
+    if not body.sample:
         return None
+    attempts: list[Conversion] = []
+    if len(body.content) > LARGE_BYTES and not reading.strict:
+        rows = [cells for _, cells in body.sample]
+        names = body.names[: len(rows[0])]
+        places = [at for at, name in enumerate(names) if normalized_name(name) in numeric]
+        attempts += conversions(body.content, rows=rows, numeric=places, reading=reading)
+    for conversion in [*attempts, Conversion()]:
+        sheet = _by_arrow(body, conversion)
+        if sheet is not None:
+            return sheet
+    return None
+
+
+def _by_arrow(body: _Body, conversion: Conversion) -> Sheet | None:
+    """Read the rows, or return None where they are not all plain and of one width."""
+    first_line, first_cells = body.sample[0]
+    width = len(first_cells)
+    if body.delimiter == " " or not width or _has_text(body.names[width:]):
+        return None
+    span = _span_from(first_line, body.content)
+    quoted = body.content.find(b'"', span.start) >= 0
+    if quoted and not _is_well_quoted(pa.py_buffer(body.content)[span], body.delimiter):
+        return None
+
+    options = _arrow_options(conversion, width=width, delimiter=body.delimiter, quoted=quoted)
+    columns = _parse(body.content, span, options)
+    if not columns:
+        return None
+    marks = conversion.marks
     texts = {at: column for at, column in enumerate(columns) if at not in marks}
-    longest = {at: pc.max(pc.binary_length(column)).as_py() for at, column in texts.items()}
-    if any(length > (LONGEST_CELL if at < len(header) else 0) for at, length in longest.items()):
-        return None
-    spans = np.ones(count := len(columns[0]), np.int64)
-    if quoted and _line_breaks(content, start, stop) >= count:
+    for at, column in texts.items():
+        limit = LONGEST_CELL if at < len(body.names) else 0
+        if pc.max(pc.binary_length(column)).as_py() > limit:
+            return None
+
+    count = len(columns[0])
+    lines_per_row = np.ones(count, np.int64)
+    if quoted and _line_breaks(body.content, span) >= count:
         for column in texts.values():
-            spans += pc.count_substring_regex(column, r"\r\n|\r|\n").to_numpy()
-    columns += [pa.chunked_array([pa.repeat("", count)]) for _ in header[width:]]
+            lines_per_row += pc.count_substring_regex(column, r"\r\n|\r|\n").to_numpy()
+    columns += [pa.chunked_array([pa.repeat("", count)]) for _ in body.names[width:]]
     sheet = Sheet(
-        origin, header, line + spans.cumsum() - spans, columns[: len(header)], marks=marks
+        origin=body.origin,
+        header=body.names,
+        lines=first_line + lines_per_row.cumsum() - lines_per_row,
+        columns=columns[: len(body.names)],
+        marks=marks,
     )
     return sheet.without_empty_rows() if conversion.kept_all_of(sheet) else None
 
 
-def _parse(content: bytes, part: slice, options: Sequence[Any]) -> list[Any]:
+def _span_from(line: int, content: bytes) -> slice:
+    """Return where the text from a line on lies, without the line breaks at its end."""
+    start = next(itertools.islice(_LINE.finditer(content), line - 1, None)).start()
+    tail = content[-4096:]
+    trailing_breaks = len(tail) - len(tail.rstrip(b"\r\n"))
+    return slice(start, len(content) - trailing_breaks)
+
+
+def _arrow_options(
+    conversion: Conversion, *, width: int, delimiter: str, quoted: bool
+) -> dict[str, Any]:
+    types = conversion.types(width)
+    return {
+        "read_options": pyarrow.csv.ReadOptions(column_names=list(types), block_size=BLOCK_BYTES),
+        "parse_options": pyarrow.csv.ParseOptions(
+            delimiter=delimiter, newlines_in_values=quoted, ignore_empty_lines=False
+        ),
+        "convert_options": pyarrow.csv.ConvertOptions(
+            check_utf8=False,
+            column_types=types,
+            decimal_point=conversion.mark,
+            null_values=conversion.blanks,
+        ),
+    }
+
+
+def _parse(content: bytes, span: slice, options: Mapping[str, Any]) -> list[Any]:
     """Return the columns, or none if pyarrow cannot read them.
 
     Its threads let go of the bytes only after it returns, and if Python is exiting by then, the
     process aborts. So this waits for them.
     """
-    view, released = memoryview(content)[part], threading.Event()
+    view = memoryview(content)[span]
+    released = threading.Event()
     weakref.finalize(view, released.set)
     try:
-        return list(pyarrow.csv.read_csv(pa.BufferReader(pa.py_buffer(view)), *options).columns)
+        return list(pyarrow.csv.read_csv(pa.BufferReader(pa.py_buffer(view)), **options).columns)
     except pa.ArrowInvalid:
         return []
     finally:
@@ -249,15 +351,18 @@ def _parse(content: bytes, part: slice, options: Sequence[Any]) -> list[Any]:
         released.wait(RELEASE_SECONDS)
 
 
-def _line_breaks(content: bytes, start: int, stop: int) -> int:
-    feeds, returns = content.count(b"\n", start, stop), content.count(b"\r", start, stop)
-    return feeds + returns - (returns and content.count(b"\r\n", start, stop))
+def _line_breaks(content: bytes, span: slice) -> int:
+    feeds = content.count(b"\n", span.start, span.stop)
+    returns = content.count(b"\r", span.start, span.stop)
+    if not returns:
+        return feeds
+    return feeds + returns - content.count(b"\r\n", span.start, span.stop)
 
 
-def _is_well_quoted(body: pa.Buffer, delimiter: str) -> bool:
+def _is_well_quoted(text: pa.Buffer, delimiter: str) -> bool:
     """pyarrow lets a stray quotation mark swallow the rows after it, without a word."""
     ends = rf"{delimiter}\r\n"
     cell = rf'(?:"(?:[^"]|"")*"| *(?:[^" {ends}][^{ends}]*)?)'
-    offsets = pa.py_buffer(np.array([0, body.size], np.int64))
-    whole = pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, body])
+    offsets = pa.py_buffer(np.array([0, text.size], np.int64))
+    whole = pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, text])
     return bool(pc.match_substring_regex(whole, rf"^{cell}(?:[{ends}]{cell})*$")[0].as_py())

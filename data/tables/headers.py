@@ -10,7 +10,8 @@ from .cells import Row, refuse_if_wide
 from .missing import MISSING
 from .numbers import parse_number
 
-HEADER_WITHIN, COLUMNS_COMPARED = 100, 50
+HEADER_WITHIN = 100
+COLUMNS_COMPARED = 50
 
 
 @dataclass(frozen=True)
@@ -40,32 +41,47 @@ class Header:
 
 
 def find_header(origin: str, top: Sequence[Row], wanted: Wanted) -> Header:
-    names, best, most = set(map(normalized_name, wanted.names)), 0, 0
-    for at, (_, cells) in enumerate(top):
+    """Choose the header among a file's first rows. It has no cells if no row fits at all."""
+    names = set(map(normalized_name, wanted.names))
+    rows = [cells for _, cells in top]
+    best = 0
+    best_fit = 0
+    for at, cells in enumerate(rows):
         refuse_if_wide(origin, len(cells))
         fit = len(names.intersection(map(normalized_name, cells))) if names else _words(cells)
-        if fit > most:
-            best, most = at, fit
-        if names and most == len(names):
+        if fit > best_fit:
+            best = at
+            best_fit = fit
+        if names and best_fit == len(names):
             break
-    rows = [cells for _, cells in top]
+    if not best_fit:
+        return Header(at=0, cells=[], merit=(0, 0, 0), complete=False)
+
     like_data = False
-    if most and not names:
+    if not names:
         wide = [at for at in range(best + 1) if 2 * _filled(rows[at]) > _filled(rows[best])]
         if any(_is_like_data(rows, at) for at in {best, *wide[-2:]}):
             best = wide[0]
             like_data = _is_like_data(rows, best)
-    cells = rows[best] if most else []
-    found = set(map(normalized_name, cells))
-    labels = len(found.intersection(map(normalized_name, wanted.labels)))
-    complete = bool(names and most) and found.issuperset(map(normalized_name, wanted.required))
-    return Header(best, cells, (labels, most, len(cells)), complete, like_data)
+    found = set(map(normalized_name, rows[best]))
+    labels = found.intersection(map(normalized_name, wanted.labels))
+    return Header(
+        at=best,
+        cells=rows[best],
+        merit=(len(labels), best_fit, len(rows[best])),
+        complete=bool(names) and found.issuperset(map(normalized_name, wanted.required)),
+        like_data=like_data,
+    )
 
 
-def require_header(origin: object, header: Header, wanted: Wanted) -> None:
+def require_header(
+    origin: object, header: Header, wanted: Wanted, notes: Sequence[str] = ()
+) -> None:
+    """Refuse a file without a header. `notes` say how it was read, which may be the cause."""
     if not header.cells:
         wish = f"the columns {listing(wanted.names)}" if wanted.names else "the columns' names"
-        raise DataError(f"{origin}: no header with {wish} is in its first {HEADER_WITHIN} lines.")
+        fault = f"{origin}: no header with {wish} is in its first {HEADER_WITHIN} lines."
+        raise DataError(" ".join([fault, *notes]))
     if header.like_data:
         raise DataError(
             f"{origin} seems to have no header: its first row looks like the rows below it. Give "
@@ -82,18 +98,25 @@ def _is_like_data(rows: Sequence[list[str]], at: int) -> bool:
 
     One word that recurs says little, since a column `smoker` may well hold `smoker`.
     """
-    others, likeness = [row for row in rows if row != rows[at]], 0
+    others = [row for row in rows if row != rows[at]]
+    likeness = 0
     for place, cell in enumerate(map(normalized_name, rows[at][:COLUMNS_COMPARED])):
         column = {normalized_name(row[place]) for row in others if place < len(row)} - MISSING
-        numbers = [number.value for number in map(parse_number, column) if number]
-        if 2 * len(numbers) <= len(column) or cell in MISSING:
-            likeness += cell in column
-        elif own := parse_number(cell):
-            low, high = min(numbers), max(numbers)
-            likeness += 2 * (2 * low - high <= own.value <= 2 * high - low)
-        else:
-            likeness -= 2
+        likeness += _likeness(cell, column)
     return likeness > 1
+
+
+def _likeness(cell: str, column: set[str]) -> int:
+    """Score how much a cell is like the values below it, from -2 to 2."""
+    numbers = [number.value for number in map(parse_number, column) if number]
+    if 2 * len(numbers) <= len(column) or cell in MISSING:
+        return int(cell in column)
+    own = parse_number(cell)
+    if not own:
+        return -2
+    low = min(numbers)
+    high = max(numbers)
+    return 2 if 2 * low - high <= own.value <= 2 * high - low else 0
 
 
 def _words(cells: list[str]) -> int:

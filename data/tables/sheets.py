@@ -29,9 +29,10 @@ def open_sheet(
 ) -> Sheet:
     """Read the table whose header holds the names or, without any, the likeliest table.
 
-    `numeric` has the identities of columns that will be read only as numbers.
+    `numeric` has the normalized names of columns that will be read only as numbers.
     """
-    reading, suffix = reading or Reading(), path.suffix.lower()
+    reading = reading or Reading()
+    suffix = path.suffix.lower()
     optional = matching(reading.optional, names)
     wanted = Wanted(names, [name for name in names if name not in optional], labels)
     if suffix in _PACKAGES:
@@ -44,15 +45,16 @@ def open_sheet(
         elif suffix in PARQUET:
             sheet = _read_parquet(path, reading)
         else:
-            sheet = read_delimited(path, wanted, reading, numeric)
+            sheet = read_delimited(path, wanted=wanted, reading=reading, numeric=numeric)
     except (OSError, pa.ArrowException) as error:
         raise DataError(f"Cannot read {path}: {getattr(error, 'strerror', 0) or error}.") from error
     for name in wanted.required:
         if sheet.find(name) is None:
-            raise DataError(
+            fault = (
                 f"{sheet.origin} has no column {name!r}.{suggest(name, sheet.header)} A feature "
                 "that a site does not record goes in data.optional."
             )
+            raise DataError(" ".join([fault, *sheet.notes]))
     if not len(sheet.lines):
         raise DataError(f"{sheet.origin} has a header and no rows.")
     return sheet
@@ -66,7 +68,8 @@ def _read_parquet(path: Path, reading: Reading) -> Sheet:
     with pa.OSFile(os.fsencode(path)) as stream:  # a Python stream could abort the process at exit
         file = pyarrow.parquet.ParquetFile(stream)
         refuse_if_wide(path, file.metadata.num_columns)
-        if (cells := file.metadata.num_rows * file.metadata.num_columns) > MOST_PARQUET_CELLS:
+        cells = file.metadata.num_rows * file.metadata.num_columns
+        if cells > MOST_PARQUET_CELLS:
             raise DataError(
                 f"{path} holds {cells:,} cells, over the limit of {MOST_PARQUET_CELLS:,}. Leave "
                 "out unused columns, or load it through data.factory."

@@ -1,11 +1,12 @@
-"""Workbooks of Excel and LibreOffice, which calamine reads."""
+"""The table in a workbook. openpyxl reads .xlsx and .xlsm, and calamine reads .xls and .ods."""
 
 import io
 import zipfile
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import python_calamine
@@ -15,107 +16,178 @@ from fedpareto.core.spelling import matching
 
 from .cells import Reading, Sheet, refuse_if_large
 from .headers import HEADER_WITHIN, Header, Wanted, find_header, require_header
-from .xlsx import Markup, cell_name, survey
+from .xlsx import Cells, Position, Xlsx, cell_name
+
+MOST_CELLS = 50_000_000
+_SAVE_AGAIN = "Save it again as an ordinary Excel workbook, or as CSV."
+_DAMAGED = (
+    zipfile.BadZipFile,
+    zlib.error,
+    python_calamine.CalamineError,
+    EOFError,
+    LookupError,
+    SyntaxError,
+    TypeError,
+    ValueError,
+)
+
+
+class _OtherWorkbook:
+    """An .xls or .ods workbook. calamine gives its failed cells as blanks."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._book = python_calamine.CalamineWorkbook.from_filelike(file)
+
+    @property
+    def sheet_names(self) -> list[str]:
+        worksheet = python_calamine.SheetTypeEnum.WorkSheet
+        return [sheet.name for sheet in self._book.sheets_metadata if sheet.typ == worksheet]
+
+    def cells(self, name: str) -> Cells:
+        sheet = self._book.get_sheet_by_name(name)
+        first_row, first_column = sheet.start or (0, 0)
+        cells = Cells()
+        for line, row in enumerate(sheet.to_python(), first_row + 1):
+            numbered = enumerate(row, first_column + 1)
+            values = {column: value for column, value in numbered if value != ""}
+            if values:
+                cells.rows[line] = values
+        for (top, left), (bottom, right) in sheet.merged_cell_ranges or ():
+            cells.merged.append(((top + 1, left + 1), (bottom + 1, right + 1)))
+        return cells
 
 
 @dataclass(frozen=True)
 class _Page:
-    """One sheet of a workbook. `lines` and `places` give its rows' and columns' own numbers."""
+    """One sheet without its empty rows and columns.
+
+    `lines` and `columns` give the numbers that the others have in the sheet. `gaps` says why
+    some cells only seem blank.
+    """
 
     name: str
-    cells: list[list[Any]]
+    rows: list[list[Any]]
     lines: list[int]
-    places: list[int]
+    columns: list[int]
     header: Header
-    gaps: dict[tuple[int, int], str]
+    gaps: dict[Position, str]
 
-    @property
-    def numbers(self) -> int:
-        return sum(type(cell) in (float, int) for row in self.cells for cell in row)
+    def count_numbers(self) -> int:
+        return sum(type(cell) in (float, int) for row in self.rows for cell in row)
 
 
 def read_workbook(path: Path, wanted: Wanted, reading: Reading) -> Sheet:
+    """Read the sheet that `data.sheet` names, or else the one that holds the table."""
     try:
-        pages, doubts = _pages(path, wanted, reading)
-    except (zipfile.BadZipFile, python_calamine.CalamineError, SyntaxError, KeyError) as error:
-        raise DataError(f"Cannot read {path} as a workbook: {error}.") from error
-    if len(rivals := [page.name for page in pages if page.header.complete]) > 1:
-        raise DataError(
-            f"Several sheets of {path} hold this table ({listing(rivals)}). Name one in data.sheet."
-        )
-    if wanted.names or len(pages) == 1:
-        page = max(pages, key=lambda page: (page.header.complete, page.header.merit))
-    else:  # a codebook may be wider than the table, but has fewer numbers
-        page = max(pages, key=lambda page: (page.header.merit[0], page.numbers, page.header.merit))
+        book = _open(path)
+        names, warnings = _sheets_to_read(path, book.sheet_names, reading.sheet)
+        pages = [_page(path, name=name, cells=book.cells(name), wanted=wanted) for name in names]
+    except _DAMAGED as error:
+        raise DataError(f"Cannot read {path} as a workbook: {error}. {_SAVE_AGAIN}") from error
+    page = _likeliest(path, pages, wanted)
     require_header(path, page.header, wanted)
-    notes = (f"Its sheet {page.name!r} is read.",) * (len(pages) > 1)
-    return replace(_sheet(path, page, reading), notes=notes, doubts=doubts).without_empty_rows()
+    notes = (f"Its sheet {page.name!r} is read.",) if len(pages) > 1 else ()
+    sheet = _sheet(path, page, reading)
+    return replace(sheet, notes=notes, doubts=warnings).without_empty_rows()
 
 
-def _pages(path: Path, wanted: Wanted, reading: Reading) -> tuple[list[_Page], tuple[str, ...]]:
+def _open(path: Path) -> Xlsx | _OtherWorkbook:
+    """Go by the content, since programs write .xlsx under the name .xls and the reverse."""
     refuse_if_large(path, path.stat().st_size)
-    content, markups = path.read_bytes(), dict[str, Markup]()
+    content = path.read_bytes()
     if zipfile.is_zipfile(io.BytesIO(content)):
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             refuse_if_large(path, sum(member.file_size for member in archive.infolist()))
-            content, markups = survey(path, archive, content)
-    book = python_calamine.CalamineWorkbook.from_filelike(io.BytesIO(content))
-    kinds = python_calamine.SheetTypeEnum
-    names = [sheet.name for sheet in book.sheets_metadata if sheet.typ == kinds.WorkSheet]
-    doubts: tuple[str, ...] = ()
+            if "xl/workbook.xml" in archive.namelist():
+                return Xlsx(io.BytesIO(content))
+    return _OtherWorkbook(io.BytesIO(content))
+
+
+def _sheets_to_read(
+    path: Path, names: list[str], chosen: str | None
+) -> tuple[list[str], tuple[str, ...]]:
+    """Return the sheets that may hold the table, and any warning about that choice."""
     if not names:
-        raise DataError(f"{path} has no sheet of cells.")
-    if reading.sheet is not None:
-        if chosen := matching([reading.sheet], names):
-            names = list(chosen)
-        elif len(names) == 1:
-            doubts = (f"it has no sheet {reading.sheet!r} (data.sheet), so its only one is read.",)
-        else:
-            raise DataError(
-                f"{path} has no sheet {reading.sheet!r} (data.sheet)."
-                + suggest(reading.sheet, names)
-            )
-    pages = [
-        _page(path, book.get_sheet_by_name(name), markups.get(name, Markup()), wanted)
-        for name in names
-    ]
-    return pages, doubts
+        raise DataError(f"{path} has no sheet of cells, or is in Strict Open XML. {_SAVE_AGAIN}")
+    if chosen is None:
+        return names, ()
+    found = list(matching([chosen], names))
+    if found:
+        return found, ()
+    if len(names) == 1:
+        return names, (f"it has no sheet {chosen!r} (data.sheet), so its only one is read.",)
+    raise DataError(f"{path} has no sheet {chosen!r} (data.sheet).{suggest(chosen, names)}")
 
 
-def _page(path: Path, sheet: Any, markup: Markup, wanted: Wanted) -> _Page:
-    cells, (top, left) = sheet.to_python(), sheet.start or (0, 0)
-    height, width = len(cells), len(cells[0]) if cells else 0
-    lines = (markup.lines or range(1, top + height + 1))[top : top + height]
-    places = (markup.places or range(1, left + width + 1))[left : left + width]
-    first = [(0, list(map(_text, row))) for row in cells[:HEADER_WITHIN]]
-    header = find_header(str(path), first, wanted)
-    gaps = dict(_merged(sheet.merged_cell_ranges or (), places)) | markup.gaps
-    return _Page(sheet.name, cells, list(lines), list(places), header, gaps)
+def _page(path: Path, *, name: str, cells: Cells, wanted: Wanted) -> _Page:
+    lines = sorted(cells.rows)
+    columns = sorted({column for row in cells.rows.values() for column in row})
+    area = len(lines) * len(columns)
+    if area > MOST_CELLS:
+        raise DataError(
+            f"{path} (sheet {name}) spans {area:,} cells, over the limit of {MOST_CELLS:,} for a "
+            "sheet. Save the table as CSV or Parquet."
+        )
+    rows = []
+    for line in lines:
+        values = cells.rows.pop(line)  # so that a large sheet is not held twice
+        rows.append([values.get(column, "") for column in columns])
+    top = [(line, _texts(row)) for line, row in zip(lines, rows[:HEADER_WITHIN], strict=False)]
+    return _Page(
+        name=name,
+        rows=rows,
+        lines=lines,
+        columns=columns,
+        header=find_header(str(path), top, wanted),
+        gaps=dict.fromkeys(_covered(cells, columns), "is merged with another") | cells.failed,
+    )
 
 
-def _merged(ranges: Any, places: Any) -> Iterator[tuple[tuple[int, int], str]]:
+def _covered(cells: Cells, columns: list[int]) -> Iterator[Position]:
     """Yield the first cell in each column that a merged cell covers."""
-    for (top, left), (bottom, right) in ranges:
-        for place in places:
-            line = top + 1 + (place == left + 1)
-            if left < place <= right + 1 and line <= bottom + 1:
-                yield (line, place), "is merged with another"
+    for (top, left), (bottom, right) in cells.merged:
+        for column in columns:
+            line = top + 1 if column == left else top
+            if left <= column <= right and line <= bottom:
+                yield line, column
+
+
+def _likeliest(path: Path, pages: list[_Page], wanted: Wanted) -> _Page:
+    complete = [page.name for page in pages if page.header.complete]
+    if len(complete) > 1:
+        raise DataError(
+            f"Several sheets of {path} hold this table ({listing(complete)}). Name one in "
+            "data.sheet."
+        )
+    if wanted.names or len(pages) == 1:
+        return max(pages, key=lambda page: (page.header.complete, page.header.merit))
+    # A codebook may be wider than the table, but has fewer numbers.
+    return max(
+        pages, key=lambda page: (page.header.merit[0], page.count_numbers(), page.header.merit)
+    )
 
 
 def _sheet(path: Path, page: _Page, reading: Reading) -> Sheet:
-    body, lines = page.cells[page.header.at + 1 :], page.lines[page.header.at + 1 :]
-    rows = zip(lines, (list(map(_text, row)) for row in body), strict=True)
+    body = page.rows[page.header.at + 1 :]
+    lines = page.lines[page.header.at + 1 :]
+    rows = zip(lines, map(_texts, body), strict=True)
     sheet = Sheet.of_rows(f"{path} (sheet {page.name})", page.header.cells, rows, reading)
     typed = {
         at: np.array([type(cell) is float for cell in column])
         for at, column in enumerate(zip(*body, strict=True))
     }
-    positions, found = {place: at for at, place in enumerate(page.places)}, dict[int, list[str]]()
-    for (line, place), why in sorted(page.gaps.items()):
-        if line > page.lines[page.header.at] and place in positions:
-            found.setdefault(positions[place], []).append(f"{cell_name(line, place)} {why}")
-    return replace(sheet, typed=typed, gaps={at: listing(why, 3) for at, why in found.items()})
+    return replace(sheet, typed=typed, gaps=_gaps_by_column(page))
 
 
-def _text(cell: object) -> str:
-    return str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)
+def _gaps_by_column(page: _Page) -> dict[int, str]:
+    header_line = page.lines[page.header.at]
+    places = {column: at for at, column in enumerate(page.columns)}
+    found: dict[int, list[str]] = {}
+    for (line, column), why in sorted(page.gaps.items()):
+        if line > header_line and column in places:
+            found.setdefault(places[column], []).append(f"{cell_name((line, column))} {why}")
+    return {at: listing(gaps, 3) for at, gaps in found.items()}
+
+
+def _texts(row: list[Any]) -> list[str]:
+    return [str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell) for cell in row]

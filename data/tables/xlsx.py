@@ -1,110 +1,139 @@
-"""What calamine does not tell of an .xlsx file: its failed cells, and how far its cells lie apart.
+"""The sheets of an .xlsx file, streamed by openpyxl. No other module touches its inner parts.
 
-calamine gives an error and a formula that was never computed as blanks. It also sets memory aside
-for the whole rectangle around a sheet's cells, so a stray one in the last row takes gigabytes.
+`load_workbook(read_only=True)` runs the same parser, but hides which cells are merged and which
+formulas were never computed, and pads each row out to its farthest cell. So this module takes the
+rows from that parser itself, and `pyproject.toml` holds openpyxl to one minor release.
 """
 
-import io
-import re
-import string
-import zipfile
+import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from datetime import datetime, time
+from typing import Any, BinaryIO
 from xml.etree import ElementTree
 
-from fedpareto.core.errors import DataError
+from openpyxl.reader.excel import ExcelReader
+from openpyxl.styles.stylesheet import Stylesheet
+from openpyxl.utils import get_column_letter
+from openpyxl.utils.escape import unescape
+from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
+from openpyxl.xml.constants import ARC_STYLE
 
-MOST_CELLS, SMALL_AREA = 50_000_000, 1_000_000
-_OPEN = rb"<(?:\w+:)?c\s"
-_FILLED = re.compile(rb"(" + _OPEN + rb'[^>]*?\br=")([A-Z]{1,3})(\d{1,9})(?="[^>]*(?<!/)>)')
-_CELL = re.compile(_OPEN + rb"([^>]*)(?<!/)>(.*?)</(?:\w+:)?c>", re.DOTALL)
-_FORMULA = re.compile(rb"<(?:\w+:)?f[\s>/]")
-_VALUE = re.compile(rb"<(?:\w+:)?(?:v|is)\b[^>]*(?<!/)>(?!</)([^<]*)")
-_ADDRESS = re.compile(rb'\br="([A-Z]{1,3})(\d{1,9})"')
-
-
-@dataclass(frozen=True)
-class Markup:
-    """Why some cells seem blank and, for a closed-up sheet, where its rows and columns were."""
-
-    gaps: dict[tuple[int, int], str] = field(default_factory=dict)
-    lines: list[int] = field(default_factory=list)
-    places: list[int] = field(default_factory=list)
+Position = tuple[int, int]
+"""A cell's row and column in its sheet, both counted from 1."""
 
 
-def survey(path: Path, archive: zipfile.ZipFile, content: bytes) -> tuple[bytes, dict[str, Markup]]:
-    """Return the workbook with its sparse sheets closed up, and each sheet's markup."""
-    markups, rewritten = {}, {}
-    for name, member in _members(archive).items():
-        xml = archive.read(member)
-        letters, digits = set(), set()
-        for cell in _FILLED.finditer(xml):
-            letters.add(cell[2])
-            digits.add(cell[3])
-        lines, places = sorted(map(int, digits)), sorted(map(_place, letters))
-        if (area := len(lines) * len(places)) > MOST_CELLS:
-            raise DataError(
-                f"{path} (sheet {name}) spans {area:,} cells, over the limit of {MOST_CELLS:,} for "
-                "a sheet. Save the table as CSV or Parquet."
+@dataclass
+class Cells:
+    """A sheet's filled cells, so that a stray one in a far corner costs no more than any other.
+
+    Attributes:
+        rows: The values by row and then by column. Every number is a float.
+        failed: Why a cell has no value, for errors and for formulas that were never computed.
+        merged: The top left and the bottom right cell of each merged range.
+    """
+
+    rows: dict[int, dict[int, Any]] = field(default_factory=dict)
+    failed: dict[Position, str] = field(default_factory=dict)
+    merged: list[tuple[Position, Position]] = field(default_factory=list)
+
+
+def cell_name(position: Position) -> str:
+    """Name a cell as a spreadsheet does, such as `B7`."""
+    row, column = position
+    return f"{get_column_letter(column)}{row}"
+
+
+class Xlsx:
+    """An .xlsx or .xlsm workbook, opened read-only."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._reader = ExcelReader(file, read_only=True, data_only=True, keep_links=False)
+        with warnings.catch_warnings(action="ignore"):
+            self._reader.read_manifest()
+            self._reader.read_strings()
+            self._reader.read_workbook()
+            self._members = dict(self._worksheets())
+            self._styles = self._number_formats()
+
+    @property
+    def sheet_names(self) -> list[str]:
+        return list(self._members)
+
+    def cells(self, name: str) -> Cells:
+        cells = Cells()
+        source = self._reader.archive.open(self._members[name])
+        with source, warnings.catch_warnings(action="ignore"):  # openpyxl's warnings quote cells
+            parser = _Parser(
+                source,
+                self._reader.shared_strings,
+                data_only=True,
+                epoch=self._reader.wb.epoch,
+                date_formats=self._styles.date_formats,
+                timedelta_formats=self._styles.timedelta_formats,
             )
-        markups[name] = Markup(_failed(xml))
-        if area and lines[-1] * places[-1] > 2 * area + SMALL_AREA:
-            rewritten[member] = _closed_up(xml, lines, places)
-            markups[name] = Markup(markups[name].gaps, lines, places)
-    if not rewritten:
-        return content, markups
-    with zipfile.ZipFile(copy := io.BytesIO(), "w") as target:
-        for member in archive.namelist():
-            target.writestr(member, rewritten.get(member) or archive.read(member))
-    return copy.getvalue(), markups
+            for _, row in parser.parse():
+                for cell in row:
+                    _add(cell, cells)
+        for merged in parser.merged_cells.mergeCell if parser.merged_cells else ():
+            corners = (merged.min_row, merged.min_col), (merged.max_row, merged.max_col)
+            cells.merged.append(corners)
+        return cells
+
+    def _worksheets(self) -> Iterator[tuple[str, str]]:
+        """Yield the name of each sheet of cells, and its file in the archive."""
+        for sheet, link in self._reader.parser.find_sheets():
+            if link.Type.endswith("/worksheet") and link.target in self._reader.valid_files:
+                yield sheet.name, link.target
+
+    def _number_formats(self) -> Any:
+        """Read the styles that tell dates from numbers.
+
+        The others are left out, since openpyxl refuses fonts and fills that Excel accepts.
+        """
+        if ARC_STYLE not in self._reader.valid_files:
+            return Stylesheet()
+        styles = ElementTree.fromstring(self._reader.archive.read(ARC_STYLE))
+        styles[:] = [*styles.findall("{*}numFmts"), *styles.findall("{*}cellXfs")]
+        return Stylesheet.from_tree(styles)
 
 
-def cell_name(line: int, place: int) -> str:
-    letters = ""
-    while place:
-        place, last = divmod(place - 1, 26)
-        letters = string.ascii_uppercase[last] + letters
-    return f"{letters}{line}"
+class _Parser(WorkSheetParser):  # type: ignore[misc]
+    """Marks a formula with no stored value as type `f`, and a value that is unreadable as `e`."""
+
+    col_counter: int
+
+    def parse_cell(self, element: Any) -> Any:
+        column = self.col_counter
+        try:
+            cell = super().parse_cell(element)
+        except ValueError:  # such as the NaN that some programs write into a numeric cell
+            self.col_counter = column
+            element.set("t", "e")
+            return super().parse_cell(element)
+        is_blank = cell["value"] is None and cell["data_type"] != "str"
+        if is_blank and element.find(FORMULA_TAG) is not None:
+            cell["data_type"] = "f"
+        return cell
 
 
-def _place(letters: bytes) -> int:
-    return sum((letter - 64) * 26**power for power, letter in enumerate(reversed(letters)))
+def _add(cell: dict[str, Any], cells: Cells) -> None:
+    value = cell["value"]
+    if cell["data_type"] == "e":
+        if value != "#N/A":  # Excel's way to say that a value is missing
+            cells.failed[cell["row"], cell["column"]] = "holds an error"
+    elif cell["data_type"] == "f":
+        cells.failed[cell["row"], cell["column"]] = "is a formula with no stored value"
+    elif value is not None:
+        cells.rows.setdefault(cell["row"], {})[cell["column"]] = _plain(value)
 
 
-def _members(archive: zipfile.ZipFile) -> dict[str, str]:
-    """Map each sheet's name to its file in the archive. Other formats than .xlsx have none."""
-    if "xl/workbook.xml" not in (present := set(archive.namelist())):
-        return {}
-    links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
-    targets = {link.get("Id"): PurePosixPath("/xl", link.get("Target", "")) for link in links}
-    members = {
-        sheet.attrib["name"]: str(targets.get(link, "")).lstrip("/")
-        for sheet in ElementTree.fromstring(archive.read("xl/workbook.xml")).iterfind(".//{*}sheet")
-        for key, link in sheet.items()
-        if key.endswith("}id")
-    }
-    return {name: member for name, member in members.items() if member in present}
-
-
-def _failed(xml: bytes) -> dict[tuple[int, int], str]:
-    gaps = {}
-    for cell in _CELL.finditer(xml) if b't="e"' in xml or _FORMULA.search(xml) else ():
-        attributes, inside = cell.groups()
-        value = _VALUE.search(inside)
-        if b't="e"' in attributes and not (value and value[1] == b"#N/A"):
-            why = "holds an error"
-        elif not value and b't="str"' not in attributes and _FORMULA.search(inside):
-            why = "is a formula with no stored value"
-        else:
-            continue
-        if address := _ADDRESS.search(attributes):
-            gaps[int(address[2]), _place(address[1])] = why
-    return gaps
-
-
-def _closed_up(xml: bytes, lines: list[int], places: list[int]) -> bytes:
-    rows = {line: at for at, line in enumerate(lines, 1)}
-    columns = {place: at for at, place in enumerate(places, 1)}
-    return _FILLED.sub(
-        lambda cell: cell[1] + cell_name(rows[int(cell[3])], columns[_place(cell[2])]).encode(), xml
-    )
+def _plain(value: Any) -> Any:
+    """Give a value the form that it has in the other kinds of workbook."""
+    if type(value) is int:
+        return float(value)
+    if type(value) is str and "_x" in value:
+        return unescape(value)
+    if type(value) is datetime and value.time() == time():
+        return value.date()
+    return value

@@ -3,6 +3,8 @@
 import csv
 import io
 import struct
+import zipfile
+from datetime import datetime, time
 from decimal import Decimal
 from pathlib import Path
 
@@ -159,10 +161,59 @@ def test_the_encoding_that_was_taken_is_named_and_can_be_set():
     file = saved([["w"], ["Łódź"]], encoding="cp1250")
     assert "read as cp1252" in table_of(file, "", "w").notes[0]
     assert table_of(file, "", "w", encoding="cp1250").words["w"].spellings == ["Łódź"]
-    with pytest.raises(DataError, match="this is not utf-8"):
+    with pytest.raises(DataError, match=r"utf-8.*data\.encoding"):
         table_of(file, "", "w", encoding="utf-8")
     other_site = saved([["w"], ["Łódź"]])
     assert table_of(other_site, "", "w", encoding="cp1250").words["w"].spellings == ["Łódź"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "declared"),
+    [
+        ("utf-8-sig", "cp1250"),
+        ("utf-16", None),
+        ("utf-16", "cp1250"),
+        ("utf-32", None),
+        ("utf-16-be", "UTF_16BE"),
+        ("utf-16-le", "utf-16-le"),
+        ("iso8859_2", "Latin2"),
+        ("cp852", "IBM852"),
+    ],
+)
+def test_a_byte_order_mark_or_data_encoding_gives_the_letters(encoding, declared):
+    file = saved([["w"], ["Łódź"]], encoding=encoding)
+    assert table_of(file, "", "w", encoding=declared).words["w"].spellings == ["Łódź"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "w\nsüd\n".encode("cp850"),  # its ü is no letter of Windows-1252
+        "w\nsouth\n".encode("utf-16-le"),
+        "w\nsüd\n".encode("utf-8-sig") + b"\xfc\n",
+    ],
+)
+def test_text_in_no_expected_encoding_is_not_guessed_at(content):
+    Path("t.csv").write_bytes(content)
+    with pytest.raises(DataError, match=r"t\.csv.*data\.encoding"):
+        table_of("t.csv", "", "w")
+
+
+@pytest.mark.parametrize("others", ["", "w"])
+def test_a_header_in_another_encoding_points_to_the_setting(others):
+    file = saved([["Ł", "w"], [1, "a"]], encoding="cp1250")
+    with pytest.raises(DataError, match=r"cp1252.*data\.encoding"):
+        table_of(file, "Ł", others)
+
+
+@pytest.mark.parametrize("odd", [b"s\xfcd", b"\xe2", b"a\0b"])
+def test_under_differential_privacy_one_rows_bytes_neither_fail_a_site_nor_reach_other_rows(odd):
+    Path("t.csv").write_bytes(b"w,x\n" + odd + ",1\nsüd,2\n".encode())
+    table = table_of("t.csv", "x", "w", strict=True, reader="site")
+    assert listed(table.numbers["x"]) == [1, 2] and table.words["w"].spellings[1] == "süd"
+    assert "data.encoding" in table.doubts[0]
+    with pytest.raises(DataError, match=r"data\.encoding"):
+        table_of("t.csv", "x", "w", strict=True, reader="check")
 
 
 BODY = np.random.default_rng(0).uniform(20, 90, (40, 3)).round(1)
@@ -244,6 +295,81 @@ def test_a_stray_cell_in_a_workbooks_far_corner_costs_nothing():
     book.save("t.xlsx")
     table = table_of("t.xlsx")
     assert listed(table.numbers["x"]) == [1.5, 2] and table.lines.tolist() == [3, 7]
+
+
+def edited(file, member, old, new):
+    """Rewrite a part of a workbook as another program would have written it."""
+    with zipfile.ZipFile(file) as archive:
+        parts = {name: archive.read(name) for name in archive.namelist()}
+    assert old.encode() in parts[member]
+    parts[member] = parts[member].replace(old.encode(), new.encode())
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, content in parts.items():
+            archive.writestr(name, content)
+    return file
+
+
+@pytest.mark.parametrize(
+    ("cell", "value", "warning"),
+    [
+        ('t="n"><f>3+4</f><v>7</v>', 7, None),
+        ('t="str"><f>""</f><v></v>', None, None),
+        ('t="e"><f>NA()</f><v>#N/A</v>', None, None),
+        ('t="e"><f>1/0</f><v>#DIV/0!</v>', None, "A3 holds an error"),
+        ('t="n"><v>NaN</v>', None, "A3 holds an error"),
+    ],
+)
+def test_a_workbooks_cell_counts_as_its_stored_value(cell, value, warning):
+    file = saved([list("xy"), [1, 1], [5, 2]], "t.xlsx")
+    table = table_of(edited(file, "xl/worksheets/sheet1.xml", 't="n"><v>5</v>', cell), "xy")
+    assert listed(table.numbers["x"]) == [1, value] and listed(table.numbers["y"]) == [1, 2]
+    assert (warning in table.doubts[0]) if warning else not table.doubts
+
+
+def test_a_workbooks_dates_flags_and_escapes_read_as_they_are_shown():
+    row = [datetime(2024, 3, 1), datetime(2024, 3, 1, 8, 30), time(8, 30), True, "a_x0009_b", 12]
+    sheet = open_sheet(Path(saved([list("uvwxyz"), row], "t.xlsx")), ["x"])
+    shown = ["2024-03-01", "2024-03-01 08:30:00", "08:30:00", "True", "a\tb", "12"]
+    assert list(sheet.rows()) == [shown]
+
+
+@pytest.mark.parametrize(
+    ("member", "old", "new"),
+    [
+        ("xl/styles.xml", '<family val="2"', '<family val="34"'),
+        ("xl/worksheets/sheet1.xml", '<dimension ref="A1:A3"', '<dimension ref="A1"'),
+    ],
+)
+def test_another_programs_fonts_and_sizes_do_not_matter(member, old, new):
+    file = edited(saved([["x"], [1], [2]], "t.xlsx"), member, old, new)
+    assert listed(table_of(file).numbers["x"]) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("member", "old", "new"),
+    [
+        ("xl/worksheets/sheet1.xml", "</sheetData>", ""),
+        ("xl/worksheets/sheet1.xml", '<row r="2"', '<row r="two"'),
+        (
+            "xl/workbook.xml",
+            "http://schemas.openxmlformats.org/officeDocument/2006/relationships",
+            "http://purl.oclc.org/ooxml/officeDocument/relationships",
+        ),
+    ],
+    ids=["cut short", "no row number", "strict"],
+)
+def test_a_workbook_that_cannot_be_read_gets_a_message(member, old, new):
+    with pytest.raises(DataError, match=r"t\.xlsx.*CSV"):
+        table_of(edited(saved([["x"], [1]], "t.xlsx"), member, old, new))
+
+
+def test_a_sheet_whose_cells_span_too_much_is_refused():
+    book = openpyxl.Workbook()
+    for at in range(1, 7073):  # 7072 squared is just over 50 million
+        book.active.cell(at, at, 1)
+    book.save("t.xlsx")
+    with pytest.raises(DataError, match="50,013,184 cells, over the limit"):
+        table_of("t.xlsx")
 
 
 def test_data_sheet_chooses_among_sheets():
