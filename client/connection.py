@@ -1,33 +1,30 @@
 """A long-lived client: it dials the server, answers its requests, and dials again after a cut."""
 
-import http.client
 import logging
 import os
 import queue
 import secrets
-import socket
-import ssl
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import grpc
 from flwr.app import Context, RecordDict
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from fedpareto.core.credentials import Credentials, expiry_warnings
+from fedpareto.core.credentials import Credentials, expiry_warnings, has_expired
 from fedpareto.core.errors import UserError, printable
 from fedpareto.core.protocol import flower, framing
 from fedpareto.core.protocol.version import PROTOCOL, mismatch, named_in
 
 from .app import app_around
-from .proxy import overlooked_proxy, proxy_for, split_address
+from .proxy import is_loopback, overlooked_proxy
 from .site_handler import SiteHandler
 
 log = logging.getLogger(__name__)
 
 REDIAL_SECONDS = 0.5
-DIAGNOSE_EVERY = 20
-DIAGNOSE_SECONDS = 5
+PROBE_SECONDS = 5
 _PROCESS = secrets.token_hex(8)
 _OPTIONS = [
     *framing.KEEP_ALIVE,
@@ -41,6 +38,13 @@ _REFUSALS = (
     grpc.StatusCode.UNIMPLEMENTED,
 )
 
+# What gRPC's details say of each failure. Its releases word some of them in several ways.
+_NO_TLS = ("WRONG_VERSION_NUMBER",)
+_NOT_YET_VALID = ("certificate is not yet valid",)
+_OTHER_NAME = ("is not in peer certificate", "Hostname Verification Check failed")
+_UNTRUSTED = ("CERTIFICATE_VERIFY_FAILED", "certificate signature failure")
+_HUNG_UP = ("Socket closed", "Connection reset")
+
 
 class RunOver(UserError):
     """The run finished without this client, which so has no final model."""
@@ -50,39 +54,115 @@ class Replaced(UserError):
     """Another process has connected under this client's name, so this one must not try again."""
 
 
+@dataclass(frozen=True)
+class _Ending:
+    """How a stream ended: whether any request came on it, and the call if that failed."""
+
+    answered: bool
+    failed: grpc.Call | None = None
+
+
 def take_part(address: str, handler: SiteHandler, credentials: Credentials | None) -> None:
-    """Answer the server until the run is over. Raises UserError if either side refuses."""
-    failures, proxy = 0, proxy_for(address)
-    if variable := overlooked_proxy(address):
+    """Answer the server at HOST:PORT until the run is over, and wait for it while it is away.
+
+    Raises:
+        UserError: If either side refuses the other, or TLS fails in a way that will not pass.
+    """
+    variable = overlooked_proxy(address)
+    if variable:
         log.warning(
             "%s is set, but gRPC reads only %s, in lower case. So this client dials directly.",
-            *(variable, variable.lower()),
+            variable,
+            variable.lower(),
         )
-    with _channel(address, credentials) as channel:
+    if credentials:
+        for text in expiry_warnings(credentials.parsed):
+            log.warning("%s", text)
+
+    reasons: set[str] = set()  # why calls have failed since the server last answered
+    with _channel(address, _tls(credentials)) as channel:
         while not handler.finished:
-            if credentials and not failures:
-                for text in expiry_warnings(credentials.parsed):
-                    log.warning("%s", text)
-            answered, refusal = _session(channel, handler)
+            ending = _serve_stream(channel, handler)
             if handler.refusal:
                 raise handler.refusal
-            if refusal:
-                raise _refused(address, handler.name, refusal)
-            failures = 1 if answered else failures + 1
-            if not handler.finished:
-                if failures == 1:
-                    route = f", through {proxy}" if proxy else ""
-                    log.info("Waiting for the server at %s%s.", address, route)
-                if failures % DIAGNOSE_EVERY == 3 and not _is_reachable(address, credentials):
-                    _diagnose(address, credentials)
-                time.sleep(REDIAL_SECONDS)
+            if ending.failed and ending.failed.code() in _REFUSALS:
+                raise _refused(address, handler.name, ending.failed)
+            if handler.finished:
+                return
+
+            if ending.answered:
+                reasons.clear()
+            if not reasons:
+                log.info("Waiting for the server at %s.", address)
+            reason = _reason(ending)
+            if reason:
+                _raise_if_hopeless(address, credentials, reason)
+                if reason not in reasons:
+                    log.info("It cannot be reached: %s", reason)
+            reasons.add(reason)
+            time.sleep(REDIAL_SECONDS)
+
+
+def _reason(ending: _Ending) -> str:
+    """Return gRPC's words for why a call did not get through, or "" if it did."""
+    if ending.answered or ending.failed is None:
+        return ""
+    return printable((ending.failed.details() or "").rpartition("last error: ")[2])
+
+
+def _raise_if_hopeless(address: str, credentials: Credentials | None, reason: str) -> None:
+    """Raise if a call failed for a reason that dialling again cannot mend."""
+    if credentials is None:
+        if _mentions(reason, _HUNG_UP) and _speaks_tls(address):
+            raise UserError(
+                f"The server at {address} refuses clients that have no certificate. "
+                "Use --credentials in place of --insecure."
+            )
+        return
+    if has_expired(credentials.parsed):
+        raise UserError(*expiry_warnings(credentials.parsed))
+    if _mentions(reason, _NO_TLS):
+        raise UserError(f"The server at {address} runs without TLS (--insecure).")
+    if _mentions(reason, _NOT_YET_VALID):
+        raise UserError(
+            f"The certificate of the server at {address} is not yet valid. Set the clock right, "
+            "here or where the certificate was made."
+        )
+    if _mentions(reason, _OTHER_NAME):
+        raise UserError(
+            f"The certificate of the server at {address} is for another name. --server must use a "
+            "name that was given to `fedpareto provision --host`."
+        )
+    if _mentions(reason, _UNTRUSTED):
+        raise UserError(
+            f"The certificate of the server at {address} is refused ({reason}). Both sides need "
+            "current credentials from the same authority, and a proxy must pass TLS on without "
+            "opening it."
+        )
+
+
+def _speaks_tls(address: str) -> bool:
+    """Tell a TLS server from a tunnel whose server is down. Both hang up on a call without TLS."""
+    with _channel(address, grpc.ssl_channel_credentials()) as channel:
+        try:
+            health_pb2_grpc.HealthStub(channel).Check(
+                health_pb2.HealthCheckRequest(), PROBE_SECONDS
+            )
+        except grpc.RpcError as error:
+            return _mentions(error.details() or "", _UNTRUSTED)
+    return True
+
+
+def _mentions(reason: str, phrases: tuple[str, ...]) -> bool:
+    return any(phrase in reason for phrase in phrases)
 
 
 def _refused(address: str, name: str, call: grpc.Call) -> UserError:
     reason = printable(call.details() or "")
     marks = dict(call.trailing_metadata() or ())
-    if (servers := named_in(reason)) is not None:
-        reason = mismatch(name, PROTOCOL, servers)
+    servers_protocol = named_in(reason)
+    if servers_protocol is not None:
+        reason = mismatch(name, PROTOCOL, servers_protocol)
     if framing.REPLACED_KEY in marks:
         return Replaced(f"The server at {address} dropped {name}: {reason}")
     if framing.OVER_KEY in marks:
@@ -90,24 +170,29 @@ def _refused(address: str, name: str, call: grpc.Call) -> UserError:
     return UserError(f"The server at {address} refused {name}: {reason}")
 
 
-def _channel(address: str, credentials: Credentials | None) -> grpc.Channel:
-    options = [*_OPTIONS, ("grpc.enable_http_proxy", int(proxy_for(address) is not None))]
+def _tls(credentials: Credentials | None) -> grpc.ChannelCredentials | None:
     if credentials is None:
-        return grpc.insecure_channel(address, options)
-    tls = grpc.ssl_channel_credentials(
+        return None
+    return grpc.ssl_channel_credentials(
         credentials.authority, credentials.key, credentials.certificate
     )
+
+
+def _channel(address: str, tls: grpc.ChannelCredentials | None) -> grpc.Channel:
+    options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not is_loopback(address)))]
+    if tls is None:
+        return grpc.insecure_channel(address, options)
     return grpc.secure_channel(address, tls, options)
 
 
-def _session(channel: grpc.Channel, handler: SiteHandler) -> tuple[bool, grpc.Call | None]:
-    """Serve one stream. Return whether any request came, and the call if it was refused."""
+def _serve_stream(channel: grpc.Channel, handler: SiteHandler) -> _Ending:
+    """Open one stream, and answer its requests until it ends."""
     app = app_around(lambda message, _: handler.reply(message))
     context = Context(0, 0, {}, RecordDict(), {})
     outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
 
     def outgoing() -> Iterator[bytes]:
-        while (payload := outbox.get()) is not None:
+        for payload in iter(outbox.get, None):
             yield from framing.frames(payload)
 
     metadata = [
@@ -115,9 +200,8 @@ def _session(channel: grpc.Channel, handler: SiteHandler) -> tuple[bool, grpc.Ca
         (framing.PROTOCOL_KEY, str(PROTOCOL)),
         (framing.PROCESS_KEY, f"{_PROCESS}-{os.getpid()}"),
     ]
-    stream = channel.stream_stream(f"/{framing.SERVICE}/{framing.METHOD}")(
-        outgoing(), metadata=metadata
-    )
+    open_stream = channel.stream_stream(f"/{framing.SERVICE}/{framing.METHOD}")
+    stream = open_stream(outgoing(), metadata=metadata)
     answered = False
     try:
         while True:
@@ -131,68 +215,11 @@ def _session(channel: grpc.Channel, handler: SiteHandler) -> tuple[bool, grpc.Ca
             if handler.finished or handler.refusal:
                 outbox.put(None)  # the server ends the stream once it has read the last reply
     except grpc.RpcError:
-        return answered, stream if stream.code() in _REFUSALS else None
+        return _Ending(answered, failed=stream)
     except EOFError:
-        return answered, None
+        return _Ending(answered)
     except ValueError as error:
         raise UserError(f"The server's request cannot be read: {error}.") from error
     finally:
         outbox.put(None)
         stream.cancel()
-
-
-def _is_reachable(address: str, credentials: Credentials | None) -> bool:
-    """Dial afresh, since a channel that is backing off fails calls to a server that is up again.
-
-    Such a server would report the bare handshake of `_diagnose` as a refusal.
-    """
-    with _channel(address, credentials) as channel:
-        try:
-            health_pb2_grpc.HealthStub(channel).Check(
-                health_pb2.HealthCheckRequest(), DIAGNOSE_SECONDS
-            )
-        except grpc.RpcError:
-            return False
-    return True
-
-
-def _diagnose(address: str, credentials: Credentials | None) -> None:
-    """Raise if TLS is why calls fail, which gRPC reports just as it does a server that is down."""
-    (host, port), proxy = split_address(address), proxy_for(address)
-    try:
-        dial = proxy.tunnel if proxy else socket.create_connection
-        plain = dial((host, port), DIAGNOSE_SECONDS)
-    except (OSError, http.client.HTTPException) as error:
-        if proxy:
-            log.warning("Cannot reach %s through %s: %s", address, proxy, printable(str(error)))
-        return
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.set_alpn_protocols(["h2"])
-    if credentials:
-        context.load_verify_locations(cadata=credentials.authority.decode())
-    try:
-        with plain:
-            context.wrap_socket(plain, server_hostname=host).close()
-    except ssl.SSLCertVerificationError as error:
-        if credentials is None:
-            raise UserError(
-                f"The server at {address} refuses clients that have no certificate. "
-                "Use --credentials in place of --insecure."
-            ) from error
-        if "not yet valid" in error.verify_message:
-            raise UserError(
-                f"The certificate of the server at {address} is not yet valid. Set the clock "
-                "right, here or where the certificate was made."
-            ) from error
-        raise UserError(
-            f"The certificate of the server at {address} is refused ({error.verify_message}). "
-            "Both sides need credentials from the same authority, and --server must use a name "
-            "that was given to `fedpareto provision --host`."
-            + (f" Also, {proxy} must pass TLS on without opening it." if proxy else "")
-        ) from error
-    except OSError as error:
-        if credentials and getattr(error, "reason", "") == "WRONG_VERSION_NUMBER":
-            raise UserError(f"The server at {address} runs without TLS (--insecure).") from error
-        return
-    if credentials:
-        Credentials.read(credentials.folder, "client")  # raises if it has expired meanwhile

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from fedpareto.client.proxy import proxy_for
+from fedpareto.client.proxy import is_loopback
 from fedpareto.server.credentials.provision import provision
 from tests.deployment import Deployment
 from tests.problems import ROOT, figure, summary_of
 from tests.processes import free_port
 from tests.project.manual import assert_shown, blocks
+from tests.server.test_tls import dial, unanswered_address
 
 VARIABLES = ("grpc_proxy", "https_proxy", "http_proxy", "no_grpc_proxy", "no_proxy")
 
@@ -21,7 +22,7 @@ class Tunnel(BaseHTTPRequestHandler):
     """A CONNECT proxy with a password, for which every host is this machine."""
 
     def do_CONNECT(self):
-        if self.headers["Proxy-Authorization"] != "Basic YW5uOnNAY3JldA==":  # ann:s@cret
+        if self.headers["Proxy-Authorization"] != "Basic YW5uOnNlY3JldA==":  # ann:secret
             self.send_error(407)
             return
         try:
@@ -43,7 +44,7 @@ class Tunnel(BaseHTTPRequestHandler):
 @pytest.fixture
 def proxy():
     with ThreadingHTTPServer(("127.0.0.1", 0), Tunnel) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield f"127.0.0.1:{server.server_port}"
         server.shutdown()
 
@@ -52,32 +53,24 @@ def environment(**variables):
     return f"import os; [os.environ.pop(v, 0) for v in {VARIABLES}]; os.environ |= {variables}"
 
 
-@pytest.mark.parametrize(
-    ("host", "variables", "expected"),
-    [
-        ("fl.example.org", {}, "the proxy p:1 (http_proxy)"),
-        ("fl.example.org", {"https_proxy": "http://u:pw@q:2/"}, "the proxy q:2 (https_proxy)"),
-        ("a", {"https_proxy": "http://q", "grpc_proxy": "http://r"}, "the proxy r (grpc_proxy)"),
-        ("a", {"https_proxy": ""}, None),
-        ("a", {"https_proxy": "socks5://q:2"}, None),
-        ("a", {"https_proxy": "http://q:port"}, None),
-        ("LocalHost", {}, None),
-        ("127.0.0.2", {}, None),
-        ("[::1]", {}, None),
-        ("fl.example.org", {"no_proxy": "a, .example.org"}, None),
-        ("badexample.org", {"no_proxy": "example.org,"}, "the proxy p:1 (http_proxy)"),
-        ("10.1.2.3", {"no_proxy": "10.0.0.0/8"}, None),
-        ("server", {"no_grpc_proxy": "server", "no_proxy": "other"}, None),
-        ("other", {"no_grpc_proxy": "server", "no_proxy": "other"}, "the proxy p:1 (http_proxy)"),
-    ],
-)
-def test_which_proxy_is_taken(monkeypatch, host, variables, expected):
+def test_which_addresses_are_loopback():
+    own = ["LocalHost", "site.localhost", "127.0.0.2", "[::1]"]
+    others = ["notlocalhost", "localhost.example.org", "128.0.0.1", "[::2]"]
+    assert [host for host in own + others if is_loopback(f"{host}:9092")] == own
+
+
+@pytest.mark.parametrize(("host", "through_proxy"), [("b.test", True), ("127.0.0.1", False)])
+def test_a_waiting_client_shows_its_proxys_refusal_and_loopback_passes_it_by(
+    monkeypatch, caplog, proxy, host, through_proxy
+):
     for name in VARIABLES:
         monkeypatch.delenv(name, raising=False)
-    for name, value in ({"http_proxy": "http://p:1"} | variables).items():
-        monkeypatch.setenv(name, value)
-    found = proxy_for(f"{host}:9092")
-    assert (found and str(found)) == expected
+    monkeypatch.setenv("https_proxy", f"http://ann:mistyped@{proxy}")
+    caplog.set_level("INFO")
+    with unanswered_address() as address:
+        dial(address.replace("127.0.0.1", host), None, waits=2)
+    assert (proxy in caplog.text) == ("code 407" in caplog.text) == through_proxy
+    assert "mistyped" not in caplog.text
 
 
 @pytest.mark.slow
@@ -92,12 +85,12 @@ def test_a_client_trains_through_a_proxy_and_says_what_stands_in_its_way(process
 
     server = deployment.server()
     server.says("Listening")
-    locked_out, misnamed = client("ann:wrong", "first"), client("ann:s%40cret", "second", "b.test")
+    locked_out, misnamed = client("ann:wrong", "first"), client("ann:secret", "second", "b.test")
     locked_out.says("407")
-    assert f"{port}, through the proxy {proxy} (https_proxy)." in locked_out.output
+    assert proxy in locked_out.output
     assert "wrong" not in locked_out.output
-    assert "Hostname mismatch" in misnamed.finish(2)
-    client("ann:s%40cret", "third").finish()
+    assert "provision --host" in misnamed.finish(2)
+    client("ann:secret", "third").finish()
     server.finish()
     assert summary_of("run")["status"] == "finished"
 

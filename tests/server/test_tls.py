@@ -1,13 +1,22 @@
 import shutil
+import socket
 import stat
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
+from socketserver import BaseRequestHandler, TCPServer
+from types import SimpleNamespace
 
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from fedpareto.core.credentials import Credentials
+from fedpareto.client import connection
+from fedpareto.core.credentials import CERTIFICATE, KEY, Credentials
 from fedpareto.core.errors import UserError
+from fedpareto.server.credentials import authority
 from fedpareto.server.credentials.provision import provision
 from tests.deployment import ANNOUNCING, HOLD, Deployment, in_round, reach_round
 from tests.problems import history_of
@@ -46,22 +55,77 @@ def test_another_authority_or_no_certificate_is_refused_on_both_sides(processes,
     server.says("refused in the TLS handshake")
 
 
-def test_a_waiting_client_finds_the_server_up_without_a_bare_handshake(processes):
-    deployment = Deployment(processes, names=["a"], tls=True)
-    # The client's own channel never leaves its pause between two dials.
-    impatient = """
-from fedpareto.client import connection
-connection.DIAGNOSE_EVERY = 4
-connection._OPTIONS[:] = {**dict(connection._OPTIONS), "grpc.initial_reconnect_backoff_ms": 600_000,
-    "grpc.max_reconnect_backoff_ms": 600_000}.items()
-reachable, diagnose = connection._is_reachable, connection._diagnose
-connection._diagnose = lambda *both: print("probe", flush=True) or diagnose(*both)
-connection._is_reachable = lambda *both: reachable(*both) and not print("reached", flush=True)
-"""
-    client = deployment.client("a", prelude=impatient)
-    client.says("probe")
-    deployment.server().says("Listening")
-    client.says("reached")
+def dial(address, folder, waits=20):
+    """Take part until an error, or until the client has waited that often."""
+
+    class Site:
+        name, refusal, finished = "a", None, False
+
+    def wait(_):
+        waited.append(1)
+        site.finished = len(waited) >= waits
+
+    site, waited = Site(), []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(connection, "time", SimpleNamespace(sleep=wait))
+        connection.take_part(address, site, folder and Credentials.read(Path(folder), "client"))
+
+
+@pytest.mark.parametrize(
+    ("server", "client", "named"),
+    [
+        ("keys", "other", "same authority"),
+        ("keys", None, "--credentials"),
+        (None, "keys", "--insecure"),
+        ("elsewhere", "elsewhere", "provision --host"),
+        ("early", "keys", "clock"),
+        ("late", "keys", "expired"),
+    ],
+)
+def test_a_tls_failure_ends_the_client_and_names_the_mend(monkeypatch, server, client, named):
+    for folder, host in (("keys", "127.0.0.1"), ("other", "127.0.0.1"), ("elsewhere", "b.test")):
+        provision(Path(folder), [host], ["a"])
+    for folder, skew, days in (("early", -2, 365), ("late", 9, -1)):
+        shutil.copytree("keys", folder)
+        monkeypatch.setattr(authority, "CLOCK_SKEW", timedelta(days=skew))
+        provision(Path(folder), ["127.0.0.1"], [], renew=True, days=days)
+    listener = grpc.server(ThreadPoolExecutor(1))
+    if server is None:
+        port = listener.add_insecure_port("127.0.0.1:0")
+    else:
+        pair = [Path(server, "server", file).read_bytes() for file in (KEY, CERTIFICATE)]
+        port = listener.add_secure_port("127.0.0.1:0", grpc.ssl_server_credentials([pair]))
+    listener.start()
+    try:
+        with pytest.raises(UserError, match=named):
+            dial(f"127.0.0.1:{port}", client and f"{client}/clients/a")
+    finally:
+        listener.stop(0)
+
+
+@pytest.mark.parametrize("folder", [None, "keys/clients/a"])
+def test_a_client_waits_at_a_tunnel_whose_server_is_down(folder, caplog):
+    provision(KEYS, ["127.0.0.1"], ["a"])
+    caplog.set_level("INFO")
+    with TCPServer(("127.0.0.1", 0), BaseRequestHandler) as tunnel:  # it hangs up on everyone
+        threading.Thread(target=tunnel.serve_forever, args=[0.01], daemon=True).start()
+        dial(f"127.0.0.1:{tunnel.server_address[1]}", folder, waits=3)
+        tunnel.shutdown()
+    assert caplog.text.count("Waiting") == 1
+
+
+def test_a_client_whose_certificate_expires_while_it_waits_is_told(monkeypatch):
+    provision(KEYS, ["127.0.0.1"], ["a"], days=0)
+    monkeypatch.setattr(Credentials, "_require_current", lambda _: None)
+    with unanswered_address() as address, pytest.raises(UserError, match=r"expired.*--renew"):
+        dial(address, "keys/clients/a")
+
+
+@contextmanager
+def unanswered_address():
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{reserved.getsockname()[1]}"
 
 
 def test_the_health_service_answers_only_those_with_a_certificate_of_ours(processes):
