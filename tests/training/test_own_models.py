@@ -1,17 +1,25 @@
 """What of a user's model travels, what is stored, and what is warned of."""
 
 import copy
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from types import MethodType, SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 
 import fedpareto
 from fedpareto.core.errors import UserError
+from fedpareto.training.models.constants import constant_buffers
+from fedpareto.training.models.copying import copy_of
 from tests.problems import flat
 from tests.training.test_own_data import X, Y, entropy, layer, run
 from tests.traits import Block
@@ -58,11 +66,45 @@ def test_a_constant_buffer_is_not_uploaded_while_one_beside_it_is_averaged(dtype
 
 def test_a_buffer_that_was_wrongly_taken_for_a_constant_is_named():
     def forward(block, x):
-        block.table.add_(float(len(x) > 10))
+        if len(x) > 10:
+            block.table.add_(1)
         return block.layer(x)
+
+    def mended(block, x):
+        block.table.add_(0)
+        return forward(block, x)
 
     with pytest.raises(UserError, match=r"buffer table was taken for a constant.*self\.table\."):
         run(Block(forward, layer=layer(), table=torch.zeros(5000)), ROWS)
+    trained = run(Block(mended, layer=layer(), table=torch.zeros(5000)), ROWS).model
+    assert trained.table.unique().tolist() == [2]
+
+
+def test_a_model_that_takes_no_made_up_rows_has_its_finite_buffers_averaged():
+    def forward(block, x):
+        block.table.add_(block.training)
+        return block.layer((x["scan"] + block.mask).softmax(1))
+
+    mask = torch.tensor([0, 0, 0, -torch.inf])
+    model = Block(forward, layer=layer(), table=torch.zeros(5000), mask=mask)
+    trained = run(model, [({"scan": x}, y) for x, y in ROWS]).model
+    assert trained.table.unique().tolist() == [2] and trained.mask.equal(mask)
+
+
+def test_without_a_trial_only_what_cannot_be_averaged_is_constant():
+    model = Block(lambda block, x: x, table=torch.zeros(5000), mask=torch.tensor(torch.inf))
+    assert constant_buffers(model, (4,)) == {"table", "mask"}
+    assert constant_buffers(model, (4,), trial=False) == {"mask"}
+
+
+def test_a_frozen_parameter_that_forward_writes_to_is_warned_of():
+    def forward(block, x):
+        block.teacher.lerp_(block.layer.weight.detach(), 0.5)
+        return block.layer(x)
+
+    teacher = nn.Parameter(layer().weight.detach(), requires_grad=False)
+    result = run(Block(forward, layer=layer(), teacher=teacher), ROWS)
+    assert "changes teacher" in result.summary["warnings"][0]
 
 
 def test_a_lazy_layer_gets_its_shape_or_the_mend_is_named():
@@ -183,6 +225,92 @@ def test_a_layer_behind_a_list_of_functions_trains():
     model = Block(lambda block, x: block.steps[0](x), layer=layer())
     model.steps = [lambda x: model.layer(x)]
     assert flat(run(model, ROWS).model).equal(flat(run(layer(), ROWS).model))
+
+
+def holding(make_function, **parts):
+    """A layer behind a function that `make_function` builds around the model itself."""
+    model = Block(lambda block, x: block.step(x), layer=layer(), **parts)
+    model.step = make_function(model)
+    return model
+
+
+def by_method(model):
+    inner = model.layer.forward
+    return MethodType(lambda self, x: inner(x), model)
+
+
+def by_helper(model):
+    helper = SimpleNamespace(deep=[{"down": lambda: model}])
+    return lambda x: helper.deep[0]["down"]().layer(x)
+
+
+def with_constants(model):
+    ones, order = model.ones, model.order
+    return lambda x: model.layer(x * ones)[:, order]
+
+
+@pytest.mark.parametrize(
+    "make_function",
+    [
+        lambda model: lambda x, inner=model.layer: inner(x),
+        lambda model: partial(lambda x, scale: scale * model.layer(x), scale=1),
+        by_method,
+        by_helper,
+        with_constants,
+    ],
+)
+@pytest.mark.parametrize("lock", [None, threading.Lock()], ids=["plain", "with a lock"])
+def test_a_function_that_refers_to_the_model_acts_on_each_copy(make_function, lock):
+    model = holding(make_function, ones=torch.ones(4), order=[0, 1], lock=lock)
+    twin = copy_of(copy_of(model))
+    with torch.no_grad():
+        twin.layer.weight.zero_()
+        twin.layer.bias.fill_(3)
+    twin(X).sum().backward()
+    assert twin(X).unique().tolist() == [3] and twin.layer.bias.grad.tolist() == [len(X)] * 2
+    assert model(X).equal(layer()(X)) and model.layer.bias.grad is None
+
+
+def test_hooks_that_refer_to_the_model_act_on_the_copy():
+    model = Block(lambda block, x: block.layer(x), layer=layer(), factor=1)
+    model.layer.bias.register_hook(lambda gradient: model.factor * gradient)
+    model.layer.register_forward_hook(lambda _, x, output: setattr(model, "seen", len(output)))
+    twin = copy_of(model)
+    twin.factor = 5
+    twin(X[:2]).sum().backward()
+    assert twin.layer.bias.grad.tolist() == [10, 10]
+    assert twin.seen == 2 and not hasattr(model, "seen")
+
+
+def test_threads_take_turns_in_a_function_that_refers_to_the_model():
+    model = holding(lambda model: lambda x: (time.sleep(0.001), model.layer(x))[1])
+
+    def outputs_with_bias(bias):
+        twin = copy_of(model).requires_grad_(False)
+        twin.layer.bias.fill_(bias)
+        return {twin(torch.zeros(4))[0].item() for _ in range(10)}
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(outputs_with_bias, range(3))) == [{0}, {1}, {2}]
+
+
+@pytest.mark.parametrize(
+    ("make_function", "cause"),
+    [
+        (lambda m: lambda x, w=m.layer.weight: x @ w.T, "Parameter"),
+        (lambda m: lambda x, log=m.log: log.append(1) or m.layer(x), "list"),
+        (lambda m: lambda x: checkpoint(lambda: m.layer(x), use_reentrant=False), "checkpointing"),
+        (
+            lambda m: lambda x: checkpoint(m.layer, x.requires_grad_(), use_reentrant=True),
+            "checkpointing",
+        ),
+    ],
+)
+def test_a_function_that_cannot_act_on_a_copy_is_refused_with_the_mend(make_function, cause):
+    model = holding(make_function, log=[])
+    with pytest.raises(UserError, match=rf"<lambda>.*{cause}.*method"):
+        run(model, ROWS)
+    assert flat(model).equal(flat(layer())) and model.layer.weight.grad is None
 
 
 def test_a_model_that_differentiates_in_forward_is_scored_and_predicts():

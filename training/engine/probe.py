@@ -10,6 +10,13 @@ from torch import Tensor, nn
 
 from fedpareto.core.errors import DataError, blamed_on, listing
 from fedpareto.core.seeds import torch_seeded
+from fedpareto.core.torch_private import (
+    accumulation_hooks,
+    gradient_hooks,
+    has_forward_hooks,
+    unsaved_buffers,
+    write_count,
+)
 
 from .lanes import Lane
 from .runners import run_alone, run_stacked
@@ -37,25 +44,38 @@ class Traits:
 
 
 def probe_model(runtime: ModelRuntime, trial: Trial) -> Traits:
-    lane, module = trial.lane, runtime.replica.module
+    """Repeat a trial's step, alone and in a stack, to see how such steps may be run."""
+    lane = trial.lane
+    module = runtime.replica.module
     [objective] = lane.recipe.objectives
     with torch_seeded("trial"), blamed_on(f"A step on {objective}", DataError):
-        draws, before = _random_state(runtime), _unshared_state(runtime)
-        vector, buffers, _ = run_alone(runtime, lane)
+        generators = _random_state(runtime)
+        before = _unshared_state(runtime)
+        [vector], [buffers], _ = run_alone(runtime, lane)
         after = _unshared_state(runtime)
         moved = [name for name, value in before.items() if after.get(name, value) != value]
-        hooked = any(m._forward_hooks or m._forward_pre_hooks for m in module.modules())
-        is_random = draws != _random_state(runtime) or not lane.rows.store.stackable
-        # A hook may hand its result on through a variable that threads would share.
-        is_random |= hooked or bool(moved) or runtime.stepping.is_own
-        stackable = paddable = False
-        if not is_random and buffers[0].cpu().equal(lane.buffers) and _may_stack(runtime, lane):
-            longer = replace(lane, batches=np.c_[lane.batches, lane.batches[:, :3]])
-            stackable = _stack_agrees(runtime, [lane, lane], vector[0])
-            paddable = objective not in runtime.custom and _stack_agrees(
-                runtime, [lane, longer], vector[0]
-            )
-    return Traits(trial.reach, is_random, stackable, paddable, _warnings(module, trial, moved))
+        is_random = (
+            generators != _random_state(runtime)
+            or not lane.rows.store.stackable
+            or bool(moved)
+            or runtime.stepping.is_own
+            # A hook may hand its result on through a variable that threads would share.
+            or any(map(has_forward_hooks, module.modules()))
+        )
+        stackable = False
+        paddable = False
+        if not is_random and buffers.cpu().equal(lane.buffers) and _may_stack(runtime, lane):
+            stackable = _stack_agrees(runtime, [lane, lane], vector)
+            if objective not in runtime.custom:
+                longer = replace(lane, batches=np.c_[lane.batches, lane.batches[:, :3]])
+                paddable = _stack_agrees(runtime, [lane, longer], vector)
+    return Traits(
+        reach=trial.reach,
+        random=is_random,
+        stackable=stackable,
+        paddable=paddable,
+        warnings=_warnings(module, trial, moved),
+    )
 
 
 def _warnings(module: nn.Module, trial: Trial, moved: list[str]) -> list[str]:
@@ -67,7 +87,8 @@ def _warnings(module: nn.Module, trial: Trial, moved: list[str]) -> list[str]:
             "on the model's weights as Objective(penalty=...), and put a loss's own parameters "
             "into the model."
         )
-    if hooked := _with_gradient_hooks(module):
+    hooked = _with_gradient_hooks(module)
+    if hooked:
         warnings.append(
             f"the gradient hook on {listing(hooked, 3)} runs on a copy of the model, and sees "
             "each piece of a large batch apart. To bound a step's gradient, set local.clip."
@@ -81,13 +102,13 @@ def _warnings(module: nn.Module, trial: Trial, moved: list[str]) -> list[str]:
 
 
 def _with_gradient_hooks(module: nn.Module) -> list[str]:
-    named = module.named_parameters()
-    return [name for name, p in named if p._backward_hooks or p._post_accumulate_grad_hooks]
+    return [n for n, p in module.named_parameters() if gradient_hooks(p) or accumulation_hooks(p)]
 
 
 def _may_stack(runtime: ModelRuntime, lane: Lane) -> bool:
     """A stack holds its parameters outside the model, where hooks and penalties miss them."""
-    module, objective = runtime.replica.module, runtime.custom.get(lane.recipe.objectives[0])
+    module = runtime.replica.module
+    objective = runtime.custom.get(lane.recipe.objectives[0])
     held = runtime.row_bytes.get(lane.rows.store, 0) * runtime.job.local.batch_size
     return not (
         runtime.stepping.inexact
@@ -108,16 +129,19 @@ def _unshared_state(runtime: ModelRuntime) -> dict[str, str]:
     """Sum up the model's numbers that no message carries: counters, and frozen parameters."""
     if runtime.job.model.factory is None:
         return {}
-    found: dict[str, Any] = {}
+    found = {}
     for path, part in runtime.replica.module.named_modules():
-        own: dict[str, Any] = {k: v for k, v in vars(part).items() if _is_plain_state(v)}
-        own |= {key: part._buffers.get(key) for key in getattr(part, _NOT_STORED, ())}
-        own |= {k: p for k, p in part.named_parameters(recurse=False) if not p.requires_grad}
-        found |= {f"{path}.{key}".lstrip("."): value for key, value in own.items()}
-    return {name: repr(_checksum(value)) for name, value in found.items()}
-
-
-_NOT_STORED = "_non_persistent_buffers_set"
+        prefix = f"{path}." if path else ""
+        plain = {key: value for key, value in vars(part).items() if _is_plain_state(value)}
+        for key, value in (plain | unsaved_buffers(part)).items():
+            found[prefix + key] = repr(_checksum(value))
+        for key, parameter in part.named_parameters(recurse=False):
+            if not parameter.requires_grad:
+                # A step of size 0 may write the same value again, as to a momentum teacher.
+                is_renormed = getattr(part, "max_norm", None) is not None
+                writes = 0 if is_renormed else write_count(parameter)
+                found[prefix + key] = repr((_checksum(parameter), writes))
+    return found
 
 
 def _is_plain_state(value: Any) -> bool:

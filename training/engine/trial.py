@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from torch import Tensor
 from fedpareto.core.errors import DataError, UserError, blamed_on
 from fedpareto.core.layout import ModelState
 from fedpareto.core.seeds import generator, torch_seeded
-from fedpareto.core.torch_private import tree_leaves
+from fedpareto.core.torch_private import graph_tensors, tree_leaves
 from fedpareto.data.calling import Advice
 from fedpareto.data.rows import Index, Rows
 from fedpareto.objectives.losses import prediction_of
@@ -57,13 +56,14 @@ def try_step(
             lane = Lane(
                 recipe, state.parameters, state.buffers, rows, batch[None], (), client=client
             )
-            if (trial := _step_or_explain(runtime, lane)).labelled:
+            trial = _step_or_explain(runtime, lane)
+            if trial.labelled:
                 break
     if trial.labelled and not trial.reach:
-        raise UserError(
-            f"The loss of {objective} depends on no trainable parameter of the model."
-            + " Give a term on the model's weights as Objective(penalty=...)." * trial.strays
-        )
+        message = f"The loss of {objective} depends on no trainable parameter of the model."
+        if trial.strays:
+            message += " Give a term on the model's weights as Objective(penalty=...)."
+        raise UserError(message)
     return trial
 
 
@@ -93,7 +93,8 @@ def _step_or_explain(runtime: ModelRuntime, lane: Lane) -> Trial:
 
 
 def _step(runtime: ModelRuntime, lane: Lane) -> Trial:
-    [name], count = lane.recipe.objectives, lane.batches.shape[1]
+    [name] = lane.recipe.objectives
+    count = lane.batches.shape[1]
     replica = runtime.load(lane.parameters, lane.buffers, training=True)
     expected = (count, runtime.task.specs[name].outputs)
     weights = {_address(tensor) for tensor in replica.module.parameters()}
@@ -102,8 +103,9 @@ def _step(runtime: ModelRuntime, lane: Lane) -> Trial:
     advice = Advice()
 
     def note(tensor: Any) -> Any:
-        if isinstance(tensor, Tensor) and (address := _address(tensor)) not in weights:
-            held[address] = max(held.get(address, 0), tensor.nbytes if address else 0)
+        address = _address(tensor) if isinstance(tensor, Tensor) else 0
+        if address and address not in weights:
+            held[address] = max(held.get(address, 0), tensor.nbytes)
         return tensor
 
     def forward(piece: Piece, /, *args: Any, **kwargs: Any) -> Any:
@@ -114,11 +116,8 @@ def _step(runtime: ModelRuntime, lane: Lane) -> Trial:
         except Exception as error:
             error.add_note(advice.mend)
             raise
-        if name not in runtime.custom and (shape := prediction_of(output, name).shape) != expected:
-            raise UserError(
-                f"The model's output for {name} has shape {tuple(shape)}, and should be "
-                f"(rows, outputs) = {expected}."
-            )
+        if name not in runtime.custom:
+            _require_shape(prediction_of(output, name), expected, objective=name)
         outputs.extend(map(note, tree_leaves((args, kwargs, output))))
         return output
 
@@ -127,7 +126,7 @@ def _step(runtime: ModelRuntime, lane: Lane) -> Trial:
 
         def _gradients(self, loss: Tensor) -> Sequence[Tensor | None]:
             own = set(map(id, replica.parameters))
-            for tensor in _tensors_in_graph(loss):
+            for tensor in graph_tensors(loss):
                 is_stray = isinstance(tensor, torch.nn.Parameter) and id(tensor) not in own
                 self.strays |= is_stray and tensor.requires_grad
                 note(tensor)
@@ -145,27 +144,24 @@ def _step(runtime: ModelRuntime, lane: Lane) -> Trial:
         runtime.row_bytes[lane.rows.store] = max(known, sum(held.values()) // count)
     skipped = runtime.is_users(name) and not reach and math.isnan(source.first_losses.item())
     edits = not all(map(torch.equal, before, replica.parameters))
-    return Trial(lane, not skipped, reach, source.strays, edits, advice.warning)
+    return Trial(
+        lane=lane,
+        labelled=not skipped,
+        reach=reach,
+        strays=source.strays,
+        edits=edits,
+        advice=advice.warning,
+    )
+
+
+def _require_shape(prediction: Tensor, expected: tuple[int, int], objective: str) -> None:
+    if prediction.shape != expected:
+        raise UserError(
+            f"The model's output for {objective} has shape {tuple(prediction.shape)}, and should "
+            f"be (rows, outputs) = {expected}."
+        )
 
 
 def _address(tensor: Tensor) -> int:
     plain = tensor.layout == torch.strided and type(tensor) in (Tensor, torch.nn.Parameter)
     return tensor.untyped_storage().data_ptr() if plain and not tensor.is_nested else 0
-
-
-def _tensors_in_graph(loss: Tensor) -> Iterator[Any]:
-    """Yield the leaves of a loss's graph, and the tensors that it keeps for the backward pass."""
-    waiting, seen = [loss.grad_fn], set()
-    while waiting:
-        if (node := waiting.pop()) is None or node in seen:
-            continue
-        seen.add(node)
-        waiting += [source for source, _ in node.next_functions]
-        yield getattr(node, "variable", None)
-        for key in _saved_by(type(node)):
-            yield getattr(getattr(node, key), "data", None)
-
-
-@cache
-def _saved_by(kind: type) -> list[str]:
-    return [key for key in dir(kind) if key.startswith("_raw_saved_")]

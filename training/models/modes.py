@@ -2,6 +2,8 @@
 
 from torch import nn
 
+from fedpareto.core.torch_private import keeps_statistics
+
 
 def kept_in_eval(model: nn.Module) -> list[nn.Module]:
     """List the submodules that the user has put in `eval()`.
@@ -15,7 +17,7 @@ def kept_in_eval(model: nn.Module) -> list[nn.Module]:
     return [
         module
         for module in resting
-        if isinstance(module, nn.modules.batchnorm._NormBase)
+        if keeps_statistics(module)
         and {parameter.requires_grad for parameter in module.parameters()} == {False}
     ]
 

@@ -15,8 +15,9 @@ def unwrapped(model: nn.Module) -> nn.Module:
     """Return the module inside `torch.compile` or `DataParallel`, with its plain names."""
     if isinstance(model, _PARALLEL):
         return unwrapped(model.module)
-    if (inner := dict(model.named_children()).get(COMPILED)) is not None:
-        return unwrapped(inner)
+    children = dict(model.named_children())
+    if COMPILED in children:
+        return unwrapped(children[COMPILED])
     for path, _ in reversed(list(model.named_modules(remove_duplicate=False))):
         if path.endswith(f".{COMPILED}"):
             model.set_submodule(path.removesuffix(f".{COMPILED}"), model.get_submodule(path))
@@ -27,7 +28,10 @@ def materialize(model: nn.Module, shape: tuple[int, ...]) -> None:
     """Give lazy layers their shapes by a call on zeros. The server has no real rows."""
     if any(tensor.is_meta for tensor in model.parameters()):
         raise UserError("The model is on the meta device. Give it values, as `to_empty` does.")
-    modes, failure = {m: m.training for m in model.modules()} if _lazy(model) else {}, ""
+    if not _lazy(model):
+        return
+    modes = {module: module.training for module in model.modules()}
+    failure = ""
     for dtype in (torch.float32, torch.int64, torch.float64):
         if _lazy(model):
             try:
@@ -37,7 +41,8 @@ def materialize(model: nn.Module, shape: tuple[int, ...]) -> None:
                 failure = failure or f" ({type(error).__name__}: {error})"
     for module, training in modes.items():
         module.training = training
-    if name := _lazy(model):
+    name = _lazy(model)
+    if name:
         raise UserError(
             f"The model's {name} is lazy, and a call on zeros of shape {(2, *shape)} did not "
             f"settle its shape{failure}. Call the model once on a batch before you hand it over."
