@@ -7,6 +7,7 @@ import itertools
 import re
 import threading
 import weakref
+from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -86,7 +87,7 @@ def read_delimited(path: Path, wanted: Wanted, reading: Reading, numeric: Collec
         records = _records(text.content, top.delimiter)
         rows: Iterator[Row] = itertools.islice(records, top.header.at + 1, None)
         if reading.forgives:
-            rows = _without_ragged_rows(body, rows, warnings)
+            rows = _without_bad_rows(body, rows, warnings)
         sheet = Sheet.of_rows(origin, body.names, _checked_rows(body, rows), reading)
     return replace(
         sheet, reading=reading, delimiter=top.delimiter, notes=text.notes, doubts=tuple(warnings)
@@ -190,16 +191,32 @@ def _has_text(cells: list[str]) -> bool:
 
 
 def _records(content: bytes, delimiter: str) -> Iterator[Row]:
+    """Yield each record. A broken one takes only its first line, so that it swallows no others."""
     lines = io.TextIOWrapper(io.BytesIO(content), encoding="utf-8", newline="")
-    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
+    given_back: deque[str] = deque()
+    taken: list[str] = []
+
+    def take_line() -> str:
+        taken.append(given_back.popleft() if given_back else lines.readline())
+        return taken[-1]
+
+    line = 1
     while True:
-        line = reader.line_num + 1
+        source = iter(take_line, "")
         try:
-            yield line, next(reader)
+            for cells in csv.reader(
+                source, delimiter=delimiter, strict=True, skipinitialspace=True
+            ):
+                yield line, cells
+                line += len(taken)
+                taken.clear()
         except csv.Error as error:
-            too_long = "field limit" in str(error) and reader.line_num == line
+            too_long = "field limit" in str(error) and len(taken) == 1
             yield line, _Broken(_TOO_LONG if too_long else _UNCLOSED)
-        except StopIteration:
+            line += 1
+            given_back.extendleft(reversed(taken[1:]))
+            taken.clear()
+        else:
             return
 
 
@@ -208,22 +225,24 @@ def _is_ragged(cells: list[str], names: list[str]) -> bool:
     return _has_text(names[len(cells) :]) or any(cells[len(names) :])
 
 
-def _without_ragged_rows(body: _Body, rows: Iterator[Row], warnings: list[str]) -> Iterator[Row]:
-    """Leave out each row whose cells do not fit the header, judged by itself, and warn of it."""
+def _without_bad_rows(body: _Body, rows: Iterator[Row], warnings: list[str]) -> Iterator[Row]:
+    """Leave out each broken or ragged row, judged by itself, and warn of it."""
     width = len(body.names)
-    ragged = []
+    bad = []
     for line, cells in rows:
-        if isinstance(cells, _Broken) or not _has_text(cells):
-            yield line, cells
+        if isinstance(cells, _Broken):
+            bad.append(line)
+        elif not _has_text(cells):
+            continue
         elif _is_ragged(cells, body.names):
-            ragged.append(line)
+            bad.append(line)
         else:
             padded = cells + [""] * width
             yield line, padded[:width]
-    if ragged:
+    if bad:
         warnings.append(
-            f"{body.origin}, line {listing(ragged, 3)}: the row has too many or too few cells, and "
-            "is left out."
+            f"{body.origin}, line {listing(bad, 3)}: the row has too many or too few cells, an "
+            "unclosed quotation mark or too long a cell, and is left out."
         )
 
 

@@ -216,6 +216,17 @@ def test_under_differential_privacy_one_rows_bytes_neither_fail_a_site_nor_reach
         table_of("t.csv", "x", "w", strict=True, reader="check")
 
 
+@pytest.mark.parametrize("bad", ['"a,2', "a" * LONGEST_CELL + "a,2"], ids=["quote", "long"])
+@pytest.mark.parametrize("last", ["d", '"d\ne"'])
+def test_under_differential_privacy_a_broken_row_is_left_out_alone(bad, last):
+    Path("t.csv").write_text(f'w,x\n"a\nb",1\n{bad}\nc,3\n{last},4\n')
+    table = table_of("t.csv", strict=True, reader="site")
+    assert listed(table.numbers["x"]) == [1, 3, 4] and table.lines.tolist() == [2, 5, 6]
+    assert "line 4" in table.doubts[0]
+    with pytest.raises(DataError, match="line 4"):
+        table_of("t.csv", strict=True, reader="check")
+
+
 BODY = np.random.default_rng(0).uniform(20, 90, (40, 3)).round(1)
 SUMS, MEANS = BODY.sum(0).round(1), BODY.mean(0).round(2)
 
