@@ -6,7 +6,7 @@ from typing import Any
 
 import tomlkit
 from tomlkit import TOMLDocument
-from tomlkit.items import Table
+from tomlkit.items import Item, Table
 
 from fedpareto.core.errors import printable
 
@@ -14,10 +14,7 @@ from fedpareto.core.errors import printable
 def put(table: Table, entries: Mapping[str, Any], remark: str = "") -> None:
     """Add each entry on a line of its own, with a remark at its end."""
     for key, value in entries.items():
-        item = tomlkit.item(value)
-        if isinstance(value, Mapping):
-            item = tomlkit.inline_table()
-            item.update(value)
+        item = _item(value)
         if remark:
             item.comment(remark)
             item.trivia.comment_ws = "   "
@@ -40,3 +37,11 @@ def as_text(document: TOMLDocument, disagreements: Iterable[str] = ()) -> str:
     if top.body:
         top.add(tomlkit.nl())
     return top.as_string() + document.as_string()
+
+
+def _item(value: Any) -> Item:
+    if isinstance(value, Mapping):
+        table = tomlkit.inline_table()
+        table.update(value)
+        return table
+    return tomlkit.item(value)

@@ -8,12 +8,13 @@ from numpy.typing import NDArray
 
 from .arrays import Index
 from .cells import Sheet
-from .columns import Reason, Words, read_words
-from .identifiers import SAMPLE, is_numeric, reason_to_leave_out, repeats_people
+from .columns import FEW_CATEGORIES, Reason, Words, read_words
+from .identifiers import is_numeric, reason_to_leave_out, repeats_people
 
 FIRST_ROWS = 20_000
 FEW_ROWS = 50
-"""Enough to judge a column of fractions, which can be left out for its name alone."""
+_SOME_FRACTIONS = Words(np.arange(FEW_CATEGORIES), [f"{n}.5" for n in range(FEW_CATEGORIES)])
+"""Stands for any column of fractions, since only its name can be a reason to leave one out."""
 NAMING_PEOPLE: tuple[Reason, ...] = ("an identifier", "people's names")
 
 
@@ -31,15 +32,34 @@ def readable_columns(sheet: Sheet) -> list[int]:
     return [at for at in named if not sheet.columns[at].type.num_fields]
 
 
-def screen(sheet: Sheet, at: int, numbers: NDArray[np.float64] | None = None) -> Screening:
-    """Judge one column. Its `numbers`, if they have been read, only make that quicker."""
-    has_fractions = numbers is not None and bool((numbers[:SAMPLE] % 1 > 0).any())
-    rows = np.arange(min(len(sheet.lines), FEW_ROWS if has_fractions else FIRST_ROWS))
-    words, _ = read_words(sheet, at, rows)
-    numeric = has_fractions or is_numeric(words)
-    return Screening(numeric, reason_to_leave_out(sheet.header[at], words, numeric))
+def screen(sheet: Sheet, at: int) -> Screening:
+    """Judge one column."""
+    return _judged(sheet.header[at], _first_cells(sheet, at, FIRST_ROWS))
+
+
+def is_plain_measurement(sheet: Sheet, at: int, numbers: NDArray[np.float64] | None) -> bool:
+    """Whether a few rows show varied numbers that name nobody, which spares a longer look.
+
+    The column's `numbers`, if they have been read, may spare even that.
+    """
+    if numbers is not None and (numbers[:FEW_ROWS] % 1 > 0).any():
+        return reason_to_leave_out(sheet.header[at], _SOME_FRACTIONS, numeric=True) is None
+    words = _first_cells(sheet, at, FEW_ROWS)
+    if len(words.spellings) <= FEW_CATEGORIES:
+        return False
+    return _judged(sheet.header[at], words) == Screening(is_numeric=True, reason=None)
 
 
 def repeating(identifiers: Mapping[str, Words]) -> dict[str, Index]:
     """Return each row's person, by each of these columns that has some people in several rows."""
     return {name: words.codes for name, words in identifiers.items() if repeats_people(name, words)}
+
+
+def _first_cells(sheet: Sheet, at: int, rows: int) -> Words:
+    words, _ = read_words(sheet, at, np.arange(min(len(sheet.lines), rows)))
+    return words
+
+
+def _judged(name: str, words: Words) -> Screening:
+    numeric = is_numeric(words)
+    return Screening(numeric, reason_to_leave_out(name, words, numeric))

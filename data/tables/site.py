@@ -26,7 +26,7 @@ from .identifiers import is_numeric, reason_to_leave_out
 from .labels import follow_up_of, has_label, label_columns, labels_of, outcome_columns
 from .profile import ColumnProfile, Cover, is_withheld
 from .ramps import histogram
-from .screening import NAMING_PEOPLE, readable_columns, repeating, screen
+from .screening import NAMING_PEOPLE, is_plain_measurement, readable_columns, repeating, screen
 from .sheets import open_sheet
 from .splitting import split_table
 from .threads import for_each
@@ -81,8 +81,10 @@ def _screened(table: Table, sheet: Sheet, job: ClientJob) -> Table:
     identifiers = {}
     for at in readable_columns(sheet):
         name = numbers.get(at)
-        reason = screen(sheet, at, table.numbers[name] if name else None).reason
-        if name and reason:
+        if is_plain_measurement(sheet, at, table.numbers[name] if name else None):
+            continue
+        reason = screen(sheet, at).reason
+        if reason and name:
             reasons[name] = reason
         if reason in NAMING_PEOPLE and at not in keys:
             identifiers[sheet.header[at]], _ = read_words(sheet, at, rows)
