@@ -45,7 +45,7 @@ class Algorithm(StrategyPart):
 
     def local_work(self, round: int, setup: RunSetup | None) -> LocalWork:
         """By default, clients take K steps on the mean of their losses and return the change."""
-        return self._work(round, "difference", exact_losses=self.averaging.reads_losses)
+        return self.work(round, "difference", exact_losses=self.averaging.reads_losses)
 
     def plan(self) -> WorkPlan:
         """Sites work this out too. So `local_work` runs no user's code when it gets no setup."""
@@ -102,17 +102,20 @@ class Algorithm(StrategyPart):
         paced = self.schedule in ("cosine", "corollary")
         return f'strategy.schedule = "{self.schedule}"' if paced else None
 
-    def conflicts(self, objectives: Sequence[str] | None) -> Iterator[str]:
-        averaging = self.members().get("aggregator", self)
-        linear = self.averaging.linear and averaging is not self
-        if self.experiment.masked and self.trains_global_model and (not linear or self.line_search):
-            yield (
-                f"{(self if linear else averaging).label.capitalize()} reads each site's reply, "
-                "and privacy.secure_sum gives only their sum."
-            )
+    def reader_of_replies(self) -> Part | None:
+        if not self.trains_global_model:
+            return None
+        if "aggregator" not in self.members():  # it has its own way to average
+            return self
+        if not self.averaging.linear:
+            return self.averaging
+        return self if self.line_search else None
+
+    def readers_of_exact_figures(self) -> Iterator[str]:
         work = self.local_work(1, None)
-        if self.experiment.noisy and work.returns == "difference" and work.exact_losses:
-            yield f"{averaging.label.capitalize()} reads losses, which privacy.epsilon withholds."
+        if work.returns == "difference" and work.exact_losses:
+            averaging = self.members().get("aggregator", self)
+            yield f"{averaging.label.capitalize()} reads losses, and so"
 
     @property
     def steps(self) -> int:
@@ -138,11 +141,10 @@ class Algorithm(StrategyPart):
     def _member(self, kind: str, choice: object) -> Any:
         return part_of(self.experiment, kind, choice, self.experiment.strategy)
 
-    def _work(self, round: int, returns: Returns, **more: Any) -> LocalWork:
-        lr, personal = (
-            self.rates(round).local,
-            bool(self.personal and self.personal.kind != "offsets"),
-        )
+    def work(self, round: int, returns: Returns, **more: Any) -> LocalWork:
+        """Return K steps at the round's rate, with Ditto's steps beside them if the job has any."""
+        personal = self.personal is not None and self.personal.kind != "offsets"
+        lr = self.rates(round).local
         return LocalWork(returns=returns, steps=self.steps, lr=lr, personal=personal, **more)
 
 

@@ -1,6 +1,6 @@
 """Ditto (Li, Hu, Beirami and Smith, ICML 2021), and its two halves.
 
-From the global model w, a client makes two updates, both in `client/training/descent.py`:
+From the global model w, a client makes two updates, both planned in `training/planning.py`:
 
     global:    K steps on a copy of w. It returns the difference, which `FedAvg.round` averages.
     personal:  K steps v ← v − η_L (∇F(v) + lambda (v − w)) on its own model v, which stays.
@@ -54,7 +54,7 @@ class Local(Algorithm):
         return Personal.model_validate({"lambda": 0.0})
 
     def local_work(self, round: int, setup: RunSetup | None) -> LocalWork:
-        return self._work(round, "nothing")
+        return self.work(round, "nothing")
 
     def round(self, state: ServerState, cohort: Cohort) -> tuple[ServerState, Metrics]:
         cohort.aggregate(
@@ -78,6 +78,25 @@ def best_lambda(
     corrupt: int = 0,
     tau_corrupt: float = 0,
 ) -> float:
-    """Return the lambda with the least error and spread in point estimation, by its closed form."""
+    """Return Ditto's best lambda for point estimation, by its closed form (Li et al., 2021).
+
+    Each client estimates its own mean from a few points. This lambda gives the honest clients'
+    personal estimates both the least error and the least spread.
+
+    Args:
+        sigma: The standard deviation of a client's points around its mean.
+        samples: How many points each client has.
+        tau: The standard deviation of the honest clients' means.
+        clients: How many clients there are, the corrupt ones included.
+        corrupt: How many of them are corrupt.
+        tau_corrupt: The standard deviation of the corrupt clients' means.
+
+    Returns:
+        A value for `personal.lambda`. With no corrupt client, it is sigma² / (samples · tau²).
+
+    Example:
+        >>> best_lambda(sigma=1.0, samples=4, tau=0.5, clients=10)
+        1.0
+    """
     excess = corrupt * (tau_corrupt**2 - tau**2) / (clients - 1) if corrupt else 0
     return sigma**2 / samples * clients / (clients * tau**2 + excess)

@@ -41,7 +41,7 @@ class _Reweighted(_OwnAverage):
         """Return log a_k and b_k."""
 
     def local_work(self, round: int, setup: RunSetup | None) -> LocalWork:
-        return self._work(round, "difference", exact_losses=True)
+        return self.work(round, "difference", exact_losses=True)
 
     def accumulator(self, keys: Sequence[str], round: int) -> Accumulator:
         return _ReweightedSum(keys, self.average == "rows", partial(self.weigh, round))

@@ -18,6 +18,7 @@ class Jacobian:
         self,
         cohort: Cohort,
         aggregate: Aggregate,
+        *,
         factors: list[float],
         own_heads: list[bool],
         head_rate: float,

@@ -42,7 +42,7 @@ class MultiGradient(Algorithm):
     scale_regression: bool = False
 
     def local_work(self, round: int, setup: RunSetup | None) -> LocalWork:
-        return self._work(
+        return self.work(
             round,
             "gradients",
             full_batch=self.full_batch,
@@ -62,7 +62,9 @@ class MultiGradient(Algorithm):
         sgd = self.optimizer == "sgd"
         head_rate = rates.local / rates.server if sgd else 1 / len(setup.objectives)
         kind = SketchedJacobian if self.sketch else Jacobian
-        return state, kind(cohort, aggregate, factors, self.own_heads(setup), head_rate)
+        return state, kind(
+            cohort, aggregate, factors=factors, own_heads=self.own_heads(setup), head_rate=head_rate
+        )
 
     def with_loss_means(
         self, state: ServerState, losses: Mapping[str, float], setup: RunSetup
@@ -135,13 +137,14 @@ class MultiGradient(Algorithm):
     def paced_by(self) -> str | None:
         return super().paced_by() or (self.weighting.label if self.weighting.paced else None)
 
+    def readers_of_exact_figures(self) -> Iterator[str]:
+        if self.true_stationarity:
+            yield "strategy.true_stationarity"
+        if self.scale_regression:
+            yield "strategy.scale_regression"
+
     def conflicts(self, objectives: Sequence[str] | None) -> Iterator[str]:
-        yield from super().conflicts(objectives)
-        noisy = self.experiment.noisy
-        for key in ("true_stationarity", "scale_regression"):
-            if noisy and getattr(self, key):
-                yield f"strategy.{key} needs exact figures, which privacy.epsilon withholds."
-        if self.sketch and not self.averaging.linear:
+        if self._asks_for_sketch and not self.averaging.linear:
             yield (
                 f"strategy.sketch cannot be used with {self.averaging.label}, which needs whole "
                 "updates; set sketch = 0."
@@ -150,11 +153,17 @@ class MultiGradient(Algorithm):
             yield f"strategy.sketch must be 0, or at least {MIN_SKETCH}."
 
     def warnings(self, setup: RunSetup) -> Iterator[str]:
-        if 0 < self.sketch < (least := SKETCH_PER_OBJECTIVE * len(setup.objectives)):
+        least = SKETCH_PER_OBJECTIVE * len(setup.objectives)
+        if self._asks_for_sketch and self.sketch < least:
             yield (
                 f"strategy.sketch = {self.sketch} is too small for {len(setup.objectives)} "
                 f"objectives, so their weights are mostly chance. Raise it to at least {least}."
             )
+
+    @property
+    def _asks_for_sketch(self) -> bool:
+        """Whether the file itself sets a size, which its author can so change."""
+        return self.sketch > 0 and self.set_by("sketch") == "strategy.sketch"
 
     def _default_lr(self) -> float:
         return self.experiment.local.lr

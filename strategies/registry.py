@@ -1,6 +1,7 @@
 """The tables of strategies, rules and aggregators, by the names that an experiment uses."""
 
 from fedpareto.core.registry import register
+from fedpareto.training.registry import UPDATES
 
 STRATEGIES = {
     "fsmgda": "strategies.fmgda:FSMGDA",
@@ -39,6 +40,8 @@ AGGREGATORS = {
     "k-loss": "strategies.aggregators.robust:KLoss",
 }
 
-register("strategy", STRATEGIES)
+_WITH_UPDATES = dict.fromkeys(UPDATES, "strategies.with_update:FedAvgWithUpdate")
+
+register("strategy", STRATEGIES | _WITH_UPDATES)
 register("rule", RULES, users_own="strategies.rules.own:OwnRule")
 register("aggregator", AGGREGATORS, users_own="strategies.aggregators.own:OwnAggregator")

@@ -71,14 +71,15 @@ def in_round(round, action):
     """A client's prelude: act on `reply` once its training in that round is done and saved."""
     return f"""
 import os, signal, time, torch
-from fedpareto.training.client import Client
-finish = Client.finish
-def broken(self, plan, outcomes):
-    reply = finish(self, plan, outcomes)
+from fedpareto.training.answering import ClientWave
+messages = ClientWave.messages
+def broken(self):
+    plan = self.plan()
+    [reply] = messages(self)
     if plan.request.round == {round}:
         {action}
-    return reply
-Client.finish = broken
+    return [reply]
+ClientWave.messages = broken
 """
 
 

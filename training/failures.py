@@ -1,11 +1,18 @@
-"""What the server learns of a failure."""
+"""What counts as a failure at a site, and what the server learns of one.
+
+Both depend on the job's privacy. No other part of a client's training does.
+"""
 
 import errno
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from fedpareto.core.errors import DataError, FedparetoError, NotAgreed, printable
+from fedpareto.core.objective import Objective
+from fedpareto.core.protocol.job import ClientJob
+from fedpareto.core.task import Schema, Task
+from fedpareto.data.declared import spec_of
 
 log = logging.getLogger(__name__)
 
@@ -32,3 +39,26 @@ def failing_here(work: str, *, noisy: bool) -> Iterator[None]:
         if not noisy or disk_is_full:
             raise
         log.error("%s failed, and the server is not told: %s", work, error)
+
+
+def on_own_rows(work: str, job: ClientJob) -> AbstractContextManager[None]:
+    """Guard some work on a site's rows, whose failure the job may have to hide."""
+    return failing_here(work, noisy=job.noisy)
+
+
+def objectives_to_drop(job: ClientJob, unlabelled: list[str]) -> list[str]:
+    """With noise a site holds even objectives that it has no label for, or the server would see."""
+    return [] if job.noisy else unlabelled
+
+
+def require_agreed_objectives(job: ClientJob, task: Task, known: Schema) -> None:
+    """In a private run, the task must have just the objectives of the source and of the job."""
+    due = list(dict.fromkeys([*known.specs, *job.objectives]))
+    if job.private and list(task.specs) != due:
+        raise NotAgreed("The server's task is not the agreed job's, in the objectives.")
+
+
+def require_agreed_objective(job: ClientJob, task: Task, *, name: str, own: Objective) -> None:
+    """In a private run, the task must describe the user's own objective as the site would."""
+    if job.private and task.specs.get(name) != spec_of(name, own):
+        raise NotAgreed(f"The server's task describes {name} wrongly.")

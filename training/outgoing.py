@@ -1,21 +1,11 @@
-"""What becomes of an update before it leaves: an attacker's tampering, and the sketch."""
+"""What an attacker makes of its updates before they leave."""
 
 from torch import Tensor
 
-from fedpareto.core.protocol.messages import Train, Update
+from fedpareto.core.protocol.messages import Train
 from fedpareto.core.seeds import generator
 
 from .client import Client
-
-
-def released(reply: Update, request: Train, client: Client) -> Update:
-    """In a sketched round, the updates stay here until the server asks for their combination."""
-    updates = tampered(reply.updates, request, client)
-    if request.sketch and request.returns == "gradients":
-        client.state.stash(request.round, updates)
-    if request.sketch:
-        updates = client.site.sketcher(request)(updates)
-    return reply if updates is reply.updates else reply.model_copy(update={"updates": updates})
 
 
 def tampered(updates: Tensor, request: Train, client: Client) -> Tensor:

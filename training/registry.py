@@ -1,6 +1,12 @@
-"""The table of attacks, by the names that an experiment uses."""
+"""The tables of local updates and of attacks, by the names that an experiment uses."""
 
 from fedpareto.core.registry import register
+
+UPDATES = {
+    "fedprox": "training.updates.proximal:Proximal",
+    "scaffold": "training.updates.scaffold:Scaffold",
+}
+"""Each of these names is also a strategy: FedAvg, with that update at the clients."""
 
 ATTACKS = {
     "labels": "training.attacks:LabelAttack",
@@ -8,4 +14,5 @@ ATTACKS = {
     "replacement": "training.attacks:ReplacementAttack",
 }
 
+register("update", UPDATES)
 register("attack", ATTACKS, users_own="training.attacks:OwnAttack")

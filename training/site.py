@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fedpareto.core.errors import DataError, NotAgreed, UserError
+from fedpareto.core.errors import DataError, UserError
 from fedpareto.core.imports import LIVE_OBJECT, resolve
 from fedpareto.core.layout import ModelState
 from fedpareto.core.protocol.job import ClientJob
@@ -17,13 +17,14 @@ from fedpareto.core.protocol.messages import Opening, Train
 from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.parts import part_of
 from fedpareto.core.task import Task
-from fedpareto.data.declared import spec_of
 from fedpareto.data.sources import Access, Source, open_source
 from fedpareto.objectives.losses import SYNTHETIC, as_objective
 from fedpareto.training.engine.runtime import ModelRuntime
 from fedpareto.training.engine.trainer import Trainer
+from fedpareto.training.updates.base import update_of
 
 from .attacks import Attack, OwnAttack
+from .failures import require_agreed_objective
 from .models import build_model
 from .sketch import Sketcher
 
@@ -72,6 +73,7 @@ class Site:
                 "The server's experiment has an [attack], in which clients corrupt their own "
                 "labels and updates. To take part, add --allow-attack."
             )
+        self.update = update_of(job.work)
         self._code = {key: permissions.code(key, ref) for key, ref in job.client_code.items()}
         self.access = replace(permissions.access, factory=self._code.get("data.factory"))
         self._trainer: Trainer | None = None
@@ -109,8 +111,7 @@ class Site:
             for name in self.job.objectives:
                 if (key := f"objectives.{name}") in self._code:
                     custom[name] = as_objective(key, self._code[key])
-                    if self.job.private and task.specs.get(name) != spec_of(name, custom[name]):
-                        raise NotAgreed(f"The server's task describes {name} wrongly.")
+                    require_agreed_objective(self.job, task, name=name, own=custom[name])
             optimizer, self._frozen = self._code.get("local.optimizer"), initial.frozen
             self._trainer = Trainer(ModelRuntime(self.job, task, model, custom, optimizer))
         return self._trainer

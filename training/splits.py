@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedpareto.core.errors import DataError, NotAgreed
+from fedpareto.core.errors import DataError
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.messages import Join, Split
 from fedpareto.core.seeds import generator
@@ -13,6 +13,7 @@ from fedpareto.core.settings.sections import DEFAULT_LAMBDA
 from fedpareto.data.partitions import split
 from fedpareto.data.rows import ClientData, Rows
 
+from .failures import require_agreed_objectives
 from .site import Site
 
 HELD_BACK_SHARE = 0.1
@@ -36,9 +37,7 @@ class ClientSplits:
         return {"train": self.train, "validation": self.validation, "test": self.test}
 
 
-def hold(
-    name: str, site: Site, join: Join, corrupt_data: bool, unlabelled: Collection[str] = ()
-) -> ClientSplits:
+def hold(name: str, site: Site, join: Join, *, unlabelled: Collection[str] = ()) -> ClientSplits:
     """A client holds each assigned objective for which it has enough labels.
 
     Only its own loss can tell that an own objective is `unlabelled`.
@@ -54,13 +53,12 @@ def hold(
             f"The data of {name} does not fit the run's task: its rows have shape "
             f"{known.input_shape} against {task.input_shape}, or its classes differ."
         )
-    if (
-        known
-        and job.private
-        and list(task.specs) != [*dict.fromkeys([*known.specs, *job.objectives])]
-    ):
-        raise NotAgreed("The server's task is not the agreed job's, in the objectives.")
-    data = source.load_corrupt(name, task) if corrupt_data else source.load(name, task)
+    if known:
+        require_agreed_objectives(job, task, known)
+    if join.corrupt and site.attack and site.attack.corrupts_labels:
+        data = source.load_corrupt(name, task)
+    else:
+        data = source.load(name, task)
     if data.validation is None:
         data = _with_validation(data, job, name)
     assert data.validation is not None
@@ -83,7 +81,14 @@ def hold(
         for objective in unlabelled
     ]
     return ClientSplits(
-        held, by_objective, train, held_back, data.validation, data.test, lambdas, warnings
+        objectives=held,
+        by_objective=by_objective,
+        train=train,
+        held_back=held_back,
+        validation=data.validation,
+        test=data.test,
+        lambdas=lambdas,
+        warnings=warnings,
     )
 
 

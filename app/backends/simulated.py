@@ -14,12 +14,11 @@ from fedpareto.federation.participant import MessageHandler
 from fedpareto.federation.private_rounds import rounds_of
 from fedpareto.federation.rounds import Rounds
 from fedpareto.federation.sum_journal import SumJournal
-from fedpareto.training.client import Plan, answer_together
-from fedpareto.training.outgoing import released
-from fedpareto.training.simulation import wave
-from fedpareto.training.simulation.buffered_state import BufferedState
-from fedpareto.training.simulation.personal_models import PersonalModels
+from fedpareto.training.answering import ClientWave
+from fedpareto.training.client import Client
+from fedpareto.training.simulation.buffered_state import BufferedState, SharedState
 from fedpareto.training.simulation.population import Population
+from fedpareto.training.simulation.requests import WAVE_BYTES
 from fedpareto.training.site import Host, Permissions
 
 from .wave_cohort import WaveRounds
@@ -32,13 +31,13 @@ class SimulatedClients(OwnNodes):
 
     def __init__(self, experiment: Experiment, folder: Path, reader: Reader = "owner") -> None:
         super().__init__()
-        granted, originals = Permissions.granted_by(experiment), list[Path]()
+        granted = Permissions.granted_by(experiment)
         self.host = Host(replace(granted, access=replace(granted.access, reader=reader)))
         folders = client_folders(folder, experiment.client_names or ())
-        self._models = PersonalModels(len(folders))
+        self._shared = SharedState(len(folders))
         self._states = {
-            name: BufferedState(path, name, originals, self._models, shelf)
-            for shelf, (name, path) in enumerate(folders.items())
+            name: BufferedState(path, name, shared=self._shared, place=place)
+            for place, (name, path) in enumerate(folders.items())
         }
         self._handlers = {
             node: MessageHandler(name, self.host, state)
@@ -60,18 +59,21 @@ class SimulatedClients(OwnNodes):
             joined = {handler.name: handler.joined for handler in self._handlers.values()}
             clients = list(filter(None, map(joined.get, names)))
             if Population.can_hold(clients):
-                shelves = [self._states[name].shelf for name in names]
-                return WaveRounds(federation, Population(clients, self._models, shelves))
+                places = [self._states[name].place for name in names]
+                return WaveRounds(federation, Population(clients, self._shared, places))
         return rounds_of(federation, journal)
 
     def flush(self, accepted: Sequence[Mapping[str, int]]) -> None:
-        """Save the personal models that go with some of the run's states."""
+        """Save what the clients keep, for some of the run's states."""
         for name in accepted[0]:
             self._states[name].flush([rounds.get(name, 0) for rounds in accepted])
 
     def answers(self, requests: Mapping[int, Request]) -> Iterator[tuple[int, Reply]]:
-        plans: dict[int, Plan] = {}
-        size, new_round = 0, True
+        if any(isinstance(request, Train) for request in requests.values()):
+            while self._stashing:
+                self._stashing.pop().drop_stash()
+        wave: dict[int, Train] = {}
+        size = 0
         for node, request in requests.items():
             handler = self._handlers[node]
             if self._private or not isinstance(request, Train):
@@ -80,20 +82,24 @@ class SimulatedClients(OwnNodes):
                     handler.write_scores(request)
                 yield node, reply
                 continue
-            while new_round and self._stashing:
-                self._stashing.pop().drop_stash()
-            new_round = False
-            if request.sketch:
-                self._stashing.append(self._states[handler.name])
-            plans[node] = handler.client(request).plan(request)
-            size += len(plans[node].lanes) * request.parameters.nbytes
-            if size >= wave.WAVE_BYTES:
-                yield from self._train(plans)
-                plans, size = {}, 0
-        yield from self._train(plans)
+            wave[node] = request
+            size += _lane_count(handler.client(request), request) * request.parameters.nbytes
+            if size >= WAVE_BYTES:
+                yield from self._train(wave)
+                wave = {}
+                size = 0
+        if wave:
+            yield from self._train(wave)
 
-    def _train(self, plans: Mapping[int, Plan]) -> Iterator[tuple[int, Reply]]:
-        clients = [self._handlers[n].client(p.request) for n, p in plans.items()]
-        replies = answer_together(clients, list(plans.values()))
-        for (node, plan), client, reply in zip(plans.items(), clients, replies, strict=True):
-            yield node, released(reply, plan.request, client)
+    def _train(self, wave: Mapping[int, Train]) -> Iterator[tuple[int, Reply]]:
+        clients = [self._handlers[node].client(request) for node, request in wave.items()]
+        requests = list(wave.values())
+        if requests[0].sketch:
+            self._stashing += [self._states[client.name] for client in clients]
+        return zip(wave, ClientWave(clients, requests).messages(), strict=True)
+
+
+def _lane_count(client: Client, request: Train) -> int:
+    """Return the most lanes that a client trains for a request."""
+    lanes = len(client.splits.objectives) if request.by_objective else 1
+    return lanes + len(client.splits.lambdas) if request.personal else lanes

@@ -1,17 +1,18 @@
-"""The memory back end's cohort, which trains, checks and averages a wave as whole tensors."""
+"""The memory back end's cohort, which trains, checks and averages many clients as whole tensors.
+
+The clients that go together are a wave.
+"""
 
 import itertools
 from collections.abc import Mapping
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from pydantic_core import to_json
 from torch import Tensor
 
 from fedpareto.core.errors import printable
 from fedpareto.core.protocol.limits import LARGEST, NotFinite, finite_rows
-from fedpareto.core.protocol.messages import Combination, Losses, Train, Update, size_of
+from fedpareto.core.protocol.messages import Train
 from fedpareto.core.protocol.work import LocalWork
 from fedpareto.data.rows import Index
 from fedpareto.federation.cohorts.accumulators import Accumulator, RunningMean
@@ -22,16 +23,14 @@ from fedpareto.federation.exchange import dropped
 from fedpareto.federation.federation import Federation
 from fedpareto.federation.rounds import Rounds
 from fedpareto.federation.state import ServerState
-from fedpareto.objectives.offsets import Floats
-from fedpareto.training.simulation.measuring import losses_on
+from fedpareto.training.holdings import Flags, Floats
+from fedpareto.training.planning import update_for
+from fedpareto.training.simulation.array_wave import ArrayWave
+from fedpareto.training.simulation.measuring import training_losses
+from fedpareto.training.simulation.pooling import can_pool, pool
 from fedpareto.training.simulation.population import Population
-from fedpareto.training.simulation.row_sets import TRAIN
-from fedpareto.training.simulation.wave import Wave, waves
-from fedpareto.training.simulation.wave_plan import Asked
-
-_NO_LOSSES = size_of(Losses(losses={}))
-_NO_UPDATE = size_of(Update(losses={}, updates=torch.zeros(0), buffers=torch.zeros(0)))
-"""The bytes of replies that hold nothing."""
+from fedpareto.training.simulation.requests import Requests
+from fedpareto.training.wave import Replies
 
 
 class WaveRounds(Rounds):
@@ -46,7 +45,9 @@ class WaveRounds(Rounds):
         self, state: ServerState, names: list[str], absent: dict[str, Failure], quorum: int
     ) -> GridCohort:
         places = np.fromiter(map(self._places.__getitem__, names), np.int64, len(names))
-        return WaveCohort(self.federation, state, self._population, places, quorum)
+        return WaveCohort(
+            self.federation, state, population=self._population, clients=places, quorum=quorum
+        )
 
 
 class WaveCohort(GridCohort):
@@ -56,6 +57,7 @@ class WaveCohort(GridCohort):
         self,
         federation: Federation,
         state: ServerState,
+        *,
         population: Population,
         clients: Index,
         quorum: int,
@@ -69,15 +71,19 @@ class WaveCohort(GridCohort):
         self._whole: tuple[list[str], Tensor, Tensor] | None = None
 
     def aggregate(self, work: LocalWork, accumulator: Accumulator) -> Aggregate:
-        self._by_rows, state = accumulator.by_rows, self._state
+        self._by_rows = accumulator.by_rows
+        state = self._state
         about = self._federation.about_model(state, "")
         request = Train(**about, **dict(work), participants=len(self._names))
-        sums_suffice = isinstance(accumulator, RunningMean)
-        done = waves(self._population, request, self._asked(work), sums_suffice=sums_suffice)
-        clients, losses = zip(*(self._fold(wave, work, accumulator) for wave in done), strict=True)
+        requests = self._requests_for(request)
+        pooled = isinstance(accumulator, RunningMean) and can_pool(requests)
+        waves = map(ArrayWave, requests.in_waves(pooled=pooled))
+        folded = (self._fold(wave, accumulator, pooled=pooled) for wave in waves)
+        clients, losses = zip(*folded, strict=True)
         self._clients = np.concatenate(clients)
         self._require(len(self._clients))
         self._reported = table = self._table(np.concatenate(losses))
+        self._count_uploads(work)
         by_objective = table.medians() if accumulator.robust else table.means()
         keys = list(by_objective) if work.by_objective else accumulator.keys
         means = accumulator.result(keys) if keys else torch.zeros(0, 0)
@@ -86,7 +92,12 @@ class WaveCohort(GridCohort):
             means = self._population.site.sketcher(request)(means)
         warnings = self._warnings + accumulator.warnings
         self.outcome = Aggregate(
-            keys, means, by_objective, state.buffers, dict(self.failures), warnings
+            keys=keys,
+            means=means,
+            losses=by_objective,
+            buffers=state.buffers,
+            failures=dict(self.failures),
+            warnings=warnings,
         )
         return self.outcome
 
@@ -100,14 +111,11 @@ class WaveCohort(GridCohort):
         assert self._whole is not None
         keys, means, task_specific = self._whole
         shared, heads = means.new_tensor([coefficients[key] for key in keys]).T @ means
-        reply = Combination(update=self._state.parameters)
-        self._federation.received_bytes += len(self._clients) * size_of(reply)
+        self._federation.received_bytes += len(self._clients) * self._state.parameters.nbytes
         return torch.where(task_specific, heads, shared)
 
     def falls(self, parameters: Tensor) -> dict[str, float]:
-        clients = self._clients
-        losses = losses_on(self._population, clients, TRAIN, parameters[None], 0 * clients)
-        self._count(_NO_LOSSES, clients, losses)
+        losses = training_losses(self._population, self._clients, parameters)
         return self._table(self.reported().losses - losses).means()
 
     def reported(self) -> LossTable:
@@ -120,52 +128,78 @@ class WaveCohort(GridCohort):
         weights = self._weights(clients)
         return LossTable(names[clients].tolist(), objectives, figures, weights, ~corrupt[clients])
 
-    def _asked(self, work: LocalWork) -> Asked:
-        federation, clients = self._federation, self._clients
+    def _requests_for(self, request: Train) -> Requests:
+        federation, population, clients = self._federation, self._population, self._clients
         share = (federation.experiment.local.round_rows or 0) / max(self._rows, 1)
-        sizes = np.rint(share * self._population.rows[clients]).astype(np.int64)
-        names = self._population.names[clients].tolist()
-        states = [self._state, *federation.retained] if work.personal else []
-        accepted = [list(map(state.accepted.get, names, itertools.repeat(0))) for state in states]
-        rounds = np.array(accepted or np.zeros((1, len(names))), np.int64).T
-        return Asked(clients, sizes, rounds, self._weights(clients))
+        rounds = np.zeros((len(clients), 1), np.int64)
+        if request.personal or update_for(request, population.site).state_name:
+            names = population.names[clients].tolist()
+            states = [self._state, *federation.retained]
+            accepted = [[state.accepted.get(name, 0) for name in names] for state in states]
+            rounds = np.array(accepted, np.int64).T
+        return Requests(
+            population=population,
+            common=request,
+            clients=clients,
+            batch_sizes=np.rint(share * population.rows[clients]).astype(np.int64),
+            rounds=rounds,
+        )
 
-    def _fold(self, wave: Wave, work: LocalWork, accumulator: Accumulator) -> tuple[Index, Floats]:
-        """Drop the replies that are not finite, and add the others. Return whose those are."""
-        sound: NDArray[np.bool_] = abs(wave.losses).max(1) < LARGEST
-        if wave.pooled is None:
-            sound[wave.owners[~finite_rows(wave.updates)]] = False
-        if not sound.all():
-            names = self._population.names[wave.clients[~sound]]
-            self.failures |= dict.fromkeys(names, dropped(NotFinite()))
-            wave.keep(sound)
-        if len(wave.updates):
-            self._add(wave, work, accumulator)
-        if work.personal and self._population.lambdas.shape[1] > 1:
-            names = self._population.names[wave.clients]
-            self.lambdas |= zip(names, wave.lambdas.tolist(), strict=True)
-        told = (pair for pair in wave.warnings if pair[0] not in self.failures)
-        self._warnings += [f"{name}: {printable(text)}" for name, text in told]
-        x = self._state.parameters
-        self._count(_NO_UPDATE, wave.clients, wave.losses)
-        self._federation.received_bytes += len(wave.owners) * (work.sketch or len(x)) * x.itemsize
-        if work.personal:
-            self._federation.received_bytes += _digits(wave.lambdas) - len("null") * len(
-                wave.clients
-            )
-        return wave.clients, wave.losses
+    def _fold(
+        self, wave: ArrayWave, accumulator: Accumulator, *, pooled: bool
+    ) -> tuple[Index, Floats]:
+        """Train a wave, and add its finite replies. Return whose those are, and their losses."""
+        population, plan = self._population, wave.plan()
+        means = pool(wave, plan, self._weights(wave.clients)) if pooled else None
+        if means:
+            no_losses = np.zeros_like(means.weights)
+            objectives = self.setup.objectives
+            accumulator.add_many(objectives, means.keys, means.means, means.weights, no_losses)
+            return wave.clients, means.losses
+        clients, replies = self._without_failures(wave.clients, wave.answer(plan))
+        if len(replies.updates):
+            self._add(clients, replies, accumulator, by_objective=wave.request.by_objective)
+        if wave.request.personal and len(population.site.job.ditto_lambdas) > 1:
+            self.lambdas |= zip(population.names[clients], replies.lambdas.tolist(), strict=True)
+        for name, text in wave.warnings:
+            if name not in self.failures:
+                self._warnings.append(f"{name}: {printable(text)}")
+        return clients, replies.losses
 
-    def _add(self, wave: Wave, work: LocalWork, accumulator: Accumulator) -> None:
-        if wave.pooled is not None:
-            weights, losses = wave.pooled, np.zeros_like(wave.pooled)
-        elif work.by_objective:
-            weights = self._weights(wave.clients)[wave.owners, wave.keys]
-            losses = wave.losses[wave.owners, wave.keys]
+    def _without_failures(self, clients: Index, replies: Replies) -> tuple[Index, Replies]:
+        """Drop the replies that are not finite, and note their clients as failed."""
+        sound: Flags = abs(replies.losses).max(1) < LARGEST
+        if len(replies.updates):
+            sound[replies.owners[~finite_rows(replies.updates)]] = False
+        if sound.all():
+            return clients, replies
+        names = self._population.names[clients[~sound]]
+        self.failures |= dict.fromkeys(names, dropped(NotFinite()))
+        return clients[sound], replies.only(sound)
+
+    def _add(
+        self, clients: Index, replies: Replies, accumulator: Accumulator, *, by_objective: bool
+    ) -> None:
+        if by_objective:
+            keys = self.setup.objectives
+            weights = self._weights(clients)[replies.owners, replies.keys]
+            losses = replies.losses[replies.owners, replies.keys]
         else:
-            weights = self._client_weights(wave.clients)
-            losses = wave.losses.sum(1) / self._population.held[wave.clients].sum(1)
-        keys = self.setup.objectives if work.by_objective else [MODEL]
-        accumulator.add_many(keys, wave.keys, wave.updates, weights, losses)
+            keys = [MODEL]
+            weights = self._client_weights(clients)
+            losses = replies.losses.sum(1) / self._population.held[clients].sum(1)
+        accumulator.add_many(keys, replies.keys, replies.updates, weights, losses)
+
+    def _count_uploads(self, work: LocalWork) -> None:
+        """Count the bytes of the vectors in the replies that were used."""
+        if work.returns == "nothing":
+            return
+        updates = len(self._clients)
+        if work.by_objective:
+            updates = int(self._population.held[self._clients].sum())
+        parameters = self._state.parameters
+        numbers = updates * (work.sketch or len(parameters))
+        self._federation.received_bytes += numbers * parameters.itemsize
 
     def _weights(self, clients: Index) -> Floats:
         """How much each client counts in each objective's mean."""
@@ -175,15 +209,3 @@ class WaveCohort(GridCohort):
     def _client_weights(self, clients: Index) -> Floats:
         rows = self._population.rows
         return rows[clients].astype(float) if self._by_rows else np.ones(len(clients))
-
-    def _count(self, empty: int, clients: Index, losses: Floats) -> None:
-        """Count the bytes of replies that would take so many if they were `empty` of losses."""
-        held = self._population.held[clients]
-        keys = [len(to_json(name).decode() + ":,") for name in self.setup.objectives]
-        frames = len(clients) * (empty - len(","))
-        self._federation.received_bytes += frames + int(held.sum(0) @ keys) + _digits(losses[held])
-
-
-def _digits(numbers: Floats) -> int:
-    """Count the characters that these numbers take in a message."""
-    return len(to_json(numbers.tolist())) - len("[]") - max(len(numbers) - 1, 0)

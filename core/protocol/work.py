@@ -86,6 +86,10 @@ class WorkPlan(Record):
     """In a weights-first run, the rounds between weighings; 0 if it needs none."""
     statistics: dict[str, Annotated[float, Field(gt=0, lt=1)]] = {}
     """The statistics that are summed once, before training, each with its share of any ε."""
+    update: str | None = None
+    """The name of what a client does around its steps on the global model, if anything."""
+    update_settings: dict[str, bool | int | FiniteFloat | str] = {}
+    """That update's keys of [strategy]."""
 
     def releases(self, rounds: int) -> int:
         """Count the steps and weighings whose results leave a site in so many rounds."""

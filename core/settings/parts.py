@@ -2,13 +2,13 @@
 
 import inspect
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 import tomli_w
-from pydantic import AfterValidator
+from pydantic import AfterValidator, PrivateAttr
 
 from fedpareto.core import registry
 from fedpareto.core.errors import blamed_on
@@ -22,12 +22,14 @@ class Part(Section):
     """A line of the registry. Its fields are the keys that it reads from its table of the file.
 
     Files are validated with every part, so a part's module must import without torch.
-    `ignores` lists the dotted keys that have no effect with this part.
+    `ignores` lists the dotted keys that have no effect with this part. `with_epsilon` gives the
+    values that some of its keys take under differential privacy, whatever the file says.
     """
 
     ignores: ClassVar[str] = ""
-    _experiment: Any
-    _label: str
+    with_epsilon: ClassVar[Mapping[str, Any]] = {}
+    _experiment: Any = PrivateAttr()
+    _label: str = PrivateAttr()
 
     @property
     def experiment(self) -> Settings:
@@ -38,6 +40,11 @@ class Part(Section):
     def label(self) -> str:
         """How a message names this part, as in `rule linear`."""
         return self._label
+
+    def set_by(self, key: str) -> str:
+        """Name the setting from which one of this strategy's keys has its value."""
+        is_imposed = self.experiment.noisy and key in self.with_epsilon
+        return "privacy.epsilon" if is_imposed else f"strategy.{key}"
 
     def members(self) -> dict[str, "Part"]:
         """Return the parts that this one chooses, by their kind."""
@@ -63,6 +70,14 @@ class StrategyPart(Part):
 
     @abstractmethod
     def plan(self) -> WorkPlan: ...
+
+    @abstractmethod
+    def reader_of_replies(self) -> Part | None:
+        """Return the part, if any, that needs each client's own reply and not just their sum."""
+
+    @abstractmethod
+    def readers_of_exact_figures(self) -> Iterator[str]:
+        """Name each part or key that goes by figures which a noisy release does not hold."""
 
     def with_members(self) -> list[Part]:
         return [self, *self.members().values()]
@@ -109,7 +124,10 @@ def part_of(experiment: Any, kind: str, choice: object, table: Section) -> Any:
     code = registry.TABLES[kind].get(choice) if isinstance(choice, str) else None
     made = registry.load(code or registry.USERS_OWN[kind])
     keys = (key for key in made.model_fields if f"strategy.{key}" not in made.ignores.split())
-    part = made(**{key: getattr(table, key) for key in keys})
+    values = {key: getattr(table, key) for key in keys}
+    if experiment.noisy:
+        values |= made.with_epsilon
+    part = made(**values)
     part._experiment, part._label = experiment, f"{kind} {choice}" if code else f"your own {kind}"
     return part
 

@@ -44,6 +44,12 @@ def opening_conflicts(job: Shared, *, simulated: bool, real_sites: bool) -> Iter
 
 
 def _masked(experiment: Settings, privacy: Privacy) -> Iterator[str]:
+    reader = strategy_of(experiment).reader_of_replies()
+    if reader:
+        yield (
+            f"{reader.label.capitalize()} reads each site's reply, and privacy.secure_sum gives "
+            "only their sum."
+        )
     count, names = experiment.client_count, experiment.client_names
     if count and count - privacy.absent < privacy.min_sites:
         yield (
@@ -82,5 +88,9 @@ def _noisy(experiment: Settings, privacy: Privacy) -> Iterator[str]:
     }
     for key in (key for key, used in unfit.items() if used):
         yield f"{key} goes by figures that privacy.epsilon withholds. Leave it out."
-    if (steps := strategy_of(experiment).plan().releases(experiment.rounds)) > MOST_RELEASES:
+    strategy = strategy_of(experiment)
+    for reader in strategy.readers_of_exact_figures():
+        yield f"{reader} needs exact figures, which privacy.epsilon withholds."
+    steps = strategy.plan().releases(experiment.rounds)
+    if steps > MOST_RELEASES:
         yield f"The run has {steps:,} noisy steps, and the limit is {MOST_RELEASES:,}."

@@ -69,7 +69,7 @@ class PerRow:
             dummy = tree_map_only(Tensor, _made_up, self.batch(np.zeros(DUMMY_ROWS, np.int64)))
             self.reach = self._try(initial, objectives, dummy)
             if objectives:
-                self._require_apart(objectives, dummy)
+                self._require_independent_rows(objectives, dummy)
                 self._stacks = self._can_stack(dict.fromkeys(objectives, 1.0), dummy)
 
     def _try(
@@ -248,12 +248,12 @@ class PerRow:
         self.load(initial.parameters, training=False)
 
     @torch.no_grad()
-    def _require_apart(self, objectives: Sequence[str], dummy: Any) -> None:
+    def _require_independent_rows(self, objectives: Sequence[str], dummy: Any) -> None:
         module = self.runtime.replica.module
         for name in objectives if self.runtime.has_users_code else ():
             together = self._total(module, dummy, {name: 1.0})
-            apart = torch.stack([self._total(module, row, {name: 1.0}) for row in _rows(dummy)])
-            if (together - apart.mean()).abs() > 1e-3 * apart.abs().mean() + 1e-6:
+            by_row = torch.stack([self._total(module, row, {name: 1.0}) for row in _rows(dummy)])
+            if (together - by_row.mean()).abs() > 1e-3 * by_row.abs().mean() + 1e-6:
                 raise UserError(
                     f"The loss of {name} on a batch is not the mean of its rows' losses, so the "
                     "model or the loss couples rows, which privacy.epsilon does not allow. For "

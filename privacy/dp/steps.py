@@ -2,6 +2,8 @@
 
 Every sum is over a fresh Poisson sample of units, each clipped, and is divided by the sample's
 expected size as declared. A step and a weighing are so the same subsampled Gaussian.
+
+The lanes and the reply are those of `training/planning.py`. Only the gradients differ.
 """
 
 import math
@@ -21,8 +23,9 @@ from fedpareto.data.rows import Index, Rows
 from fedpareto.objectives.noisy_scores import contributions, width_of
 from fedpareto.training.client import Client
 from fedpareto.training.engine.descent import descend
-from fedpareto.training.engine.lanes import Mixture, Recipe
-from fedpareto.training.mixing import LEAST_WEIGHT
+from fedpareto.training.engine.runners import lane_corrections
+from fedpareto.training.holdings import Holdings
+from fedpareto.training.planning import Plan, update_for
 from fedpareto.training.sketch import Sketcher
 
 from .accounting import Mechanism
@@ -70,8 +73,13 @@ class NoisyClient:
             return torch.zeros(0)
         step = f"A private step of {self._client.name}"
         with blamed_on(step, DataError), torch_seeded(noise.seed()), torch.enable_grad():
-            work = self._sketches if request.returns == "sketches" else self._difference
-            return work(request, noise).to(request.parameters.dtype)
+            plan = self._plan(request)
+            if request.by_objective:
+                return self._sketches(plan, noise).to(request.parameters.dtype)
+            updates = plan.updates(self._descend(plan, noise)[None], self._segment)
+        if plan.update.state_name:  # it follows from the noisy steps alone
+            self._client.keep_update_state(request, plan.next_states(updates)[0])
+        return updates
 
     def scores(self, request: Evaluate, noise: SecretNoise) -> NoisyScores:
         """Test units never train, so this one release has the run's whole ε to itself."""
@@ -101,10 +109,37 @@ class NoisyClient:
             sums[name] = noise.release(total, deviation).tolist()
         return NoisyScores(sums=sums)
 
-    def _difference(self, request: Train, noise: SecretNoise) -> Tensor:
-        """A unit's vector is Σ c_s g_s on shared parameters and g_s / S on each own head."""
-        count, mixture = len(self._runtime.task.specs), self._mixture(request)
-        weights = dict(zip(self._held, mixture.weights, strict=True))
+    def _plan(self, request: Train) -> Plan:
+        """Plan on what was declared, since what the rows really hold must not show.
+
+        The personal lanes are left out: they stay at the site, and so train without noise.
+        """
+        client, objectives = self._client, list(self._runtime.task.specs)
+        heads = self._heads(request)
+        # Every objective adds to a unit's one vector on all parameters but the others' own heads.
+        reach = {
+            name: [at for at in self._slots if heads.get(at, name) == name] for name in self._held
+        }
+        holdings = Holdings.of(
+            objectives,
+            reach=reach,
+            coverage=np.isin([objectives], self._held).astype(float),
+            candidates=np.zeros((1, 0), bool),
+        )
+        states = torch.zeros(1, 0)
+        if update_for(request, client.site).state_name:
+            states = client.update_state(request)[None]
+        global_only = request.model_copy(update={"personal": False})
+        return Plan(global_only, holdings, site=client.site, states=states)
+
+    def _descend(self, plan: Plan, noise: SecretNoise) -> Tensor:
+        """Run the plan's one lane on noisy gradients, and return its final parameters.
+
+        A unit's vector is Σ c_s g_s on shared parameters and g_s / S on each own head.
+        """
+        request, [recipe] = plan.request, plan.recipes
+        count = len(self._runtime.task.specs)
+        weights = dict(zip(recipe.objectives, recipe.weights, strict=True))
         heads = self._heads(request)
         factors = [1 / (count * weights[heads[at]]) if at in heads else 1.0 for at in self._slots]
         bound = self._settings.clip / math.sqrt(count)
@@ -120,17 +155,30 @@ class NoisyClient:
                 g.mul_(count if at in heads else 1) if at in reached else None for at, g in views
             ]
 
-        recipe = Recipe(tuple(self._held), request.steps, request.lr, False, False, mixture)
-        source = _OnceAStep(gradients)
-        descend(self._segment.views(x), source, recipe, self._runtime.stepping, None, None)
-        return (x.cpu() - request.parameters)[None]
+        pull = float(plan.pulls[0])
+        corrections = lane_corrections(
+            self._runtime,
+            request.parameters if pull else None,
+            pull=pull,
+            shift=None if plan.shifts is None else plan.shifts[0],
+        )
+        descend(
+            self._segment.views(x),
+            _OnceAStep(gradients),
+            recipe=recipe,
+            stepping=self._runtime.stepping,
+            corrections=corrections,
+        )
+        return x.cpu()
 
-    def _sketches(self, request: Train, noise: SecretNoise) -> Tensor:
-        """Sketch each unit's gradients on the shared parameters, and clip them together after.
+    def _sketches(self, plan: Plan, noise: SecretNoise) -> Tensor:
+        """Sketch each unit's gradients on the shared parameters, and clip all lanes' together.
 
         Capped losses, if they are asked for, take a quarter of the bound's square.
         """
-        size, clip, count = request.sketch, self._settings.clip, len(self._held)
+        request = plan.request
+        objectives = [plan.holdings.objectives[at] for at in plan.rows]
+        size, clip, count = request.sketch, self._settings.clip, len(objectives)
         heads, seed = self._heads(request), self._client.site.job.seed
         shared = self._segment.mask([at not in heads for at in self._slots])
         drawn = Sketcher.draw(seed, request.round, size, torch.zeros_like(shared))
@@ -142,9 +190,9 @@ class NoisyClient:
                 signs.new_zeros(len(index), size).index_add_(
                     1, buckets, self._rows.gradients(index, {name: 1.0}) * signs
                 )
-                for name in self._held
+                for name in objectives
             ]
-            for name in self._held if request.exact_losses else ():
+            for name in objectives if request.exact_losses else ():
                 losses = self._rows.outcomes(index, name)[:, :1].double()
                 parts.append(losses.nan_to_num(0).clamp(0, LOSS_CAP) * scale)
             return torch.cat(parts, 1).cpu()
@@ -167,18 +215,6 @@ class NoisyClient:
     def _mean(self, total: Tensor, bound: float, noise: SecretNoise) -> Tensor:
         released = noise.release(total, self._mechanism.noise_multiplier * bound)
         return released.div_(self._settings.rate * self._declared)
-
-    def _mixture(self, request: Train) -> Mixture:
-        """Without a mix, the loss is the mean over the objectives, as in FedAvg."""
-        mix, heads, weights = request.mix, self._heads(request), {}
-        for name in self._held:
-            weight = mix.coefficients.get(name, (0.0,))[0] if mix else 1 / len(self._held)
-            weights[name] = math.copysign(max(abs(weight), LEAST_WEIGHT), weight)
-        decays = [1.0 if at in heads or not mix else sum(weights.values()) for at in self._slots]
-        rates = [
-            1.0 if at in heads or not mix else mix.shared_lr / request.lr for at in self._slots
-        ]
-        return Mixture(tuple(weights.values()), (), tuple(decays), tuple(rates))
 
     def _heads(self, request: Train) -> dict[int, str]:
         """Map each parameter tensor that is an own head here to its objective."""

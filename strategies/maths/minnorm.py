@@ -24,10 +24,25 @@ class MinNorm:
 def min_norm(updates: ArrayLike, *, normalize: bool = False, min_weight: float = 0.0) -> MinNorm:
     """Find the weights on the simplex that minimise ‖Σ λ_s Δ_s‖², exactly.
 
+    Unless the updates cancel, the direction has a positive inner product with each of them. So if
+    they are gradients, a small step against it lowers every objective.
+
     Args:
-        updates: One update per row.
+        updates: A matrix of shape (S, d), with the update Δ_s of one objective in each row. It may
+            be an array, a tensor on the CPU, or nested lists.
         normalize: Bring every update to the median length first, and leave out zero updates.
-        min_weight: A floor under every weight.
+        min_weight: A floor under every weight, from 0 to 1/S.
+
+    Returns:
+        An object with `weights` λ of shape (S,), which sum to 1; the `direction` Σ λ_s Δ_s of
+        shape (d,); and `stationary`, which is true if the updates cancel. Both arrays are float64.
+
+    Raises:
+        ValueError: `updates` is no matrix of finite numbers, or `min_weight` is out of range.
+
+    Example:
+        >>> min_norm([[2, 0], [0, 2]]).direction.round(6).tolist()
+        [1.0, 1.0]
     """
     rows = as_rows(updates, "updates")
     if not 0 <= min_weight * len(rows) <= 1:

@@ -20,7 +20,7 @@ from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings.export import changed, warnings_for
 from fedpareto.data.sources import Access, open_source
 from fedpareto.strategies import FSMGDA
-from fedpareto.training.client import Client
+from fedpareto.training.engine.trainer import Trainer
 from tests.memory_grid import MemoryGrid
 from tests.problems import EXAMPLES, bowls, clinic, figure, flat, patients, train, write_rows
 
@@ -114,13 +114,13 @@ def test_a_binary_head_starts_at_the_pooled_log_odds(small):
 
 
 def test_a_rounds_rows_are_shared_by_size_but_never_fewer_than_the_batch_size(small, monkeypatch):
-    sizes, plan = {}, Client.plan
+    sizes, run = {}, Trainer.run
 
-    def spy(self, request):
-        sizes[self.name] = (planned := plan(self, request)).lanes[0].batches.shape[1]
-        return planned
+    def spy(self, lanes):
+        sizes.update({lane.client: lane.batches.shape[1] for lane in lanes})
+        return run(self, lanes)
 
-    monkeypatch.setattr(Client, "plan", spy)
+    monkeypatch.setattr(Trainer, "run", spy)
     train(changed(small, rounds=1, data={"test_fraction": 0.0}, local={"stack": False}))
     assert sizes == {"a": round(90 * 80 / 260), "b": round(90 * 150 / 260), "c": 16}
 

@@ -9,7 +9,7 @@ from fedpareto.data.corruption import corrupt_labels
 from fedpareto.data.rows import labelled_store, whole
 from fedpareto.strategies import best_lambda
 from fedpareto.training.attacks import NoiseAttack
-from fedpareto.training.client import Client
+from fedpareto.training.wave import Wave
 from tests.problems import EXAMPLES, bowls, figure, position, train
 
 
@@ -62,13 +62,14 @@ def test_robust_fsmgda_stays_near_the_clean_run_where_the_mean_fails():
 
 
 def test_a_client_that_sends_zeros_cannot_freeze_a_normalised_run(monkeypatch):
-    finish = Client.finish
+    answer = Wave.answer
 
-    def lazy(self, plan, outcomes):
-        reply = finish(self, plan, outcomes)
-        return reply.model_copy(update={"updates": reply.updates * (self.name != "q")})
+    def lazy(self, plan):
+        replies = answer(self, plan)
+        replies.updates[replies.rows_of(1)] = 0  # q is the second client of the one wave
+        return replies
 
-    monkeypatch.setattr(Client, "finish", lazy)
+    monkeypatch.setattr(Wave, "answer", lazy)
     clients = {"p": ("a", [[2]]), "q": ("b", [[-2]])}
     for normalize, end in ((False, 0), (True, 2)):
         run = train(bowls(clients, rounds=30, stop_below=1e-20, strategy={"normalize": normalize}))

@@ -15,7 +15,7 @@ from fedpareto.core.settings.export import changed
 from fedpareto.training.engine import runtime, trainer
 from fedpareto.training.engine.lanes import draw_batches
 from fedpareto.training.engine.stack import Stack
-from fedpareto.training.simulation import wave, wave_plan
+from fedpareto.training.simulation import array_wave, requests
 from fedpareto.training.simulation.population import Population
 from fedpareto.training.site import Permissions, Site
 from tests.problems import clinic, flat, patients, train
@@ -27,7 +27,7 @@ UNEQUAL = {"clients": 12, "sizes": "lognormal", "assignment": 0.5}
 def stacks(monkeypatch):
     """The sizes of the stacks that real training ran."""
     sizes, run = [], trainer.run_stacked
-    for module in (trainer, wave_plan):
+    for module in (trainer, array_wave):
         monkeypatch.setattr(
             module, "run_stacked", lambda b, stack: sizes.append(len(stack)) or run(b, stack)
         )
@@ -151,7 +151,7 @@ def test_waves_chunks_pieces_and_threads_change_nothing(model, monkeypatch):
     settings = {"rounds": 1, "data": data, "model": {"name": model}, "local": {"steps": 1}}
     experiment = Experiment(**settings, strategy={"name": "fmgda"})
     whole = flat(train(experiment).model)
-    monkeypatch.setattr(wave, "WAVE_BYTES", 300_000)
+    monkeypatch.setattr(requests, "WAVE_BYTES", 300_000)
     monkeypatch.setattr(trainer, "STACK_BYTES", {"cpu": 1})
     monkeypatch.setattr(runtime, "PIECE_NUMBERS", 1)
     torch.set_num_threads(2)

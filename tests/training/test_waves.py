@@ -17,11 +17,12 @@ from fedpareto.core.callback import numbers_in
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.limits import finite_rows
 from fedpareto.core.settings.export import changed
+from fedpareto.training.answering import ClientWave
 from fedpareto.training.client import Client
 from fedpareto.training.engine import runtime, trainer
-from fedpareto.training.simulation import wave
-from fedpareto.training.simulation.personal_models import MISSING, PersonalModels
+from fedpareto.training.simulation import requests
 from fedpareto.training.simulation.population import Population
+from fedpareto.training.simulation.round_table import MISSING, RoundTable
 from fedpareto.training.state import PersonalModel
 from tests.problems import clinic, flat, patients, train
 
@@ -34,7 +35,9 @@ def waves(monkeypatch):
     """The clients of each wave that was trained."""
     seen, fold = [], WaveCohort._fold
     monkeypatch.setattr(
-        WaveCohort, "_fold", lambda *given: seen.append(len(given[1].clients)) or fold(*given)
+        WaveCohort,
+        "_fold",
+        lambda *given, **more: seen.append(len(given[1].clients)) or fold(*given, **more),
     )
     return seen
 
@@ -68,8 +71,7 @@ def assert_equals_the_plain_cohort(experiment, waves):
     assert fast.summary["warnings"] == plain.summary["warnings"]
     for ours, theirs in zip(fast.history, plain.history, strict=True):
         assert ours.get("missed") == theirs.get("missed") and ours.get("idle") == theirs.get("idle")
-        # A loss that differs in its last bit may be written with a digit or two less.
-        assert ours["upload_bytes"] == pytest.approx(theirs["upload_bytes"], abs=40)
+        assert 0 <= theirs["upload_bytes"] - ours["upload_bytes"] <= 5 * 900  # a message's text
         skipped = dict.fromkeys(("seconds", "upload_bytes", "global", "personal"))
         ours, theirs = (dict(numbers_in(line | skipped)) for line in (ours, theirs))
         assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-5)
@@ -103,7 +105,7 @@ def test_waves_give_what_clients_give_one_by_one(settings, waves):
 
 @pytest.mark.parametrize("strategy", [{"name": "fmgda"}, {"name": "fmgda", **MIXED}])
 def test_small_waves_stacks_and_pieces_on_two_threads_change_nothing(strategy, waves, monkeypatch):
-    monkeypatch.setattr(wave, "WAVE_BYTES", 3000)
+    monkeypatch.setattr(requests, "WAVE_BYTES", 3000)
     monkeypatch.setattr(trainer, "STACK_BYTES", {"cpu": 1000})
     monkeypatch.setattr(runtime.ModelRuntime, "gradient_rows", lambda *_: 30)
     experiment = clinics(strategy=strategy, local={"weight_decay": 0.1}, rounds=2, **AUTO)
@@ -134,7 +136,7 @@ def own(labels, **settings):
 
 
 @pytest.mark.parametrize("settings", [{}, DITTO | AUTO, {"strategy": {"name": "term"}}], ids=str)
-def test_own_models_take_waves_too_and_an_odd_client_answers_apart(settings, waves):
+def test_own_models_take_waves_too_and_an_odd_client_trains_alone(settings, waves):
     mostly_missing = [1.0] * 2 + [math.nan] * 14
     labels = [[1.0] * 3, [2.0] * 3, [0.5] * 50, [3.0] * 44, [1.0], mostly_missing]
     assert_equals_the_plain_cohort(own(labels, **settings), waves)
@@ -158,7 +160,7 @@ def test_a_row_is_judged_by_its_entries_and_not_by_their_sum(dtype, size, passes
 
 
 def test_no_client_is_asked_by_itself_in_a_round_of_training(monkeypatch):
-    monkeypatch.delattr(Client, "plan")
+    monkeypatch.delattr(ClientWave, "messages")
     monkeypatch.delattr(Client, "probe")
     run = train(clinics(strategy=MIXED | {"rule": "chebyshev"}, **AUTO))
     assert run.summary["status"] == "finished"
@@ -175,19 +177,19 @@ def test_a_run_resumes_from_the_plain_cohorts_personal_models(monkeypatch):
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.sets(st.integers(1, 12), max_size=5)), max_size=12))
 def test_personal_models_keep_just_what_a_dict_would(puts):
-    shelves, expected = PersonalModels(3), [{}, {}, {}]
+    table, expected = RoundTable(3), [{}, {}, {}]
     for round, (client, older) in enumerate(puts, 1):
         model = PersonalModel(torch.full((2,), float(round)), torch.zeros(0))
-        shelves.put(client, round, model, list(older))
+        table.put(client, round, model, list(older))
         expected[client] = {at: at for at in {*expected[client].keys() & older, round}}
     for round in range(1, 13):
-        for client, row in enumerate(shelves.find(np.arange(3), np.full(3, round))):
-            found = None if row == MISSING else shelves.parameters[row, 0]
+        for client, row in enumerate(table.find(np.arange(3), np.full(3, round))):
+            found = None if row == MISSING else table.parameters[row, 0]
             assert found == expected[client].get(round)
 
 
 def test_personal_models_reuse_their_rows():
-    shelves, model = PersonalModels(1), PersonalModel(torch.ones(2), torch.zeros(0))
+    table, model = RoundTable(1), PersonalModel(torch.ones(2), torch.zeros(0))
     for round in range(1, 50):
-        shelves.put(0, round, model, [round - 1])
-    assert len(shelves.parameters) == 2 + 2  # beside the global and the initial model
+        table.put(0, round, model, [round - 1])
+    assert len(table.parameters) == 2 + 2  # beside the global and the initial model

@@ -88,11 +88,21 @@ class DenseModel:
         inputs, sums = [x], []
         for at in range(0, len(self.trunk), 2):
             summed = linear(inputs[-1], *tensors[at : at + 2])
-            sums += [summed] * self._silu
-            inputs.append(nn.functional.silu(summed) if self._silu else summed.relu_())
+            if self._silu:
+                sums.append(summed)
+                inputs.append(nn.functional.silu(summed))
+            else:
+                inputs.append(summed.relu_())
         if mask is not None:
             inputs[-1] = inputs[-1] * mask
         return Trace(inputs, sums, mask)
+
+    def forward(
+        self, tensors: Sequence[Tensor], x: Tensor, mask: Tensor | None
+    ) -> tuple[Trace, Tensor]:
+        """Run the trunk and the heads, and return the trace and the heads' outputs."""
+        trace = self.features(tensors, x, mask)
+        return trace, linear(trace.inputs[-1], *tensors[-2:])
 
     def backward(
         self, tensors: Sequence[Tensor], trace: Trace, slopes: Tensor

@@ -45,18 +45,21 @@ class DenseStack:
     @torch.inference_mode()
     def train(self) -> Trained:
         stack, model, recipe = self._stack, self._model, self._stack.recipe
-        tensors, anchors, totals, unpulled = self._tensors, None, None, 0
-        if stack.anchor is not None and stack.pulls is not None:
-            pulls, unpulled = self._tensor(stack.pulls), int((stack.pulls != 0).argmax())
-            pulled_to = self._layers(stack.anchor[None])
-            anchors = [(w, pulls.view(-1, *[1] * (w.dim() - 1))) for w in pulled_to]
+        tensors = self._tensors
+        totals = None
         if recipe.sum_gradients:
             totals = list(map(torch.zeros_like, tensors))
             if self._runtime.stepping.is_plain and model.trunk and not np.ptp(stack.starts):
                 # Lanes that return no weights hold the first layer by columns, which is quicker.
                 tensors[0] = tensors[0][0].T.contiguous().repeat(len(stack), 1, 1).mT
-        recipe = recipe._replace(mixture=self._mixture)
-        descend(tensors, self, recipe, self._runtime.stepping, totals, anchors, unpulled)
+        descend(
+            tensors,
+            self,
+            recipe=recipe._replace(mixture=self._mixture),
+            stepping=self._runtime.stepping,
+            corrections=stack.corrections(self._as_layers),
+            totals=totals,
+        )
         *trunk, weight, bias = (tensor.flatten(1) for tensor in totals or tensors)
         heads = bias.new_zeros(len(stack), stack.models.shape[1] - model.heads_start)
         places = self._runtime.to_device(torch.from_numpy(self._places))
@@ -102,9 +105,8 @@ class DenseStack:
         labels, counted = self._loader.labels(*self._labelled, torch.float64)
         losses = labels.new_zeros(())
         for span in self._loader.spans:
-            trace = self._model.features(self._tensors, self._loader.inputs(0, span), None)
-            outputs = linear(trace.inputs[-1], *self._tensors[-2:]).double()
-            found = self._held.losses(outputs, labels[0, :, span]) * counted[0, :, span]
+            _, outputs = self._model.forward(self._tensors, self._loader.inputs(0, span), None)
+            found = self._held.losses(outputs.double(), labels[0, :, span]) * counted[0, :, span]
             losses = losses + found.sum(1)
         return self._by_objective(losses)
 
@@ -114,8 +116,7 @@ class DenseStack:
         model, tensors, total = self._model, self._tensors, list[Outer | Tensor]()
         for span in self._loader.spans:
             x, mask = self._loader.inputs(step, span), self._loader.mask(span)
-            trace = model.features(tensors, x, mask)
-            outputs = linear(trace.inputs[-1], *tensors[-2:])
+            trace, outputs = model.forward(tensors, x, mask)
             if not step:
                 losses = self._held.losses(outputs, labels[:, span])
                 self._first = self._first + (losses * counted[:, span]).sum(1)
@@ -158,8 +159,7 @@ class DenseStack:
         names = self._model.objectives
         shares = np.zeros((len(self._stack.recipes), len(names)))
         for row, recipe in zip(shares, self._stack.recipes, strict=True):
-            weights = recipe.mixture.weights if recipe.mixture else 1 / len(recipe.objectives)
-            row[list(map(names.index, recipe.objectives))] = weights
+            row[list(map(names.index, recipe.objectives))] = recipe.weights
         return shares
 
     @cached_property
@@ -190,9 +190,11 @@ class DenseStack:
     def _trunk(self, vectors: Tensor) -> list[Tensor]:
         return [vectors[:, at:stop].unflatten(1, shape) for at, stop, shape in self._model.trunk]
 
-    def _layers(self, vector: Tensor) -> list[Tensor]:
-        heads = vector[0, self._model.heads_start :][torch.from_numpy(self._places)]
-        return self._runtime.to_device(self._trunk(vector) + self._model.as_layer(heads))
+    def _as_layers(self, vectors: Tensor) -> list[Tensor]:
+        """Lay whole vectors out as the tensors of lanes that hold all heads."""
+        places = torch.from_numpy(self._model.all_places[0])
+        heads = vectors[:, self._model.heads_start :][:, places]
+        return self._runtime.to_device(self._trunk(vectors) + self._model.as_layer(heads))
 
     def _by_objective(self, losses: Tensor) -> Tensor:
         if not self._stack.recipe.sum_gradients:

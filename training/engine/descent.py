@@ -1,4 +1,4 @@
-"""The client's steps of FMGDA (Yang et al., 2023) and of Ditto (Li et al., 2021).
+"""The client's steps, in FMGDA (Yang et al., 2023) and in FedAvg and its relatives.
 
 This is the only definition of a training step. Its tensors are one lane's, or have a leading
 axis of lanes.
@@ -9,27 +9,34 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .corrections import Corrections
 from .lanes import Recipe
-from .optimizers import Anchors, GradientSource, Stepping, optimise
+from .optimizers import GradientSource, Stepping, optimise
 from .outer import add_scaled
 
 
 def descend(
     parameters: Sequence[Tensor],
     gradients_at: GradientSource,
+    *,
     recipe: Recipe,
     stepping: Stepping,
-    totals: Sequence[Tensor] | None,
-    anchors: Anchors | None,
-    unpulled: int = 0,
+    corrections: Corrections,
+    totals: Sequence[Tensor] | None = None,
 ) -> None:
-    """Take K steps in place: v ← v − η_L (∇F(v) + lambda (v − w)).
+    """Take K steps in place: v ← v − η_L (∇F(v) + pull · (v − anchor) + shift).
 
-    `totals` gains Δ, the sum of the gradients, and then nothing needs the last v. `anchors` pairs
-    each parameter's w with lambda, which is 0 for the first `unpulled` lanes of a stack.
+    `totals` gains Δ, the sum of the gradients, and then nothing needs the last v.
     """
     if not (stepping.is_plain or recipe.measures):
-        optimise(parameters, gradients_at, recipe, stepping, totals, anchors)
+        optimise(
+            parameters,
+            gradients_at,
+            recipe=recipe,
+            stepping=stepping,
+            corrections=corrections,
+            totals=totals,
+        )
         return
     mixture = recipe.mixture
     for step in range(recipe.steps):
@@ -40,10 +47,7 @@ def descend(
                 if gradient is not None and stepping.weight_decay:
                     decay = stepping.weight_decay * (mixture.decays[at] if mixture else 1)
                     gradient = gradient.to_dense() + decay * v
-                if anchors is not None:
-                    w, pull = anchors[at]
-                    pulled, pull = (v[unpulled:], pull[unpulled:]) if unpulled else (v, pull)
-                    pulled.lerp_(w, recipe.lr * pull)
+                corrections.step(at, v, recipe.lr)
                 if gradient is not None and totals is not None:
                     add_scaled(totals[at], gradient, 1)
                 if gradient is not None and (totals is None or step + 1 < recipe.steps):

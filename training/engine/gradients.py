@@ -41,7 +41,7 @@ class Differentiator:
         self._forward = forward
         self._mixture = loader.recipe.mixture
         self._first: Tensor | None = None
-        self._spoilt: Tensor | None = None
+        self._saw_nan: Tensor | None = None
         self._shares = dict.fromkeys(objectives, 1.0)
         self.stacked = stacked
         self.loss: Tensor | float = 0.0
@@ -53,9 +53,9 @@ class Differentiator:
         A stack cannot leave a batch out, so there a NaN of any step shows here.
         """
         assert self._first is not None
-        if self._spoilt is None:
+        if self._saw_nan is None:
             return self._first
-        return self._first.masked_fill(self._spoilt, math.nan)
+        return self._first.masked_fill(self._saw_nan, math.nan)
 
     @torch.enable_grad()
     def __call__(self, step: int) -> Gradients:
@@ -134,8 +134,8 @@ class Differentiator:
             batch = tree_map_only(Tensor, lambda t: t.unflatten(0, piece.shape), piece.batch)
             value: Tensor = torch.vmap(objective.loss)(output, batch).reshape(piece.shape[0])
             if is_users:
-                spoilt = value.isnan()[:, None]
-                self._spoilt = spoilt if self._spoilt is None else self._spoilt | spoilt
+                is_nan = value.isnan()[:, None]
+                self._saw_nan = is_nan if self._saw_nan is None else self._saw_nan | is_nan
             return value
         value = self._one_number(f"The loss of {name}", objective.loss(output, piece.batch))
         if is_users and has_no_label(objective, value.item(), output, piece.batch):

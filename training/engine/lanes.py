@@ -39,6 +39,18 @@ class Recipe(NamedTuple):
     raw: bool = False
 
     @property
+    def weights(self) -> tuple[float, ...]:
+        """How much each objective counts in the loss. Without a mixture, that is their mean."""
+        if self.mixture:
+            return self.mixture.weights
+        return (1 / len(self.objectives),) * len(self.objectives)
+
+    @property
+    def copies(self) -> int:
+        """How many vectors like the parameters such a lane holds."""
+        return 2 if self.sum_gradients else 1
+
+    @property
     def measures(self) -> bool:
         return self.raw or not self.lr
 
@@ -47,7 +59,8 @@ class Recipe(NamedTuple):
 class Lane:
     """`batches` has a row of positions in `rows` for each step, or one row for all steps.
 
-    With an `anchor`, each step also pulls the parameters toward it, by `pull`.
+    With an `anchor`, each step also pulls the parameters toward it, by `pull`. A `shift` is a
+    vector like the parameters, which is added to each step's gradient.
     """
 
     recipe: Recipe
@@ -58,6 +71,7 @@ class Lane:
     seed: tuple[int | str, ...]
     anchor: Tensor | None = None
     pull: float = 0.0
+    shift: Tensor | None = None
     client: str = ""
 
     @property

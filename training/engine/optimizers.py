@@ -12,10 +12,9 @@ from torch.optim import Optimizer
 
 from fedpareto.core.errors import DataError, UserError, blamed_on
 
+from .corrections import Corrections
 from .lanes import Recipe
 from .outer import Gradients, Outer
-
-Anchors = Sequence[tuple[Tensor, Tensor]]
 
 
 class GradientSource(Protocol):
@@ -70,14 +69,15 @@ class Stepping:
 def optimise(
     parameters: Sequence[Tensor],
     gradients_at: GradientSource,
+    *,
     recipe: Recipe,
     stepping: Stepping,
+    corrections: Corrections,
     totals: Sequence[Tensor] | None,
-    anchors: Anchors | None,
 ) -> None:
     """Take K steps with a fresh optimiser. `totals` gains Δ = (x⁰ − x^K)/η_L.
 
-    As in a plain loop, the pull is part of the loss, and weight decay comes after clipping.
+    As in a plain loop, corrections are part of the loss, and weight decay comes after clipping.
     """
     mixture, ones = recipe.mixture, [1.0] * len(parameters)
     rates = [recipe.lr * float(rate) for rate in (mixture.rates if mixture else ones)]
@@ -95,9 +95,8 @@ def optimise(
         found = gradients_at(step)
         with torch.no_grad():
             gradients = [_for_optimiser(gradient, stepping) for gradient in found]
-            for at, (w, pull) in enumerate(anchors or ()):
-                toward, gradient = (parameters[at] - w) * pull, gradients[at]
-                gradients[at] = toward if gradient is None else toward + gradient
+            for at, v in enumerate(parameters):
+                gradients[at] = corrections.corrected(at, v, gradients[at])
             if stepping.clip:
                 gradients = _clipped(gradients, stepping.clip, stacked=gradients_at.stacked)
             for at, (v, gradient) in enumerate(zip(parameters, gradients, strict=True)):
@@ -111,11 +110,9 @@ def optimise(
     def closure(step: int) -> Tensor:
         set_gradients(step)
         with torch.no_grad():
-            terms: list[tuple[Tensor, Tensor | float, Tensor | float]]
-            terms = [(v, 0.0, decay) for v, decay in zip(parameters, decays, strict=True)]
-            terms += [(v, *anchor) for v, anchor in zip(parameters, anchors or (), strict=False)]
-            squares = sum(factor / 2 * (v - w).abs().square().sum() for v, w, factor in terms)
-            return torch.as_tensor(gradients_at.loss + squares)
+            pairs = zip(parameters, decays, strict=True)
+            decay_loss = sum(decay / 2 * v.abs().square().sum() for v, decay in pairs)
+            return torch.as_tensor(gradients_at.loss + decay_loss + corrections.loss(parameters))
 
     searching = [optimizer for optimizer in optimizers if _needs_closure(optimizer)]
     starts = [v.detach().clone() for v in parameters] if totals is not None else []

@@ -10,6 +10,7 @@ from fedpareto.core.layout import as_real
 from fedpareto.core.torch_private import copy_all
 
 from .batches import BatchLoader, Piece
+from .corrections import Corrections
 from .dense_stack import DenseStack
 from .descent import descend
 from .gradients import Differentiator
@@ -39,20 +40,38 @@ def run_alone(runtime: ModelRuntime, lane: Lane) -> Block:
         stacked=False,
     )
     vector = torch.zeros(segment.size, dtype=segment.dtype, device=runtime.device)
-    views, anchors = segment.views(vector), None
-    if lane.anchor is not None:
-        pull = vector.new_full((), lane.pull)
-        anchors = [(w, pull) for w in segment.tensors(runtime.to_device(lane.anchor))]
+    views = segment.views(vector)
     totals = None
     if recipe.sum_gradients:
         pairs = zip(views, replica.parameters, strict=True)
         totals = [
             torch.view_as_complex(view.clone()) if v.is_complex() else view for view, v in pairs
         ]
-    descend(replica.parameters, gradients, recipe, runtime.stepping, totals, anchors)
+    descend(
+        replica.parameters,
+        gradients,
+        recipe=recipe,
+        stepping=runtime.stepping,
+        corrections=lane_corrections(runtime, lane.anchor, pull=lane.pull, shift=lane.shift),
+        totals=totals,
+    )
     if totals is None or not segment.uniform:
         copy_all(views, [as_real(t.detach()) for t in totals or replica.parameters])
     return vector[None], runtime.trained_buffers(replica)[None], gradients.first_losses
+
+
+def lane_corrections(
+    runtime: ModelRuntime, anchor: Tensor | None, *, pull: float, shift: Tensor | None
+) -> Corrections:
+    """Lay one lane's pull and shift out as the model's own parameter tensors."""
+    segment = runtime.layout.parameters
+    anchors, pulls, shifts = [], [], []
+    if anchor is not None:
+        anchors = segment.tensors(runtime.to_device(anchor))
+        pulls = [torch.full((), pull, dtype=segment.dtype, device=runtime.device)] * len(anchors)
+    if shift is not None:
+        shifts = segment.tensors(runtime.to_device(shift))
+    return Corrections(anchors=anchors, pulls=pulls, shifts=shifts)
 
 
 def run_stacked(runtime: ModelRuntime, stack: Stack) -> Trained:
@@ -78,15 +97,18 @@ def run_stacked(runtime: ModelRuntime, stack: Stack) -> Trained:
     gradients = Differentiator(
         runtime, BatchLoader(runtime, stack), recipe.objectives, parameters, forward, stacked=True
     )
-    totals, anchors = None, None
+    totals = None
     if recipe.sum_gradients:
         vectors = torch.zeros_like(vectors)
         totals = segment.views(vectors)
-    if stack.anchor is not None:
-        pulls = runtime.to_device(torch.tensor(stack.pulls, dtype=vectors.dtype))
-        views = segment.views(runtime.to_device(stack.anchor))
-        anchors = [(w, pulls.view(-1, *[1] * w.dim())) for w in views]
-    descend(parameters, gradients, recipe, runtime.stepping, totals, anchors)
+    descend(
+        parameters,
+        gradients,
+        recipe=recipe,
+        stepping=runtime.stepping,
+        corrections=stack.corrections(lambda rows: segment.views(runtime.to_device(rows))),
+        totals=totals,
+    )
     losses = gradients.first_losses.new_zeros(len(stack), len(runtime.task.specs))
     losses[:, runtime.columns_of(recipe)] = gradients.first_losses
     return Trained([vectors], losses)

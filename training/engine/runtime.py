@@ -152,7 +152,7 @@ class ModelRuntime:
         return self.task.specs[objective].kind == "custom"
 
     def fall_back(self) -> bool:
-        """After a failed trial, give up one liberty that may have caused it, if any is left."""
+        """After a failed trial, change one setting that may have caused it, if any is left."""
         if self.channels_last:  # a model that calls `view` on its features needs the plain order
             self.channels_last = False
         elif not self._caller.casts:

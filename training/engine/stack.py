@@ -1,7 +1,7 @@
 """A stack is many lanes as arrays, which train in one batched computation."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -12,10 +12,11 @@ from torch import Tensor
 
 from fedpareto.data.rows import Index, Store
 
+from .corrections import Corrections
 from .lanes import Lane, Recipe
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Stack:
     """Lanes that take the same number of steps at the same rate.
 
@@ -29,6 +30,7 @@ class Stack:
         sizes: The rows in each lane's batch. The rest is padding, which counts for nothing.
         seeds: Each lane's. A model without dropout needs none.
         anchor: Where each step pulls the lanes, each by its entry in `pulls`.
+        shifts: What each step adds to each lane's gradient, a row each.
     """
 
     recipes: Sequence[Recipe]
@@ -42,6 +44,7 @@ class Stack:
     seeds: Sequence[tuple[int | str, ...]] = ()
     anchor: Tensor | None = None
     pulls: NDArray[np.float64] | None = None
+    shifts: Tensor | None = None
 
     @classmethod
     def of(cls, lanes: Sequence[Lane]) -> Self:
@@ -56,17 +59,18 @@ class Stack:
             batches[:, at, size:] = lane.rows.index[0]
         stores = itertools.groupby(lane.rows.store for lane in lanes)
         return cls(
-            list(recipes),
-            np.array([recipes[lane.recipe] for lane in lanes]),
-            torch.stack([*models.values()]) if len(models) > 1 else lanes[0].parameters[None],
-            np.array([places[id(lane.parameters)] for lane in lanes]),
-            lanes[0].buffers,
-            [(store, len(list(run))) for store, run in stores],
-            batches,
-            sizes,
-            [lane.seed for lane in lanes],
-            next((lane.anchor for lane in lanes if lane.anchor is not None), None),
-            np.array([lane.pull for lane in lanes]),
+            recipes=list(recipes),
+            follows=np.array([recipes[lane.recipe] for lane in lanes]),
+            models=as_rows(list(models.values())),
+            starts=np.array([places[id(lane.parameters)] for lane in lanes]),
+            buffers=lanes[0].buffers,
+            stores=[(store, len(list(run))) for store, run in stores],
+            batches=batches,
+            sizes=sizes,
+            seeds=[lane.seed for lane in lanes],
+            anchor=next((lane.anchor for lane in lanes if lane.anchor is not None), None),
+            pulls=np.array([lane.pull for lane in lanes]),
+            shifts=_shifts_of(lanes),
         )
 
     def __len__(self) -> int:
@@ -79,6 +83,29 @@ class Stack:
     def copies(self, start: int = 0, stop: int | None = None) -> Tensor:
         """Return each lane's own copy of a stretch of its parameters."""
         return self.models[:, start:stop].index_select(0, torch.from_numpy(self.starts))
+
+    def corrections(self, as_tensors: Callable[[Tensor], list[Tensor]]) -> Corrections:
+        """`as_tensors` lays rows like the parameters out as the tensors that the stack trains."""
+        shifts = [] if self.shifts is None else as_tensors(self.shifts)
+        if self.anchor is None or self.pulls is None:
+            return Corrections(shifts=shifts)
+        anchors = as_tensors(self.anchor[None])
+        by_lane = torch.from_numpy(self.pulls).to(anchors[0])
+        pulls = [by_lane.view(-1, *[1] * (anchor.dim() - 1)) for anchor in anchors]
+        unpulled = int((self.pulls != 0).argmax())
+        return Corrections(anchors=anchors, pulls=pulls, shifts=shifts, unpulled=unpulled)
+
+
+def as_rows(vectors: Sequence[Tensor]) -> Tensor:
+    """Stack vectors. A single one may be large, and is not copied."""
+    return vectors[0][None] if len(vectors) == 1 else torch.stack(list(vectors))
+
+
+def _shifts_of(lanes: Sequence[Lane]) -> Tensor | None:
+    if all(lane.shift is None for lane in lanes):
+        return None
+    zero = torch.zeros_like(lanes[0].parameters)
+    return as_rows([zero if lane.shift is None else lane.shift for lane in lanes])
 
 
 @dataclass(frozen=True)

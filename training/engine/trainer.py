@@ -95,7 +95,7 @@ class Trainer:
         return results
 
     def stack_key(self, recipe: Recipe) -> object:
-        """Lanes of equal kinship may share a stack. There is none for those that cannot stack."""
+        """Lanes with the same key may share a stack. Those that cannot be stacked have None."""
         runtime = self.runtime
         if not runtime.job.local.stack or (runtime.device.type == "cpu" and runtime.convolutional):
             return None
@@ -114,8 +114,8 @@ class Trainer:
         small = max(local.batch_size, min(local.round_rows or 0, SMALL_BATCH))
         return np.where(widths <= small, 0, np.frexp(widths)[1])
 
-    def in_stacks(self, lanes: Index, width: int, store: Store, copies: int) -> list[Index]:
-        """Cut kindred lanes into one stack, or an even number. Each has `copies` of the model."""
+    def in_stacks(self, lanes: Index, *, width: int, store: Store, copies: int) -> list[Index]:
+        """Cut lanes of one key into one stack, or an even number. Each has `copies` of a model."""
         runtime, rows = self.runtime, min(width, self.runtime.piece_rows)
         numbers = rows * (runtime.input_size + 2 * runtime.head_width)
         lane_bytes = 4 * (copies * runtime.layout.parameters.size + numbers)
@@ -150,13 +150,17 @@ class Trainer:
         jobs = []
         for group in groups.values():
             width = max(lanes[at].batches.shape[1] for at in group)
-            copies = 1 + (first := lanes[group[0]]).recipe.sum_gradients
-            stacks = self.in_stacks(np.array(group), width, first.rows.store, copies)
+            first = lanes[group[0]]
+            copies = first.recipe.copies
+            stacks = self.in_stacks(
+                np.array(group), width=width, store=first.rows.store, copies=copies
+            )
             jobs += [stack.tolist() for stack in stacks]
         return jobs
 
     def _stack_key_of(self, lane: Lane) -> tuple[object, ...] | None:
-        if not lane.rows.store.stackable or (stack_key := self.stack_key(lane.recipe)) is None:
+        stack_key = self.stack_key(lane.recipe)
+        if stack_key is None or not lane.rows.store.stackable:
             return None
         [width] = self.width_classes(lane.recipe, np.array(lane.batches.shape[1:]))
         return stack_key, width, lane.rows.store.form

@@ -1,6 +1,6 @@
 """The state folder of a simulated client, which is written only when the run checkpoints."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,36 +15,45 @@ from fedpareto.core.storage import (
     tensor_bytes,
     write_atomic,
 )
-from fedpareto.training.state import DATA, MODEL, RECORD, PersonalModel, StateFolder
+from fedpareto.training.state import DATA, MODEL, PERSONAL, RECORD, UPDATE_STATE, StateFolder
 
-from .personal_models import PersonalModels
+from .buffered_store import BufferedStore
+from .round_table import RoundTable
 
 MOST_LISTED = 100
 
 
-class BufferedState(StateFolder):
-    """`originals` is shared by a run's clients, so that their final models can be one file.
+class SharedState:
+    """What the states of a run's simulated clients have in common.
 
-    The client's personal models are on its `shelf` in `models`.
+    `model_files` are the copies of the final model, so that the clients can link to one file.
     """
 
-    def __init__(
-        self, path: Path, name: str, originals: list[Path], models: PersonalModels, shelf: int
-    ) -> None:
+    def __init__(self, clients: int) -> None:
+        self.personal_models = RoundTable(clients)
+        self.update_states = RoundTable(clients)
+        self.model_files: list[Path] = []
+
+
+class BufferedState(StateFolder):
+    """`place` is the client's own in the `shared` tables."""
+
+    personal_models: BufferedStore
+    update_states: BufferedStore
+
+    def __init__(self, path: Path, name: str, *, shared: SharedState, place: int) -> None:
         super().__init__(path, name)
-        self._originals = originals
+        self.place = place
+        self.personal_models = BufferedStore(
+            path, PERSONAL, table=shared.personal_models, place=place
+        )
+        self.update_states = BufferedStore(
+            path, UPDATE_STATE, table=shared.update_states, place=place
+        )
+        self._model_files = shared.model_files
         self._joined: tuple[Join, Path] | None = None
-        self._models = models
-        self.shelf = shelf
-        self._written: Collection[int] = ()
-        self._checkpointed: Collection[int] | None = None
         self._data_note: dict[str, Any] | None = None
         self._stash: tuple[int, Tensor] | None = None
-
-    def resume_personal(
-        self, accepted: int, round: int, size: int
-    ) -> tuple[PersonalModel | None, list[str]]:
-        return super().resume_personal(accepted, round, size) if accepted else (None, [])
 
     def bind(self) -> None:
         """A simulated client's folder is its run's from the start."""
@@ -66,12 +75,6 @@ class BufferedState(StateFolder):
             join = join.model_copy(update={"settings": settings})
         return super()._record_of(join, code_folder)
 
-    def personal(self, round: int) -> PersonalModel | None:
-        return self._models.get(self.shelf, round) or super().personal(round)
-
-    def keep_personal(self, round: int, model: PersonalModel, older: Sequence[int]) -> None:
-        self._models.put(self.shelf, round, model, list(older))
-
     def stash(self, round: int, updates: Tensor) -> None:
         self._stash = round, updates
 
@@ -81,35 +84,28 @@ class BufferedState(StateFolder):
     def drop_stash(self) -> None:
         self._stash = None
 
-    def flush(self, rounds: Collection[int]) -> None:
-        """Write these rounds' personal models, beside those that the last checkpoint names."""
-        if note := self._data_note:
-            self._data_note = None
-            make_folder(self.path)
-            write_atomic(self.path / DATA, json_bytes(note), sync=False)
-        found = {round: self._models.get(self.shelf, round) for round in rounds}
-        unsaved = {at: model for at, model in found.items() if model and at not in self._written}
-        for round, model in unsaved.items():
-            make_folder(self.path)
-            self._write_personal(round, model, sync=False)
-        self._written = [round for round, model in found.items() if model]
-        if unsaved and self._checkpointed is not None:
-            self._prune(*rounds, *self._checkpointed)
-        self._checkpointed = rounds
+    def flush(self, rounds: Sequence[int]) -> None:
+        """Write what the client has kept of these rounds."""
+        self._write_data_note()
+        self.personal_models.flush(rounds)
+        self.update_states.flush(rounds)
 
-    def close(
-        self, model: dict[str, Tensor], round: int, keep: Sequence[int], notes: Mapping[str, Any]
-    ) -> None:
+    def _write_data_note(self) -> None:
+        if self._data_note:
+            make_folder(self.path)
+            write_atomic(self.path / DATA, json_bytes(self._data_note), sync=False)
+            self._data_note = None
+
+    def close(self, model: dict[str, Tensor], round: int, notes: Mapping[str, Any]) -> None:
         assert self._joined is not None
-        self.flush([round, *keep])
+        self._write_data_note()
         make_folder(self.path)
         record = self._record_of(*self._joined) | self._closing_record(round, notes)
         draft = draft_of(self.path / MODEL)
         try:
-            draft.hardlink_to(self._originals[-1])
+            draft.hardlink_to(self._model_files[-1])
             draft.replace(self.path / MODEL)
         except (OSError, IndexError):  # not every file system has hard links
             write_atomic(self.path / MODEL, tensor_bytes(model, {}), sync=False)
-            self._originals.append(self.path / MODEL)
+            self._model_files.append(self.path / MODEL)
         write_atomic(self.path / RECORD, json_bytes(record), sync=False)
-        self._prune(round, *keep)

@@ -1,16 +1,17 @@
 """Many clients' lanes as arrays, and the stacks that they fall into."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise, starmap
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
 from torch import Tensor
 
-from fedpareto.data.rows import Index
-from fedpareto.training.engine.lanes import Recipe
+from fedpareto.data.rows import Index, Rows
+from fedpareto.training.engine.lanes import Lane, Recipe
 from fedpareto.training.engine.stack import Stack
+from fedpareto.training.holdings import Floats, distinct
 
 from .population import Population
 from .row_sets import Batches
@@ -22,17 +23,12 @@ def runs_of(numbers: Index) -> Iterator[slice]:
     return starmap(slice, pairwise([0, *ends.tolist(), len(numbers)]))
 
 
-def distinct(numbers: Index) -> tuple[Index, Index]:
-    """`np.unique` with its inverse, for small natural numbers, at a fraction of the cost."""
-    used = np.bincount(numbers).nonzero()[0]
-    return used, used.searchsorted(numbers)
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LaneTable:
-    """Lanes of any kinship. The fields that `Stack` has too mean the same.
+    """Lanes that need not fit one stack. The fields that `Stack` has too mean the same.
 
     `owners` gives each lane's client in the population, and `sets` its place in `batches`.
+    `shifts` may have rows for the first lanes only, and the others then have no shift.
     """
 
     population: Population
@@ -45,52 +41,78 @@ class LaneTable:
     models: Tensor
     starts: Index
     anchor: Tensor | None = None
-    pulls: NDArray[np.float64] | None = None
-
-    def then(self, other: "LaneTable") -> "LaneTable":
-        """Put the other's lanes after these. Its models must begin with these lanes' own."""
-        assert other.pulls is not None
-        return replace(
-            other,
-            owners=np.concatenate([self.owners, other.owners]),
-            recipes=[*self.recipes, *other.recipes],
-            follows=np.concatenate([self.follows, other.follows + len(self.recipes)]),
-            sets=np.concatenate([self.sets, other.sets]),
-            starts=np.concatenate([self.starts, other.starts]),
-            pulls=np.concatenate([np.zeros(len(self.owners)), other.pulls]),
-        )
+    pulls: Floats | None = None
+    shifts: Tensor | None = None
 
     def groups(self, *, pooled: bool = False) -> Iterator[Index]:
-        """Yield the lanes of each stack. `pooled` lanes hold no copy of the model."""
+        """Yield the lanes of each stack, in rising order.
+
+        `pooled` lanes hold no model. They go by recipe, so that a stack has few objectives.
+        """
         population, trainer = self.population, self.population.trainer
-        kinds: dict[object, int] = {}
-        kins = np.array([kinds.setdefault(trainer.stack_key(r), len(kinds)) for r in self.recipes])
+        numbers: dict[object, int] = {}
+        stack_keys = [numbers.setdefault(trainer.stack_key(r), len(numbers)) for r in self.recipes]
         widths = self.batches.widths[self.sets]
-        keys = trainer.width_classes(population.measuring, widths) * len(kinds) + kins[self.follows]
-        order = keys.argsort(kind="stable")
-        for kindred in map(order.__getitem__, runs_of(keys[order])):
-            width = int(widths[kindred].max())
-            copies = 0 if pooled else 1 + self.recipes[self.follows[kindred[0]]].sum_gradients
-            yield from trainer.in_stacks(kindred, width, population.sets.store, copies)
+        width_classes = trainer.width_classes(population.measuring, widths)
+        keys = width_classes * len(numbers) + np.array(stack_keys)[self.follows]
+        order = np.lexsort([self.follows, keys]) if pooled else keys.argsort(kind="stable")
+        for stretch in runs_of(keys[order]):
+            lanes = order[stretch]
+            yield from trainer.in_stacks(
+                lanes,
+                width=int(widths[lanes].max()),
+                store=population.sets.store,
+                copies=0 if pooled else self.recipe(lanes[0]).copies,
+            )
+
+    def recipe(self, lane: int) -> Recipe:
+        recipe: Recipe = self.recipes[self.follows[lane]]
+        return recipe
 
     def stack(self, lanes: Index) -> Stack:
-        population, job = self.population, self.population.site.job
+        population = self.population
         used, follows = distinct(self.follows[lanes])
-        recipes, seeds = [self.recipes[at] for at in used], []
-        if job.model.drops:
-            pairs = zip(population.names[self.owners[lanes]], follows, strict=True)
-            seeds = [(job.seed, self.round, name, *recipes[at].objectives) for name, at in pairs]
         pulls = None if self.pulls is None else self.pulls[lanes]
         return Stack(
-            recipes,
-            follows,
-            self.models,
-            self.starts[lanes],
-            population.clients[0].join.buffers,
-            [(population.sets.store, len(lanes))],
-            self.batches.padded(self.sets[lanes]),
-            self.batches.widths[self.sets[lanes]],
-            seeds,
-            self.anchor if pulls is not None and pulls.any() else None,
-            pulls,
+            recipes=[self.recipes[at] for at in used],
+            follows=follows,
+            models=self.models,
+            starts=self.starts[lanes],
+            buffers=population.clients[0].join.buffers,
+            stores=[(population.sets.store, len(lanes))],
+            batches=self.batches.padded(self.sets[lanes]),
+            sizes=self.batches.widths[self.sets[lanes]],
+            seeds=list(map(self._seed, lanes)) if population.site.job.model.drops else [],
+            anchor=self.anchor if pulls is not None and pulls.any() else None,
+            pulls=pulls,
+            shifts=self._shifts(lanes),
         )
+
+    def lane(self, at: int) -> Lane:
+        """Take one lane out, to run it by itself."""
+        stack = self.stack(np.array([at]))
+        batches = stack.batches[:, 0]
+        return Lane(
+            stack.recipe,
+            parameters=self.models[self.starts[at]],
+            buffers=stack.buffers,
+            rows=Rows(self.population.sets.store, batches.ravel()),
+            batches=np.arange(batches.size).reshape(batches.shape),
+            seed=self._seed(at),
+            anchor=stack.anchor,
+            pull=0.0 if stack.pulls is None else float(stack.pulls[0]),
+            shift=None if stack.shifts is None else stack.shifts[0],
+            client=self.population.names[self.owners[at]],
+        )
+
+    def _seed(self, lane: int) -> tuple[int | str, ...]:
+        name = self.population.names[self.owners[lane]]
+        return self.population.site.job.seed, self.round, name, *self.recipe(lane).objectives
+
+    def _shifts(self, lanes: Index) -> Tensor | None:
+        if self.shifts is None or lanes[0] >= len(self.shifts):
+            return None
+        shifted = torch.from_numpy(lanes[lanes < len(self.shifts)])
+        shifts = self.shifts.new_zeros(len(lanes), self.shifts.shape[1])
+        shifts[: len(shifted)] = self.shifts[shifted]
+        return shifts

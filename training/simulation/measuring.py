@@ -8,15 +8,15 @@ from torch import Tensor
 
 from fedpareto.data.rows import Index
 from fedpareto.training.engine.dense_stack import DenseStack
-from fedpareto.training.state import PersonalModel
+from fedpareto.training.planning import TRAIN
+from fedpareto.training.round_store import PersonalModel
 
 from .lane_table import LaneTable
 from .population import Population
-from .row_sets import TRAIN
 
 
 def losses_on(
-    population: Population, owners: Index, side: int, models: Tensor, starts: Index
+    population: Population, owners: Index, *, side: int, models: Tensor, starts: Index
 ) -> NDArray[np.float64]:
     """Score some rows of `models`, each on the TRAIN or the HELD_BACK rows of its owner.
 
@@ -34,7 +34,15 @@ def losses_on(
     batches = population.sets.whole(population.sets.ids[owners, side])
     lanes = np.arange(len(owners))
     table = LaneTable(
-        population, 0, owners, [population.measuring], 0 * lanes, batches, lanes, models, starts
+        population=population,
+        round=0,
+        owners=owners,
+        recipes=[population.measuring],
+        follows=np.zeros_like(lanes),
+        batches=batches,
+        sets=lanes,
+        models=models,
+        starts=starts,
     )
 
     def measure(lanes: Index) -> None:
@@ -42,3 +50,9 @@ def losses_on(
 
     population.trainer.run_all([partial(measure, lanes) for lanes in table.groups()])
     return np.where(held, losses, 0)
+
+
+def training_losses(population: Population, clients: Index, model: Tensor) -> NDArray[np.float64]:
+    """Score one model on all training rows of each of these clients."""
+    starts = np.zeros_like(clients)
+    return losses_on(population, clients, side=TRAIN, models=model[None], starts=starts)

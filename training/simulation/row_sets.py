@@ -13,8 +13,6 @@ from fedpareto.data.rows import FromDataset, Index, Labelled, Rows, Store
 from fedpareto.training.engine.lanes import draw_batches
 from fedpareto.training.splits import ClientSplits
 
-TRAIN, HELD_BACK = -2, -1
-"""The last two columns of `RowSets.ids`."""
 MOST_COPIED_FOR_A_CLIENT, MOST_COPIED = 2**22, 2**30
 """Joining stores copies them, which pays only for many small ones."""
 
@@ -72,10 +70,16 @@ class RowSets:
         return size <= min(MOST_COPIED_FOR_A_CLIENT * len(clients), MOST_COPIED)
 
     def whole(self, sets: Index) -> Batches:
-        return Batches(self._rows, self._starts[sets], self.counts[sets], 0 * sets, 1)
+        return Batches(
+            rows=self._rows,
+            starts=self._starts[sets],
+            widths=self.counts[sets],
+            strides=np.zeros_like(sets),
+            steps=1,
+        )
 
     def draw(
-        self, sets: Index, sizes: Index, steps: int, seed: tuple[int, int], owners: Sequence[str]
+        self, sets: Index, sizes: Index, *, steps: int, seed: tuple[int, int], owners: Sequence[str]
     ) -> Batches:
         """Draw what each set's owner would draw on its own. The sets must be in rising order."""
         counts, starts = self.counts[sets], self._starts[sets]
@@ -90,7 +94,8 @@ class RowSets:
                 owner, rng = owners[at], generator(*seed, owners[at])
             places[first : first + steps * size] = draw_batches(count, steps, size, rng).ravel()
         rows = self._rows[places + starts.repeat(lengths)]
-        return Batches(rows, firsts, widths, widths * (counts > sizes), steps)
+        strides = np.where(counts > sizes, widths, 0)
+        return Batches(rows=rows, starts=firsts, widths=widths, strides=strides, steps=steps)
 
 
 def _stores_of(clients: Sequence[ClientSplits]) -> list[Store]:

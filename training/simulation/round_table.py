@@ -1,11 +1,11 @@
-"""All simulated clients' personal models, as the rows of one tensor."""
+"""All simulated clients' personal models, or their updates' states, as the rows of one tensor."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedpareto.data.rows import Index
-from fedpareto.training.state import PersonalModel
+from fedpareto.training.round_store import PersonalModel
 
 VERSIONS = 6
 """A client's newest model, the accepted one, and as many as a request may ask it to keep."""
@@ -15,7 +15,7 @@ FIRST_BYTES = 2**30
 """Up to this size, there is room for two models of each client from the start."""
 
 
-class PersonalModels:
+class RoundTable:
     """Finds each model by its client's place and the round that made it.
 
     A row is reused once its model is no longer needed, and the tensor grows when none is free.
