@@ -93,6 +93,8 @@ def assert_equals_the_plain_cohort(experiment, waves):
         {"model": {"name": "tabular", "hidden": [9, 7], "dropout": 0.3}, "personal": {}},
         {"strategy": {"name": "fedavg", "average": "rows"}, "local": {"round_rows": 90}},
         {"strategy": {"name": "qffl"}},
+        {"strategy": {"name": "fedprox", "mu": 1.0}, **AUTO},
+        {"strategy": {"name": "scaffold", "average": "rows"}, "clients_per_round": 3, **AUTO},
         {"strategy": {"name": "local"}},
         {**DITTO, **AUTO, "clients_per_round": 3, "sampling": "size"},
         {"strategy": {"name": "ditto", "aggregator": "clip"}, "attack": {"kind": "replacement"}},
@@ -135,7 +137,11 @@ def own(labels, **settings):
     return changed(base, **settings)
 
 
-@pytest.mark.parametrize("settings", [{}, DITTO | AUTO, {"strategy": {"name": "term"}}], ids=str)
+@pytest.mark.parametrize(
+    "settings",
+    [{}, DITTO | AUTO, {"strategy": {"name": "term"}}, {"strategy": {"name": "scaffold"}, **AUTO}],
+    ids=str,
+)
 def test_own_models_take_waves_too_and_an_odd_client_trains_alone(settings, waves):
     mostly_missing = [1.0] * 2 + [math.nan] * 14
     labels = [[1.0] * 3, [2.0] * 3, [0.5] * 50, [3.0] * 44, [1.0], mostly_missing]
