@@ -16,7 +16,14 @@ from fedpareto.core.errors import UserError
 from fedpareto.core.objective import Metric, Objective
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.task import Task
-from fedpareto.core.torch_private import copy_all, tree_leaves, tree_map, tree_map_only
+from fedpareto.core.torch_private import (
+    copy_all,
+    is_batch_norm,
+    is_convolution,
+    tree_leaves,
+    tree_map,
+    tree_map_only,
+)
 from fedpareto.data.calling import Advice, Call, Caller, inputs_of
 from fedpareto.data.rows import Labelled, Store
 from fedpareto.objectives.losses import ROW_LOSSES
@@ -72,7 +79,7 @@ class ModelRuntime:
             torch.backends.cudnn.deterministic, torch.backends.cudnn.allow_tf32 = True, False
         self.input_size = max(math.prod(task.input_shape), 1)
         self.piece_rows = max(128, PIECE_NUMBERS // self.input_size)
-        self.convolutional = any(isinstance(m, nn.modules.conv._ConvNd) for m in model.modules())
+        self.convolutional = any(map(is_convolution, model.modules()))
         self.channels_last = self.convolutional and not (optimizer or overlapping(model))
         own_model, local = job.model.factory is not None, job.local
         self.has_users_code = own_model or any(map(self.is_users, task.specs))
@@ -84,9 +91,8 @@ class ModelRuntime:
             local.clip,
             inexact=not self.layout.parameters.uniform or bool(overlapping(model)),
         )
-        self._normalises = own_model and any(  # so cutting a batch up would change its gradient
-            isinstance(m, nn.modules.batchnorm._BatchNorm) for m in model.modules()
-        )
+        # With BatchNorm, cutting a batch up would change its gradient.
+        self._normalises = own_model and any(map(is_batch_norm, model.modules()))
         self.row_bytes: dict[Store, int] = {}
         self._caller = Caller(model, casts=not own_model or job.data.source != "python")
         buffers = dict(model.named_buffers())
@@ -199,8 +205,9 @@ class ModelRuntime:
             if not is_unchanged(now[name], constant):
                 raise UserError(
                     f"The model's buffer {name} was taken for a constant, and training changed "
-                    f"it. To have it averaged, write to it as self.{name.rpartition('.')[2]}"
-                    ".copy_(...) in a method of its module, and leave that module in train()."
+                    "it. To have it averaged, leave its module in train(), and write to it in "
+                    f"every call, if only by self.{name.rpartition('.')[2]}.add_(0). If it starts "
+                    "out infinite, call the model once on a batch before you hand it over."
                 )
         return self.layout.buffers.pack(buffers)
 
