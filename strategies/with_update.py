@@ -52,6 +52,10 @@ class FedAvgWithUpdate(FedAvg):
     def update(self) -> LocalUpdate:
         return cast(LocalUpdate, self._member("update", self.experiment.strategy.name))
 
+    @property
+    def keeps_client_state(self) -> bool:
+        return self.update.state_name is not None
+
     def members(self) -> dict[str, Part]:
         return {"update": self.update, **super().members()}
 

@@ -13,6 +13,7 @@ from fedpareto.core.objective import Objective
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.task import Schema, Task
 from fedpareto.data.declared import spec_of
+from fedpareto.training.updates.base import LocalUpdate
 
 log = logging.getLogger(__name__)
 
@@ -62,3 +63,12 @@ def require_agreed_objective(job: ClientJob, task: Task, *, name: str, own: Obje
     """In a private run, the task must describe the user's own objective as the site would."""
     if job.private and task.specs.get(name) != spec_of(name, own):
         raise NotAgreed(f"The server's task describes {name} wrongly.")
+
+
+def require_protected_update(job: ClientJob, update: LocalUpdate) -> None:
+    """Masks bind all sites to one request, but not to the requests that made their states.
+
+    A server could so leave one site alone with a state, and read that from the next sum.
+    """
+    if job.masked and not job.noisy and update.state_name:
+        raise NotAgreed(f"privacy.secure_sum alone does not hide a site's {update.state_name}.")

@@ -182,6 +182,9 @@ class Plan:
 def _context_of(request: Train, update: LocalUpdate) -> UpdateContext:
     if update.broadcasts and request.broadcast is None:
         raise NotAgreed("The job's local update needs a broadcast, and the request has none.")
+    if update.state_name and request.accepted >= request.round:
+        # Each repeat of such a request would build on the last, and so tell something new.
+        raise NotAgreed("A request for training must go on from an earlier round than its own.")
     return UpdateContext(
         model=request.parameters,
         broadcast=torch.zeros(0) if request.broadcast is None else request.broadcast,

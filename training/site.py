@@ -24,7 +24,7 @@ from fedpareto.training.engine.trainer import Trainer
 from fedpareto.training.updates.base import update_of
 
 from .attacks import Attack, OwnAttack
-from .failures import require_agreed_objective
+from .failures import require_agreed_objective, require_protected_update
 from .models import build_model
 from .sketch import Sketcher
 
@@ -74,6 +74,7 @@ class Site:
                 "labels and updates. To take part, add --allow-attack."
             )
         self.update = update_of(job.work)
+        require_protected_update(job, self.update)
         self._code = {key: permissions.code(key, ref) for key, ref in job.client_code.items()}
         self.access = replace(permissions.access, factory=self._code.get("data.factory"))
         self._trainer: Trainer | None = None

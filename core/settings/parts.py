@@ -68,6 +68,11 @@ class StrategyPart(Part):
     def personal(self) -> Personal | None:
         return self.experiment.personal
 
+    @property
+    def keeps_client_state(self) -> bool:
+        """Whether a client's reply depends on what it has kept from its earlier rounds."""
+        return False
+
     @abstractmethod
     def plan(self) -> WorkPlan: ...
 

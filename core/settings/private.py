@@ -44,7 +44,13 @@ def opening_conflicts(job: Shared, *, simulated: bool, real_sites: bool) -> Iter
 
 
 def _masked(experiment: Settings, privacy: Privacy) -> Iterator[str]:
-    reader = strategy_of(experiment).reader_of_replies()
+    strategy = strategy_of(experiment)
+    if strategy.keeps_client_state and not experiment.noisy:
+        yield (
+            f"With {strategy.label} each site keeps a state, through which a server could single "
+            "its update out of a sum. Add privacy.epsilon, or leave out privacy.secure_sum."
+        )
+    reader = strategy.reader_of_replies()
     if reader:
         yield (
             f"{reader.label.capitalize()} reads each site's reply, and privacy.secure_sum gives "

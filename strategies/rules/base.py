@@ -120,8 +120,8 @@ class ByLength(Rule):
 
     def _moves_shared(self, jacobian: Jacobian) -> Any:
         """An objective that moves only its own head must not hold the shared parameters still."""
-        apart = (np.diag(jacobian.gram) == 0) & (jacobian.head_squares > 0)
-        return apart.all() | ~apart
+        heads_only = (np.diag(jacobian.gram) == 0) & (jacobian.head_squares > 0)
+        return heads_only.all() | ~heads_only
 
 
 class Preferring(Rule):

@@ -30,7 +30,7 @@ from tests.problems import (
     saved_model,
     train,
 )
-from tests.sites import SiteGrid, deploy, sites_of
+from tests.sites import SiteGrid, ask, deploy, sites_of
 
 SCAFFOLD = {"name": "scaffold"}
 FEDPROX = {"name": "fedprox", "mu": 2.0}
@@ -263,13 +263,17 @@ def test_a_run_that_keeps_an_earlier_model_goes_on_from_its_last_control_variate
     assert resumed.history[-1]["losses"] == whole.history[-1]["losses"]
 
 
-@pytest.mark.parametrize("strategy", [FEDPROX, SCAFFOLD | {"average": "rows"}], ids=str)
-def test_a_secure_sum_changes_nothing(strategy):
-    experiment = Experiment(
-        rounds=3, data={"clients": 3, "sizes": "lognormal"}, strategy=strategy, local={"steps": 2}
-    )
-    masked = train(changed(experiment, privacy={"secure_sum": True}))
-    torch.testing.assert_close(flat(masked.model), flat(train(experiment).model), rtol=0, atol=1e-4)
+@pytest.mark.parametrize(
+    ("strategy", "privacy"),
+    [(FEDPROX, None), (SCAFFOLD, {"epsilon": 3.0, "rows": 400, "noise_from_seed": True})],
+    ids=["fedprox", "scaffold"],
+)
+def test_a_secure_sum_changes_nothing(strategy, privacy, monkeypatch):
+    monkeypatch.setattr("fedpareto.privacy.dp.accounting.least_noise", lambda *_: 1e-3)
+    settings = {"rounds": 3, "data": {"clients": 3}, "strategy": strategy, "local": {"steps": 2}}
+    unmasked = train(**settings, **({"privacy": privacy} if privacy else {}))
+    masked = train(**settings, privacy={"secure_sum": True, **(privacy or {})})
+    torch.testing.assert_close(flat(masked.model), flat(unmasked.model), rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("strategy", [FEDPROX, SCAFFOLD], ids=str)
@@ -300,9 +304,10 @@ def test_fedprox_takes_a_robust_aggregator():
         ({"strategy": {"aggregator": "median"}}, "aggregator median"),
         ({"local": {"momentum": 0.9}}, r"local\.momentum"),
         ({"local": {"optimizer": "adamw"}}, r"local\.optimizer"),
+        ({"privacy": {"secure_sum": True}}, r"privacy\.secure_sum"),
     ],
 )
-def test_scaffold_refuses_what_would_spoil_its_control_variates(settings, named):
+def test_scaffold_refuses_what_would_spoil_or_expose_its_control_variates(settings, named):
     with pytest.raises(UserError, match=named):
         changed(Experiment(strategy=SCAFFOLD), **settings)
 
@@ -323,12 +328,23 @@ def test_a_sites_agreement_covers_the_update_and_its_settings():
 @pytest.mark.parametrize(
     ("work", "named"),
     [
-        ({"update": "os:system"}, "os:system"),
+        ({"update": "fedfoo"}, "fedfoo"),
+        ({"update": "scaffold", "update_settings": {}}, r"privacy\.secure_sum"),
         ({"update_settings": {"mu": -1.0}}, r"strategy\.mu"),
         ({"update_settings": {"nu": 1.0}}, r"strategy\.nu"),
     ],
 )
-def test_a_site_refuses_an_update_that_it_does_not_know(work, named):
-    job = ClientJob.of(Experiment(strategy=FEDPROX))
+def test_a_site_refuses_an_update_that_it_cannot_follow(work, named):
+    job = ClientJob.of(Experiment(strategy=FEDPROX, privacy={"secure_sum": True}))
     with pytest.raises(NotAgreed, match=named):
         Site(job.model_copy(update={"work": job.work.model_copy(update=work)}), Permissions())
+
+
+def test_a_site_refuses_a_round_without_the_servers_variate_or_that_builds_on_itself():
+    experiment = wards(SCAFFOLD, rounds=3)
+    sites = sites_of(experiment)
+    grid = SiteGrid(sites)
+    deploy(experiment, grid)
+    last = [request for name, request in grid.requests if isinstance(request, Train)][-1]
+    assert "broadcast" in ask(sites[0], last.model_copy(update={"broadcast": None}))
+    assert "earlier round" in ask(sites[0], last.model_copy(update={"accepted": last.round}))

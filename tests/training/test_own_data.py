@@ -260,9 +260,9 @@ def test_a_metric_sees_the_whole_split_where_a_mean_sees_its_pieces():
 
 @pytest.mark.parametrize("split", [0, 1])
 def test_one_nan_label_does_not_pass_for_a_batch_without_labels(split):
-    spoilt = X[:, :2].clone()
-    spoilt[11, 0] = torch.nan
-    sets = [TensorDataset(X, spoilt if at == split else X[:, :2]) for at in (0, 1)]
+    with_nan = X[:, :2].clone()
+    with_nan[11, 0] = torch.nan
+    sets = [TensorDataset(X, with_nan if at == split else X[:, :2]) for at in (0, 1)]
     data = {"p": tuple(sets), "q": (TensorDataset(X, X[:, :2]),) * 2}
     with pytest.raises(UserError, match="Some labels are NaN"):
         run(layer(), data, lambda output, batch: functional.mse_loss(output, batch[1]))
@@ -279,9 +279,9 @@ class InDataclass(nn.Linear):
 
 
 def test_an_output_in_a_dataclass_hides_no_nan_and_is_predicted():
-    spoilt = X.clone()
-    spoilt[11, 0] = torch.nan
-    data = {"p": TensorDataset(spoilt, Y), "q": TensorDataset(X, Y)}
+    with_nan = X.clone()
+    with_nan[11, 0] = torch.nan
+    data = {"p": TensorDataset(with_nan, Y), "q": TensorDataset(X, Y)}
     result = run(layer(InDataclass), data, lambda output, batch: entropy(output.logits, batch))
     assert "not finite" in " ".join(result.summary["warnings"])
     assert result.predict(X)["predicted_logits"].shape == (24, 2)
