@@ -17,11 +17,11 @@ from fedpareto.core.names import client_folders
 from fedpareto.core.settings import Experiment
 from fedpareto.data.sources import Access
 from fedpareto.privacy.dp.ledger import Ledger
+from fedpareto.privacy.safeguards import Safeguards
 from fedpareto.training.site import Host, Permissions
 
 from .agreement import Agreement
 from .home import SiteFolder
-from .safeguards import Safeguards
 from .site_handler import SiteHandler
 
 log = logging.getLogger(__name__)

@@ -1,50 +1,14 @@
-"""In words: what a job reads and sends, and what a reply held."""
+"""For a site's operator: what a job reads and sends, and the figures of a reply."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from fedpareto.core.errors import listing
+from fedpareto.core import registry
+from fedpareto.core.errors import listing, printable
 from fedpareto.core.protocol import messages
 from fedpareto.core.protocol.job import ClientJob
 
-REPLIES: dict[type[messages.Reply], tuple[str, str]] = {
-    messages.Description: ("description", "each column's mean and spread, or its categories"),
-    messages.Counts: (
-        "counts",
-        "a coarse histogram of each number, and each label's rows by class",
-    ),
-    messages.Joined: ("joined", "the number of training rows, in all and with each label"),
-    messages.Update: ("update", "a round's losses, and its gradients or change of the model"),
-    messages.Combination: ("combination", "one mix of a round's gradients"),
-    messages.Losses: ("losses", "each objective's training loss at a trial model"),
-    messages.Residuals: (
-        "residuals",
-        "each label's mean, and how far the model is off on the whole",
-    ),
-    messages.Evaluation: (
-        "evaluation",
-        "metrics, and counts of rows by predicted risk, and by class or period of follow-up",
-    ),
-    messages.NoisyUpdate: (
-        "noisy update",
-        "a change of the model, or short sketches of gradients, with noise",
-    ),
-    messages.NoisyScores: ("noisy scores", "counts and errors on the test rows, with noise"),
-    messages.Ready: ("ready", "a public key, and the rows that an answer covers"),
-    messages.Masked: ("masked", "this site's part of a sum, which says nothing by itself"),
-    messages.Finished: ("finished", "that the final model has arrived"),
-}
-"""Every kind of reply that can leave a site: its name in the audit log, and what it holds."""
 ERROR = ("error", "why a request failed or was refused; of an error in the data, only its kind")
-
-
-def held_in_private(reply: messages.Reply, job: ClientJob) -> str | None:
-    """Say what a reply holds in a private run, if that is less than `REPLIES` says."""
-    if isinstance(reply, messages.Description):
-        return "the site's name, and no figure from its rows"
-    if isinstance(reply, messages.Joined) and job.noisy:
-        return "the site's size, as the experiment declares it"
-    return None
 
 
 def content_of(reply: messages.Reply) -> dict[str, Any]:
@@ -92,6 +56,10 @@ def disclose(job: ClientJob) -> Iterator[str]:
         rows = f"a secret sample of {job.privacy.rate:.2%} of the rows"
     steps = f"{work.steps} step{'s' * (work.steps > 1)}"
     yield f"In each of {job.rounds} rounds it sends {sent}, from {steps} on {rows}."
+    for name in work.statistics:
+        code = registry.TABLES["statistic"].get(name)
+        holds = registry.load(code).holds if code else printable(name)
+        yield f"Before training it sends {holds}."
     if work.weigh_every:
         yield f"Every {work.weigh_every} rounds it sends a sketch of each objective's gradient."
     when = "At the end" if job.noisy else f"Every {job.evaluate_every} rounds"

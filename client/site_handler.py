@@ -14,17 +14,21 @@ from fedpareto.core.protocol.flower import REFUSAL, error_reply
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings import Experiment
 from fedpareto.core.task import Task
-from fedpareto.federation.participant import MessageHandler
+from fedpareto.federation.answering import answer
+from fedpareto.federation.participant import Participant
+from fedpareto.federation.queries.table import query_of, require_implied
 from fedpareto.federation.terms import Terms
+from fedpareto.privacy.choice import protection_of
+from fedpareto.privacy.protection import Protection
+from fedpareto.privacy.safeguards import Safeguards
 from fedpareto.training import failures
 from fedpareto.training.site import Host, Permissions
 from fedpareto.training.state import StateFolder
 
 from .agreement import Agreement
 from .allowance import spend
-from .disclosure import ERROR, REPLIES, content_of, disclose, held_in_private
+from .disclosure import ERROR, content_of, disclose
 from .home import SiteFolder
-from .safeguards import Safeguards
 
 log = logging.getLogger(__name__)
 
@@ -55,9 +59,10 @@ class SiteHandler:
         self.refusal: FedparetoError | None = None
         self._joined = ("", "")
         """The run and the digest of the stored `Join`, if that was vetted since any opening."""
-        self._handler: MessageHandler | None = None
+        self._participant: Participant | None = None
         self._terms: Terms | None = None
         self._offered: tuple[str, ClientJob] | None = None
+        self._protection: Protection | None = None
         self._finish: messages.Finish | None = None
 
     def reply(self, message: Message) -> Message:
@@ -65,18 +70,23 @@ class SiteHandler:
         request = None
         try:
             request = encoding.decode_request(message.content)
-            reply = self._admit(request).answer(request)
+            site = self._admit(request)
+            reply = answer(site, request)
         except Exception as error:
             return error_reply(message, self._fail(error, request), REFUSAL)
         for warning in getattr(reply, "warnings", ()):
             log.warning("%s: %s", self.name, warning)
-        content, (kind, held) = encoding.encode(reply), REPLIES[type(reply)]
-        if self._offered and self._offered[1].private:
-            held = held_in_private(reply, self._offered[1]) or held
+        disclosure = site.terms.protection.disclosure(query_of(request))
+        assert isinstance(reply, disclosure.reply), "a query must disclose what it answers"
+        content = encoding.encode(reply)
         details = {"round": request.round} if hasattr(request, "round") else {}
-        size = encoding.size_of(content)
         self.folder.audit.write(
-            request.run, kind, size, **details, held=held, content=content_of(reply)
+            request.run,
+            disclosure.name,
+            encoding.size_of(content),
+            **details,
+            held=disclosure.holds,
+            content=content_of(reply),
         )
         if isinstance(request, messages.Finish):
             self.finished, self._finish = True, request
@@ -86,7 +96,7 @@ class SiteHandler:
     @property
     def keeps_scores(self) -> bool:
         """Whether the run leaves the server without this site's own scores."""
-        return self._offered is not None and self._offered[1].private
+        return self._protection is not None and self._protection.is_binding
 
     @property
     def shortfall(self) -> str | None:
@@ -102,17 +112,17 @@ class SiteHandler:
 
     def write_scores(self) -> StateFolder | None:
         """Store how each model of the finished run does here, and return its folder."""
-        if self._finish is None or self._handler is None:
+        if self._finish is None or self._participant is None:
             return None
-        with failures.failing_here("Scoring the final models", noisy=self._is_noisy):
-            return self._handler.write_scores(self._finish)
+        with failures.failing_here("Scoring the final models", noisy=self._hides_failures):
+            return self._participant.write_scores(self._finish)
         return None
 
     @property
-    def _is_noisy(self) -> bool:
-        return self._offered is not None and self._offered[1].noisy
+    def _hides_failures(self) -> bool:
+        return self._protection is not None and self._protection.hides_failures
 
-    def _admit(self, request: messages.Request) -> MessageHandler:
+    def _admit(self, request: messages.Request) -> Participant:
         """Return the handler of the request's run, or raise if the site may not answer."""
         try:
             valid_name(request.run)
@@ -125,10 +135,10 @@ class SiteHandler:
         elif self._joined[0] != request.run:
             self._take_stored_job(request.run, state)
         if self._terms:
-            self._terms.check(request)
+            require_implied(request, self._terms)
             spend(state.path, self._terms.job, request, self._joined[1])
-        assert self._handler is not None
-        return self._handler
+        assert self._participant is not None
+        return self._participant
 
     def _take_stored_job(self, run: str, state: StateFolder) -> None:
         """Answers follow from the stored `Join`, which need not be the job last offered."""
@@ -136,18 +146,20 @@ class SiteHandler:
             raise UserError(f"{self.name} has not joined this run.")
         self._take_job(join, state, offered=False)
         if self._terms:
-            self._terms.check(join)
+            require_implied(join, self._terms)
         self._joined = (run, digests.of_request(join) if self._terms else "")
 
     def _take_job(self, opening: messages.Opening, state: StateFolder, *, offered: bool) -> None:
-        job, host = ClientJob.decode(opening.settings, opening.work), self.host
+        job = ClientJob.decode(opening.settings, opening.work)
+        host = self.host
         is_new = self._offered != (opening.run, job)
         record = _record_of(opening.run, state)
         joined = record["settings"] if record else None
         agreed = self.agreement.match(job, joined) if self.agreement else []
         self.safeguards.admit(job, agreed)
+        protection = protection_of(job)
         if agreed:
-            stands = record and not (job.private or state.is_free())
+            stands = record and not (protection.is_binding or state.is_free())
             trained = Task.model_validate(record["task"]) if record and stands else None
             self._terms = Terms(job, agreed, self.name, trained)
             host = Host(_widened(host.permissions, agreed[0]))
@@ -162,9 +174,10 @@ class SiteHandler:
             self.folder.audit.write(opening.run, "job", 0, **details, settings=opening.settings)
         if offered and is_new:
             self._announce(opening.run, job)
-        if is_new or self._handler is None or self._handler.state.path != state.path:
-            self._handler = MessageHandler(self.name, host, state, self.safeguards)
+        if is_new or self._participant is None or self._participant.state.path != state.path:
+            self._participant = Participant(self.name, host, state, self.safeguards)
         self._offered = (opening.run, job)
+        self._protection = protection
 
     def _count_opening(self, opening: messages.Opening, job: ClientJob) -> None:
         """Count what decides an opening's answer: the job's view of the data, and any task."""
@@ -182,8 +195,8 @@ class SiteHandler:
         )
         if self.agreement and isinstance(opening, messages.Describe):
             return
-        kind = messages.phase_of(opening) if isinstance(opening, messages.Tally) else None
-        seen = self.openings.setdefault(kind or type(opening).__name__, set())
+        kind = type(opening).__name__ + getattr(opening, "phase", "")
+        seen = self.openings.setdefault(kind, set())
         digest = view + digests.of_request(opening, *ignored)
         if len(seen | {digest}) > MOST_OPENINGS:
             raise NotAgreed(
@@ -210,7 +223,7 @@ class SiteHandler:
             self.refusal = error if isinstance(error, FedparetoError) else UserError(repr(error))
         if error is not self.refusal:
             log.error("%s: %s", self.name, error, exc_info=not isinstance(error, FedparetoError))
-        reason = failures.explain(error, noisy=self._is_noisy)
+        reason = failures.explain(error, noisy=self._hides_failures)
         details: dict[str, Any] = {"refused": reason} if self.refusal else {"content": reason}
         if isinstance(request, messages.Opening):
             details["settings"] = request.settings

@@ -106,6 +106,11 @@ def authority(manifest: Stored) -> Stored:
     return {"removed": [], "enrolled": {}, **manifest}
 
 
+def run_setup(stored: Stored) -> Stored:
+    """Format 1 summed no statistics."""
+    return {"statistics": {}, **stored}
+
+
 def checkpoint_notes(notes: Stored) -> Stored:
     """a1e2a81 counted no traffic, and format 1 has no checksum of its lines of metrics."""
     return {"traffic": {}, "metrics": None, **notes}

@@ -1,31 +1,41 @@
 """How many bytes a run's vectors take."""
 
-from fedpareto.strategies.base import Algorithm
+from fedpareto.privacy.protection import Protection
 
+from .algorithm import PlaysRounds
 from .state import RunSetup
 
-MASKED_BYTES = 8
 
-
-def upload_bytes(algorithm: Algorithm, setup: RunSetup, held: int) -> int:
+def upload_bytes(algorithm: PlaysRounds, protection: Protection, setup: RunSetup, held: int) -> int:
     """What a client that holds this many objectives sends in a round, on average."""
-    parameters, work = setup.initial.parameters, algorithm.local_work(1, setup)
+    if not held:
+        return 0
+    parameters = setup.initial.parameters
+    work = algorithm.local_work(1, setup)
     rows = held if work.by_objective else int(work.returns != "nothing")
     numbers = len(parameters) + rows * work.sketch if work.sketch else rows * len(parameters)
-    if (plan := algorithm.plan()).weigh_every:
+    plan = algorithm.plan()
+    if plan.weigh_every:
         numbers += held * plan.sketch // plan.weigh_every
-    if algorithm.experiment.masked:
-        return (numbers + len(setup.initial.buffers)) * MASKED_BYTES * bool(held)
-    return numbers * parameters.itemsize + setup.initial.buffers.nbytes if held else 0
+    return _reply_bytes(protection, setup, numbers)
 
 
-def largest_message(algorithm: Algorithm, setup: RunSetup, held: int) -> int:
+def largest_message(
+    algorithm: PlaysRounds, protection: Protection, setup: RunSetup, held: int
+) -> int:
     """The largest vectors that travel either way, if no client holds more objectives."""
-    initial = setup.initial
-    gradients = held * initial.parameters.nbytes * (algorithm.evaluation_work() is not None)
-    sketches = held * algorithm.plan().sketch * initial.parameters.itemsize
-    measured = (max(gradients, sketches) + initial.buffers.nbytes) * (
-        1 + algorithm.experiment.masked
+    widest = algorithm.plan().sketch
+    if algorithm.evaluation_work() is not None:
+        widest = max(widest, len(setup.initial.parameters))
+    return max(
+        upload_bytes(algorithm, protection, setup, held),
+        _reply_bytes(protection, setup, held * widest),
+        sum(vector.nbytes for vector in vars(setup.initial).values()),
     )
-    whole_model = sum(vector.nbytes for vector in vars(initial).values())
-    return max(upload_bytes(algorithm, setup, held), measured, whole_model)
+
+
+def _reply_bytes(protection: Protection, setup: RunSetup, numbers: int) -> int:
+    """Count so many numbers like the parameters, and the buffers that go with them."""
+    buffers = setup.initial.buffers
+    updates = protection.bytes_of(numbers, setup.initial.parameters.itemsize)
+    return updates + protection.bytes_of(len(buffers), buffers.itemsize)

@@ -16,7 +16,8 @@ from fedpareto.core.protocol.messages import BadMessage, Reply, Request, size_of
 from fedpareto.core.protocol.nodes import NamedNodes, OwnNodes
 from fedpareto.federation.cohorts.base import Failure
 
-from .checks import check
+from .queries.base import Sender
+from .queries.table import check_reply
 from .state import RunSetup
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ class Exchange:
     traffic: Counter[int]
     """Gains the bytes of every message that comes back, good or bad, by node."""
     received_bytes: int = 0
+    """Counts the vectors of the good replies."""
 
     def messages(self, patience: float = 0) -> list[Message]:
         """On Flower a request expires when nobody waits for it, or a busy node would queue it."""
@@ -65,7 +67,7 @@ class Exchange:
         if isinstance(self.grid, OwnNodes):
             for node, reply in self.grid.answers(self.requests):
                 assert isinstance(reply, kind)
-                yield node, self._checked(node, reply, size_of(reply))
+                yield node, self._checked(node, reply)
             return
         if arrived is None:
             arrived = self.grid.send_and_receive(self.messages(), timeout=self.timeout)
@@ -89,15 +91,15 @@ class Exchange:
             reason = printable(message.error.reason or "it failed", 2000).rstrip(".")
             return Failure("refusal" if message.error.code == REFUSAL else "error", reason)
         try:
-            self.traffic[node] += (size := encoding.size_of(message.content))
-            return self._checked(node, encoding.decode(message.content, kind), size)
+            self.traffic[node] += encoding.size_of(message.content)
+            return self._checked(node, encoding.decode(message.content, kind))
         except BadMessage as error:
             return dropped(error)
 
-    def _checked(self, node: int, reply: ReplyT, size: int) -> ReplyT | Failure:
+    def _checked(self, node: int, reply: ReplyT) -> ReplyT | Failure:
         try:
-            check(self.names.get(node, ""), self.requests[node], reply, self.setup)
+            check_reply(self.requests[node], reply, Sender(self.names.get(node, ""), self.setup))
         except BadMessage as error:
             return dropped(error)
-        self.received_bytes += size
+        self.received_bytes += size_of(reply)
         return reply

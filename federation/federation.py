@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from fedpareto.core.errors import SitesGone, listing
+from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.messages import Masked, NoisyUpdate, Request, Update
 from fedpareto.core.protocol.nodes import NamedNodes, OwnNodes
 from fedpareto.core.settings import Experiment
 from fedpareto.core.warning_log import WarningLog
 from fedpareto.federation.cohorts.base import Failure
 from fedpareto.federation.opening.joining import POLL_SECONDS, ClientRegistry
+from fedpareto.privacy.choice import protection_of
 
 from .exchange import Exchange, Nodes, ReplyT
 from .state import RunSetup, ServerState
@@ -53,6 +55,8 @@ class Federation:
     ) -> None:
         self.run = run
         self.experiment = experiment
+        self.job = ClientJob.of(experiment)
+        self.protection = protection_of(self.job)
         self.warnings = warnings or warnings_of(grid)
         self.received_bytes = 0
         self.needs_everyone = False
@@ -71,7 +75,9 @@ class Federation:
         self._resumed = setup is not None
         self._everyone: list[str] = []
         """Once they have all joined, the holders among nodes that never leave."""
-        self._registry = ClientRegistry(experiment, grid, run, self.warnings)
+        self._registry = ClientRegistry(
+            experiment, grid, run=run, protection=self.protection, warnings=self.warnings
+        )
         self.setup = setup or self._registry.open(initial)
         if setup:
             self._registry.resume(setup, experiment.client_names or sorted(setup.clients))
@@ -135,10 +141,11 @@ class Federation:
     @property
     def quorum(self) -> int:
         """The replies that a round needs: `min_clients`, or else half of those asked."""
-        holders, privacy = len(self._holders()), self.experiment.privacy
-        if privacy and privacy.secure_sum:
+        holders = len(self._holders())
+        most_absent = self.protection.most_absent
+        if most_absent is not None:
             everyone = self.experiment.client_count or holders
-            return max(everyone - privacy.absent, min(self.experiment.min_clients or 0, holders))
+            return max(everyone - most_absent, min(self.experiment.min_clients or 0, holders))
         asked = min(self.experiment.clients_per_round or holders, holders)
         return max(min(self.experiment.min_clients or -(-asked // 2), holders), 1)
 
@@ -207,8 +214,14 @@ class Federation:
 
     def prepare(self, requests: Mapping[str, Request]) -> Exchange:
         by_node = {self._registry.nodes[name]: requests[name] for name in sorted(requests)}
-        names, timeout = self._registry.names, self.timeout
-        return Exchange(self._grid, by_node, names, self.setup, timeout, self._registry.traffic)
+        return Exchange(
+            grid=self._grid,
+            requests=by_node,
+            names=self._registry.names,
+            setup=self.setup,
+            timeout=self.timeout,
+            traffic=self._registry.traffic,
+        )
 
     def receive(
         self,

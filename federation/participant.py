@@ -1,114 +1,142 @@
-"""Answering the server's requests for one client in one run."""
+"""One client in one run, as its queries see it."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import logging
+from typing import TYPE_CHECKING, TypeVar
 
 from fedpareto.core.errors import UserError
-from fedpareto.core.protocol import digests, messages
-from fedpareto.core.protocol.messages import Reply, Request
+from fedpareto.core.protocol import digests
+from fedpareto.core.protocol.job import ClientJob
+from fedpareto.core.protocol.messages import (
+    Closing,
+    Finish,
+    Finished,
+    Join,
+    Joined,
+    Opening,
+    Request,
+    Update,
+)
 from fedpareto.core.storage import write_json
+from fedpareto.data.sources import Source
 from fedpareto.objectives.offsets import closing_of
-from fedpareto.training.answering import train
+from fedpareto.privacy.dp.steps import NoisyClient
+from fedpareto.privacy.guard import Guard
+from fedpareto.privacy.journal import Journal, StoredJournal
+from fedpareto.privacy.protection import SiteContext
 from fedpareto.training.client import Client
-from fedpareto.training.evaluation.evaluate import evaluate
 from fedpareto.training.evaluation.own_scores import own_scores
-from fedpareto.training.evaluation.withholding import safe_residuals, safe_scores
 from fedpareto.training.site import Host
 from fedpareto.training.state import SCORES, StateFolder
 
+from .terms import Terms
+
 if TYPE_CHECKING:
-    from fedpareto.client.safeguards import Safeguards
+    from fedpareto.privacy.safeguards import Safeguards
 
-    from .guard import Guard
+log = logging.getLogger(__name__)
+Warned = TypeVar("Warned", Joined, Update, Finished)
 
 
-class MessageHandler:
-    """One client's side of the protocol: it takes each request to the part that answers it."""
+class Participant:
+    """Keeps what a client has loaded between requests. A simulated one has no `safeguards`.
+
+    After `take_up`, `terms` are those of the request's job. If that is protected, there is a
+    `guard`, with its `journal`.
+    """
+
+    terms: Terms
+    journal: Journal
 
     def __init__(
         self, name: str, host: Host, state: StateFolder, safeguards: Safeguards | None = None
     ) -> None:
         self.name = name
         self.state = state
+        self.joined: Client | None = None
+        self.guard: Guard | None = None
         self._host = host
         self._safeguards = safeguards
-        self.joined: Client | None = None
-        self._guard: Guard | None = None
+        self._job: ClientJob | None = None
+        self._noisy: tuple[Client, NoisyClient] | None = None
 
-    def answer(self, request: Request) -> Reply:
-        if isinstance(request, messages.Opening):
+    @property
+    def job(self) -> ClientJob:
+        return self.terms.job
+
+    def take_up(self, request: Request) -> None:
+        """Get ready for the job that an opening carries, or else for the one that was joined."""
+        if isinstance(request, Opening):
             job = self._host.site(request).job
         else:
             job = self.client(request).site.job
-        if not job.private:
-            return self._plainly(request)
-        if self._guard is None or self._guard.job is not job:
-            from .guard import Guard
+        if job is self._job:
+            return
+        self.terms = Terms(job, (), self.name)
+        self.guard = self._guard_of(request.run) if self.terms.protection.is_binding else None
+        self._job = job
 
-            self._guard = Guard(
-                self.name,
-                request.run,
-                job,
-                self.state,
-                self._safeguards,
-                self._plainly,
-                self.client,
-            )
-        return self._guard.answer(request)
+    def source(self, opening: Opening) -> Source:
+        return self._host.site(opening).source
 
-    def write_scores(self, finish: messages.Finish) -> StateFolder:
-        """Store how each model of the finished run does here, and return its folder."""
-        client = self.client(finish)
-        write_json(self.state.path / SCORES, own_scores(client, self._closed(finish)))
-        return self.state
+    def join(self, request: Join) -> Client:
+        """Load the client's rows for a task, unless it has just joined that very one."""
+        site = self._host.site(request)
+        client = self.joined
+        if client is None or client.site is not site or not _same(client.join, request):
+            client = Client(self.name, site, request, self.state)
+        self.joined = client
+        self.state.remember(request, site.folder)
+        return client
 
     def client(self, request: Request) -> Client:
-        """Return the joined client; in a new process, join again from the state folder."""
-        if self.joined is None and (join := self.state.recall()):
-            self.joined = Client(self.name, self._host.site(join), join, self.state)
+        """Return the joined client. In a new process, join again from the state folder."""
+        if self.joined is None:
+            join = self.state.recall()
+            if join:
+                self.joined = Client(self.name, self._host.site(join), join, self.state)
         if self.joined is None or self.joined.join.run != request.run:
             raise UserError(f"{self.name} has not joined this run.")
         return self.joined
 
-    def _closed(self, finish: messages.Finish) -> messages.Finish:
-        """In a private run, offsets and the constant baseline follow from this site's own rows."""
-        client = self.client(finish)
-        job, specs = client.site.job, client.join.task.objectives
-        if not (job.private and (job.offsets or job.baselines)):
+    def noisy_client(self) -> NoisyClient:
+        assert self.joined is not None
+        if self._noisy is None or self._noisy[0] is not self.joined:
+            self._noisy = self.joined, NoisyClient(self.joined)
+        return self._noisy[1]
+
+    def keep_warnings(self, reply: Warned) -> Warned:
+        """Write a reply's warnings to the site's own log, and return it without them."""
+        for warning in reply.warnings:
+            log.warning("%s: %s", self.name, warning)
+        return reply.model_copy(update={"warnings": []})
+
+    def with_own_closing(self, finish: Finish) -> Finish:
+        """A guarded site works its offsets and its constant baseline out from its own rows."""
+        if self.guard is None or not (self.job.offsets or self.job.baselines):
             return finish
-        constants, priors = closing_of(specs, [client.closer.residuals(finish).sums])
-        closing = messages.Closing(constants=constants, priors=priors)
-        return finish.model_copy(update={"closing": closing})
+        client = self.client(finish)
+        residuals = client.closer.residuals(finish)
+        constants, priors = closing_of(client.join.task.objectives, [residuals.sums])
+        return finish.model_copy(update={"closing": Closing(constants=constants, priors=priors)})
 
-    def _plainly(self, request: Request) -> Reply:
-        match request:
-            case messages.Describe():
-                return self._host.site(request).source.describe(self.name)
-            case messages.Count():
-                return self._host.site(request).source.count(self.name, request.agreed)
-            case messages.Join():
-                site, client = self._host.site(request), self.joined
-                if client is None or client.site is not site or not _same(client.join, request):
-                    self.joined = client = Client(self.name, site, request, self.state)
-                self.state.remember(request, site.folder)
-                return client.joined()
-            case messages.Train():
-                return train(self.client(request), request)
-            case messages.Combine():
-                return self.client(request).combine(request)
-            case messages.Probe():
-                return self.client(request).probe(request)
-            case messages.SumResiduals():
-                client = self.client(request)
-                return safe_residuals(client.closer.residuals(request), client)
-            case messages.Evaluate():
-                client = self.client(request)
-                return safe_scores(evaluate(client, request), client)
-            case messages.Finish():
-                return self.client(request).close(self._closed(request))
-        raise UserError(f"A run without secure sums has no {type(request).__name__}.")
+    def write_scores(self, finish: Finish) -> StateFolder:
+        """Store how each model of the finished run does here, and return its folder."""
+        scores = own_scores(self.client(finish), self.with_own_closing(finish))
+        write_json(self.state.path / SCORES, scores)
+        return self.state
+
+    def _guard_of(self, run: str) -> Guard:
+        if self._safeguards is None:
+            self.journal = Journal(self.job.seed, self.name)
+        else:
+            self.journal = StoredJournal(self.state)
+        context = SiteContext(
+            name=self.name, run=run, journal=self.journal, safeguards=self._safeguards, site=self
+        )
+        return Guard(self.terms.protection, context, self.state)
 
 
-def _same(first: messages.Join, second: messages.Join) -> bool:
+def _same(first: Join, second: Join) -> bool:
     return digests.of_request(first) == digests.of_request(second)

@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from fedpareto.core.errors import EXPLOSION, Diverged, NoQuorum, listing, printable
-from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.messages import (
     AboutModel,
     Closing,
@@ -26,12 +25,15 @@ from fedpareto.federation.cohorts.base import ClientsLost, Failure, short_of_quo
 from fedpareto.federation.cohorts.grid import GridCohort
 from fedpareto.federation.cohorts.sampling import ClientSampler
 from fedpareto.objectives.offsets import closing_of
-from fedpareto.strategies.base import Metrics, algorithm_of
 
+from .algorithm import Metrics, algorithm_in
+from .cohorts.drawn import DrawnCohort
 from .evaluation import Results, collect
 from .exchange import Exchange
 from .federation import OFFLINE, Federation
+from .queries.residuals import RESIDUALS
 from .state import ServerState
+from .sum_journal import SumJournal
 
 if TYPE_CHECKING:
     from flwr.app import Message
@@ -40,11 +42,12 @@ if TYPE_CHECKING:
 class Rounds:
     """Draws each round's cohort, lets the algorithm play on it, and keeps the books."""
 
-    def __init__(self, federation: Federation) -> None:
+    def __init__(self, federation: Federation, journal: SumJournal) -> None:
         self.federation = federation
         self.experiment = federation.experiment
-        self.algorithm = algorithm_of(self.experiment)
-        self._chooses_lambda = len(ClientJob.of(self.experiment).ditto_lambdas) > 1
+        self.algorithm = algorithm_in(self.experiment)
+        self._job = federation.job
+        self._journal = journal
         self._sampler: ClientSampler | None = None
         self._is_closing = False
         federation.warnings.add(*self.algorithm.warnings(federation.setup))
@@ -54,9 +57,11 @@ class Rounds:
                 f"attack.fraction makes none of the {len(clients)} clients corrupt."
             )
 
-    def configure_train(self, state: ServerState) -> GridCohort:
+    def configure_train(self, state: ServerState) -> DrawnCohort:
         """Draw the clients of the round after `state`."""
-        experiment, federation, round = self.experiment, self.federation, state.round + 1
+        experiment = self.experiment
+        federation = self.federation
+        round = state.round + 1
         chosen, absent = federation.gather(federation.awaited, round)
         if experiment.clients_per_round:
             rng = generator(experiment.seed, "sample", round)
@@ -64,40 +69,44 @@ class Rounds:
         return self._cohort(replace(state, round=round), chosen, absent, federation.quorum)
 
     def aggregate_train(
-        self, before: ServerState, cohort: GridCohort
+        self, before: ServerState, cohort: DrawnCohort
     ) -> tuple[ServerState, Metrics]:
         """Play the round out. Return where the run then stands, and the round's figures."""
-        federation, received, played = self.federation, self.federation.received_bytes, None
+        federation = self.federation
+        received = federation.received_bytes
+        played = None
         cohort.require_present()
         while played is None:
             with suppress(ClientsLost):
                 played = self.algorithm.play(replace(before, round=before.round + 1), cohort)
-        (state, metrics), outcome = played, cohort.outcome
+        state, metrics = played
+        outcome = cohort.outcome
         assert outcome is not None, "an algorithm's round must call cohort.aggregate"
         federation.warnings.add(*outcome.warnings)
-        reported = cohort.reported()
-        typical = reported.typical()
+        record = cohort.record()
         state = replace(
             state,
             parameters=state.parameters.to(before.parameters.dtype),
             buffers=outcome.buffers,
-            accepted={**state.accepted, **dict.fromkeys(reported.names, state.round)},
-            first_loss=typical if before.first_loss is None else before.first_loss,
+            accepted={**state.accepted, **dict.fromkeys(record.answered, state.round)},
+            first_loss=record.typical_loss if before.first_loss is None else before.first_loss,
         )
-        self._require_sound(before, state, typical)
-        return state, {
-            "clients": len(reported.names),
+        self._require_sound(before, state, record.typical_loss)
+        missed = {name: failure.reason for name, failure in cohort.failures.items()}
+        figures = {
+            "clients": len(record.answered),
             "upload_bytes": federation.received_bytes - received,
-            "losses": reported.means(honest_only=True),
+            "losses": record.losses,
             **metrics,
-            "missed": {name: failure.reason for name, failure in cohort.failures.items()}
-            | federation.never_asked(),
-            "idle": reported.idle(),
-            **({"lambdas": cohort.lambdas} if self._chooses_lambda else {}),
+            "missed": missed | federation.never_asked(),
+            "idle": record.idle,
         }
+        if len(self._job.ditto_lambdas) > 1 and cohort.lambdas:
+            figures["lambdas"] = cohort.lambdas
+        return state, figures
 
     def evaluates(self, round: int) -> bool:
-        return round % self.experiment.evaluate_every == 0 or round == self.experiment.rounds
+        return self._job.evaluates(round) and self.federation.protection.may_evaluate(round)
 
     def configure_evaluate(self, state: ServerState, closing: Closing | None = None) -> Exchange:
         return self._ask_honest(Evaluate, state, closing=closing)
@@ -142,8 +151,9 @@ class Rounds:
 
     def close(self, state: ServerState, *, evaluate: bool) -> tuple[Closing | None, Results | None]:
         """Work out the job's offsets, baselines and thresholds, and evaluate with them."""
-        job, task, closing = ClientJob.of(self.experiment), self.federation.setup.task, None
-        if (job.offsets or job.baselines) and not job.private:
+        task = self.federation.setup.task
+        closing = None
+        if RESIDUALS.is_asked(self.federation.protection):
             constants, priors = closing_of(task.objectives, self._residual_sums(state))
             closing = Closing(constants=constants, priors=priors)
         if not (evaluate or closing or any(spec.balanced for spec in task.objectives)):
@@ -182,7 +192,7 @@ class Rounds:
                 f"{name} did not get the final model ({failure.reason}); --resume offers it again."
             )
         unseen = [name for name in federation.honest_holders() if name not in state.accepted]
-        if unseen and ClientJob.of(self.experiment).ditto_lambdas:
+        if unseen and self._job.ditto_lambdas:
             federation.warnings.add(
                 f"{listing(unseen)} took part in no round, so the personal figures count the "
                 "untrained model for them."
@@ -190,11 +200,11 @@ class Rounds:
 
     def _cohort(
         self, state: ServerState, names: list[str], absent: dict[str, Failure], quorum: int
-    ) -> GridCohort:
-        return GridCohort(self.federation, state, names, absent, quorum)
+    ) -> DrawnCohort:
+        return GridCohort(self.federation, state, names=names, absent=absent, quorum=quorum)
 
     def _sampler_of(self, present: list[str]) -> ClientSampler:
-        """Clients that never leave are always the very same list, and so keep their urn."""
+        """The sampler is made anew only when the list of those present is another object."""
         if self._sampler is None or self._sampler.names is not present:
             clients = [self.federation.setup.clients[name] for name in present]
             sizes = [client.rows for client in clients]
@@ -215,12 +225,12 @@ class Rounds:
         present, _ = self.federation.gather(least, state.round)
         return [name for name in present if not self.federation.setup.clients[name].corrupt]
 
-    def _require_sound(self, before: ServerState, state: ServerState, loss: float) -> None:
+    def _require_sound(self, before: ServerState, state: ServerState, loss: float | None) -> None:
         """`loss` is that of the model before the step. Under an attack, a bad one is a result."""
         if not state.parameters.sum().isfinite():
             raise Diverged(f"the model of round {state.round} is not finite")
         first, attack = state.first_loss or 0, self.experiment.attack
-        if loss > first and not (attack and attack.fraction):
+        if loss is not None and loss > first and not (attack and attack.fraction):
             start = self.federation.setup.initial.parameters.abs().max().clamp(1)
             if max(loss / max(first, 1), float(before.parameters.abs().max() / start)) > EXPLOSION:
                 raise Diverged(

@@ -28,13 +28,15 @@ class RunSetup:
     """What the opening of a run fixes.
 
     `clients` is the matrix A, and grows when a client joins late. `reach` lists, for each
-    objective, the parameter tensors in its autograd graph.
+    objective, the parameter tensors in its autograd graph. `statistics` has the sums that the
+    job takes before training, by name.
     """
 
     task: Task
     initial: ModelState
     clients: dict[str, ClientInfo] = field(default_factory=dict)
     reach: dict[str, list[int]] = field(default_factory=dict)
+    statistics: dict[str, Any] = field(default_factory=dict)
 
     @property
     def objectives(self) -> list[str]:

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from fedpareto.core import migrations
 from fedpareto.core.errors import NotAgreed
-from fedpareto.core.protocol import messages
 from fedpareto.core.protocol.messages import Phase, Reply
 from fedpareto.core.storage import (
     FORMAT,
@@ -167,7 +166,7 @@ class StoredJournal(Journal):
                     migrations.private_answer(notes)["answer"] != note["answer"]
                 ):  # a later one is half written
                     return None
-                reply = getattr(messages, notes["kind"]).model_validate(notes["fields"] | tensors)
+                reply = Reply.kinds[notes["kind"]].model_validate(notes["fields"] | tensors)
         sealed = note["context"], tuple(note["names"]), note["shares"]
         return Entry(round, note["request"], reply, note["answer"], *sealed)
 

@@ -11,7 +11,7 @@ from fedpareto.core.callback import Callback
 from fedpareto.core.settings import Experiment
 
 from .folder import RunFolder
-from .loop import serve
+from .serving import serve
 
 
 def server_app(

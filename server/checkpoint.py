@@ -60,11 +60,17 @@ class Checkpoints:
         with blaming(place / INITIAL):
             initial = ModelState(**read_tensors(place / INITIAL)[0])
         with blaming(task := self._folder.path / TASK):
-            stored = read_json(task)
+            stored = migrations.run_setup(read_json(task))
             clients = {name: ClientInfo.model_validate(c) for name, c in stored["clients"].items()}
             describe = partial(own_objective, experiment)
             agreed = migrations.task(Task.model_validate(stored["task"]), describe)
-            setup = RunSetup(agreed, initial, clients, stored["reach"])
+            setup = RunSetup(
+                task=agreed,
+                initial=initial,
+                clients=clients,
+                reach=stored["reach"],
+                statistics=stored["statistics"],
+            )
         self._saved_clients = dict(clients)
         tensors, notes = read_tensors(place / STATE)
         with blaming(place / STATE):
@@ -97,9 +103,8 @@ class Checkpoints:
             self._saved_clients = dict(setup.clients)
             clients = {name: client.model_dump() for name, client in setup.clients.items()}
             task = setup.task.model_dump(mode="json")
-            write_json(
-                self._folder.path / TASK, {"task": task, "clients": clients, "reach": setup.reach}
-            )
+            opened = {"clients": clients, "reach": setup.reach, "statistics": setup.statistics}
+            write_json(self._folder.path / TASK, {"task": task, **opened})
         tensors: dict[str, Tensor] = {}
         notes: dict[str, Any] = {"warnings": checkpoint.warnings, "traffic": checkpoint.traffic}
         notes["metrics"] = metrics

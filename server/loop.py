@@ -1,131 +1,50 @@
 """The round loop: what Flower's `start` does, with checkpoints, bounded waits and callbacks."""
 
-import logging
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, BinaryIO
 
 from fedpareto.core.callback import Callback, Verdict
-from fedpareto.core.errors import Diverged, SitesGone, UserError
-from fedpareto.core.protocol.job import ClientJob
-from fedpareto.core.protocol.nodes import NamedNodes
-from fedpareto.core.settings import Experiment
-from fedpareto.core.settings.export import warnings_for
-from fedpareto.core.settings.private import opening_conflicts
+from fedpareto.core.errors import Diverged, SitesGone
 from fedpareto.core.storage import owners_only, tensor_bytes, write_atomic, write_json
 from fedpareto.federation.evaluation import Results
-from fedpareto.federation.exchange import Nodes
-from fedpareto.federation.federation import Federation, warnings_of
-from fedpareto.federation.private_rounds import rounds_of
 from fedpareto.federation.rounds import Rounds
 from fedpareto.federation.state import ServerState
-from fedpareto.federation.sum_journal import SumJournal
 from fedpareto.privacy.guarantee import guarantee_of
 
-from .callbacks import TensorBoard
 from .checkpoint import Checkpoint, Checkpoints
-from .diagnostics import RunDiagnostics
-from .folder import JOURNAL, METRICS, MODEL, SCORES, SUMMARY, RunFolder
+from .folder import METRICS, MODEL, SCORES, SUMMARY, RunFolder
+from .hosting import Hosting
 from .metrics_file import Checksums, as_line
-from .review import ResultReview
-from .selection import KeepBest
 from .summary import latest_figures, summarise
 from .waiting import Waiting
 
-log = logging.getLogger(__name__)
-
-Flush = Callable[[Sequence[Mapping[str, int]]], None]
-
 _CLOSING = ("personal", "baselines", "gains", "thresholds")
-LAZY_CHECKPOINT_SECONDS = 30
-
-
-def serve(
-    experiment: Experiment,
-    grid: Nodes,
-    folder: RunFolder,
-    callbacks: Sequence[Callback] = (),
-    flush: Flush | None = None,
-    frame: Callable[[Federation, SumJournal], Rounds] = rounds_of,
-    *,
-    real_sites: bool = False,
-) -> None:
-    """Run the experiment, or the rest of it, and leave its outcome in the folder.
-
-    Clients in other processes need a checkpoint after every round. Clients in this one give a
-    `flush` that saves them too, and checkpoints can then be rarer. They may also bring their own
-    `frame` for the rounds. The server waits for `real_sites` as long as it takes.
-    """
-    warnings, checkpoints = warnings_of(grid), Checkpoints(folder)
-    saved = checkpoints.load(experiment)
-    if saved is None or flush is None:
-        for conflict in opening_conflicts(experiment, simulated=bool(flush), real_sites=real_sites):
-            raise UserError(conflict)
-    setup, state = (saved.setup, saved.state) if saved else (None, None)
-    warnings.keep(saved.warnings if saved else ())
-    warnings.add(*warnings_for(experiment))
-    if experiment.tensorboard:
-        callbacks = [*callbacks, TensorBoard(folder.path)]
-    played = state is not None and state.round == experiment.rounds
-    was_finished = played and folder.summary().get("status") == "finished"
-    if was_finished:
-        log.info(
-            "All %d rounds are played; raise rounds for more. Clients that come within %g s "
-            "are handed the final model.",
-            *(experiment.rounds, experiment.timeout),
-        )
-    journal = SumJournal(None if flush else folder.checkpoint / JOURNAL)
-    journal.require_ahead(state.round if state else 0)
-    federation = Federation(experiment, grid, folder.run, warnings, setup=setup)
-    federation.needs_everyone = experiment.needs_everyone and not (flush or was_finished)
-    waiting = Waiting(federation, patient=real_sites and not was_finished)
-    code_from_server = real_sites and not isinstance(grid, NamedNodes)
-    rounds = frame(federation, journal)
-    setup, planned = rounds.federation.setup, folder.planned_rounds or experiment.rounds
-    if state and planned != experiment.rounds and (setting := rounds.algorithm.paced_by()):
-        warnings.add(
-            f"With {setting}, each round depends on how many there are. Going from {planned} to "
-            f"{experiment.rounds} makes a jump at round {state.round + 1}, so this run differs "
-            f"from one that had {experiment.rounds} rounds from its start."
-        )
-    if experiment.keep == "best" or experiment.patience:
-        callbacks = [KeepBest(experiment.keep == "best", experiment.patience), *callbacks]
-    review = ResultReview(experiment, setup.task, folder.path / SCORES)
-    callbacks = [RunDiagnostics(setup), *rounds.algorithm.callbacks(setup), review, *callbacks]
-    first = setup.first_state()
-    _Loop(
-        rounds=rounds,
-        start=saved or Checkpoint(setup, first, first),
-        folder=folder,
-        checkpoints=checkpoints,
-        callbacks=callbacks,
-        flush=flush,
-        waiting=waiting,
-        code_from_server=code_from_server,
-    ).run()
-    if isinstance(grid, NamedNodes):
-        grid.conclude("the run has finished.")
 
 
 @dataclass
-class _Loop:
+class Loop:
+    """Plays a run from its `start` to its end, and writes its outcome whatever ends it."""
+
     rounds: Rounds
     start: Checkpoint
     folder: RunFolder
     checkpoints: Checkpoints
     callbacks: Sequence[Callback]
-    flush: Flush | None
+    hosting: Hosting
     waiting: Waiting
     code_from_server: bool
 
     def __post_init__(self) -> None:
         self.warnings = self.rounds.federation.warnings
         self.setup = self.rounds.federation.setup
-        self.state, self.proven, self.best = self.start.state, self.start.proven, self.start.best
+        self.state = self.start.state
+        self.proven = self.start.proven
+        self.best = self.start.best
         self.divergence: list[str] = []
         self.closing_figures: dict[str, Any] = {}
         history = self.folder.history()[: self.state.round]
@@ -158,32 +77,43 @@ class _Loop:
         self.rounds.federation.reassemble()
         stop = self._heed(callback.on_start(history) for callback in self.callbacks).stop
         with open(self.folder.path / METRICS, "ab", opener=owners_only) as metrics:
-            saved = clock = time.perf_counter()
+            saved = self.clock = time.perf_counter()
             while self.state.round < self.rounds.experiment.rounds and not stop:
-                self.rounds.federation.retained = [self.proven, *filter(None, [self.best])]
-                state, figures = self.waiting.until_done(self.state.round + 1, self._train)
-                self.proven = self.state
-                if evaluated := self.rounds.evaluates(state.round):
-                    figures |= self._evaluate(state)
-                seconds, clock = time.perf_counter() - clock, time.perf_counter()
-                line = {"round": state.round, "seconds": seconds}
-                line |= {key: value for key, value in figures.items() if value not in ({}, [])}
-                verdict = self._heed(callback.on_round(line) for callback in self.callbacks)
-                if (stop := verdict.stop) and not evaluated:
-                    line |= self._evaluate(state)
-                metrics.write(text := as_line(line))
-                metrics.flush()
-                self.checksums.add(text)
-                self.scored = "global" in line or "personal" in line
-                self.state, self.best = state, state if verdict.keep else self.best
-                for callback in self.callbacks:
-                    callback.on_written(line)
-                if self.flush is None or clock - saved > LAZY_CHECKPOINT_SECONDS:
+                stop = self._play_round(metrics)
+                if time.perf_counter() - saved >= self.hosting.checkpoint_seconds:
                     os.fsync(metrics.fileno())
                     self._save()
                     saved = time.perf_counter()
             os.fsync(metrics.fileno())
         self._save()
+
+    def _play_round(self, metrics: BinaryIO) -> bool:
+        """Train, evaluate if that is due, and write the round's line. Return whether to stop."""
+        self.rounds.federation.retained = [self.proven, *filter(None, [self.best])]
+        state, figures = self.waiting.until_done(self.state.round + 1, self._train)
+        self.proven = self.state
+        is_evaluated = self.rounds.evaluates(state.round)
+        if is_evaluated:
+            figures |= self._evaluate(state)
+        began = self.clock
+        self.clock = time.perf_counter()
+        line = {"round": state.round, "seconds": self.clock - began}
+        line |= {key: value for key, value in figures.items() if value not in ({}, [])}
+
+        verdict = self._heed(callback.on_round(line) for callback in self.callbacks)
+        if verdict.stop and not is_evaluated:
+            line |= self._evaluate(state)
+        text = as_line(line)
+        metrics.write(text)
+        metrics.flush()
+        self.checksums.add(text)
+        self.scored = "global" in line or "personal" in line
+        self.state = state
+        if verdict.keep:
+            self.best = state
+        for callback in self.callbacks:
+            callback.on_written(line)
+        return verdict.stop
 
     def _train(self) -> tuple[ServerState, dict[str, Any]]:
         return self.rounds.aggregate_train(self.state, self.rounds.configure_train(self.state))
@@ -197,7 +127,7 @@ class _Loop:
     def _finish(self) -> None:
         """Close the run on the kept model. Clients also keep what more rounds would start from."""
         kept, self.rounds.federation.retained = self.best or self.state, [self.state]
-        unscored = self.rounds.experiment.private and not self.scored
+        unscored = self.rounds.federation.protection.is_binding and not self.scored
         evaluate = kept.round != self.state.round or unscored
         close = partial(self.rounds.close, kept, evaluate=evaluate)
         closing, results = self.waiting.until_done(kept.round, close)
@@ -226,8 +156,8 @@ class _Loop:
         return Verdict(stop=any(v.stop for v in heard), keep=any(v.keep for v in heard))
 
     def _save(self) -> None:
-        if self.flush:
-            self.flush([state.accepted for state in (self.state, self.proven, self.best) if state])
+        states = (self.state, self.proven, self.best)
+        self.hosting.save_clients([state.accepted for state in states if state])
         self._store(self._checkpoint(self.warnings.texts))
 
     def _store(self, checkpoint: Checkpoint) -> None:
@@ -252,14 +182,15 @@ class _Loop:
         if status != "finished" and earlier.get("rounds") == self.state.round:
             summary |= {key: earlier[key] for key in _CLOSING if key in earlier}
         summary |= self.closing_figures
-        if (experiment := self.rounds.experiment).private:
-            simulated = self.flush is not None
+        if self.setup.statistics:
+            summary["statistics"] = self.setup.statistics
+        if self.rounds.federation.protection.is_binding:
             summary["privacy"] = guarantee_of(
-                ClientJob.of(experiment),
-                simulated=simulated,
+                self.rounds.federation.job,
+                simulated=self.hosting.is_simulated,
                 code_from_server=self.code_from_server,
             )
-        if self.flush is None:
+        if not self.hosting.is_simulated:
             summary["received_bytes"] = dict(sorted(self._checkpoint([]).traffic.items()))
         verdicts = [callback.on_end(history, summary) for callback in self.callbacks]
         for verdict in verdicts:

@@ -46,7 +46,8 @@ class Waiting:
 
     def _go_on_or_give_up(self, round: int, attempts: int, error: NoQuorum) -> None:
         federation, experiment = self.federation, self.federation.experiment
-        mend = "Bring them back" if experiment.masked else "Bring them back or lower min_clients,"
+        most_absent = federation.protection.most_absent
+        mend = "Bring them back or lower min_clients," if most_absent is None else "Bring them back"
         if federation.is_out_of_patience:
             raise NoQuorum(
                 f"Round {round} has waited for give_up_after = {experiment.give_up_after:g} s: "
@@ -60,8 +61,8 @@ class Waiting:
         if not waits:
             federation.warnings.add(f"Round {round} is played again: {error}")
             return
-        privacy, after = experiment.privacy, "the run goes on without it"
-        if privacy and experiment.masked and not privacy.absent:
+        after = "the run goes on without it"
+        if most_absent == 0:
             after = "the run ends, since its sums need every site, and the others get the model"
         federation.warnings.add(
             f"Round {round} waits, and is played again: {error} If a site is gone for good, "

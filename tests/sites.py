@@ -7,15 +7,15 @@ from flwr.app import Message
 
 from fedpareto.client.agreement import Agreement
 from fedpareto.client.home import SiteFolder
-from fedpareto.client.safeguards import Safeguards
 from fedpareto.client.site_handler import SiteHandler
 from fedpareto.core.credentials import Credentials
 from fedpareto.core.errors import UserError
 from fedpareto.core.protocol import encoding, flower
 from fedpareto.data.sources import Access
+from fedpareto.privacy.safeguards import Safeguards
 from fedpareto.server.credentials.provision import provision
 from fedpareto.server.folder import RunFolder
-from fedpareto.server.loop import serve
+from fedpareto.server.serving import serve
 from fedpareto.training.site import Host, Permissions
 
 

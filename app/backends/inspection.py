@@ -12,7 +12,7 @@ from fedpareto.core.settings.private import opening_conflicts
 from fedpareto.data.reader import Reader
 from fedpareto.data.sources import Access, Source, open_source
 from fedpareto.federation.federation import Federation
-from fedpareto.federation.private_rounds import rounds_of
+from fedpareto.federation.protected_rounds import rounds_of
 from fedpareto.federation.state import RunSetup
 
 from .simulated import SimulatedClients

@@ -1,14 +1,39 @@
 """The memory back end."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fedpareto.core.callback import Callback
 from fedpareto.core.settings import Experiment
+from fedpareto.federation.federation import Federation
+from fedpareto.federation.rounds import Rounds
+from fedpareto.federation.sum_journal import SumJournal
 from fedpareto.server.folder import CLIENTS, RunFolder
-from fedpareto.server.loop import serve
+from fedpareto.server.hosting import Hosting
+from fedpareto.server.serving import serve
 
 from .simulated import SimulatedClients
+
+CHECKPOINT_SECONDS = 30
+
+
+class Simulation(Hosting):
+    """The clients end with the server and are saved with it, so checkpoints can be rare."""
+
+    is_simulated = True
+
+    def __init__(self, clients: SimulatedClients) -> None:
+        self.checkpoint_seconds = CHECKPOINT_SECONDS
+        self._clients = clients
+
+    def journal(self, folder: RunFolder) -> SumJournal:
+        return SumJournal()
+
+    def rounds(self, federation: Federation, journal: SumJournal) -> Rounds:
+        return self._clients.rounds(federation, journal)
+
+    def save_clients(self, accepted: Sequence[Mapping[str, int]]) -> None:
+        self._clients.flush(accepted)
 
 
 def run_in_memory(
@@ -16,4 +41,4 @@ def run_in_memory(
 ) -> None:
     with RunFolder.claim(out, experiment, resume=resume) as folder:
         clients = SimulatedClients(experiment, out / CLIENTS)
-        serve(experiment, clients, folder, callbacks, clients.flush, clients.rounds)
+        serve(experiment, clients, folder, callbacks, hosting=Simulation(clients))

@@ -16,7 +16,7 @@ from fedpareto.data.sources import Access, open_source
 from fedpareto.server.credentials.provision import provision
 from fedpareto.server.folder import CLIENTS, RunFolder
 from fedpareto.server.grpc.grid import GrpcGrid
-from fedpareto.server.loop import serve
+from fedpareto.server.serving import serve
 
 from .children import Children, require_processes
 

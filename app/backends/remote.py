@@ -7,11 +7,13 @@ from pathlib import Path
 from fedpareto.core.callback import Callback
 from fedpareto.core.credentials import Credentials
 from fedpareto.core.errors import UserError
+from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings import Experiment
+from fedpareto.privacy.choice import protection_of
 from fedpareto.report import reporting
 from fedpareto.server.folder import RunFolder
 from fedpareto.server.grpc.grid import GrpcGrid
-from fedpareto.server.loop import serve
+from fedpareto.server.serving import serve
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Listener:
     def run(
         self, experiment: Experiment, out: Path, resume: bool, callbacks: Sequence[Callback]
     ) -> None:
-        if experiment.masked and self.credentials is None:
+        if protection_of(ClientJob.of(experiment)).needs_signed_keys and self.credentials is None:
             raise UserError(
                 "A secure sum needs signed keys, so sites refuse one in plain text. Use "
                 "--credentials in place of --insecure."

@@ -4,10 +4,12 @@ from functools import partial
 
 from fedpareto.backends.inspection import inspect, with_clients
 from fedpareto.core.errors import listing, printable
+from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings import Experiment
 from fedpareto.federation.cohorts.accumulators import KeepsReplies
 from fedpareto.federation.costs import upload_bytes
 from fedpareto.federation.state import RunSetup
+from fedpareto.privacy.choice import protection_of
 from fedpareto.report.outcome import byte_size
 from fedpareto.report.terminal import say, show_table
 from fedpareto.strategies.base import algorithm_of
@@ -68,7 +70,8 @@ def _show_costs(experiment: Experiment, setup: RunSetup) -> None:
     algorithm, model = algorithm_of(experiment), setup.initial
     work = algorithm.local_work(1, setup)
     held = [len(client.labelled) for client in setup.clients.values() if client.labelled]
-    uploads = [upload_bytes(algorithm, setup, count) for count in held]
+    protection = protection_of(ClientJob.of(experiment))
+    uploads = [upload_bytes(algorithm, protection, setup, count) for count in held]
     share = min((experiment.clients_per_round or len(held)) / len(held), 1)
     say(f"The model has {len(model.parameters):,} trainable parameters.")
     say(

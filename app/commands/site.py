@@ -72,12 +72,12 @@ def client(
     from fedpareto.client.agreement import Agreement
     from fedpareto.client.connection import take_part
     from fedpareto.client.home import SiteFolder
-    from fedpareto.client.safeguards import Safeguards
     from fedpareto.client.site_handler import SiteHandler
     from fedpareto.core.credentials import Credentials
     from fedpareto.core.settings import Experiment
     from fedpareto.data.sources import Access
     from fedpareto.privacy.dp.ledger import Ledger
+    from fedpareto.privacy.safeguards import Safeguards
     from fedpareto.report import write_report
     from fedpareto.training.engine.runtime import choose_device
     from fedpareto.training.site import Host, Permissions

@@ -9,6 +9,7 @@ import json
 from torch import Tensor
 
 from fedpareto.core.settings.export import remove
+from fedpareto.core.settings.variation import free_on_resume
 
 from .job import ClientJob
 from .messages import Join, Request
@@ -16,7 +17,6 @@ from .messages import Join, Request
 FOR_ONE_SITE = ("accepted", "keep", "participants", "batch_size")
 """The fields of a round's request that differ between sites."""
 _ROLE = ("assigned", "corrupt")
-_MAY_CHANGE_ON_RESUME = ("device", "evaluate_every", "baselines", "local.stack")
 
 
 def of_request(request: Request, *left_out: str) -> str:
@@ -30,12 +30,9 @@ def of_request(request: Request, *left_out: str) -> str:
 
 
 def of_job(job: ClientJob) -> str:
-    """Under differential privacy the rounds are binding too, since σ was fixed for their number."""
     tables = job.encode()
-    for key in _MAY_CHANGE_ON_RESUME:
+    for key in free_on_resume(job):
         remove(tables, key)
-    if not job.noisy:
-        remove(tables, "rounds")
     work = job.work.model_dump(exclude={"true_stationarity"})
     return hashlib.sha256(json.dumps([tables, work], sort_keys=True).encode()).hexdigest()
 

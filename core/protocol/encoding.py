@@ -13,15 +13,14 @@ from torch import Tensor
 from fedpareto.core.errors import printable
 from fedpareto.core.record import Record
 
-from .messages import REPLY_TO, Evaluate, Request, Train
 from .messages import BadMessage as BadMessage
+from .messages import Evaluate, Request, Train
 from .version import PROTOCOL, mismatch
 
 RecordT = TypeVar("RecordT", bound=Record)
 
 _RAW = "fedpareto.raw"
 _DTYPES = {"float32": torch.float32, "float64": torch.float64, "int64": torch.int64}
-_REQUESTS = {kind.__name__: kind for kind in REPLY_TO}
 
 # Received tensors are views of the message's bytes, which nothing here writes to.
 warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
@@ -68,9 +67,9 @@ def decode(content: RecordDict, kind: type[RecordT]) -> RecordT:
 
 def decode_request(content: RecordDict) -> Request:
     kind = _open(content)[0]
-    if kind not in _REQUESTS:
+    if kind not in Request.kinds:
         raise BadMessage(f"this release knows no request {printable(kind, 40)!r}")
-    return decode(content, _REQUESTS[kind])
+    return decode(content, Request.kinds[kind])
 
 
 def size_of(content: RecordDict) -> int:
@@ -84,7 +83,7 @@ def _open(content: RecordDict) -> tuple[str, str, ArrayRecord]:
     if not isinstance(header, ConfigRecord) or not isinstance(arrays, ArrayRecord):
         raise BadMessage("it is no fedpareto message")
     if (protocol := header.get("protocol")) != PROTOCOL:
-        from_server = header.get("kind") in list(_REQUESTS)
+        from_server = header.get("kind") in list(Request.kinds)
         spoken = (PROTOCOL, protocol) if from_server else (protocol, PROTOCOL)
         raise BadMessage(mismatch("the site", *spoken).removesuffix("."))
     kind, fields = header.get("kind"), header.get("fields")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
+from fedpareto.core import registry
 from fedpareto.core.errors import NotAgreed, listing, printable
 from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.export import as_tables, flatten, portable, remove
@@ -39,7 +40,8 @@ class ClientJob(Shared):
             objective.pop("clients", None)
         shared = {key: tables[key] for key in Shared.model_fields if key in tables}
         shared["personal"] = strategy.personal
-        return cls(**shared, global_model=strategy.trains_global_model, work=strategy.plan())
+        work = strategy.plan().model_copy(update={"statistics": _statistics_of(experiment)})
+        return cls(**shared, global_model=strategy.trains_global_model, work=work)
 
     @classmethod
     def decode(cls, settings: Mapping[str, Any], work: WorkPlan) -> Self:
@@ -58,6 +60,9 @@ class ClientJob(Shared):
             remove(tables, key)
         return tables if self.global_model else tables | _NO_GLOBAL_MODEL
 
+    def evaluates(self, round: int) -> bool:
+        return round % self.evaluate_every == 0 or round == self.rounds
+
     @property
     def offsets(self) -> bool:
         return self.personal is not None and self.personal.kind == "offsets"
@@ -69,3 +74,9 @@ class ClientJob(Shared):
             return ()
         chosen = self.personal.lambda_
         return tuple(self.personal.candidates) if chosen == "auto" else (chosen,)
+
+
+def _statistics_of(experiment: Experiment) -> dict[str, float]:
+    """Map each statistic that the experiment calls for to its share of the privacy budget."""
+    statistics = {name: registry.load(code) for name, code in registry.TABLES["statistic"].items()}
+    return {name: own.share for name, own in statistics.items() if own.is_planned(experiment)}

@@ -1,6 +1,6 @@
-"""Every request of the server's and every reply of a client's. This is the wire protocol."""
+"""The requests of the server and the replies of a client. `federation/queries/` gives them life."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, FiniteFloat
 from torch import Tensor
@@ -13,7 +13,8 @@ from .work import LocalWork, WorkPlan
 
 Which = Literal["global", "personal", "constant", "alone"]
 Split = Literal["train", "validation", "test"]
-Phase = Literal["columns", "counts", "weigh", "train", "combine", "measure", "evaluate"]
+Phase = Annotated[str, Field(pattern="^[a-z][a-z_]{0,39}$")]
+"""Names one of a round's summed exchanges, and a file in a site's journal."""
 Scores = dict[Which, dict[str, dict[Split, Score]]]
 Thresholds = dict[Which, dict[str, Annotated[float, Field(gt=0, lt=1)]]]
 Warnings = Annotated[list[str], Field(max_length=100)]
@@ -26,11 +27,24 @@ class BadMessage(ValueError):
 
 
 class Request(Record):
+    """What the server sends. `kinds` finds a subclass by its name on the wire."""
+
+    kinds: ClassVar[dict[str, type["Request"]]] = {}
     run: str
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        Request.kinds[cls.__name__] = cls
 
 
 class Reply(Record):
-    pass
+    """What a client sends. `kinds` finds a subclass by its name in a journal."""
+
+    kinds: ClassVar[dict[str, type["Reply"]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        Reply.kinds[cls.__name__] = cls
 
 
 class Opening(Request):
@@ -50,6 +64,10 @@ class Description(Reply):
     name: str
     known: Schema | None = None
     columns: dict[str, ColumnSummary] = Field(default_factory=dict)
+
+
+class Tally(Opening):
+    """Asks for the columns' moments alone, where a protected `Description` holds none."""
 
 
 class Count(Opening):
@@ -90,6 +108,16 @@ class Joined(Reply):
     warnings: Warnings = []
 
 
+class SumStatistic(Request):
+    """Before the first round: sum one of the job's statistics over the training rows."""
+
+    statistic: Phase
+
+
+class StatisticSum(Reply):
+    values: Vector
+
+
 class AboutModel(Request):
     """A request that carries the global model.
 
@@ -108,6 +136,7 @@ class Train(AboutModel, LocalWork):
     """Do this work from this model, as one of so many `participants`."""
 
     participants: int = 1
+    broadcast: Annotated[Tensor | None, Field(exclude=True)] = None
 
 
 class Update(Reply):
@@ -236,14 +265,12 @@ class Collect(Request):
     by_rows: bool
 
 
-class Tally(Opening):
-    """Under a secure sum, this asks for the columns' moments or, once they are `agreed`, counts.
+class CollectOpening(Opening):
+    """A `Collect` before the site has joined, and so with the job. All sites count alike."""
 
-    It comes first without `cards`, and then with them, as a `Collect` would.
-    """
-
-    agreed: Schema | None = None
-    cards: list[Card] = Field(default_factory=list)
+    by_rows: ClassVar[bool] = False
+    phase: Phase
+    cards: list[Card]
 
 
 class Masked(Reply):
@@ -252,33 +279,6 @@ class Masked(Reply):
     words: Vector
 
 
-REPLY_TO: dict[type[Request], type[Reply]] = {
-    Describe: Description,
-    Count: Counts,
-    Join: Joined,
-    Train: Update,
-    Combine: Combination,
-    Probe: Losses,
-    SumResiduals: Residuals,
-    Evaluate: Evaluation,
-    Finish: Finished,
-    Tally: Masked,
-    Collect: Masked,
-}
-"""A private run has other replies to some of these: `Ready`, `NoisyUpdate` and `NoisyScores`."""
-
-
-def phase_of(request: Request) -> Phase:
-    """A private site answers one request for each round and phase. The opening is round 0."""
-    match request:
-        case Tally():
-            return "counts" if request.agreed else "columns"
-        case Train() | Collect():
-            return request.phase
-    return "combine" if isinstance(request, Combine) else "evaluate"
-
-
 def size_of(reply: Reply) -> int:
-    """Count the bytes that a reply's fields and vectors would take on the wire."""
-    vectors = (value.nbytes for value in vars(reply).values() if isinstance(value, Tensor))
-    return len(reply.model_dump_json()) + sum(vectors)
+    """Count the bytes of a reply's vectors."""
+    return sum(value.nbytes for value in vars(reply).values() if isinstance(value, Tensor))

@@ -32,3 +32,12 @@ def variation_conflicts(experiment: Settings) -> Iterator[str]:
                 f"may_vary cannot hold {key}: a server that could change it could learn about "
                 "single rows. Agree on a file for each of its values."
             )
+
+
+def free_on_resume(job: Shared) -> list[str]:
+    """List the keys that may change while a site is bound to a private job.
+
+    Under differential privacy the rounds are binding, since σ was fixed for their number.
+    """
+    free = ["device", "evaluate_every", "baselines", "local.stack"]
+    return free if job.noisy else [*free, "rounds"]

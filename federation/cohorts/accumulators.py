@@ -161,3 +161,10 @@ def median(updates: Tensor) -> Tensor:
 
 def trimmed_mean(updates: Tensor, f: int) -> Tensor:
     return updates.sort(0).values[f : len(updates) - f].double().mean(0)
+
+
+def for_buffers(updates: Accumulator, key: str) -> Accumulator:
+    """Return what averages the buffers: a median, if the updates' average is robust."""
+    if updates.robust:
+        return KeepsReplies([key], False, lambda replies: median(replies.updates))
+    return RunningMean([key])

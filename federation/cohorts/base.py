@@ -40,7 +40,8 @@ class Aggregate:
     """What a cohort's replies come to.
 
     `means` has a float64 row for each of `keys`: the objectives that somebody answered for, or
-    MODEL. `losses` are means by objective, or medians under a robust aggregator. Under
+    MODEL. `losses` are means by objective, or medians under a robust aggregator. One that nobody
+    reported is NaN beside a row of `means`, and is else left out. Under
     differential privacy, `variances` gives that of the noise on each entry of a row of sketches.
     """
 
@@ -58,13 +59,21 @@ class ClientsLost(Exception):
 
 
 class Cohort(ABC):
-    """The clients of one round. Too few replies raise NoQuorum, which the caller handles."""
+    """The clients of one round. Too few replies raise NoQuorum, which the caller handles.
+
+    Some cohorts can do more than `aggregate`. The settings refuse an algorithm that needs more
+    than its run's cohort can do, so an algorithm may assert the class that it needs.
+    """
 
     setup: RunSetup
 
     @abstractmethod
     def aggregate(self, work: LocalWork, accumulator: Accumulator) -> Aggregate:
         """Have the clients do the work from the round's model, and fold their replies."""
+
+
+class KnowsHolders(Cohort):
+    """A cohort whose clients have said which objectives they hold."""
 
     @abstractmethod
     def shares(self, by_rows: bool) -> dict[str, float]:
@@ -73,9 +82,17 @@ class Cohort(ABC):
         After a round's training, only the clients that answered count.
         """
 
+
+class CombinesUpdates(Cohort):
+    """A cohort whose clients keep the updates of which they sent sketches."""
+
     @abstractmethod
     def combine(self, coefficients: Mapping[str, tuple[float, float]]) -> Tensor:
         """After sketched work, return Σ c_s Δ_s. A c_s is a pair: for shared parts, own heads."""
+
+
+class ProbesLosses(Cohort):
+    """A cohort whose clients tell their losses at a trial model."""
 
     @abstractmethod
     def falls(self, parameters: Tensor) -> dict[str, float]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from fedpareto.strategies.maths.minnorm import Floats
+from .drawn import RoundRecord
 
 
 @dataclass(frozen=True)
@@ -16,8 +16,8 @@ class LossTable:
 
     names: Sequence[str]
     objectives: Sequence[str]
-    losses: Floats
-    weights: Floats
+    losses: NDArray[np.float64]
+    weights: NDArray[np.float64]
     honest: NDArray[np.bool_]
 
     def means(self, *, honest_only: bool = False) -> dict[str, float]:
@@ -31,14 +31,15 @@ class LossTable:
         columns = zip(self.objectives, self.losses.T, self.weights.T > 0, strict=True)
         return {s: _median(losses[held]) for s, losses, held in columns if held.any()}
 
-    def typical(self) -> float:
-        return _median(abs(self.losses[self.weights > 0]))
-
-    def idle(self) -> list[str]:
-        """List the objectives that nobody answered for."""
+    def record(self) -> RoundRecord:
         totals = zip(self.objectives, self.weights.sum(0).tolist(), strict=True)
-        return [objective for objective, weight in totals if not weight]
+        return RoundRecord(
+            answered=self.names,
+            idle=[objective for objective, weight in totals if not weight],
+            losses=self.means(honest_only=True),
+            typical_loss=_median(abs(self.losses[self.weights > 0])),
+        )
 
 
-def _median(values: Floats) -> float:
+def _median(values: NDArray[np.float64]) -> float:
     return float(statistics.median(np.sort(values).tolist()))

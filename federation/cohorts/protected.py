@@ -1,146 +1,181 @@
-"""The cohorts of a private run: one that gets noisy replies, and one that gets only their sum."""
+"""A cohort whose clients' replies come through a protection, as `Sums`."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator, Mapping, Sequence
+import math
+import statistics
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fedpareto.core.protocol.messages import Combine, NoisyUpdate, Train, Update
+from fedpareto.core.protocol.messages import Combine, Request
 from fedpareto.core.protocol.work import LocalWork
-from fedpareto.federation.attendance import Attendance
-from fedpareto.federation.state import ServerState
-from fedpareto.privacy.dp.accounting import Mechanism
-from fedpareto.privacy.secure_sum.unmasking import UnreadableSum
-from fedpareto.privacy.sums import Blocks, Label
+from fedpareto.core.sums import Sums
+from fedpareto.federation.poll import RoundPoll
+from fedpareto.federation.queries.base import SummedQuery
+from fedpareto.federation.queries.table import COMBINE, TRAIN
+from fedpareto.federation.sum_journal import SumJournal
+from fedpareto.privacy.protection import Contribution
+from fedpareto.privacy.secure_sum.unmasking import UnreadableSum, reading_a_sum
 
 from .accumulators import Accumulator
-from .base import MODEL, Aggregate
-from .grid import GridCohort
-
-if TYPE_CHECKING:
-    from flwr.app import Message
+from .base import MODEL, Aggregate, CombinesUpdates
+from .drawn import DrawnCohort, RoundRecord
 
 
-class NoisyCohort(GridCohort):
-    """Under differential privacy no loss leaves a site, but with a sketch. Others count as 0."""
+class ProtectedCohort(DrawnCohort):
+    """It gets a contribution from each site, or one from all of them, and folds either alike."""
 
-    def __init__(self, state: ServerState, names: Sequence[str], attendance: Attendance) -> None:
-        super().__init__(attendance.federation, state, names, {}, attendance.quorum)
-        self.failures = attendance.failures
-        self._attendance = attendance
-        self._trained = False
-
-    def messages(self, work: LocalWork, patience: float) -> list[Message]:
-        return []
+    def __init__(self, *arguments: Any, journal: SumJournal, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._journal = journal
+        self._work: LocalWork | None = None
+        self._answered: list[str] = []
+        self._losses: dict[str, float] = {}
 
     def aggregate(self, work: LocalWork, accumulator: Accumulator) -> Aggregate:
-        self.outcome = self._with_noise_levels(work, self._fold(work, accumulator))
-        self._trained = work.phase == "train"
+        self._by_rows = accumulator.by_rows
+        contributions = self._collect(
+            TRAIN,
+            phase=work.phase,
+            request_for=lambda name: self._requests(work, [name])[name],
+            by_rows=self._by_rows,
+        )
+        if any(own.left_out and not own.sums.of_kind("loss") for own in contributions):
+            raise UnreadableSum("no objective has privacy.min_sites holders in it")
+        self._work = work
+        self._answered = [site for contribution in contributions for site in contribution.sites]
+        with reading_a_sum():
+            self.outcome = self._fold(contributions, work, accumulator)
         return self.outcome
 
-    def _fold(self, work: LocalWork, accumulator: Accumulator) -> Aggregate:
-        return super().aggregate(work, accumulator)
-
-    def _updates(self, work: LocalWork) -> Iterator[tuple[str, Update]]:
-        replies = self._attendance.replies(
-            work.phase, self._asked(), partial(self._request, work), NoisyUpdate
+    def record(self) -> RoundRecord:
+        held = {s for name in self._answered for s in self.setup.clients[name].labelled}
+        trained = self._losses.keys() or held
+        sizes = [abs(loss) for loss in self._losses.values()]
+        return RoundRecord(
+            answered=self._answered,
+            idle=[objective for objective in self.setup.objectives if objective not in trained],
+            losses=self._losses,
+            typical_loss=statistics.median(sizes) if sizes else None,
         )
-        for name, reply in replies.items():
-            losses = dict.fromkeys(self.setup.clients[name].labelled, 0.0)
-            yield name, Update(losses=losses, updates=reply.updates, buffers=self._state.buffers)
 
-    def _with_noise_levels(self, work: LocalWork, found: Aggregate) -> Aggregate:
-        """Take the losses off the ends of noisy sketches, and say how much noise those have."""
-        if not (self._attendance.job.noisy and work.by_objective):
-            return found
-        mechanism = Mechanism.of(self._attendance.job)
-        deviation = mechanism.noise_multiplier * mechanism.settings.clip / mechanism.settings.rate
-        variances, clients = {}, self.setup.clients
+    def _collect(
+        self,
+        query: SummedQuery[Any],
+        *,
+        phase: str,
+        request_for: Callable[[str], Request],
+        by_rows: bool,
+    ) -> list[Contribution]:
+        poll = RoundPoll(
+            federation=self._federation,
+            journal=self._journal,
+            query=query,
+            round=self._state.round,
+            phase=phase,
+            sites=self._not_failed(),
+            request_for=request_for,
+            failures=self.failures,
+            quorum=self._quorum,
+        )
+        return poll.collect(by_rows=by_rows)
+
+    def _fold(
+        self, contributions: Sequence[Contribution], work: LocalWork, accumulator: Accumulator
+    ) -> Aggregate:
+        updated: set[str] = set()
+        others = Sums()
+        for contribution in contributions:
+            updated.update(self._add_updates(contribution.sums, work, accumulator))
+            others += Sums({k: own for k, own in contribution.sums.items() if k[0] != "update"})
+
+        reported = others.of_kind("loss")
+        objectives = self.setup.objectives
+        self._losses = {s: float(reported[s].values[0]) for s in objectives if s in reported}
+        buffers = self._state.buffers
+        if ("buffers",) in others:
+            change = _vector(others["buffers",].values, len(buffers))
+            buffers = (buffers + change).to(buffers.dtype)
+
+        keys = [key for key in accumulator.keys if key in updated]
+        if work.returns != "nothing" and not keys:
+            raise UnreadableSum("it holds no update")
+        found = Aggregate(
+            keys=keys,
+            means=accumulator.result(keys) if keys else torch.zeros(0, 0),
+            losses=self._losses,
+            buffers=buffers,
+            failures=dict(self.failures),
+            warnings=accumulator.warnings,
+        )
+        if work.by_objective and self._step_noise:
+            return self._as_noisy_sketches(found, work)
+        return found
+
+    def _add_updates(self, sums: Sums, work: LocalWork, accumulator: Accumulator) -> list[str]:
+        """Hand one contribution's updates to the accumulator, and return their keys."""
+        updates = sums.of_kind("update")
+        width = work.sketch or len(self._state.parameters)
+        if not work.by_objective:
+            updates = {MODEL: sums["update",]} if work.returns != "nothing" else {}
+        elif self._step_noise and work.exact_losses:
+            width += 1
+        keys = [key for key in accumulator.keys if key in updates]
+        if keys:
+            rows = torch.stack([_vector(updates[key].values, width) for key in keys])
+            weights = [float(updates[key].weight) if self._by_rows else 1.0 for key in keys]
+            accumulator.add(keys, rows, weights, [math.nan] * len(keys))
+        return keys
+
+    def _as_noisy_sketches(self, found: Aggregate, work: LocalWork) -> Aggregate:
+        """Say how much noise the sketches have. Each ends in a loss, if losses were asked for."""
+        clients = self.setup.clients
+        variances = {}
         for objective in found.keys:
-            holders = [name for name in self.losses if objective in clients[name].labelled]
+            holders = [name for name in self._answered if objective in clients[name].labelled]
             total = sum(map(self.weight, holders))
-            parts = (self.weight(name) / total / clients[name].rows for name in holders)
-            variances[objective] = deviation**2 * sum(part**2 for part in parts)
-        means, ends = found.means[:, : work.sketch], found.means[:, work.sketch :].sum(1)
-        losses = dict(zip(found.keys, ends.clamp(min=0).tolist(), strict=True))
-        return replace(found, means=means, losses=losses, variances=variances)
+            parts = [self.weight(name) / total / clients[name].rows for name in holders]
+            variances[objective] = self._step_noise**2 * sum(part**2 for part in parts)
+        losses = dict.fromkeys(found.keys, math.nan)
+        if work.exact_losses:
+            losses = dict(zip(found.keys, found.means[:, -1].clamp(min=0).tolist(), strict=True))
+        sketches = found.means[:, : work.sketch]
+        return replace(found, means=sketches, losses=losses, variances=variances)
 
-    def _request(self, work: LocalWork, name: str) -> Train:
-        return self._requests(work, [name])[name]
-
-    def _asked(self) -> Sequence[str]:
-        return super()._members()
+    @property
+    def _step_noise(self) -> float:
+        return self._federation.protection.step_noise
 
     def _members(self) -> Sequence[str]:
         """A request must not depend on who is at hand, since it may have to be made again."""
-        if self._trained:
-            return list(self.losses)
+        if self._work and self._work.phase == "train":
+            return self._answered
         return [name for name, client in self.setup.clients.items() if client.labelled]
 
 
-class MaskedCohort(NoisyCohort):
-    """Each of its sites is taken to have reported the mean losses."""
-
-    def _fold(self, work: LocalWork, accumulator: Accumulator) -> Aggregate:
-        self._by_rows, before = accumulator.by_rows, self._state.buffers
-        width = (work.sketch or len(self._state.parameters)) + (
-            self._attendance.job.noisy and work.exact_losses
-        )
-
-        def unpack(means: Blocks) -> Aggregate:
-            losses = {
-                name: float(means["loss", name].values[0]) if ("loss", name) in means else 0.0
-                for name in self.setup.objectives
-                if ("loss", name) in means or ("update", name) in means
-            }
-            rows = [_vector(means, ("update", name), width) for name in losses if work.by_objective]
-            if not work.by_objective and work.returns != "nothing":
-                rows = [_vector(means, ("update",), width)]
-            moved = _vector(means, ("buffers",), len(before)) if ("buffers",) in means else 0
-            return Aggregate(
-                keys=list(losses) if work.by_objective else [MODEL] * len(rows),
-                means=torch.stack(rows) if rows else torch.zeros(0, 0),
-                losses=losses,
-                buffers=(before + moved).to(before.dtype),
-                failures=dict(self.failures),
-                warnings=[],
-            )
-
-        names, found = self._attendance.secure_sum(
-            work.phase, self._asked(), partial(self._request, work), unpack, by_rows=self._by_rows
-        )
-        unknown = self._attendance.job.noisy and not work.by_objective
-        known = dict.fromkeys(self.setup.objectives, 0.0) if unknown else found.losses
-        if not known:
-            raise UnreadableSum("no objective has privacy.min_sites holders in it")
-        clients = self.setup.clients
-        self.losses = {n: {s: known[s] for s in clients[n].labelled if s in known} for n in names}
-        self._sketched = work, {}
-        return found
+class ProtectedSketchCohort(ProtectedCohort, CombinesUpdates):
+    """For a run whose sketched rounds have a second exchange."""
 
     def combine(self, coefficients: Mapping[str, tuple[float, float]]) -> Tensor:
         """All sites get the same coefficients, for their own could single one of them out."""
-        assert self._sketched is not None
+        assert self._work is not None
         pairs = [coefficients.get(name, (0.0, 0.0)) for name in self.setup.objectives]
         request = Combine(
             run=self._federation.run,
             round=self._state.round,
             shared=[shared for shared, _ in pairs],
             own=[own for _, own in pairs],
-            task_specific=self._sketched[0].task_specific,
+            task_specific=self._work.task_specific,
         )
-        self._attendance.journal.fix(self._state.round, "combine", list(self.losses))
-        unpack = partial(_vector, label=("update",), size=len(self._state.parameters))
-        names, mean = self._attendance.secure_sum(
-            "combine", (), lambda _: request, unpack, by_rows=False
+        self._journal.fix(self._state.round, "combine", self._answered)
+        [summed] = self._collect(
+            COMBINE, phase="combine", request_for=lambda _: request, by_rows=False
         )
-        return mean * len(names)
+        with reading_a_sum():
+            return _vector(summed.sums["update",].total, len(self._state.parameters))
 
 
-def _vector(means: Blocks, label: Label, size: int) -> Tensor:
-    return torch.from_numpy(means[label].values.reshape(size))
+def _vector(values: Any, size: int) -> Tensor:
+    return torch.from_numpy(values.reshape(size))

@@ -8,37 +8,39 @@ from torch import Tensor
 from fedpareto.core.errors import UserError, listing
 from fedpareto.core.imports import resolve
 from fedpareto.core.layout import Layout, sha256_of, tensors_of
-from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.conflicts import conflicts
 from fedpareto.core.storage import blaming, read_json, read_tensors
-from fedpareto.core.stored_settings import read_stored
 from fedpareto.core.task import Schema, Task
 from fedpareto.core.torch_private import inner_name
 from fedpareto.data.declared import departures, own_objective, with_threshold
 from fedpareto.federation.state import RunSetup
-from fedpareto.privacy.dp.accounting import Mechanism
+from fedpareto.privacy.dp.start import require_private_start
+from fedpareto.privacy.protection import Protection
 from fedpareto.training.models import build_model
 from fedpareto.training.models.constants import constant_buffers
 
-from .schema import agree, with_ramps
+from .agreeing import Agreeing
 
 
-def check_beforehand(experiment: Experiment) -> None:
+def check_beforehand(experiment: Experiment, protection: Protection) -> None:
     """Find the mistakes that need no site to show, so that no site is asked in vain."""
     for name, table in experiment.objectives.items():
         if table.factory is not None:
             own_objective(experiment, name)
     resolve("model.factory", experiment.model.factory, Path(experiment.base_dir))
-    if experiment.noisy:
-        Mechanism.of(ClientJob.of(experiment)).releases()
+    protection.check_beforehand()
     if experiment.start_from:
         _earlier_run(experiment)
-    if experiment.noisy and experiment.data.is_table:  # its whole task is declared
-        schema, _ = agree(experiment, {})
-        if experiment.model.is_tabular:
-            schema = with_ramps(experiment, schema, [])
-        draw_up(experiment, schema, None)
+    if experiment.data.is_table and not protection.gives_exact_figures:  # its task is declared
+        agreeing = Agreeing(
+            experiment=experiment,
+            protection=protection,
+            offer={},
+            descriptions={},
+            ask=lambda *_: {},
+        )
+        draw_up(experiment, agreeing.schema(), None)
 
 
 def draw_up(experiment: Experiment, schema: Schema, given: Mapping[str, Tensor] | None) -> RunSetup:
@@ -80,16 +82,7 @@ def _earlier_run(experiment: Experiment) -> tuple[Mapping[str, Tensor], Task]:
     tensors, _ = read_tensors(folder / "model.safetensors")
     with blaming(folder / "task.json"):
         task = Task.model_validate(read_json(folder / "task.json")["task"])
-    privacy = experiment.privacy
-    if privacy and experiment.noisy and not privacy.public_start:
-        earlier = read_stored(folder)
-        from_seed = earlier.privacy is not None and earlier.privacy.noise_from_seed
-        if not earlier.noisy or (from_seed and not privacy.noise_from_seed):
-            raise UserError(
-                f"start_from: {folder} was trained without differential privacy, so a model that "
-                "goes on from it can give its rows away. If those rows are public, and none of "
-                "this run's, say so in the agreed file with privacy.public_start = true."
-            )
+    require_private_start(experiment, folder)
     return tensors, task
 
 

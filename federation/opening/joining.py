@@ -3,34 +3,33 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from torch import Tensor
 
 from fedpareto.core.errors import NoQuorum, UserError, listing, printable, suggest
 from fedpareto.core.protocol import messages
-from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.nodes import NamedNodes, OwnNodes
 from fedpareto.core.settings import Experiment
-from fedpareto.core.task import ColumnSummary, Moments, Schema
+from fedpareto.core.task import Schema
 from fedpareto.core.warning_log import WarningLog
+from fedpareto.federation.algorithm import algorithm_in
 from fedpareto.federation.cohorts.base import Failure
 from fedpareto.federation.costs import largest_message
 from fedpareto.federation.exchange import Exchange, Nodes
+from fedpareto.federation.queries.table import query_of
 from fedpareto.federation.roles import assign, choose_corrupt
 from fedpareto.federation.state import ClientInfo, RunSetup
-from fedpareto.privacy.secure_sum.unmasking import SecureSum, UnreadableSum
-from fedpareto.privacy.sums import Blocks, pooled_columns, pooled_counts
-from fedpareto.strategies.base import algorithm_of
+from fedpareto.privacy.protection import Protection
 
+from .agreeing import Agreeing, Disagreement, SitesDropped
 from .descriptions import packed
 from .initial import check_beforehand, draw_up
-from .schema import agree, odd_one_out, with_ramps
+from .schema import odd_one_out
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 
 POLL_SECONDS = 0.05
 LEAST_JOIN_SECONDS = 120
@@ -43,7 +42,15 @@ class ClientRegistry:
     `nodes` gives the newest node of each client that has joined.
     """
 
-    def __init__(self, experiment: Experiment, grid: Nodes, run: str, warnings: WarningLog) -> None:
+    def __init__(
+        self,
+        experiment: Experiment,
+        grid: Nodes,
+        *,
+        run: str,
+        protection: Protection,
+        warnings: WarningLog,
+    ) -> None:
         self.nodes: dict[str, int] = {}
         self.names: dict[int, str] = {}
         self.traffic: Counter[int] = Counter()
@@ -53,7 +60,8 @@ class ClientRegistry:
         self._experiment = experiment
         self._grid = grid
         self._warnings = warnings
-        self._job = ClientJob.of(experiment)
+        self._protection = protection
+        self._job = protection.job
         self._offer: dict[str, Any] = {
             "run": run,
             "settings": self._job.encode(),
@@ -72,7 +80,7 @@ class ClientRegistry:
         if count is None:
             raise UserError("Set data.clients to the clients' names, or to how many to wait for.")
         if not initial:
-            check_beforehand(self._experiment)
+            check_beforehand(self._experiment, self._protection)
         described: dict[str, messages.Description] = {}
         known, schema = set(expected or ()), None
         while schema is None:
@@ -105,7 +113,8 @@ class ClientRegistry:
         self._corrupt = choose_corrupt(self._experiment, clients)
         if isinstance(self._grid, NamedNodes):
             most = max(map(len, self._assigned.values()))
-            self._grid.expect(largest_message(algorithm_of(self._experiment), setup, most))
+            algorithm = algorithm_in(self._experiment)
+            self._grid.expect(largest_message(algorithm, self._protection, setup, most))
 
     def admit(self, setup: RunSetup) -> bool:
         """Take the newcomers a step further, without waiting. Return whether one was just asked."""
@@ -114,7 +123,7 @@ class ClientRegistry:
             return False
         for message in self._grid.pull_messages(list(self.joining)) if self.joining else ():
             node, exchange = self.joining.pop(message.metadata.reply_to_message_id)
-            kind = messages.REPLY_TO[type(exchange.requests[node])]
+            kind = self._reply_to(exchange.requests[node])
             self._take(node, exchange.read(node, message, kind), setup)
         if requests := self._next_requests(setup):
             exchange = self._exchange(requests, setup)
@@ -129,68 +138,44 @@ class ClientRegistry:
         return isinstance(self._grid, NamedNodes) and self._grid.in_process
 
     def _agree(self, described: dict[str, messages.Description]) -> Schema | None:
-        """Fix the schema. If one client alone keeps the others from agreeing, refuse that one."""
-        experiment = self._experiment
-        tallies = experiment.masked and not experiment.noisy and experiment.data.is_table
-        if tallies:
-            if (moments := self._tally(described, None, pooled_columns)) is None:
-                return None
-            described |= {name: _with_moments(told, moments) for name, told in described.items()}
+        """Fix the schema. Return None, and take sites out of `described`, if it must wait."""
+        nodes = {self.names[n]: n for n in self._unjoined() if self.names.get(n) in described}
+
+        def ask(request: messages.Request, kind: type[messages.Reply]) -> dict[str, Any]:
+            replies = self._ask(dict.fromkeys(nodes.values(), request), None, kind)
+            return {self.names[node]: reply for node, reply in replies}
+
+        agreeing = Agreeing(
+            experiment=self._experiment,
+            protection=self._protection,
+            offer=self._offer,
+            descriptions=described,
+            ask=ask,
+        )
         try:
-            schema, warnings = agree(self._experiment, described)
-        except UserError as error:
-            if self._in_process or (odd := odd_one_out(self._experiment, described)) is None:
+            return agreeing.schema()
+        except SitesDropped as dropped:
+            for name in dropped.sites:
+                del described[name]
+                self._described.discard(nodes.get(name, -1))
+        except Disagreement as error:
+            odd = None if self._in_process else odd_one_out(self._experiment, agreeing.descriptions)
+            if odd is None:
                 raise
             del described[odd]
-            for node in [node for node in self._unjoined() if self.names.get(node) == odd]:
-                self._refuse(node, str(error))
-            self._refused.setdefault(odd, (time.monotonic(), str(error)))
-            return None
-        self._warnings.add(*warnings)
-        if not self._job.model.is_tabular:
-            return schema
-        if tallies:
-            pooled = self._tally(described, schema, pooled_counts)
-            return with_ramps(experiment, schema, [pooled]) if pooled else None
-        if experiment.noisy:
-            return with_ramps(experiment, schema, [])
-        nodes = {self.names[n]: n for n in self._unjoined() if self.names.get(n) in described}
-        request = messages.Count(**self._offer, agreed=schema)
-        counts = [reply for _, reply in self._ask(dict.fromkeys(nodes.values(), request), None)]
-        return with_ramps(self._experiment, schema, counts)
-
-    def _tally(
-        self,
-        described: dict[str, messages.Description],
-        schema: Schema | None,
-        read: Callable[[Blocks], T],
-    ) -> T | None:
-        """Take a secure sum over all sites. One that drops out must describe itself again."""
-        nodes = {self.names[n]: n for n in self._unjoined() if self.names.get(n) in described}
-        request = messages.Tally(**self._offer, agreed=schema)
-        ready = self._ask(dict.fromkeys(nodes.values(), request), None, messages.Ready)
-        cards = {self.names[node]: reply.card for node, reply in ready}
-        if too_large := [name for name, card in cards.items() if card is None]:
-            raise UserError(
-                f"{listing(too_large)} has a column whose numbers are too large for a secure sum. "
-                "Declare the columns in [data.ranges]."
-            )
-        answered = set(cards)
-        if answered == described.keys():
-            total = SecureSum([cards[name] for name in sorted(cards)], self._job, by_rows=False)
-            request = request.model_copy(update={"cards": total.cards})
-            for node, masked in self._ask(dict.fromkeys(nodes.values(), request), None):
-                total.add(self.names[node], masked)
-            if (answered := total.answered) == described.keys():
-                self._warnings.add(*total.sitting_out(("moments", "histogram")))
-                try:
-                    return total.read(read)
-                except UnreadableSum as error:
-                    raise UserError(f"The run cannot open: {error}.") from error
-        for name in described.keys() - answered:
-            del described[name]
-            self._described.discard(nodes.get(name, -1))
+            self._refuse_client(odd, str(error))
+        finally:
+            self._warnings.add(*agreeing.warnings)
         return None
+
+    def _refuse_client(self, name: str, reason: str) -> None:
+        for node in self._unjoined():
+            if self.names.get(node) == name:
+                self._refuse(node, reason)
+        self._refused.setdefault(name, (time.monotonic(), reason))
+
+    def _reply_to(self, request: messages.Request) -> type[messages.Reply]:
+        return self._protection.disclosure(query_of(request)).reply
 
     def _admit_now(self, setup: RunSetup) -> None:
         requests = self._next_requests(setup)
@@ -199,7 +184,8 @@ class ClientRegistry:
 
     def _next_requests(self, setup: RunSetup) -> dict[int, messages.Request]:
         """A node with no name is asked for it, and one with a name is invited."""
-        open_to_all = self._job.data.source in ("table", "python") and not self._job.masked
+        own_data = self._job.data.source in ("table", "python")
+        open_to_all = own_data and self._protection.most_absent is None
         requests: dict[int, messages.Request] = {}
         for node in sorted(self._unjoined(), key=lambda node: self.names.get(node, "")):
             if (name := self.names.get(node)) is None:
@@ -216,7 +202,7 @@ class ClientRegistry:
             self._assigned[name] = assign(self._experiment, everyone, setup.objectives)[name]
         client = setup.clients.get(name)
         assigned = self._assigned[name]
-        if client and client.labelled and not self._job.private:  # a private site is bound to it
+        if client and client.labelled and not self._protection.is_binding:
             assigned = list(client.labelled)
         return messages.Join(
             **self._offer,
@@ -237,7 +223,14 @@ class ClientRegistry:
     def _exchange(
         self, requests: Mapping[int, messages.Request], setup: RunSetup | None
     ) -> Exchange:
-        return Exchange(self._grid, requests, self.names, setup, self.join_seconds, self.traffic)
+        return Exchange(
+            grid=self._grid,
+            requests=requests,
+            names=self.names,
+            setup=setup,
+            timeout=self.join_seconds,
+            traffic=self.traffic,
+        )
 
     def _ask(
         self,
@@ -247,7 +240,7 @@ class ClientRegistry:
     ) -> Iterator[tuple[int, Any]]:
         """Send requests of one kind, and yield the good replies."""
         if requests:
-            kind = kind or messages.REPLY_TO[type(next(iter(requests.values())))]
+            kind = kind or self._reply_to(next(iter(requests.values())))
             for node, outcome in self._exchange(requests, setup).replies(kind):
                 self._take(node, outcome, setup)
                 if not isinstance(outcome, Failure):
@@ -296,7 +289,7 @@ class ClientRegistry:
             return False
         whom, now = listing(sorted(absent)) or f"{count} more", time.monotonic()
         refused = [told for name, told in self._refused.items() if name in absent or not absent]
-        needs_all = self._job.masked or self._experiment.needs_everyone
+        needs_all = self._protection.most_absent is not None or self._experiment.needs_everyone
         quorate = present >= (self._experiment.min_clients or count) and not needs_all
         if not isinstance(self._grid, NamedNodes):
             if len(self._refused) >= count or now - self._since > self.join_seconds:
@@ -326,11 +319,3 @@ class ClientRegistry:
                 f"(data.assignment) that has at least {self._experiment.data.min_count} training "
                 "rows with its label (data.min_count)."
             )
-
-
-def _with_moments(
-    told: messages.Description, pooled: Mapping[str, Moments]
-) -> messages.Description:
-    """Pooling several copies of the pooled moments gives the same mean and spread."""
-    columns = {name: ColumnSummary(moments=pooled.get(name)) for name in told.columns}
-    return told.model_copy(update={"columns": columns})

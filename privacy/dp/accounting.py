@@ -2,12 +2,16 @@
 
 import functools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fedpareto.core.errors import NotAgreed, UserError
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings.private import MOST_RELEASES
 from fedpareto.core.settings.sections import Privacy
+
+MOST_FOR_STATISTICS = 0.9
+"""The largest share of a budget that may go on statistics."""
 
 
 @dataclass(frozen=True)
@@ -23,36 +27,55 @@ class Release:
 
 @dataclass(frozen=True)
 class Mechanism:
-    """A job's noisy releases from its training rows: `steps` subsampled Gaussians, all alike."""
+    """A job's noisy releases from its training rows: `steps` subsampled Gaussians, all alike.
+
+    Before them come the `statistics`, each one Gaussian release from all rows. Such releases add
+    up in μ² = 1/σ², so each takes its share of the μ² that the whole ε would allow.
+    """
 
     settings: Privacy
     steps: int
     training_share: float
+    statistics: Mapping[str, float]
 
     @classmethod
     def of(cls, job: ClientJob) -> "Mechanism":
         assert job.privacy is not None
         if job.work.steps < 1 or job.work.returns not in ("mixture", "difference", "nothing"):
             raise NotAgreed("privacy.epsilon does not cover the work that this job plans.")
-        if (steps := job.work.releases(job.rounds)) > MOST_RELEASES:
+        if sum(job.work.statistics.values()) > MOST_FOR_STATISTICS:
+            raise NotAgreed("The job's statistics would leave too little of ε for its training.")
+        steps = job.work.releases(job.rounds)
+        if steps > MOST_RELEASES:
             raise UserError(f"A run with privacy.epsilon takes at most {MOST_RELEASES:,} steps.")
-        return cls(job.privacy, steps, 1 - job.data.test_fraction * job.data.is_table)
+        test_share = job.data.test_fraction if job.data.is_table else 0
+        return cls(job.privacy, steps, 1 - test_share, job.work.statistics)
 
     @property
     def noise_multiplier(self) -> float:
         """σ: the noise's standard deviation, in units of the clipping bound."""
-        return self._noise(self.settings.rate, self.steps) if self.steps else 0.0
+        if not self.steps:
+            return 0.0
+        return self._noise(self.settings.rate, self.steps, sum(self.statistics.values()))
 
     @property
     def score_noise(self) -> float:
         """σ₁, for the one release from the test rows."""
         return self._noise(1.0, 1)
 
+    def statistic_noise(self, name: str) -> float:
+        """σ for one statistic, in units of its sensitivity."""
+        return self.score_noise / math.sqrt(self.statistics[name])
+
     def releases(self) -> tuple[Release, ...]:
         """List all that leaves a site. No row is on both sides, so each side has the whole ε."""
-        scores = Release("scores", "test", 1, self.score_noise, 1.0)
-        steps = Release("steps", "train", self.steps, self.noise_multiplier, self.settings.rate)
-        return (steps, scores) if self.steps else (scores,)
+        releases = [
+            Release(name, "train", 1, self.statistic_noise(name), 1.0) for name in self.statistics
+        ]
+        if self.steps:
+            rate = self.settings.rate
+            releases.append(Release("steps", "train", self.steps, self.noise_multiplier, rate))
+        return (*releases, Release("scores", "test", 1, self.score_noise, 1.0))
 
     def rows_of(self, site: str) -> int:
         """Return a site's declared training rows, or its patients where rows are grouped."""
@@ -61,22 +84,34 @@ class Mechanism:
             raise UserError(f"privacy.rows gives no size for {site}.")
         return max(round((rows[site] if isinstance(rows, dict) else rows) * self.training_share), 1)
 
-    def _noise(self, rate: float, steps: int) -> float:
+    def _noise(self, rate: float, steps: int, spent: float = 0.0) -> float:
         assert self.settings.epsilon is not None
-        return least_noise(self.settings.epsilon, self.settings.delta, rate, steps)
+        return least_noise(self.settings.epsilon, self.settings.delta, rate, steps, spent=spent)
 
 
-def epsilon_of(noise: float, delta: float, rate: float, steps: int, grain: float = 1e-4) -> float:
-    """Return an upper bound on ε. It is tighter with a finer `grain` of the privacy loss."""
+def epsilon_of(
+    noise: float, delta: float, rate: float, steps: int, grain: float = 1e-4, *, beside: float = 0.0
+) -> float:
+    """Return an upper bound on ε. It is tighter with a finer `grain` of the privacy loss.
+
+    `beside` is the σ of one more release from all rows, if there is one.
+    """
     from dp_accounting.pld import PLDAccountant
 
     accountant = PLDAccountant(value_discretization_interval=grain)
-    return float(accountant.compose(_event(noise, rate, steps)).get_epsilon(delta))
+    accountant.compose(_event(noise, rate, steps))
+    if beside:
+        accountant.compose(_event(beside, 1, 1))
+    return float(accountant.get_epsilon(delta))
 
 
 @functools.cache
-def least_noise(epsilon: float, delta: float, rate: float, steps: int) -> float:
+def least_noise(
+    epsilon: float, delta: float, rate: float, steps: int, *, spent: float = 0.0
+) -> float:
     """Return the least σ that meets ε, rounded up to four digits so that all machines agree.
+
+    Other releases have `spent` a share of the μ² that ε allows.
 
     The search comes down from a σ that is enough even without sampling. One that is far too small
     would spread the privacy loss over more points than memory holds.
@@ -90,9 +125,11 @@ def least_noise(epsilon: float, delta: float, rate: float, steps: int) -> float:
             "row would have little protection. Lower it, or raise privacy.rate."
         )
 
+    beside = least_noise(epsilon, delta, 1.0, 1) / math.sqrt(spent) if spent else 0.0
+
     @functools.cache
     def excess(noise: float, grain: float) -> float:
-        found = epsilon_of(noise, delta, rate, steps, epsilon * grain)
+        found = epsilon_of(noise, delta, rate, steps, epsilon * grain, beside=beside)
         return math.log(min(max(found / epsilon, 1e-9), 1e9))
 
     def root(noise: float, factor: float, grain: float) -> float:
@@ -103,7 +140,9 @@ def least_noise(epsilon: float, delta: float, rate: float, steps: int) -> float:
 
     # A coarse search costs next to nothing, and leaves the fine one a few steps.
     grain = min(1e-3, 0.01 / math.sqrt(steps))
-    noise = root(get_sigma_gaussian(epsilon, delta) * math.sqrt(steps), 1.5, 10 * grain)
+    noise = root(
+        get_sigma_gaussian(epsilon, delta) * math.sqrt(steps / (1 - spent)), 1.5, 10 * grain
+    )
     noise = root(noise, 1.02, grain)
     digits = 3 - math.floor(math.log10(noise))
     noise = round(noise, digits)

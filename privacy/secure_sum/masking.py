@@ -21,8 +21,9 @@ from fedpareto.core.credentials import Credentials, fingerprint, has_expired, na
 from fedpareto.core.errors import NotAgreed, listing, printable
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.messages import Card, Masked
-from fedpareto.privacy.sums import Blocks, ring_of, text_of
+from fedpareto.core.sums import Sums
 
+from .blocks import ring_of, text_of
 from .masks import Words
 
 _PURPOSE = "fedpareto secure sum 2"
@@ -36,23 +37,27 @@ class Masker:
 
     def __init__(
         self,
+        *,
         name: str,
         run: str,
         job: ClientJob,
         secret: bytes,
         credentials: Credentials | None,
-        *,
         simulated: bool,
     ) -> None:
         assert job.privacy is not None
-        self._name, self._run, self._job, self._settings = name, run, job, job.privacy
-        self._credentials, self._simulated = credentials, simulated
+        self._name = name
+        self._run = run
+        self._job = job
+        self._settings = job.privacy
+        self._credentials = credentials
+        self._simulated = simulated
         self._key = X25519PrivateKey.from_private_bytes(hmac.digest(secret, b"key", "sha256"))
         self._shared_with = functools.cache(self._exchange)
         if credentials is None and self._settings.peers and not simulated:
             raise NotAgreed("privacy.peers pins the sites' keys, and this site has no credentials.")
 
-    def card(self, blocks: Blocks, request: str, answer: str) -> Card | None:
+    def card(self, blocks: Sums, request: str, answer: str) -> Card | None:
         """Vouch for an answer to the request with this digest, unless it is out of range."""
         if not all(ring_of(label).holds(block.values) for label, block in blocks.items()):
             return None
@@ -76,16 +81,20 @@ class Masker:
         for card, statement in zip(cards, statements, strict=True):
             self._check_signature(card, statement)
 
-    def mask(self, blocks: Blocks, cards: Sequence[Card], shares: Shares, context: str) -> Masked:
+    def mask(self, blocks: Sums, cards: Sequence[Card], shares: Shares, context: str) -> Masked:
         """Each block ends in a zero, by which the server can tell that the masks have cancelled."""
-        keys, parts = {card.name: card.key for card in cards}, list[Words]()
+        keys = {card.name: card.key for card in cards}
+        parts: list[Words] = []
         for label, block in blocks.items():
-            if holders := shares.get(text := text_of(label)):
-                ring = ring_of(label)
-                words = ring.encode(block.values, holders[self._name])
-                parts.append(words := np.concatenate([words, np.zeros(ring.width, np.uint64)]))
-                others = [] if self._simulated else [n for n in holders if n != self._name]
-                ring.mask(words, [self._pair(n, keys[n], context, text) for n in others])
+            text = text_of(label)
+            if text not in shares:
+                continue
+            ring = ring_of(label)
+            encoded = ring.encode(block.values, shares[text][self._name])
+            words = np.concatenate([encoded, np.zeros(ring.width, np.uint64)])
+            others = [] if self._simulated else [n for n in shares[text] if n != self._name]
+            ring.mask(words, [self._pair(n, keys[n], context, text) for n in others])
+            parts.append(words)
         joined = np.concatenate(parts) if parts else np.zeros(0, np.uint64)
         return Masked(words=torch.from_numpy(joined.view(np.int64)))
 

@@ -15,12 +15,14 @@ from fedpareto.core.callback import numbers_in
 from fedpareto.core.errors import NoQuorum, UserError
 from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.export import changed, given
-from fedpareto.federation.cohorts.grid import GridCohort
+from fedpareto.federation.cohorts.drawn import DrawnCohort
 from fedpareto.federation.exchange import Exchange
 from fedpareto.federation.federation import Federation
-from fedpareto.federation.private_rounds import rounds_of
+from fedpareto.federation.protected_rounds import rounds_of
 from fedpareto.federation.rounds import Rounds
 from fedpareto.federation.state import ServerState
+from fedpareto.federation.statistics import sum_statistics
+from fedpareto.federation.sum_journal import SumJournal
 
 
 class FlowerStrategy(Strategy):
@@ -34,7 +36,7 @@ class FlowerStrategy(Strategy):
     _rounds: Rounds
     _patience: float = DEFAULT_TTL
     """How long Flower's loop waits for replies."""
-    _cohort: GridCohort
+    _cohort: DrawnCohort
     _state: ServerState | None = None
     _evaluation: Exchange | None = None
 
@@ -74,7 +76,9 @@ class FlowerStrategy(Strategy):
         if self._state is None:
             run = uuid.uuid4().hex
             federation = Federation(self.experiment, grid, run, initial=_tensors(arrays))
-            self._rounds = rounds_of(federation)
+            journal = SumJournal()
+            self._rounds = rounds_of(federation, journal)
+            sum_statistics(federation, journal)
         self._state = replace(self._take(arrays), round=server_round - 1)
         self._cohort = cohort = self._rounds.configure_train(self._state)
         return cohort.messages(

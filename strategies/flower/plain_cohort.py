@@ -3,17 +3,19 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from flwr.app import Message, RecordDict
-from torch import Tensor
 
 from fedpareto.core.errors import NoQuorum, UserError, printable
 from fedpareto.core.layout import ModelState
 from fedpareto.core.protocol.work import LocalWork
-from fedpareto.federation.cohorts.accumulators import Accumulator, KeepsReplies, RunningMean, median
+from fedpareto.federation.cohorts.accumulators import (
+    Accumulator,
+    for_buffers,
+)
 from fedpareto.federation.cohorts.base import MODEL, Aggregate, Cohort, Failure
 
 from .plain_metrics import LOSS_KEYS, examples_in, loss_in
@@ -52,9 +54,7 @@ class PlainCohort(Cohort):
 
     def aggregate(self, work: LocalWork, accumulator: Accumulator) -> Aggregate:
         sent, reported = self.model.state, defaultdict(list)
-        buffers: Accumulator = RunningMean([MODEL])
-        if accumulator.robust:
-            buffers = KeepsReplies([MODEL], False, lambda replies: median(replies.updates))
+        buffers = for_buffers(accumulator, MODEL)
         for key, trained, examples, loss in self._updates():
             weight = examples if accumulator.by_rows else 1.0
             change = trained.parameters - sent.parameters
@@ -80,15 +80,6 @@ class PlainCohort(Cohort):
             warnings=accumulator.warnings,
         )
         return self.outcome
-
-    def shares(self, by_rows: bool) -> dict[str, float]:
-        raise UserError("Weights first needs fedpareto's own clients, and so an Experiment.")
-
-    def combine(self, coefficients: Mapping[str, tuple[float, float]]) -> Tensor:
-        raise UserError("Sketches need fedpareto's own clients, and so an Experiment.")
-
-    def falls(self, parameters: Tensor) -> dict[str, float]:
-        raise UserError("A line search needs fedpareto's own clients, and so an Experiment.")
 
     def _updates(self) -> Iterator[tuple[str, ModelState, float, float]]:
         """Yield each usable reply's key, model, examples and loss, and note why others are not."""

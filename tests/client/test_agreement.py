@@ -2,6 +2,7 @@
 
 import json
 import logging
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,6 @@ from hypothesis import strategies as st
 import fedpareto
 from fedpareto import Experiment
 from fedpareto.client import agreement
-from fedpareto.client.disclosure import REPLIES
 from fedpareto.client.home import SiteFolder
 from fedpareto.commands.site import runs
 from fedpareto.core.errors import NotAgreed, UserError
@@ -20,6 +20,9 @@ from fedpareto.core.protocol import messages
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings.export import changed
 from fedpareto.federation import terms
+from fedpareto.federation.queries import table
+from fedpareto.federation.queries.table import QUERIES, query_of, require_implied
+from fedpareto.privacy.secure_sum.protection import READY
 from fedpareto.report import write_report
 from tests.problems import as_file, clinic, flat, patients, train
 from tests.sites import SiteGrid, ask, deploy, site, sites_of
@@ -70,8 +73,12 @@ def test_an_agreed_job_runs_and_its_audit_log_adds_up_to_what_the_server_receive
 
 
 def test_every_kind_of_reply_has_its_words_and_every_request_its_check():
-    assert set(REPLIES) == set(messages.Reply.__subclasses__())
-    assert set(terms._CHECKS) == set(messages.REPLY_TO)
+    told = {query.discloses.reply for query in QUERIES} | {READY.reply, messages.StatisticSum}
+    told |= {query.discloses_noisy.reply for query in QUERIES if hasattr(query, "discloses_noisy")}
+    assert told == set(messages.Reply.__subclasses__())
+    on_the_wire = {k for k in messages.Request.kinds.values() if k.__module__ == messages.__name__}
+    bases = {messages.Opening, messages.AboutModel}
+    assert {query.request for query in QUERIES} | {messages.SumStatistic} == on_the_wire - bases
 
 
 def test_nothing_leaves_if_it_cannot_be_logged():
@@ -147,9 +154,9 @@ def test_a_request_with_any_one_field_changed_is_refused_unless_that_field_is_ha
 ):
     experiment, requests = recorded
     harmless = "run parameters buffers frozen accepted keep thresholds exact_losses participants"
-    harmless += " broadcast task_specific shared own mix phase cards by_rows"
-    assert set(harmless.split()) == terms.SERVERS_CHOICES
-    check = terms.Terms(ClientJob.of(experiment), [experiment], "a").check
+    harmless += " broadcast task_specific shared own mix cards by_rows"
+    assert set(harmless.split()) == {"run"}.union(*(query.servers_choices for query in QUERIES))
+    check = partial(require_implied, terms=terms.Terms(ClientJob.of(experiment), [experiment], "a"))
     check(request := data.draw(st.sampled_from(requests)))
     key = data.draw(
         st.sampled_from(sorted(type(request).model_fields.keys() - {"settings", "work"}))
@@ -162,7 +169,7 @@ def test_a_request_with_any_one_field_changed_is_refused_unless_that_field_is_ha
             {"input_shape": (9**9,)},
         ]
         value = schema.model_copy(update=data.draw(st.sampled_from(parts)))
-    elif key in terms.SERVERS_CHOICES or key == "closing":
+    elif key in query_of(request).servers_choices or key in ("run", "closing", "thresholds"):
         return
     else:
         value = data.draw(
@@ -187,11 +194,11 @@ def test_a_field_or_a_request_that_nobody_has_thought_about_is_refused(recorded,
         by_row: bool = False
 
     experiment, requests = recorded
-    check = terms.Terms(ClientJob.of(experiment), [experiment], "a").check
+    check = partial(require_implied, terms=terms.Terms(ClientJob.of(experiment), [experiment], "a"))
     nosy = Nosy(**dict(next(r for r in requests if isinstance(r, messages.Evaluate))))
     with pytest.raises(NotAgreed, match="no request of the kind Nosy"):
         check(nosy)
-    monkeypatch.setitem(terms._CHECKS, Nosy, terms._CHECKS[messages.Evaluate])
+    monkeypatch.setitem(table._BY_REQUEST, Nosy, table.EVALUATE)
     with pytest.raises(NotAgreed, match="by_row"):
         check(nosy)
 

@@ -9,12 +9,12 @@ import torch
 from torch.utils.data import Subset, TensorDataset
 
 from fedpareto import Experiment
-from fedpareto.client.safeguards import Safeguards
 from fedpareto.core.errors import UserError
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings.export import changed
 from fedpareto.data.overlap import overlaps
 from fedpareto.privacy.guarantee import guarantee_of
+from fedpareto.privacy.safeguards import Safeguards
 from fedpareto.privacy.words import in_words
 from tests.privacy.jobs import NOISY, private, real_sites, recorded
 from tests.problems import as_file, clinic, patients, train

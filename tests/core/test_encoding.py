@@ -15,7 +15,7 @@ from fedpareto.core.protocol import encoding, flower, framing, messages
 from fedpareto.federation.cohorts.base import Failure
 from fedpareto.federation.evaluation import collect
 from fedpareto.federation.federation import Federation
-from fedpareto.federation.rounds import Rounds
+from fedpareto.federation.protected_rounds import rounds_of
 from fedpareto.server.grpc.session import Call
 from tests.memory_grid import MemoryGrid
 
@@ -25,7 +25,7 @@ def genuine(request, tmp_path_factory):
     """A real exchange, its one request, the reply's kind and the reply."""
     experiment = Experiment(data={"clients": 1}, model={"hidden": [1]}, strategy={"name": "ditto"})
     grid = MemoryGrid(experiment, tmp_path_factory.mktemp("clients"))
-    rounds, trains = Rounds(Federation(experiment, grid, "run")), request.param == "train"
+    rounds, trains = rounds_of(Federation(experiment, grid, "run")), request.param == "train"
     state = (setup := rounds.federation.setup).first_state()
     work = rounds.algorithm.local_work(1, setup)
     exchange = (

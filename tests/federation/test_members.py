@@ -18,6 +18,7 @@ from fedpareto.core.protocol.flower import error_reply
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings.export import changed
 from fedpareto.federation.exchange import Exchange
+from fedpareto.federation.queries.table import QUERIES
 from fedpareto.report import write_report
 from tests.deployment import DIE, HOLD, Deployment, in_round, reach_round
 from tests.problems import clinic, history_of, patients, saved_model
@@ -204,7 +205,7 @@ def fuzz(ward, seed):
     extras = rng.choice([recipe, recipe, {"personal": {"lambda": "auto"}}, {}])
     strategy = {"aggregator": "median", "name": rng.choice(["fsmgda", "fsmgda", "ditto", "mgda"])}
     experiment = changed(ward, strategy=strategy, **extras)
-    kinds = rng.sample(list(messages.REPLY_TO), rng.choice([1, 3, 9]))
+    kinds = rng.sample([query.request for query in QUERIES], rng.choice([1, 3, 9]))
 
     def tamper(name, request, reply):
         chosen = name == "c" and type(request) in kinds and not reply.has_error()

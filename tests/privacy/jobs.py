@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from fedpareto.client.safeguards import Safeguards
 from fedpareto.core.protocol import encoding, messages
 from fedpareto.privacy.dp.ledger import Ledger
+from fedpareto.privacy.safeguards import Safeguards
 from tests.problems import as_file, clinic, patients
 from tests.sites import SiteGrid, deploy, site, sites_of, with_keys
 

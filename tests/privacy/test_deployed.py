@@ -24,10 +24,10 @@ def die_once(who, request):
         {DIE}
 """
 SITE = f"""{ONCE}
-from fedpareto.federation.guard import Guard
+from fedpareto.privacy.guard import Guard
 answer = Guard.answer
-def broken(self, request):
-    reply = answer(self, request)
+def broken(self, query, request):
+    reply = answer(self, query, request)
     die_once("site", request)
     return reply
 Guard.answer = broken

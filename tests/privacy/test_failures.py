@@ -6,8 +6,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from fedpareto.core.protocol import messages
-from fedpareto.federation.guard import Guard
 from fedpareto.privacy.dp.noise import SecretNoise
+from fedpareto.privacy.guard import Guard
 from tests.privacy.jobs import NOISY, last, private, recorded
 from tests.privacy.test_own_private import NOISY as OWN_NOISY
 from tests.problems import flat, train

@@ -18,6 +18,7 @@ from fedpareto.core.errors import FedparetoError, UserError
 from fedpareto.core.protocol import encoding, messages
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings.export import changed
+from fedpareto.federation.queries.table import QUERIES
 from tests.privacy.jobs import MASKED, NOISY, last, opened, private, real_sites, recorded
 from tests.problems import ROOT, as_file, history_of, patients
 from tests.sites import SiteGrid, ask, deploy, site, sites_of
@@ -97,8 +98,7 @@ def with_other_value(request, path):
 
 
 def kind_of(request):
-    with_cards = bool(getattr(request, "cards", None))
-    return type(request).__name__, messages.phase_of(request), with_cards
+    return type(request).__name__, getattr(request, "phase", None)
 
 
 def choices_in_the_manual():
@@ -173,10 +173,12 @@ def test_the_walk_meets_every_request_that_a_private_site_answers():
         about = {key: getattr(finish, key) for key in messages.AboutModel.model_fields}
         opening = {key: getattr(join, key) for key in messages.Opening.model_fields}
         others = [messages.Probe(**about), messages.SumResiduals(**about)]
-        for request in (*others, messages.Count(**opening, agreed=join.task)):
+        if "epsilon" in privacy:
+            others += [messages.Count(**opening, agreed=join.task), messages.Tally(**opening)]
+        for request in others:
             assert "implies no request" in ask(sites["a"], request)
             met.add(type(request))
-    assert met == set(messages.REPLY_TO)
+    assert met == {query.request for query in QUERIES}
 
 
 def with_classes(classes):

@@ -87,7 +87,7 @@ def joined(tmp_path_factory):
         model = {"name": "tabular", "hidden": [5, 4], "dropout": 0.0}
         sites, passed = recorded(private(NOISY, sites=1, rounds=1, model=model))
     join = last(passed, messages.Join)
-    runtime = sites["a"]._handler.client(join).trainer.runtime
+    runtime = sites["a"]._participant.client(join).trainer.runtime
     return runtime, ModelState(join.parameters, join.buffers, join.frozen)
 
 
@@ -216,6 +216,7 @@ def test_every_kind_of_message_that_leaves_a_private_site(privacy, kinds, person
         "signature",
     }
     never = {"Counts", "Update", "Combination", "Losses", "Residuals", "Evaluation"}
+    never |= {"StatisticSum"}  # no built-in job has a statistic; see test_statistics.py
     assert {kind.__name__ for kind in messages.Reply.__subclasses__()} == never | set(LEAVES)
     assert not {"baselines", "gains", "lambdas"} & set(summary_of("run"))
     own = json.loads((sites["a"].write_scores().path / "scores.json").read_text())["scores"]

@@ -20,12 +20,13 @@ from fedpareto.core.errors import FedparetoError, NotAgreed, UserError
 from fedpareto.core.protocol import encoding, messages
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings.export import changed
-from fedpareto.federation.guard import Guard
+from fedpareto.core.sums import Weighted
 from fedpareto.privacy.dp.noise import SecretNoise
+from fedpareto.privacy.dp.protection import Noise
+from fedpareto.privacy.secure_sum.blocks import shares_of
 from fedpareto.privacy.secure_sum.masking import Masker
 from fedpareto.privacy.secure_sum.masks import NARROW, WIDE
 from fedpareto.privacy.secure_sum.unmasking import SecureSum, UnreadableSum
-from fedpareto.privacy.sums import Block, shares_of
 from fedpareto.server.credentials.provision import provision
 from tests.privacy.jobs import MASKED, NOISY, last, opened, private, recorded
 from tests.problems import as_file, history_of, patients, saved_model, summary_of, train
@@ -62,7 +63,14 @@ def maskers(names, job=None, keys=None):
     )
     credentials = {n: keys and Credentials.read(Path(keys, "clients", n), "client") for n in names}
     return job, {
-        name: Masker(name, "run", job, name.encode(), credentials[name], simulated=False)
+        name: Masker(
+            name=name,
+            run="run",
+            job=job,
+            secret=name.encode(),
+            credentials=credentials[name],
+            simulated=False,
+        )
         for name in names
     }
 
@@ -70,14 +78,14 @@ def maskers(names, job=None, keys=None):
 def summed(values, weights, label=("update",), request=lambda name: "request"):
     names = [f"site-{at}" for at in range(len(values))]
     job, sites = maskers(names)
-    blocks = {n: {label: Block(v, w)} for n, v, w in zip(names, values, weights, strict=True)}
+    blocks = {n: {label: Weighted(v, w)} for n, v, w in zip(names, values, weights, strict=True)}
     cards = [sites[name].card(blocks[name], request(name), "1") for name in names]
     total, sent = SecureSum(cards, job, by_rows=True), []
     for name in names:
         context = request(name)
         sent.append(sites[name].mask(blocks[name], cards, shares_of(cards, job, True), context))
         total.add(name, sent[-1])
-    return total.read(lambda means: means[label].values), sent
+    return total.read()[label].values, sent
 
 
 @given(st.data(), st.integers(2, 5), st.sampled_from([(("update",), 6e7), (("moments",), 1e45)]))
@@ -108,7 +116,7 @@ def test_a_site_that_was_given_another_model_garbles_the_sum():
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), 2.0**26])
 def test_a_number_out_of_range_gets_no_card(value):
-    assert maskers("ab")[1]["a"].card({("update",): Block([0.0, value])}, "request", "1") is None
+    assert maskers("ab")[1]["a"].card({("update",): Weighted([0.0, value])}, "request", "1") is None
     assert WIDE.holds([value]) == (value == 2.0**26)
 
 
@@ -116,7 +124,7 @@ def test_a_card_must_be_signed_by_its_site_for_this_request_under_our_authority(
     provision(Path("keys"), ["localhost"], list("abc"))
     provision(Path("forged"), ["localhost"], list("abc"))
     job, sites = maskers("abc", keys="keys")
-    block = {("update",): Block([1.0])}
+    block = {("update",): Weighted([1.0])}
     a, b, c = (sites[name].card(block, "request", "1") for name in "abc")
     forged = maskers("abc", keys="forged")[1]["c"].card(block, "request", "1")
     sites["a"].require_sound([a, b, c], a, "request")
@@ -179,10 +187,10 @@ def test_the_bits_survive_a_kill_of_everyone_at_every_message(privacy, job, monk
     """The second run gets the first one's secrets and noise, as if that one had been killed."""
     keys = collections.defaultdict(lambda: os.urandom(32))
 
-    def same_noise(guard, request):
-        return SecretNoise(keys[guard.name, request.round, messages.phase_of(request)])
+    def same_noise(protection, *site_round_and_phase):
+        return SecretNoise(keys[site_round_and_phase])
 
-    monkeypatch.setattr(Guard, "_fresh_noise", same_noise)
+    monkeypatch.setattr(Noise, "fresh_noise", same_noise)
     experiment = private(privacy, **JOBS[job])
     _, passed = recorded(experiment, out="whole")
     Path("state").rename("first")
@@ -193,7 +201,7 @@ def test_the_bits_survive_a_kill_of_everyone_at_every_message(privacy, job, monk
         shutil.copy(f"first/{name}/privacy/secret.json", f"state/{name}/privacy")
 
     def step(request):
-        return request.model_dump_json(exclude={"cards"}), bool(getattr(request, "cards", None))
+        return type(request), request.model_dump_json(exclude={"cards"})
 
     fatal = {(name, step(request)) for name, request, _ in passed if name == "b"}
     kills = len(fatal)

@@ -30,6 +30,9 @@ def module_of(file):
     return ["fedpareto", *parts[parts[0] == "app" :]]
 
 
+MODULES = {".".join(module_of(file)).removesuffix(".__init__"): file for file in SOURCE}
+
+
 def imports(file):
     package = module_of(file)[:-1]
     for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
@@ -41,8 +44,76 @@ def imports(file):
             yield from ([*base, alias.name] for alias in node.names)
 
 
+def named_in_strings(file):
+    """Yield the modules that a file names in strings, as for a registry or a lazy import."""
+    package = module_of(file)[:-1]
+    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            found = re.fullmatch(r"(\.*)(\w+(?:\.\w+)*)(:[\w.]+)?", node.value)
+            if not found:
+                continue
+            dots, path = found[1], found[2].split(".")
+            if dots:
+                path = [*package[: len(package) + 1 - len(dots)], *path]
+            elif found[3] and path[0] != "fedpareto":
+                path = ["fedpareto", *path]
+            if ".".join(path) in MODULES:
+                yield path
+
+
+def layer_of(path):
+    return FOLDERS.index(path[1] if path[1:] and path[1] in FOLDERS else "app")
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_a_folder_imports_only_lower_ones_also_from_strings(folder):
+    upward = [
+        (file.relative_to(ROOT).as_posix(), ".".join(path))
+        for file in (ROOT / folder).rglob("*.py")
+        for path in (*imports(file), *named_in_strings(file))
+        if path[0] == "fedpareto" and path[1:] and layer_of(path) > FOLDERS.index(folder)
+    ]
+    assert upward == []
+
+
+def test_the_test_of_the_layers_sees_each_kind_of_string():
+    def seen(file):
+        return {".".join(path) for path in named_in_strings(ROOT / file)}
+
+    assert "fedpareto.strategies.fmgda" in seen("strategies/registry.py")
+    assert "fedpareto.strategies.flower.forms" in seen("strategies/__init__.py")
+    assert "fedpareto.backends.memory" in seen("app/running.py")
+
+
+def files_with(pattern, *, outside):
+    """List the source files whose code matches. Docstrings and comments do not count."""
+    found = []
+    for file in SOURCE:
+        name = file.relative_to(ROOT).as_posix()
+        if not name.startswith(outside):
+            tree = ast.parse(file.read_text(encoding="utf-8"))
+            for node in ast.walk(tree):
+                if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+                    node.value.value = ""
+            if re.search(pattern, ast.unparse(tree)):
+                found.append(name)
+    return found
+
+
+def test_few_files_name_a_kind_of_label():
+    kinds = "binary|multiclass|regression|survival"
+    naming = rf"'({kinds})'|objectives\.(kinds\.)?({kinds})\b|\b({kinds.title()})\b(?! )"
+    assert len(found := files_with(naming, outside=("objectives/",))) <= 10, found
+
+
+def test_few_files_ask_which_protection_is_on():
+    asking = r"\.(noisy|masked|private|secure_sum)\b(?![.(])|privacy\.epsilon is|\b(Noise|Masks)\)"
+    about_it = ("privacy/", "core/settings/", "data/drafting/", "app/report/")
+    assert len(found := files_with(asking, outside=about_it)) <= 6, found
+
+
 def test_no_modules_import_each_other_in_a_circle():
-    names = {".".join(module_of(file)).removesuffix(".__init__"): file for file in SOURCE}
+    names = MODULES
     graph = {
         name: {
             ".".join(path) if ".".join(path) in names else ".".join(path[:-1])

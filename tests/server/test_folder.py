@@ -48,7 +48,7 @@ def test_resume_adds_rounds_to_a_finished_run():
 
 
 def test_a_simulation_killed_between_its_clients_and_its_own_checkpoint_resumes(processes):
-    eager = NO_REPORT + "import fedpareto.server.loop as l; l.LAZY_CHECKPOINT_SECONDS = 0"
+    eager = NO_REPORT + "import fedpareto.backends.memory as m; m.CHECKPOINT_SECONDS = 0"
     prelude = eager + dying_before_rename("state.safetensors", 5)
     processes.start("run", as_file(SMALL), "--out", "run", prelude=prelude).finish(-signal.SIGKILL)
     assert_same_models(train(SMALL, "run", resume=True), train(SMALL))

@@ -22,9 +22,9 @@ GREEDY = {
     "model.hidden=[20000,20000]": "model.hidden is [20000, 20000] in place of [8]",
 }
 ENDLESS = """
-from fedpareto.federation.cohorts import grid as grid_cohort
-Train = grid_cohort.Train
-grid_cohort.Train = lambda **fields: Train(**fields | {"steps": 10**9})
+from fedpareto.federation.cohorts import drawn
+Train = drawn.Train
+drawn.Train = lambda **fields: Train(**fields | {"steps": 10**9})
 """
 
 

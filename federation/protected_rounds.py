@@ -1,0 +1,139 @@
+"""The frame around a round, for a run whose sites answer each request only once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from fedpareto.core.errors import FedparetoError, UserError
+from fedpareto.core.protocol.messages import Closing, Evaluate, Evaluation
+from fedpareto.privacy.protection import pooled
+from fedpareto.privacy.secure_sum.unmasking import UnreadableSum, reading_a_sum
+
+from .algorithm import Metrics
+from .cohorts.base import Failure
+from .cohorts.drawn import DrawnCohort
+from .cohorts.protected import ProtectedCohort, ProtectedSketchCohort
+from .evaluation import Results, collect_pooled
+from .exchange import Exchange
+from .federation import Federation
+from .poll import RoundPoll
+from .queries.table import COMBINE, EVALUATE
+from .rounds import Rounds
+from .state import ServerState
+from .sum_journal import SumJournal
+
+if TYPE_CHECKING:
+    from flwr.app import Message
+
+MOST_VOID = 3
+"""So many void rounds in a row stop the run, before it has spent all its numbers."""
+
+
+def rounds_of(federation: Federation, journal: SumJournal | None = None) -> Rounds:
+    kind = ProtectedRounds if federation.protection.is_binding else Rounds
+    return kind(federation, journal or SumJournal())
+
+
+class ProtectedRounds(Rounds):
+    """A round whose sum cannot be read is void: its number is spent, and the model stays."""
+
+    def __init__(self, federation: Federation, journal: SumJournal) -> None:
+        super().__init__(federation, journal)
+        self._void = 0
+        setup = federation.setup
+        holdings = {name: client.labelled for name, client in setup.clients.items()}
+        problems = list(federation.protection.problems(holdings, setup.objectives))
+        if problems:
+            raise UserError(" ".join(problems[:5]))
+        federation.warnings.add(*federation.protection.warnings())
+        if self._job.offsets or self._job.baselines:
+            federation.warnings.add(
+                "In a private run, offsets and baselines stay at the sites. Each site's own report "
+                "has them."
+            )
+
+    def configure_train(self, state: ServerState) -> DrawnCohort:
+        self._await_last_rounds_sites(state)
+        return super().configure_train(state)
+
+    def aggregate_train(
+        self, before: ServerState, cohort: DrawnCohort
+    ) -> tuple[ServerState, Metrics]:
+        received = self.federation.received_bytes
+        try:
+            played = super().aggregate_train(before, cohort)
+        except UnreadableSum as error:
+            if self._void + 1 >= MOST_VOID:
+                raise FedparetoError(
+                    f"{error}, after {self._void} void rounds. The model so far is kept."
+                ) from error
+            self._void += 1
+            return replace(before, round=before.round + 1), {
+                "clients": 0,
+                "upload_bytes": self.federation.received_bytes - received,
+                "void": str(error),
+                "missed": {name: failure.reason for name, failure in cohort.failures.items()},
+                "idle": self.federation.setup.objectives,
+            }
+        self._void = 0
+        return played
+
+    def configure_evaluate(self, state: ServerState, closing: Closing | None = None) -> Exchange:
+        """The sites are asked later, in as many exchanges as it takes."""
+        return self.federation.prepare({})
+
+    def aggregate_evaluate(
+        self, state: ServerState, exchange: Exchange, arrived: Iterable[Message] | None = None
+    ) -> Results:
+        federation = self.federation
+        if not federation.protection.may_evaluate(state.round):
+            return Results()
+        names, absent = self._await_last_rounds_sites(state)
+        try:
+            scores = self._pooled_scores(state, names, absent)
+            cohort = self._cohort(state, names, absent, federation.quorum)
+            measured = self.algorithm.evaluate(state, cohort)
+        except UnreadableSum as error:
+            federation.warnings.add(f"Round {state.round} has no figures: {error}.")
+            return Results()
+        results = collect_pooled(federation.setup.task, scores)
+        return replace(results, summary=results.summary | measured)
+
+    def _await_last_rounds_sites(self, state: ServerState) -> tuple[list[str], dict[str, Failure]]:
+        """Wait for as many sites as the last round had, so that a restart changes nothing."""
+        last = [
+            name
+            for name, client in self.federation.setup.clients.items()
+            if client.labelled and state.accepted.get(name, 0) == state.round
+        ]
+        return self.federation.gather(max(len(last), self.federation.awaited))
+
+    def _pooled_scores(
+        self, state: ServerState, names: list[str], absent: dict[str, Failure]
+    ) -> Evaluation:
+        federation = self.federation
+        poll = RoundPoll(
+            federation=federation,
+            journal=self._journal,
+            query=EVALUATE,
+            round=state.round,
+            phase="evaluate",
+            sites=names,
+            request_for=lambda name: Evaluate(**federation.about_model(state, name)),
+            failures=dict(absent),
+            quorum=federation.quorum,
+        )
+        sums = pooled(poll.collect(by_rows=True))
+        with reading_a_sum():
+            return EVALUATE.read(sums, federation.setup.task)
+
+    def _cohort(
+        self, state: ServerState, names: list[str], absent: dict[str, Failure], quorum: int
+    ) -> DrawnCohort:
+        combines = COMBINE.is_asked(self.federation.protection)
+        kind = ProtectedSketchCohort if combines else ProtectedCohort
+        return kind(
+            self.federation, state, names=names, absent=absent, quorum=quorum, journal=self._journal
+        )

@@ -1,0 +1,46 @@
+"""At the end of a run: how far is the model off at each site, on the whole?"""
+
+from fedpareto.core.protocol.job import ClientJob
+from fedpareto.core.protocol.limits import require
+from fedpareto.core.protocol.messages import Residuals, SumResiduals
+from fedpareto.federation.participant import Participant
+from fedpareto.federation.terms import Terms
+from fedpareto.objectives.losses import ROW_LOSSES
+from fedpareto.privacy.answers import Disclosure
+from fedpareto.privacy.protection import Protection
+from fedpareto.training.evaluation.withholding import safe_residuals
+
+from .base import MODEL_FIELDS, Query, Quota, Sender, Verdicts
+
+
+class ResidualsQuery(Query[SumResiduals]):
+    """No protection covers this. A protected site keeps its offsets and baselines to itself."""
+
+    request = SumResiduals
+    servers_choices = MODEL_FIELDS
+    discloses = Disclosure(
+        Residuals, "residuals", "each label's mean, and how far the model is off on the whole"
+    )
+
+    def is_planned_by(self, job: ClientJob, protection: Protection) -> bool:
+        return job.offsets or bool(job.baselines)
+
+    def verdicts(self, request: SumResiduals, terms: Terms) -> Verdicts:
+        return {"round": terms.has_round(request.round)}
+
+    def quota(self, request: SumResiduals, job: ClientJob) -> Quota:
+        return Quota("closing SumResiduals", due=request.round == job.rounds)
+
+    def answer(self, request: SumResiduals, site: Participant) -> Residuals:
+        client = site.client(request)
+        return safe_residuals(client.closer.residuals(request), client)
+
+    def check(self, request: SumResiduals, reply: Residuals, sender: Sender) -> None:
+        for objective, sums in reply.sums.items():
+            spec = sender.held(objective)
+            require(spec.kind in ROW_LOSSES, "objectives")
+            lengths = {len(sums.means), len(sums.statistics), len(sums.curvatures)}
+            require(lengths == {spec.outputs}, "sums")
+
+
+RESIDUALS = ResidualsQuery()

@@ -1,0 +1,164 @@
+"""A round's local work: gradients, their sketches, or a change of the model."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from fedpareto.core.errors import NotAgreed, listing, printable
+from fedpareto.core.protocol.job import ClientJob
+from fedpareto.core.protocol.limits import check_finite, check_vector, require
+from fedpareto.core.protocol.messages import BadMessage, NoisyUpdate, Train, Update
+from fedpareto.core.schedules import decay
+from fedpareto.core.sums import Sums, Weighted
+from fedpareto.federation.participant import Participant
+from fedpareto.federation.state import ClientInfo
+from fedpareto.federation.terms import Terms
+from fedpareto.privacy.answers import Disclosure, UnderMasks, UnderNoise
+from fedpareto.privacy.dp.noise import SecretNoise
+from fedpareto.training.answering import train
+from fedpareto.training.failures import failing_here
+from fedpareto.training.outgoing import tampered
+
+from .base import MODEL_FIELDS, Answered, Quota, Sender, SummedQuery, Verdicts
+
+SPARE_ROUNDS = 10
+
+
+class TrainQuery(SummedQuery[Train], UnderMasks, UnderNoise):
+    """With noise, one unit moves each step's sum by at most `privacy.clip`: see `dp/steps.py`."""
+
+    request = Train
+    phases = ("weigh", "train", "measure")
+    servers_choices = (
+        *MODEL_FIELDS,
+        "broadcast",
+        "participants",
+        "exact_losses",  # losses over all rows tell less than those of a batch
+        "task_specific",  # a mix of updates tells no more than they do
+        "mix",
+    )
+    discloses = Disclosure(
+        Update, "update", "a round's losses, and its gradients or change of the model"
+    )
+    discloses_noisy = Disclosure(
+        NoisyUpdate,
+        "noisy update",
+        "a change of the model, or short sketches of gradients, with noise",
+    )
+
+    def phase_of(self, request: Train) -> str:
+        return request.phase
+
+    def verdicts(self, request: Train, terms: Terms) -> Verdicts:
+        due = _due(request, terms.job)
+        verdicts = {key: getattr(request, key) == value for key, value in due.items()}
+        verdicts["lr"] = math.isclose(request.lr, due["lr"])
+        verdicts["batch_size"] = request.batch_size <= (terms.job.local.round_rows or 0)
+        verdicts["round"] = terms.has_round(request.round)
+        if request.measures and not terms.protection.gives_exact_figures:
+            verdicts["returns"] = False
+        return verdicts
+
+    def quota(self, request: Train, job: ClientJob) -> Quota:
+        if request.measures:
+            return Quota("measurement", due=job.evaluates(request.round))
+        kind = "weighing" if request.phase == "weigh" else "Train"
+        return Quota(kind, due=True, spare=spare_rounds(job))
+
+    def answer(self, request: Train, site: Participant) -> Update:
+        return train(site.client(request), request)
+
+    def answer_masked(self, request: Train, site: Participant) -> Update:
+        """The buffers go as their change, so that a constant one comes out exact."""
+        reply = site.keep_warnings(self.answer(request, site))
+        return reply.model_copy(update={"buffers": reply.buffers - request.buffers})
+
+    def answer_noisy(self, request: Train, site: Participant, noise: SecretNoise) -> NoisyUpdate:
+        client = site.client(request)
+        updates = site.noisy_client().train(request, noise)
+        if request.personal and client.splits.objectives:  # it stays here, and so has no noise
+            alone = {"returns": "nothing", "mix": None, "exact_losses": False}
+            with failing_here("Training the personal model", noisy=True):
+                site.keep_warnings(self.answer(request.model_copy(update=alone), site))
+        return NoisyUpdate(updates=tampered(updates, request, client))
+
+    def check(self, request: Train, reply: Update | NoisyUpdate, sender: Sender) -> None:
+        rows = len(sender.objectives) if request.by_objective else 1
+        width = request.sketch or len(request.parameters)
+        if isinstance(reply, Update):
+            check_losses(reply.losses, sender)
+            check_vector(reply.buffers, request.buffers.shape, request.buffers.dtype)
+            check_finite([*reply.losses.values(), reply.chosen_lambda or 0])
+        elif request.by_objective and request.exact_losses:
+            width += 1  # a noisy sketch ends in its loss
+        if request.returns == "nothing":
+            require(not reply.updates.numel(), "updates")
+        else:
+            check_vector(reply.updates, (rows, width), request.parameters.dtype)
+
+    def told_by(self, site: Participant, reply: Update | NoisyUpdate) -> ClientInfo:
+        if isinstance(reply, NoisyUpdate):
+            declared = site.noisy_client().joined()
+            return ClientInfo(rows=declared.rows, labelled=declared.labelled, corrupt=False)
+        assert site.joined is not None
+        splits = site.joined.splits
+        labelled = {objective: len(rows) for objective, rows in splits.by_objective.items()}
+        return ClientInfo(rows=len(splits.train), labelled=labelled, corrupt=False)
+
+    def sums(self, reply: Update | NoisyUpdate, answered: Answered) -> Sums:
+        client = answered.client
+        assert client is not None
+        sums = Sums()
+        vectors = reply.updates.numpy()
+        if answered.phase != "train" or answered.job.work.returns == "gradients":
+            for (objective, rows), vector in zip(client.labelled.items(), vectors, strict=True):
+                sums["update", objective] = Weighted(vector, rows)
+        elif vectors.size:
+            sums["update",] = Weighted(vectors[0], client.rows)
+        if isinstance(reply, Update):
+            for objective, loss in reply.losses.items():
+                sums["loss", objective] = Weighted([loss], client.labelled[objective])
+            if len(reply.buffers):
+                sums["buffers",] = Weighted(reply.buffers.numpy(), client.rows)
+        return sums
+
+    def require_hidden(
+        self, site: Participant, *, round: int, phase: str, sites: Sequence[str], complete: bool
+    ) -> None:
+        """One vector for all objectives would show the head of one that has too few holders."""
+        one_vector = phase == "train" and site.job.work.returns in ("difference", "mixture")
+        if one_vector and not complete:
+            raise NotAgreed("An objective of this site has fewer holders than privacy.min_sites.")
+
+
+def spare_rounds(job: ClientJob) -> int:
+    """How many rounds a run may play again. A long run gets more."""
+    return SPARE_ROUNDS + job.rounds // 10
+
+
+def check_losses(objectives: Iterable[str], sender: Sender) -> None:
+    held = sender.objectives
+    if list(objectives) != held:
+        text = f"it answers for {listing(objectives)}, and holds {listing(held)}"
+        raise BadMessage(printable(text))
+
+
+def _due(request: Train, job: ClientJob) -> dict[str, Any]:
+    """Return the work that the job implies for the request's round and phase."""
+    plan = job.work
+    one_gradient = {"steps": 1, "lr": 0.0, "personal": False}
+    if request.returns == "sketches" and plan.weighs(request.round):
+        sketches = {"returns": "sketches", "full_batch": plan.full_batch, "sketch": plan.sketch}
+        return one_gradient | sketches
+    if request.measures and plan.true_stationarity:
+        return one_gradient | {"returns": "gradients", "full_batch": True, "sketch": 0}
+    round = min(max(request.round, 1), job.rounds)
+    factors = decay(plan.schedule, round, job.rounds, steps=1, exact=plan.full_batch)
+    return {
+        "returns": plan.returns,
+        "steps": plan.steps,
+        "lr": job.local.lr * factors.local,
+        "full_batch": plan.full_batch,
+        "sketch": 0 if plan.returns == "mixture" else plan.sketch,
+        "personal": bool(job.ditto_lambdas),
+    }
