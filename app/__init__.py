@@ -17,6 +17,7 @@ from fedpareto.core.imports import on_first_use
 
 # Importing a registry enters its tables in `core/registry.py`.
 from fedpareto.data import registry as _sources  # noqa: F401
+from fedpareto.federation import registry as _statistics  # noqa: F401
 from fedpareto.objectives import registry as _kinds  # noqa: F401
 from fedpareto.strategies import registry as _strategies  # noqa: F401
 from fedpareto.training import registry as _attacks  # noqa: F401

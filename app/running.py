@@ -16,6 +16,7 @@ from fedpareto.report.terminal import progress, speaking
 from fedpareto.server.callbacks import Display, OnRound
 from fedpareto.server.folder import RunFolder
 
+from .backends.inspection import with_clients
 from .loading import Run
 from .report import reporting
 
@@ -64,11 +65,12 @@ def run(
     if backend != "memory":  # before any process is started
         for conflict in opening_conflicts(experiment, simulated=False, real_sites=False):
             raise UserError(conflict)
+        experiment = with_clients(experiment)
     with (
         speaking(quiet),
         reporting(path) if scratch is None else nullcontext(),
         progress(experiment.rounds, quiet) as show,
     ):
         callbacks = [Display(show), *([OnRound(on_round)] if on_round else [])]
-        registry.load(BACKENDS[backend])(with_clients(experiment), path, resume, callbacks)
+        registry.load(BACKENDS[backend])(experiment, path, resume, callbacks)
     return Run(path, experiment, scratch)

@@ -25,6 +25,7 @@ _FOLLOWS_FROM = {
     "work.returns": "strategy.name",
     "work.full_batch": "strategy.name",
     "work.line_search": "strategy.name",
+    "work.update": "strategy.name",
     "work.steps": "local.steps",
     "work.sketch": "strategy.sketch",
     "work.weigh_every": "strategy.weigh_every",
@@ -78,7 +79,10 @@ class Agreement:
 
 def differences(job: ClientJob, agreed: Experiment) -> list[str]:
     """Describe each key in which the job departs from the agreement, and may not."""
-    ours, theirs, free = _keys(ClientJob.of(agreed)), _keys(job), [*HARMLESS, *agreed.may_vary]
+    agreed_job = ClientJob.of(agreed)
+    ours = _keys(agreed_job)
+    theirs = _keys(job)
+    free = [*HARMLESS, *agreed.may_vary]
     unused: list[str] = []
     if {"strategy", "strategy.name"} & set(free):
         free += ["personal"]  # Ditto and training alone bring their own
@@ -95,7 +99,7 @@ def differences(job: ClientJob, agreed: Experiment) -> list[str]:
             ours["work.returns"] = job.work.returns
     found = []
     for key in sorted(ours.keys() | theirs.keys()):
-        origin = _FOLLOWS_FROM.get(key, key)
+        origin = _FOLLOWS_FROM.get(key, key.replace("work.update_settings.", "strategy."))
         varies = any(fnmatchcase(origin, p) or origin.startswith(f"{p}.") for p in free)
         if key == "work.steps":
             varies &= job.work.steps == job.local.steps

@@ -25,7 +25,10 @@ def spend(folder: Path, job: ClientJob, request: Request, joined: str) -> None:
         return
     asked = read_json(folder / ASKED) if (folder / ASKED).exists() else {}
     last = asked.get(quota.kind, _NEVER_ASKED)
-    digest = joined + digests.of_request(request, "accepted", "keep", "participants")
+    ignored = ["keep", "participants"]
+    if job.work.update is None:  # else the answer may follow from the state of that round
+        ignored.append("accepted")
+    digest = joined + digests.of_request(request, *ignored)
     if digest == last["digest"]:
         return
 

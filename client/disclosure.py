@@ -57,8 +57,8 @@ def disclose(job: ClientJob) -> Iterator[str]:
     steps = f"{work.steps} step{'s' * (work.steps > 1)}"
     yield f"In each of {job.rounds} rounds it sends {sent}, from {steps} on {rows}."
     for name in work.statistics:
-        code = registry.TABLES["statistic"].get(name)
-        holds = registry.load(code).holds if code else printable(name)
+        statistic = registry.TABLES["statistic"].get(name)
+        holds = registry.load(statistic).holds if statistic else printable(name)
         yield f"Before training it sends {holds}."
     if work.weigh_every:
         yield f"Every {work.weigh_every} rounds it sends a sketch of each objective's gradient."

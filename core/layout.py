@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .errors import UserError, listing
 from .record import Record
+from .torch_private import is_extra_state
 
 _FIT_FLOAT32 = ("float32", "float16", "bfloat16", "complex64")
 
@@ -202,7 +203,7 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return {
         name: value
         for name, value in model.state_dict(keep_vars=True).items()
-        if isinstance(value, Tensor) and not name.endswith("_extra_state")
+        if isinstance(value, Tensor) and not is_extra_state(name)
     }
 
 

@@ -25,7 +25,8 @@ if TYPE_CHECKING:
     from fedpareto.core.protocol.messages import Join
 
     from .layout import Layout, ModelState
-    from .task import ObjectiveSpec, Task
+    from .schema import ObjectiveSpec
+    from .task import Task
 
 Stored = dict[str, Any]
 

@@ -53,12 +53,6 @@ class ObjectiveSpec(Record):
         registry.find("objective", self.kind)(self).validate()
         return self
 
-    @classmethod
-    def classifier(cls, name: str, classes: list[str], *, binary: bool = False) -> "ObjectiveSpec":
-        if binary:
-            return cls(name=name, kind="binary", outputs=1, classes=classes)
-        return cls(name=name, kind="multiclass", outputs=len(classes), classes=classes)
-
 
 class Feature(Record):
     """A table's input column: one input per category, or else (value - offset) / scale.

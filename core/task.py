@@ -2,29 +2,8 @@
 
 from .layout import Layout
 from .schema import (
-    MOST_CATEGORIES,
-    MOST_CATEGORIES_IN_ALL,
-    ColumnSummary,
-    Feature,
-    Moments,
-    ObjectiveSpec,
     Schema,
-    Size,
-    is_shareable,
 )
-
-__all__ = [
-    "MOST_CATEGORIES",
-    "MOST_CATEGORIES_IN_ALL",
-    "ColumnSummary",
-    "Feature",
-    "Moments",
-    "ObjectiveSpec",
-    "Schema",
-    "Size",
-    "Task",
-    "is_shareable",
-]
 
 
 class Task(Schema):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from fedpareto.core.task import Schema
+from fedpareto.core.schema import Schema
 from fedpareto.objectives.kinds import label_kind_of
 
 from .rows import FromDataset, Rows, whole

@@ -1,6 +1,7 @@
 """How many bytes a run's vectors take."""
 
 from fedpareto.privacy.protection import Protection
+from fedpareto.training.updates.base import update_of
 
 from .algorithm import PlaysRounds
 from .state import RunSetup
@@ -27,10 +28,13 @@ def largest_message(
     widest = algorithm.plan().sketch
     if algorithm.evaluation_work() is not None:
         widest = max(widest, len(setup.initial.parameters))
+    sent = sum(vector.nbytes for vector in vars(setup.initial).values())
+    if update_of(algorithm.plan()).broadcasts:
+        sent += setup.initial.parameters.nbytes
     return max(
         upload_bytes(algorithm, protection, setup, held),
         _reply_bytes(protection, setup, held * widest),
-        sum(vector.nbytes for vector in vars(setup.initial).values()),
+        sent,
     )
 
 

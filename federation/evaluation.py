@@ -6,10 +6,11 @@ from typing import Any
 
 from fedpareto.core.protocol.messages import Evaluation, Split, Which
 from fedpareto.core.protocol.scores import Gain, Score
-from fedpareto.core.task import ObjectiveSpec, Task
-from fedpareto.objectives.curves import balanced_bin, chance_at, curves, decided_at
+from fedpareto.core.schema import ObjectiveSpec
+from fedpareto.core.task import Task
+from fedpareto.objectives.curves import balanced_bin, chance_at, decided_at
 from fedpareto.objectives.gains import HEADLINE, figures_of, over_sites
-from fedpareto.objectives.scores import metrics, pool, summarise
+from fedpareto.objectives.scores import curves, metrics, pool, summarise
 
 BySplit = dict[Split, dict[str, Score]]
 """One model's scores on one objective, by split and then by client."""

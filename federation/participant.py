@@ -117,7 +117,7 @@ class Participant:
         if self.guard is None or not (self.job.offsets or self.job.baselines):
             return finish
         client = self.client(finish)
-        residuals = client.closer.residuals(finish)
+        residuals = client.closing_evaluator.residuals(finish)
         constants, priors = closing_of(client.join.task.objectives, [residuals.sums])
         return finish.model_copy(update={"closing": Closing(constants=constants, priors=priors)})
 

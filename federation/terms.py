@@ -6,8 +6,9 @@ from functools import cached_property
 
 from fedpareto.core.errors import NotAgreed, listing, printable
 from fedpareto.core.protocol.job import ClientJob
+from fedpareto.core.schema import Schema
 from fedpareto.core.settings import Experiment
-from fedpareto.core.task import Schema, Task
+from fedpareto.core.task import Task
 from fedpareto.data.declared import departures
 from fedpareto.privacy.choice import protection_of
 from fedpareto.privacy.protection import Protection

@@ -7,7 +7,6 @@ import numpy as np
 from fedpareto.core.protocol.scores import AUC_BINS, Score
 
 from .arrays import Counts, Floats
-from .scores import curves as curves
 
 LOGIT_RANGE = 4.0
 """Scores are binned by asinh(logit) within this range, which covers logits up to 27."""

@@ -11,7 +11,7 @@ import numpy as np
 from fedpareto.core.protocol.scores import Prior, ResidualSums
 from fedpareto.core.schema import ObjectiveSpec
 
-from .arrays import Floats as Floats
+from .arrays import Floats
 from .kinds import label_kind_of
 
 

@@ -26,9 +26,9 @@ class RunDiagnostics(Callback):
 
     def on_end(self, history: Sequence[Line], summary: Mapping[str, Any]) -> Verdict:
         scored = not summary.get("privacy", {}).get("epsilon")
-        doubts = list(_doubts(history, scored)) if history else []
+        warnings = list(_warnings(history, scored)) if history else []
         absent = absences_in_words(summary)
-        return Verdict(warnings=[absent, *doubts] if absent else doubts)
+        return Verdict(warnings=[absent, *warnings] if absent else warnings)
 
     def _absences(self, line: Line) -> Iterator[str]:
         round, missed, idle = line["round"], line.get("missed", {}), line.get("idle", [])
@@ -54,7 +54,7 @@ class RunDiagnostics(Callback):
         self._absent, self._idle = set(missed), set(idle)
 
 
-def _doubts(history: Sequence[Line], scored: bool) -> Iterator[str]:
+def _warnings(history: Sequence[Line], scored: bool) -> Iterator[str]:
     first, last = history[0].get("losses", {}), history[-1].get("losses", {})
     if first and all(last.get(name, 0) > 2 * abs(loss) + 0.1 for name, loss in first.items()):
         yield "Every loss ends far above its start. The learning rate may be too high."

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedpareto.core.tensors import Tensor
-from fedpareto.federation.cohorts.base import Aggregate, Cohort
+from fedpareto.federation.cohorts.base import Aggregate, Cohort, CombinesUpdates
 from fedpareto.strategies.maths.minnorm import Floats
 
 
@@ -60,6 +60,7 @@ class SketchedJacobian(Jacobian):
 
     def combine(self, coefficients: Floats) -> Tensor:
         pairs = zip(self._factors.items(), coefficients.tolist(), strict=True)
+        assert isinstance(self.cohort, CombinesUpdates)
         return self.cohort.combine({s: (f * c, f * self._head_rate) for (s, f), c in pairs})
 
     def trusted_gram(self, coefficients: Floats, direction: Tensor) -> Floats:

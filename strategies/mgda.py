@@ -7,6 +7,7 @@ import numpy as np
 
 from fedpareto.core.protocol.work import MOST_PROBES
 from fedpareto.core.tensors import Tensor
+from fedpareto.federation.cohorts.base import ProbesLosses
 from fedpareto.federation.state import RunSetup, ServerState
 from fedpareto.strategies.rules.base import Weighting
 
@@ -51,6 +52,8 @@ class MGDA(FMGDA):
         An objective includes the weight decay of the parameters that it reaches.
         """
         names, setup, x = jacobian.objectives, jacobian.cohort.setup, state.parameters
+        cohort = jacobian.cohort
+        assert isinstance(cohort, ProbesLosses)
         # Each row is a mix of the objectives that must fall. Some rules trade one against another.
         every = self.weighting.lowers_every_objective
         conditions = np.eye(len(names)) if every else weighting.coefficients[None]
@@ -61,7 +64,7 @@ class MGDA(FMGDA):
             moved = (x - size * direction).to(x.dtype)
             if moved.equal(x):
                 break
-            found = jacobian.cohort.falls(moved)
+            found = cohort.falls(moved)
             if len(found) < len(names):
                 break  # an objective's last holder is gone, so no step is known to be safe
             views = setup.task.layout.parameters.views(

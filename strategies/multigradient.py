@@ -18,6 +18,7 @@ from fedpareto.core.tensors import Tensor
 from fedpareto.federation.cohorts.accumulators import RunningMean
 from fedpareto.federation.cohorts.base import Cohort
 from fedpareto.federation.state import RunSetup, ServerState
+from fedpareto.objectives.kinds import kind_of
 from fedpareto.strategies.rules.base import Rule, RuleContext, Weighting
 
 from .base import Algorithm, Metrics
@@ -71,7 +72,7 @@ class MultiGradient(Algorithm):
     ) -> ServerState:
         means = dict(state.loss_means)
         for name, loss in losses.items():
-            if self.scale_regression and setup.task.specs[name].kind == "regression":
+            if self.scale_regression and kind_of(setup.task.specs[name]).is_squared_error:
                 means[name] = max(
                     LOSS_MEMORY * means.get(name, 1) + (1 - LOSS_MEMORY) * loss, 1e-12
                 )

@@ -11,7 +11,7 @@ import numpy as np
 
 from fedpareto.core.protocol.work import LocalWork, Mix, WorkPlan
 from fedpareto.core.tensors import Tensor
-from fedpareto.federation.cohorts.base import MODEL, Cohort
+from fedpareto.federation.cohorts.base import MODEL, Cohort, KnowsHolders
 from fedpareto.federation.state import RunSetup, ServerState
 from fedpareto.strategies.maths.gram import denoised, smoothed
 from fedpareto.strategies.rules.base import RuleContext, Weighting
@@ -31,7 +31,9 @@ class WeightsFirst:
     weigh_every: int
 
     def round(self, state: ServerState, cohort: Cohort) -> tuple[ServerState, Metrics]:
-        algorithm, setup = self.algorithm, cohort.setup
+        assert isinstance(cohort, KnowsHolders)
+        algorithm = self.algorithm
+        setup = cohort.setup
         rates = algorithm.rates(state.round)
         sgd = algorithm.optimizer == "sgd"
 
@@ -60,7 +62,7 @@ class WeightsFirst:
             view /= answered.get(objective, 1.0) * slower
 
         metrics = {"step_size": rates.server, "weights": {s: weights[s] for s in answered}}
-        if any(aggregate.losses.values()):  # one that comes without losses is mostly noise
+        if aggregate.losses:  # one that comes without losses is mostly noise
             metrics |= self._stationarity(
                 change,
                 setup,

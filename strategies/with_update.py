@@ -6,11 +6,10 @@ The methods themselves are in `training/updates/`.
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, cast
+from typing import cast
 
 from fedpareto.core.protocol.work import WorkPlan
 from fedpareto.core.settings.parts import Part
-from fedpareto.core.settings.sections import NotNegative
 from fedpareto.federation.cohorts.base import MODEL, Cohort
 from fedpareto.federation.state import RunSetup, ServerState
 from fedpareto.training.updates.base import LocalUpdate, UpdateContext
@@ -25,8 +24,6 @@ BROADCAST_SUM = "broadcast_sum"
 class FedAvgWithUpdate(FedAvg):
     """FedAvg, whose clients follow the local update that has the strategy's name."""
 
-    mu: NotNegative = 0.01
-
     def round(self, state: ServerState, cohort: Cohort) -> tuple[ServerState, Metrics]:
         if not self.update.broadcasts:
             return super().round(state, cohort)
@@ -37,10 +34,11 @@ class FedAvgWithUpdate(FedAvg):
         total = state.moments.get(BROADCAST_SUM, x.new_zeros(len(x)))
         broadcast = (total / everyone).to(x.dtype)
         work = self.local_work(state.round, setup).model_copy(update={"broadcast": broadcast})
-        [difference] = cohort.aggregate(work, self.accumulator([MODEL], state.round)).means
+        aggregate = cohort.aggregate(work, self.accumulator([MODEL], state.round))
+        [difference] = aggregate.means
 
         # Its next value follows from δ, and from the share of the clients that answered.
-        answered = self._weight_of(cast(Any, cohort).reported().names, setup)
+        answered = self._weight_of(aggregate.clients, setup)
         context = UpdateContext(model=x, broadcast=broadcast, steps=work.steps, lr=work.lr)
         broadcast = self.update.next_broadcast(difference, answered / everyone, context)
 

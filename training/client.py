@@ -14,7 +14,7 @@ from fedpareto.core.protocol import messages
 from fedpareto.core.protocol.messages import AboutModel, Join
 from fedpareto.core.protocol.scores import Score
 from fedpareto.data.rows import Rows
-from fedpareto.training.evaluation.closing import Closer
+from fedpareto.training.evaluation.closing import ClosingEvaluator
 from fedpareto.training.evaluation.scoring import losses_of, score
 
 from .data_watch import watch_data
@@ -47,7 +47,7 @@ class Client:
         self.trainer.forget_trials()
         self._untold = watch_data(site.job, join, self.splits.train.store, state)
         """Warnings that the next reply carries."""
-        self.closer = Closer(self.trainer.runtime, self.splits)
+        self.closing_evaluator = ClosingEvaluator(self.trainer.runtime, self.splits)
 
     def _try_model(self) -> None:
         """Find the objectives that the rows have labels for, and what each one's loss reaches."""
@@ -108,7 +108,9 @@ class Client:
         personal_round = request.accepted
         if self.site.job.offsets:
             personal_round = request.round
-            shifted = self.closer.with_offsets(request, request.closing or messages.Closing())
+            shifted = self.closing_evaluator.with_offsets(
+                request, request.closing or messages.Closing()
+            )
             self.state.personal_models.keep(personal_round, shifted, [])
         elif self.splits.lambdas and request.accepted:
             self.personal_model(request)  # so that the one to keep is there before the others go

@@ -11,7 +11,8 @@ from contextlib import AbstractContextManager, contextmanager
 from fedpareto.core.errors import DataError, FedparetoError, NotAgreed, printable
 from fedpareto.core.objective import Objective
 from fedpareto.core.protocol.job import ClientJob
-from fedpareto.core.task import Schema, Task
+from fedpareto.core.schema import Schema
+from fedpareto.core.task import Task
 from fedpareto.data.declared import spec_of
 from fedpareto.training.updates.base import LocalUpdate
 

@@ -21,8 +21,7 @@ from fedpareto.core.storage import (
     write_json,
 )
 
-from .round_store import PersonalModel as PersonalModel
-from .round_store import RoundStore
+from .round_store import PersonalModel, RoundStore
 
 RECORD, INITIAL, MODEL = "client.json", "initial.safetensors", "model.safetensors"
 SCORES, REPORT, DATA = "scores.json", "report.html", "data.json"

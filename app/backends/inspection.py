@@ -9,7 +9,6 @@ from fedpareto.core.protocol.messages import Describe
 from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.export import changed
 from fedpareto.core.settings.private import opening_conflicts
-from fedpareto.data.reader import Reader
 from fedpareto.data.sources import Access, Source, open_source
 from fedpareto.federation.federation import Federation
 from fedpareto.federation.protected_rounds import rounds_of
@@ -18,18 +17,21 @@ from fedpareto.federation.state import RunSetup
 from .simulated import SimulatedClients
 
 
-def with_clients(experiment: Experiment) -> Experiment:
-    """Name the clients that only the data knows, such as the values of `split_by`."""
+def with_clients(experiment: Experiment, access: Access | None = None) -> Experiment:
+    """Name the clients that only the data knows, such as the values of `split_by`.
+
+    A run that is given the same `access` need not read the file again.
+    """
     if experiment.client_names is not None:
         return experiment
-    source = open_source(ClientJob.of(experiment), Access.granted_by(experiment))
+    source = open_source(ClientJob.of(experiment), access or Access.granted_by(experiment))
     return changed(experiment, data={"clients": source.clients()})
 
 
 def inspect(
     experiment: Experiment,
     preview: Callable[[Source], None] | None = None,
-    reader: Reader = "owner",
+    access: Access | None = None,
 ) -> RunSetup:
     """Open the run in this process, as a real one would, and write nothing.
 
@@ -37,7 +39,8 @@ def inspect(
     """
     for conflict in opening_conflicts(experiment, simulated=True, real_sites=False):
         raise UserError(conflict)
-    grid, run = SimulatedClients(experiment, Path(), reader), "inspection"
+    grid = SimulatedClients(experiment, Path(), access)
+    run = "inspection"
     if preview:
         job = ClientJob.of(experiment)
         preview(grid.host.site(Describe(run=run, settings=job.encode(), work=job.work)).source)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fedpareto.core.callback import Callback
 from fedpareto.core.settings import Experiment
+from fedpareto.data.sources import Access
 from fedpareto.federation.federation import Federation
 from fedpareto.federation.rounds import Rounds
 from fedpareto.federation.sum_journal import SumJournal
@@ -12,6 +13,7 @@ from fedpareto.server.folder import CLIENTS, RunFolder
 from fedpareto.server.hosting import Hosting
 from fedpareto.server.serving import serve
 
+from .inspection import with_clients
 from .simulated import SimulatedClients
 
 CHECKPOINT_SECONDS = 30
@@ -39,6 +41,8 @@ class Simulation(Hosting):
 def run_in_memory(
     experiment: Experiment, out: Path, resume: bool, callbacks: Sequence[Callback]
 ) -> None:
+    access = Access.granted_by(experiment)
+    experiment = with_clients(experiment, access)
     with RunFolder.claim(out, experiment, resume=resume) as folder:
-        clients = SimulatedClients(experiment, out / CLIENTS)
+        clients = SimulatedClients(experiment, out / CLIENTS, access)
         serve(experiment, clients, folder, callbacks, hosting=Simulation(clients))

@@ -16,13 +16,20 @@ from fedpareto.core.protocol.messages import Train
 from fedpareto.core.protocol.work import LocalWork
 from fedpareto.data.rows import Index
 from fedpareto.federation.cohorts.accumulators import Accumulator, RunningMean
-from fedpareto.federation.cohorts.base import MODEL, Aggregate, Failure
-from fedpareto.federation.cohorts.grid import GridCohort
+from fedpareto.federation.cohorts.base import (
+    MODEL,
+    Aggregate,
+    CombinesUpdates,
+    Failure,
+    ProbesLosses,
+)
+from fedpareto.federation.cohorts.drawn import DrawnCohort, RoundRecord
 from fedpareto.federation.cohorts.loss_table import LossTable
 from fedpareto.federation.exchange import dropped
 from fedpareto.federation.federation import Federation
 from fedpareto.federation.rounds import Rounds
 from fedpareto.federation.state import ServerState
+from fedpareto.federation.sum_journal import SumJournal
 from fedpareto.training.holdings import Flags, Floats
 from fedpareto.training.planning import update_for
 from fedpareto.training.simulation.array_wave import ArrayWave
@@ -36,21 +43,21 @@ from fedpareto.training.wave import Replies
 class WaveRounds(Rounds):
     """Rounds whose training needs no messages. Evaluation still asks client by client."""
 
-    def __init__(self, federation: Federation, population: Population) -> None:
-        super().__init__(federation)
+    def __init__(self, federation: Federation, journal: SumJournal, population: Population) -> None:
+        super().__init__(federation, journal)
         self._population = population
         self._places = dict(zip(population.names, itertools.count()))
 
     def _cohort(
         self, state: ServerState, names: list[str], absent: dict[str, Failure], quorum: int
-    ) -> GridCohort:
+    ) -> DrawnCohort:
         places = np.fromiter(map(self._places.__getitem__, names), np.int64, len(names))
         return WaveCohort(
             self.federation, state, population=self._population, clients=places, quorum=quorum
         )
 
 
-class WaveCohort(GridCohort):
+class WaveCohort(DrawnCohort, CombinesUpdates, ProbesLosses):
     """Gives what a `GridCohort` of the same clients would, and counts what they would upload."""
 
     def __init__(
@@ -62,11 +69,14 @@ class WaveCohort(GridCohort):
         clients: Index,
         quorum: int,
     ) -> None:
-        super().__init__(federation, state, population.names[clients].tolist(), {}, quorum)
+        super().__init__(
+            federation, state, names=population.names[clients].tolist(), absent={}, quorum=quorum
+        )
         self._population = population
         self._clients = clients
         """Those that have not failed, by their places in the population."""
         self._rows = int(population.rows[clients].sum())
+        self._warnings: list[str] = []
         self._reported: LossTable | None = None
         self._whole: tuple[list[str], Tensor, Tensor] | None = None
 
@@ -82,7 +92,8 @@ class WaveCohort(GridCohort):
         clients, losses = zip(*folded, strict=True)
         self._clients = np.concatenate(clients)
         self._require(len(self._clients))
-        self._reported = table = self._table(np.concatenate(losses))
+        table = self._table(np.concatenate(losses))
+        self._reported = table
         self._count_uploads(work)
         by_objective = table.medians() if accumulator.robust else table.means()
         keys = list(by_objective) if work.by_objective else accumulator.keys
@@ -95,6 +106,7 @@ class WaveCohort(GridCohort):
             keys=keys,
             means=means,
             losses=by_objective,
+            clients=table.names,
             buffers=state.buffers,
             failures=dict(self.failures),
             warnings=warnings,
@@ -102,7 +114,8 @@ class WaveCohort(GridCohort):
         return self.outcome
 
     def shares(self, by_rows: bool) -> dict[str, float]:
-        self._by_rows, clients = by_rows, self._clients
+        self._by_rows = by_rows
+        clients = self._clients
         held = self._weights(clients).sum(0) / self._client_weights(clients).sum()
         shares = zip(self.setup.objectives, held.tolist(), strict=True)
         return {objective: share for objective, share in shares if share}
@@ -115,18 +128,22 @@ class WaveCohort(GridCohort):
         return torch.where(task_specific, heads, shared)
 
     def falls(self, parameters: Tensor) -> dict[str, float]:
-        losses = training_losses(self._population, self._clients, parameters)
-        return self._table(self.reported().losses - losses).means()
-
-    def reported(self) -> LossTable:
         assert self._reported is not None
-        return self._reported
+        losses = training_losses(self._population, self._clients, parameters)
+        return self._table(self._reported.losses - losses).means()
+
+    def record(self) -> RoundRecord:
+        assert self._reported is not None
+        return self._reported.record()
 
     def _table(self, figures: Floats) -> LossTable:
-        names, corrupt = self._population.names, self._population.corrupt
-        clients, objectives = self._clients, self.setup.objectives
-        weights = self._weights(clients)
-        return LossTable(names[clients].tolist(), objectives, figures, weights, ~corrupt[clients])
+        return LossTable(
+            names=self._population.names[self._clients].tolist(),
+            objectives=self.setup.objectives,
+            losses=figures,
+            weights=self._weights(self._clients),
+            honest=~self._population.corrupt[self._clients],
+        )
 
     def _requests_for(self, request: Train) -> Requests:
         federation, population, clients = self._federation, self._population, self._clients

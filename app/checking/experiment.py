@@ -1,33 +1,37 @@
 """What `fedpareto check` shows."""
 
+from dataclasses import replace
 from functools import partial
 
 from fedpareto.backends.inspection import inspect, with_clients
 from fedpareto.core.errors import listing, printable
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings import Experiment
+from fedpareto.data.sources import Access
 from fedpareto.federation.cohorts.accumulators import KeepsReplies
 from fedpareto.federation.costs import upload_bytes
 from fedpareto.federation.state import RunSetup
 from fedpareto.privacy.choice import protection_of
+from fedpareto.privacy.protection import Protection
+from fedpareto.report.guarantee import show_privacy
 from fedpareto.report.outcome import byte_size
 from fedpareto.report.terminal import say, show_table
 from fedpareto.strategies.base import algorithm_of
-
-from .privacy import show_privacy
 
 MOST_CLIENTS, MOST_OBJECTIVES = 20, 8
 
 
 def check(experiment: Experiment) -> None:
     """Open the run without training, and show the data, the matrix A and the costs."""
-    experiment = with_clients(experiment)
+    access = Access.granted_by(experiment)
+    experiment = with_clients(experiment, access)
+    protection = protection_of(ClientJob.of(experiment))
     preview = None
     if experiment.data.is_table:
         from .sites import preview_tables
 
         preview = partial(preview_tables, experiment)
-    setup = inspect(experiment, preview, "check")
+    setup = inspect(experiment, preview, replace(access, reader="check"))
     for spec in setup.task.objectives if experiment.data.is_table else ():
         if spec.classes:
             say(f"The classes of {spec.name} are {listing(spec.classes, 20)}.")
@@ -36,13 +40,13 @@ def check(experiment: Experiment) -> None:
             say(f"The intervals of {spec.name} end at {ends}.")
             if values := experiment.data.categories_of(event):
                 say(printable(f"In {event}, {values[1]} is an event and {values[0]} is censoring."))
-    _show_holdings(setup, experiment.noisy)
-    _show_costs(experiment, setup)
+    _show_holdings(setup, declared=not protection.gives_exact_figures)
+    _show_costs(experiment, protection, setup)
     show_privacy(experiment)
     say("The experiment is ready to run.")
 
 
-def _show_holdings(setup: RunSetup, declared: bool) -> None:
+def _show_holdings(setup: RunSetup, *, declared: bool) -> None:
     clients, objectives = setup.clients, setup.objectives
     say(f"Who holds which objective, in {'declared ' * declared}training rows:")
     if len(clients) <= MOST_CLIENTS and len(objectives) <= MOST_OBJECTIVES:
@@ -66,11 +70,10 @@ def _show_holdings(setup: RunSetup, declared: bool) -> None:
     show_table(["objective", "held by", "clients", "rows"], rows, text_columns=2)
 
 
-def _show_costs(experiment: Experiment, setup: RunSetup) -> None:
+def _show_costs(experiment: Experiment, protection: Protection, setup: RunSetup) -> None:
     algorithm, model = algorithm_of(experiment), setup.initial
     work = algorithm.local_work(1, setup)
     held = [len(client.labelled) for client in setup.clients.values() if client.labelled]
-    protection = protection_of(ClientJob.of(experiment))
     uploads = [upload_bytes(algorithm, protection, setup, count) for count in held]
     share = min((experiment.clients_per_round or len(held)) / len(held), 1)
     say(f"The model has {len(model.parameters):,} trainable parameters.")

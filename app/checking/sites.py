@@ -16,9 +16,8 @@ from fedpareto.data.tables.labels import follow_up_of, has_label, label_columns
 from fedpareto.data.tables.missing import suspected_code
 from fedpareto.data.tables.site import SiteTable
 from fedpareto.data.tables.threads import for_each
+from fedpareto.report.guarantee import show_privacy
 from fedpareto.report.terminal import complain, say, show_table
-
-from .privacy import show_privacy
 
 SITES_ABREAST, MOST_SITES = 8, 200
 
@@ -56,7 +55,7 @@ def _check_file(experiment: Experiment, file: Path, name: str) -> None:
     site = OwnTables(ClientJob.of(experiment), Access(file, reader="check")).site(name)
     show_tables(experiment, {name: site})
     unlisted = _unlisted(site.table, experiment)
-    for text in (*site.table.doubts, *site.too_few_people(), *site.beyond_ranges()):
+    for text in (*site.table.warnings, *site.too_few_people(), *site.beyond_ranges()):
         complain("warning", text)
     for column, rows in unlisted.items():
         text = f"column {column} has {rows.sum()} values that data.categories does not list."

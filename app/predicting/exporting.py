@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from fedpareto.core.errors import UserError, blamed_on
+from fedpareto.core.schema import Feature
 from fedpareto.core.storage import FORMAT, write_atomic
-from fedpareto.core.task import Feature
 from fedpareto.objectives.kinds.label import prediction_column
 from fedpareto.training.models import MultiHead
 

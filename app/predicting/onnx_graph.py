@@ -9,7 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import nn
 
 from fedpareto.core.errors import UserError
-from fedpareto.core.task import Feature
+from fedpareto.core.schema import Feature
 from fedpareto.data.tables.ramps import CUT
 from fedpareto.objectives.kinds import LabelKind
 from fedpareto.objectives.kinds.label import prediction_column

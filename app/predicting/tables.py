@@ -17,9 +17,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedpareto.core.errors import UserError, listing
+from fedpareto.core.schema import Feature, ObjectiveSpec
 from fedpareto.core.settings.sections import Data
 from fedpareto.core.spelling import normalized_name
-from fedpareto.core.task import Feature, ObjectiveSpec, Task
+from fedpareto.core.task import Task
 from fedpareto.data.tables.cells import LONGEST_CELL, Reading, Sheet
 from fedpareto.data.tables.columns import Table, read_columns
 from fedpareto.data.tables.encoding import encode_features, far_values, unknown_categories
@@ -126,7 +127,7 @@ class Predictor:
 
     def encode(self, table: Table) -> tuple[Tensor, list[str]]:
         """Return the model's inputs, and warnings of what it cannot be trusted with."""
-        warnings = [f"{table.origin}: {doubt}" for doubt in table.doubts]
+        warnings = [f"{table.origin}: {warning}" for warning in table.warnings]
         if table.absent:
             lacking = listing(sorted(table.absent))
             warnings.append(f"{table.origin} lacks {lacking}, which counts as missing.")

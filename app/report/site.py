@@ -22,7 +22,7 @@ from .outcome import byte_size, number
 from .page import Grid, Page
 from .site_runs import bytes_in, sent_among
 
-MODELS = {"global": "shared", "personal": "personal", "alone": "alone", "constant": "constant"}
+MODELS = {"global": "global", "personal": "personal", "alone": "alone", "constant": "constant"}
 
 
 def site_page(folder: Path) -> Page:

@@ -7,9 +7,10 @@ from statistics import NormalDist, fmean
 from typing import Any
 
 from fedpareto.core.errors import listing
+from fedpareto.core.schema import ObjectiveSpec
 from fedpareto.core.storage import read_json
 from fedpareto.core.stored_settings import read_stored
-from fedpareto.core.task import ObjectiveSpec, Task
+from fedpareto.core.task import Task
 from fedpareto.objectives.gains import HEADLINE
 from fedpareto.objectives.kinds import label_kind_of
 from fedpareto.server.folder import SCORES, TASK

@@ -14,11 +14,13 @@ from fedpareto.backends.remote import Listener
 from fedpareto.core import registry
 from fedpareto.core.callback import training_losses
 from fedpareto.core.errors import UserError, listing
+from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.seeds import generator
 from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.export import changed
 from fedpareto.core.settings.overrides import parse_value, split_assignment
 from fedpareto.core.storage import make_folder, read_json, write_json
+from fedpareto.privacy.choice import protection_of
 from fedpareto.report import write_report
 from fedpareto.report.front import FRONT, table_of
 from fedpareto.report.outcome import number
@@ -43,7 +45,7 @@ def front(
     reference: Sequence[str],
     listener: Listener | None,
 ) -> None:
-    if experiment.noisy:
+    if not protection_of(ClientJob.of(experiment)).gives_exact_figures:
         raise UserError(
             "A front is drawn from training losses, which privacy.epsilon withholds. Use compare, "
             "with --vary on strategy.preference."
@@ -53,7 +55,8 @@ def front(
     if listener and (experiment.data.is_table or experiment.data.source == "python"):
         names = list(experiment.objectives)  # the data is at the sites
     else:
-        names = inspect(experiment := with_clients(experiment)).objectives
+        experiment = with_clients(experiment)
+        names = inspect(experiment).objectives
     if len(names) < 2:
         raise UserError(f"A front needs two objectives, and this experiment has only {names[0]}.")
     corner = _given_corner(reference, names, experiment)

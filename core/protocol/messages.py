@@ -6,7 +6,8 @@ from pydantic import Field, FiniteFloat
 from torch import Tensor
 
 from fedpareto.core.record import Record
-from fedpareto.core.task import ColumnSummary, Schema, Size, Task
+from fedpareto.core.schema import ColumnSummary, Schema, Size
+from fedpareto.core.task import Task
 
 from .scores import Gain, Prior, ResidualSums, Score
 from .work import LocalWork, WorkPlan

@@ -250,7 +250,7 @@ class Local(Section):
 
 
 class Strategy(OpenSection):
-    kinds = ("strategy", "rule", "aggregator")
+    kinds = ("strategy", "rule", "aggregator", "update")
     name: Annotated[str, one_of(registry.TABLES["strategy"])] = "fsmgda"
 
 

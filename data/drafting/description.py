@@ -99,7 +99,7 @@ def describe_file(
     if person is not None:
         reasons[person] = "an identifier"
     scanned = scan(sheet, [at for at in named if at in numeric and not reasons[at]])
-    notes = [*sheet.notes, *sheet.doubts, *settle(sheet, scanned)]
+    notes = [*sheet.notes, *sheet.warnings, *settle(sheet, scanned)]
     kept, left_out = data_rows(sheet, scanned)
     notes += left_out
     notes += [

@@ -10,9 +10,9 @@ from typing import Any
 from fedpareto.core.errors import UserError, listing
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.messages import Counts, Description
+from fedpareto.core.schema import Schema
 from fedpareto.core.seeds import generator
 from fedpareto.core.settings.sections import Settings
-from fedpareto.core.task import Schema
 from fedpareto.data.corruption import corrupt_labels
 from fedpareto.data.policy import DataPolicy
 from fedpareto.data.reader import Reader
@@ -21,12 +21,16 @@ from fedpareto.data.rows import ClientData
 
 @dataclass(frozen=True)
 class Access:
-    """The files and the code that the machine's operator has handed over."""
+    """The files and the code that the machine's operator has handed over.
+
+    `read_ahead` holds a table that was read to name the clients, until the run's source takes it.
+    """
 
     path: Path | None = None
     files: Mapping[str, Path] = field(default_factory=dict)
     factory: Callable[[str], Any] | None = None
     reader: Reader = "site"
+    read_ahead: dict[str, Any] = field(default_factory=dict, compare=False)
 
     @classmethod
     def granted_by(cls, experiment: Settings) -> "Access":

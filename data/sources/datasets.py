@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from fedpareto.core.errors import DataError, UserError, blamed_on
 from fedpareto.core.protocol.job import ClientJob
+from fedpareto.core.schema import Schema
 from fedpareto.core.seeds import torch_seeded
-from fedpareto.core.task import Schema
 from fedpareto.core.torch_private import tree_leaves
 from fedpareto.data.calling import inputs_of
 from fedpareto.data.overlap import AT_A_SITE, BY_CHANCE, overlaps

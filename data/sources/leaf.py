@@ -10,9 +10,9 @@ from pydantic import BaseModel, FiniteFloat, ValidationError
 
 from fedpareto.core.errors import DataError, UserError
 from fedpareto.core.protocol.job import ClientJob
+from fedpareto.core.schema import Schema
 from fedpareto.core.seeds import generator
 from fedpareto.core.spelling import rank, tidy
-from fedpareto.core.task import Schema
 from fedpareto.data.partitions import split
 from fedpareto.data.rows import ClientData, Rows, labelled_store, whole
 from fedpareto.objectives.kinds import classifier_spec

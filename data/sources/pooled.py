@@ -8,8 +8,8 @@ import numpy as np
 
 from fedpareto.core.errors import UserError
 from fedpareto.core.protocol.job import ClientJob
+from fedpareto.core.schema import ObjectiveSpec, Schema
 from fedpareto.core.seeds import generator
-from fedpareto.core.task import ObjectiveSpec, Schema
 from fedpareto.data.partitions import partition, split
 from fedpareto.data.rows import ClientData, Index, Labelled, Rows
 

@@ -4,7 +4,7 @@ import io
 
 import numpy as np
 
-from fedpareto.core.task import ObjectiveSpec
+from fedpareto.core.schema import ObjectiveSpec
 from fedpareto.data.downloads import fetch
 from fedpareto.data.rows import labelled_store
 

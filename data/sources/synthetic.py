@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
+from fedpareto.core.schema import ObjectiveSpec, Schema
 from fedpareto.core.seeds import generator
-from fedpareto.core.task import ObjectiveSpec, Schema
 from fedpareto.data.rows import ClientData, Labelled, whole
 
 from .base import FixedSchema

@@ -8,9 +8,9 @@ import numpy as np
 from fedpareto.core.errors import DataError, suggest
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.messages import Counts, Description
+from fedpareto.core.schema import Schema
 from fedpareto.core.settings.declared import columns_by_kind
 from fedpareto.core.spelling import normalized_name, rank
-from fedpareto.core.task import Schema
 from fedpareto.data.rows import ClientData
 from fedpareto.data.tables.columns import Table
 from fedpareto.data.tables.labels import label_columns
@@ -19,8 +19,6 @@ from fedpareto.data.tables.site import SiteTable, open_table
 from .base import Access, Source
 
 FEW_ROWS = 100
-_HANDED_ON: dict[str, Table] = {}
-"""The table that was read to name the clients, until the run's own source takes it."""
 
 
 class OwnTables(Source):
@@ -47,8 +45,7 @@ class OwnTables(Source):
         if not (column := self.job.data.split_by):
             return super().clients()
         table = self._pooled
-        _HANDED_ON.clear()
-        _HANDED_ON[self._request()] = table
+        self.access.read_ahead[self._request()] = table
         return sorted(table.words[column].spellings, key=rank)
 
     def site(self, name: str) -> SiteTable:
@@ -79,10 +76,10 @@ class OwnTables(Source):
     @cached_property
     def _pooled(self) -> Table:
         """The one file, with each client's rows together, so that its table needs no copy."""
-        if handed_on := _HANDED_ON.pop(self._request(), None):
-            return handed_on
-        table = self._read("")
-        table.sort_by(self.job.data.split_by or "")
+        table: Table | None = self.access.read_ahead.pop(self._request(), None)
+        if table is None:
+            table = self._read("")
+            table.sort_by(self.job.data.split_by or "")
         return table
 
     def _request(self) -> str:

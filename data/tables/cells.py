@@ -81,7 +81,7 @@ class Sheet:
     """A table with one Arrow column for each name in its header, and each row's line in the file.
 
     `typed` flags the cells of a column that a workbook stores as numbers. `gaps` says why some
-    cells of a column only seem blank. `notes` and `doubts` are as in a `Table`. With
+    cells of a column only seem blank. `notes` and `warnings` are as in a `Table`. With
     `only_data`, no row is taken for a total or a note. `marks` has the decimal mark of each column
     that was converted while its text was read; that of whole numbers is "".
     """
@@ -95,7 +95,7 @@ class Sheet:
     typed: dict[int, Flags] = field(default_factory=dict)
     gaps: dict[int, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
-    doubts: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
     only_data: bool = False
     marks: dict[int, str] = field(default_factory=dict)
 

@@ -56,7 +56,7 @@ class Words:
 class Table:
     """The columns that were read from a file.
 
-    `doubts` are warnings, which quote no value. `notes` say how the
+    `warnings` quote no value. `notes` say how the
     file was read. `absent` has the optional features that it lacks. `reasons` says which columns
     of numbers are nothing to learn from, and `identifiers` has the columns that name people,
     whether or not the experiment uses them.
@@ -66,7 +66,7 @@ class Table:
     lines: Index
     numbers: dict[str, NDArray[np.float64]]
     words: dict[str, Words]
-    doubts: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     absent: frozenset[str] = frozenset()
     reading: Reading = field(default_factory=Reading)
@@ -112,14 +112,14 @@ def read_columns(sheet: Sheet, numeric: Sequence[str], categorical: Sequence[str
     absent = {n for n in matching(sheet.reading.optional, names) if sheet.find(n) is None}
     positions = {name: sheet.require(name) for name in names if name not in absent}
     scanned = scan(sheet, [positions[name] for name in numeric if name in positions])
-    notes, doubts = [*sheet.notes, *settle(sheet, scanned)], list(sheet.doubts)
+    notes, warnings = [*sheet.notes, *settle(sheet, scanned)], list(sheet.warnings)
     kept, left_out = data_rows(sheet, scanned)
     rows, numbers, words = np.flatnonzero(kept), {}, {}
     lines = sheet.lines[rows]
     for at, column in scanned.items():
-        doubts += _refuse_other_cells(sheet, at, column, kept)
+        warnings += _refuse_other_cells(sheet, at, column, kept)
         odd = {kind: flagged[rows] for kind, flagged in column.odd.items()}
-        doubts += _doubts(sheet, at, odd, lines)
+        warnings += _warnings(sheet, at, odd, lines)
         if "limit" in odd:
             notes.append(
                 f"In column {sheet.header[at]!r}, {odd['limit'].sum():,} of the values are written "
@@ -135,8 +135,8 @@ def read_columns(sheet: Sheet, numeric: Sequence[str], categorical: Sequence[str
             words[name] = Words(np.full(len(rows), ABSENT), [])
         else:
             words[name], odd = read[name]
-            doubts += _doubts(sheet, positions[name], odd, lines)
-    told = tuple(dict.fromkeys(doubts + left_out))
+            warnings += _warnings(sheet, positions[name], odd, lines)
+    told = tuple(dict.fromkeys(warnings + left_out))
     return Table(
         sheet.origin, lines, numbers, words, told, tuple(notes), frozenset(absent), sheet.reading
     )
@@ -241,7 +241,7 @@ def _refuse_other_cells(sheet: Sheet, at: int, column: Numbers, kept: Flags) -> 
             )
 
 
-def _doubts(sheet: Sheet, at: int, odd: Mapping[str, Flags], lines: Index) -> Iterator[str]:
+def _warnings(sheet: Sheet, at: int, odd: Mapping[str, Flags], lines: Index) -> Iterator[str]:
     column = f"column {tidy(sheet.header[at])}"
     if at in sheet.gaps:
         yield f"{column}: {sheet.gaps[at]}. Such a cell counts as missing."

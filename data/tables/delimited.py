@@ -90,7 +90,7 @@ def read_delimited(path: Path, wanted: Wanted, reading: Reading, numeric: Collec
             rows = _without_bad_rows(body, rows, warnings)
         sheet = Sheet.of_rows(origin, body.names, _checked_rows(body, rows), reading)
     return replace(
-        sheet, reading=reading, delimiter=top.delimiter, notes=text.notes, doubts=tuple(warnings)
+        sheet, reading=reading, delimiter=top.delimiter, notes=text.notes, warnings=tuple(warnings)
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from fedpareto.core.task import Feature
+from fedpareto.core.schema import Feature
 from fedpareto.data.rows import Index
 
 from .columns import UNKNOWN, Table

@@ -65,10 +65,10 @@ def read_table(sheet: Sheet, job: ClientJob) -> Table:
     for column in keys:
         if len(blank := table.lines[table.words[column].codes < 0]):
             text = f"{table.origin}, line {blank[0]}, column {column!r}: it needs a value."
-            doubt = sheet.reading.refuse_cell(text, "Such rows are left out.")
+            warning = sheet.reading.refuse_cell(text, "Such rows are left out.")
             table = table.select(np.flatnonzero(table.words[column].codes >= 0))
-            table = replace(table, doubts=(*table.doubts, doubt))
-    table = replace(table, doubts=(*table.doubts, *_near_misses(sheet, table, job)))
+            table = replace(table, warnings=(*table.warnings, warning))
+    table = replace(table, warnings=(*table.warnings, *_near_misses(sheet, table, job)))
     return _screened(table, sheet, job) if DataPolicy.of(job).tells_exact_figures else table
 
 
@@ -160,7 +160,7 @@ class SiteTable:
     def encode(self, schema: Schema, *, on_demand: bool = False) -> ClientData:
         table, features = self.table, schema.features
         assert features is not None
-        warnings = list(self.table.doubts)
+        warnings = list(self.table.warnings)
         warnings += [
             f"column {column} looks like an identifier, so none of its values is shared. "
             "If it holds categories, list them in [data.categories]."

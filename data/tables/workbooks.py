@@ -33,7 +33,7 @@ _DAMAGED = (
 
 
 class _OtherWorkbook:
-    """An .xls or .ods workbook. calamine gives its failed cells as blanks."""
+    """An .xls, .ods or Strict Open XML workbook. calamine gives its failed cells as blanks."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._book = python_calamine.CalamineWorkbook.from_filelike(file)
@@ -88,7 +88,7 @@ def read_workbook(path: Path, wanted: Wanted, reading: Reading) -> Sheet:
     require_header(path, page.header, wanted)
     notes = (f"Its sheet {page.name!r} is read.",) if len(pages) > 1 else ()
     sheet = _sheet(path, page, reading)
-    return replace(sheet, notes=notes, doubts=warnings).without_empty_rows()
+    return replace(sheet, notes=notes, warnings=warnings).without_empty_rows()
 
 
 def _open(path: Path) -> Xlsx | _OtherWorkbook:
@@ -98,8 +98,9 @@ def _open(path: Path) -> Xlsx | _OtherWorkbook:
     if zipfile.is_zipfile(io.BytesIO(content)):
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             refuse_if_large(path, sum(member.file_size for member in archive.infolist()))
-            if "xl/workbook.xml" in archive.namelist():
-                return Xlsx(io.BytesIO(content))
+            book = Xlsx(io.BytesIO(content)) if "xl/workbook.xml" in archive.namelist() else None
+        if book and book.sheet_names:  # openpyxl finds no sheet in Strict Open XML
+            return book
     return _OtherWorkbook(io.BytesIO(content))
 
 
@@ -108,7 +109,7 @@ def _sheets_to_read(
 ) -> tuple[list[str], tuple[str, ...]]:
     """Return the sheets that may hold the table, and any warning about that choice."""
     if not names:
-        raise DataError(f"{path} has no sheet of cells, or is in Strict Open XML. {_SAVE_AGAIN}")
+        raise DataError(f"{path} has no sheet of cells. {_SAVE_AGAIN}")
     if chosen is None:
         return names, ()
     found = list(matching([chosen], names))

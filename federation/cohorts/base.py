@@ -37,17 +37,18 @@ def short_of_quorum(text: str, failures: Mapping[str, Failure]) -> NoQuorum:
 
 @dataclass(frozen=True)
 class Aggregate:
-    """What a cohort's replies come to.
+    """What the replies of some `clients` come to.
 
     `means` has a float64 row for each of `keys`: the objectives that somebody answered for, or
-    MODEL. `losses` are means by objective, or medians under a robust aggregator. One that nobody
-    reported is NaN beside a row of `means`, and is else left out. Under
-    differential privacy, `variances` gives that of the noise on each entry of a row of sketches.
+    MODEL. `losses` are means by objective, or medians under a robust aggregator. Losses that were
+    not reported are NaN beside an objective's row, and are else left out. Under differential
+    privacy, `variances` gives that of the noise on each entry of a row of sketches.
     """
 
     keys: list[str]
     means: Tensor
     losses: dict[str, float]
+    clients: Sequence[str]
     buffers: Tensor
     failures: Mapping[str, Failure]
     warnings: Sequence[str]

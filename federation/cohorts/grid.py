@@ -60,6 +60,7 @@ class GridCohort(DrawnCohort, CombinesUpdates, ProbesLosses):
             keys=keys,
             means=accumulator.result(keys) if keys else torch.zeros(0, 0),
             losses=losses,
+            clients=table.names,
             buffers=buffers.result([MODEL])[0].to(before.dtype) if len(before) else before,
             failures=dict(self.failures),
             warnings=self._warnings + accumulator.warnings,

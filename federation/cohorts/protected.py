@@ -106,6 +106,7 @@ class ProtectedCohort(DrawnCohort):
             keys=keys,
             means=accumulator.result(keys) if keys else torch.zeros(0, 0),
             losses=self._losses,
+            clients=self._answered,
             buffers=buffers,
             failures=dict(self.failures),
             warnings=accumulator.warnings,

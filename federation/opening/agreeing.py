@@ -17,9 +17,9 @@ from fedpareto.core.protocol.messages import (
     Request,
     Tally,
 )
+from fedpareto.core.schema import ColumnSummary, Moments, Schema
 from fedpareto.core.settings import Experiment
 from fedpareto.core.sums import Sums
-from fedpareto.core.task import ColumnSummary, Moments, Schema
 from fedpareto.federation.queries.base import Answered, SummedQuery
 from fedpareto.federation.queries.table import COUNT, TALLY
 from fedpareto.privacy.protection import Poll, Protection, pooled

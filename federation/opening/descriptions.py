@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from fedpareto.core.protocol.messages import Description
-from fedpareto.core.task import ColumnSummary, Moments
+from fedpareto.core.schema import ColumnSummary, Moments
 
 
 def packed(description: Description) -> Description:

@@ -8,12 +8,14 @@ from torch import Tensor
 from fedpareto.core.errors import UserError, listing
 from fedpareto.core.imports import resolve
 from fedpareto.core.layout import Layout, sha256_of, tensors_of
+from fedpareto.core.schema import Schema
 from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.conflicts import conflicts
 from fedpareto.core.storage import blaming, read_json, read_tensors
-from fedpareto.core.task import Schema, Task
+from fedpareto.core.task import Task
 from fedpareto.core.torch_private import inner_name
 from fedpareto.data.declared import departures, own_objective, with_threshold
+from fedpareto.data.policy import DataPolicy
 from fedpareto.federation.state import RunSetup
 from fedpareto.privacy.dp.start import require_private_start
 from fedpareto.privacy.protection import Protection
@@ -56,7 +58,10 @@ def draw_up(experiment: Experiment, schema: Schema, given: Mapping[str, Tensor] 
     schema = Schema(input_shape=schema.input_shape, objectives=objectives, features=schema.features)
     factory = resolve("model.factory", experiment.model.factory, Path(experiment.base_dir))
     model = build_model(experiment, schema, factory)
-    constants, built = constant_buffers(model, schema.input_shape), tensors_of(model)
+    # A site that isolates its rows never checks its constants, so a trial would be the only proof.
+    trial = not DataPolicy.of(experiment).isolates_rows
+    constants = constant_buffers(model, schema.input_shape, trial=trial)
+    built = tensors_of(model)
     layout = Layout.of(model, constants, frozen_local=experiment.model.frozen != "sent")
     given = {inner_name(name): tensor for name, tensor in (given or {}).items()} | dict(given or {})
     if started and started.local:

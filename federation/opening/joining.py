@@ -11,8 +11,8 @@ from torch import Tensor
 from fedpareto.core.errors import NoQuorum, UserError, listing, printable, suggest
 from fedpareto.core.protocol import messages
 from fedpareto.core.protocol.nodes import NamedNodes, OwnNodes
+from fedpareto.core.schema import Schema
 from fedpareto.core.settings import Experiment
-from fedpareto.core.task import Schema
 from fedpareto.core.warning_log import WarningLog
 from fedpareto.federation.algorithm import algorithm_in
 from fedpareto.federation.cohorts.base import Failure

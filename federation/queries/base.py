@@ -9,8 +9,8 @@ from fedpareto.core.names import valid_name
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.limits import require
 from fedpareto.core.protocol.messages import BadMessage, Opening, Reply, Request
+from fedpareto.core.schema import ObjectiveSpec
 from fedpareto.core.sums import Sums
-from fedpareto.core.task import ObjectiveSpec
 from fedpareto.federation.participant import Participant
 from fedpareto.federation.state import ClientInfo, RunSetup
 from fedpareto.federation.terms import Terms

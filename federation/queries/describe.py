@@ -4,7 +4,7 @@ import math
 
 from fedpareto.core.protocol.limits import require
 from fedpareto.core.protocol.messages import BadMessage, Describe, Description
-from fedpareto.core.task import (
+from fedpareto.core.schema import (
     MOST_CATEGORIES,
     MOST_CATEGORIES_IN_ALL,
     ColumnSummary,

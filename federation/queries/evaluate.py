@@ -10,7 +10,7 @@ from fedpareto.core.task import Task
 from fedpareto.federation.participant import Participant
 from fedpareto.federation.score_sums import scores_from, sums_of_scores
 from fedpareto.federation.terms import Terms
-from fedpareto.objectives.losses import ROW_LOSSES
+from fedpareto.objectives.kinds import has_labels
 from fedpareto.objectives.noisy_scores import score_from, width_of
 from fedpareto.objectives.score_checks import check_score
 from fedpareto.privacy.answers import Disclosure, UnderMasks, UnderNoise
@@ -77,7 +77,7 @@ class EvaluateQuery(SummedQuery[Evaluate], UnderMasks, UnderNoise):
         has_baselines = bool(reply.gains or reply.scores.keys() & {"constant", "alone"})
         require(request.closing is not None or not has_baselines, "models")
         for objective in reply.gains:
-            require(sender.held(objective).kind in ROW_LOSSES, "objectives")
+            require(has_labels(sender.held(objective)), "objectives")
         for by_objective in reply.scores.values():
             for objective, by_split in by_objective.items():
                 for score in by_split.values():

@@ -5,7 +5,7 @@ from fedpareto.core.protocol.limits import require
 from fedpareto.core.protocol.messages import Residuals, SumResiduals
 from fedpareto.federation.participant import Participant
 from fedpareto.federation.terms import Terms
-from fedpareto.objectives.losses import ROW_LOSSES
+from fedpareto.objectives.kinds import has_labels
 from fedpareto.privacy.answers import Disclosure
 from fedpareto.privacy.protection import Protection
 from fedpareto.training.evaluation.withholding import safe_residuals
@@ -33,12 +33,12 @@ class ResidualsQuery(Query[SumResiduals]):
 
     def answer(self, request: SumResiduals, site: Participant) -> Residuals:
         client = site.client(request)
-        return safe_residuals(client.closer.residuals(request), client)
+        return safe_residuals(client.closing_evaluator.residuals(request), client)
 
     def check(self, request: SumResiduals, reply: Residuals, sender: Sender) -> None:
         for objective, sums in reply.sums.items():
             spec = sender.held(objective)
-            require(spec.kind in ROW_LOSSES, "objectives")
+            require(has_labels(spec), "objectives")
             lengths = {len(sums.means), len(sums.statistics), len(sums.curvatures)}
             require(lengths == {spec.outputs}, "sums")
 

@@ -4,8 +4,8 @@ from fractions import Fraction
 
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.messages import Description, Tally
+from fedpareto.core.schema import Moments
 from fedpareto.core.sums import Sums, Weighted
-from fedpareto.core.task import Moments
 from fedpareto.federation.participant import Participant
 from fedpareto.privacy.answers import Disclosure, UnderMasks
 from fedpareto.privacy.protection import Protection

@@ -7,7 +7,7 @@ import scipy
 import torch
 from torch import Tensor
 
-from fedpareto.objectives.offsets import Floats
+from fedpareto.objectives.arrays import Floats
 from fedpareto.privacy.secure_sum.masks import Keystream
 
 DRAWS = 4

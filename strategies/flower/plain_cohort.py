@@ -51,6 +51,7 @@ class PlainCohort(Cohort):
         self.failures: dict[str, Failure] = {}
         self.outcome: Aggregate | None = None
         self._reading = reading
+        self._answered: set[int] = set()
 
     def aggregate(self, work: LocalWork, accumulator: Accumulator) -> Aggregate:
         sent, reported = self.model.state, defaultdict(list)
@@ -75,6 +76,7 @@ class PlainCohort(Cohort):
             keys=keys,
             means=accumulator.result(keys),
             losses={key: _typical(reported[key], accumulator.robust) for key in keys},
+            clients=[f"node {node}" for node in sorted(self._answered)],
             buffers=sent.buffers + moved,
             failures=self.failures,
             warnings=accumulator.warnings,
@@ -90,6 +92,7 @@ class PlainCohort(Cohort):
                 self.failures[f"node {node}" + f" for {key}" * (key != MODEL)] = found
             elif reply and found:
                 self.counted[key].append(reply.content)
+                self._answered.add(node)
                 yield key, *found
 
     def _replies(self) -> dict[tuple[int, str], Message | None]:

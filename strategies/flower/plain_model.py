@@ -11,7 +11,8 @@ from torch import Tensor
 
 from fedpareto.core.errors import UserError, printable, suggest
 from fedpareto.core.layout import Layout, ModelState, Segment, Slot
-from fedpareto.core.task import ObjectiveSpec, Task
+from fedpareto.core.schema import ObjectiveSpec
+from fedpareto.core.task import Task
 from fedpareto.federation.state import RunSetup
 
 Arrays = Mapping[str, NDArray[Any]]

@@ -12,8 +12,9 @@ import fedpareto
 from fedpareto.commands.judging import export
 from fedpareto.core.errors import UserError
 from fedpareto.core.layout import Layout
+from fedpareto.core.schema import ObjectiveSpec, Schema
 from fedpareto.core.spelling import normalized_name, tidy
-from fedpareto.core.task import ObjectiveSpec, Schema, Task
+from fedpareto.core.task import Task
 from fedpareto.objectives.kinds import classifier_spec
 from fedpareto.predicting.tables import Predictor
 from fedpareto.training.models import build_model

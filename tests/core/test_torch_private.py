@@ -152,5 +152,5 @@ def test_no_other_module_touches_a_private_name_of_torch():
         file.relative_to(ROOT).as_posix(): private_uses(file.read_text("utf-8")) for file in files
     }
     assert uses.pop("core/torch_private.py")
-    del uses["core/layout.py"], uses["training/engine/runtime.py"]
+
     assert {file: names for file, names in uses.items() if names} == {}

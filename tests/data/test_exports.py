@@ -55,7 +55,7 @@ def listed(values):
 )
 def test_a_packages_mark_is_missing_among_numbers_and_among_classes(mark):
     table = table_of(saved([list("xwn"), [1.5, 1, 0], [mark, mark, 0], [3, 2, 0]]), "x", "w")
-    assert listed(table.numbers["x"]) == [1.5, None, 3] and not table.doubts
+    assert listed(table.numbers["x"]) == [1.5, None, 3] and not table.warnings
     assert table.words["w"].spellings == ["1", "2"] and table.words["w"].codes[1] < 0
 
 
@@ -63,16 +63,18 @@ def test_a_packages_mark_is_missing_among_numbers_and_among_classes(mark):
 def test_a_spreadsheets_error_is_missing_with_a_warning(mark):
     table = table_of(saved([list("xwn"), [1.5, "a", 0], [mark, mark, 0]]), "x", "w")
     assert listed(table.numbers["x"]) == [1.5, None] and table.words["w"].spellings == ["a"]
-    assert [doubt.split(":")[0] for doubt in table.doubts] == [f"column {n}, line 3" for n in "xw"]
+    assert [warning.split(":")[0] for warning in table.warnings] == [
+        f"column {n}, line 3" for n in "xw"
+    ]
 
 
 def test_a_dash_may_be_a_category_so_it_gets_a_warning_until_it_is_listed():
     file = saved([list("xwv"), [1, 1, "+"], ["-", "-", "-"], [2, 2, "+"]])
     table = table_of(file, "x", "wv")
     assert listed(table.numbers["x"]) == [1, None, 2] and table.words["v"].spellings == ["+", "-"]
-    assert [doubt[:8] for doubt in table.doubts] == ["column x", "column w"]
+    assert [warning[:8] for warning in table.warnings] == ["column x", "column w"]
     table = table_of(file, "x", "w", missing=["-"])
-    assert table.words["w"].spellings == ["1", "2"] and not table.doubts
+    assert table.words["w"].spellings == ["1", "2"] and not table.warnings
 
 
 def test_data_missing_takes_words_and_codes_in_any_spelling():
@@ -152,7 +154,7 @@ def test_under_differential_privacy_no_row_settles_how_another_is_read():
     with pytest.raises(DataError, match="line 12: this row sums up"):
         column([*range(11, 21), 155], strict=True, reader="check")
     kept = column([*range(11, 21), 155], strict=True)
-    assert len(kept) == 11 and "this row sums up" in kept.doubts[0]
+    assert len(kept) == 11 and "this row sums up" in kept.warnings[0]
     with pytest.raises(DataError, match=r"line 2: this is not UTF-8.*data.encoding"):
         table_of(saved([["w"], ["süd"]], encoding="cp1252"), "", "w", strict=True)
 
@@ -211,7 +213,7 @@ def test_under_differential_privacy_one_rows_bytes_neither_fail_a_site_nor_reach
     Path("t.csv").write_bytes(b"w,x\n" + odd + ",1\nsüd,2\n".encode())
     table = table_of("t.csv", "x", "w", strict=True, reader="site")
     assert listed(table.numbers["x"]) == [1, 2] and table.words["w"].spellings[1] == "süd"
-    assert "data.encoding" in table.doubts[0]
+    assert "data.encoding" in table.warnings[0]
     with pytest.raises(DataError, match=r"data\.encoding"):
         table_of("t.csv", "x", "w", strict=True, reader="check")
 
@@ -222,7 +224,7 @@ def test_under_differential_privacy_a_broken_row_is_left_out_alone(bad, last):
     Path("t.csv").write_text(f'w,x\n"a\nb",1\n{bad}\nc,3\n{last},4\n')
     table = table_of("t.csv", strict=True, reader="site")
     assert listed(table.numbers["x"]) == [1, 3, 4] and table.lines.tolist() == [2, 5, 6]
-    assert "line 4" in table.doubts[0]
+    assert "line 4" in table.warnings[0]
     with pytest.raises(DataError, match="line 4"):
         table_of("t.csv", strict=True, reader="check")
 
@@ -250,12 +252,12 @@ def with_rows(above=(), below=()):
 def test_rows_of_totals_are_left_out_by_their_values(above, below, lines):
     table = table_of(with_rows(above, below), "xyz")
     assert np.array_equal(np.transpose(list(table.numbers.values())), BODY)
-    assert [doubt.split(" sums")[0] for doubt in table.doubts] == [f"line {n}" for n in lines]
+    assert [warning.split(" sums")[0] for warning in table.warnings] == [f"line {n}" for n in lines]
 
 
 def test_a_row_of_units_below_the_header_is_left_out():
     table = table_of(with_rows([["", "mmol/L", "-", ""]]), "xyz")
-    assert len(table) == len(BODY) and "line 2 has units" in table.doubts[0]
+    assert len(table) == len(BODY) and "line 2 has units" in table.warnings[0]
 
 
 def test_typeset_punctuation_makes_no_class_of_its_own():
@@ -292,7 +294,7 @@ def test_a_workbooks_failed_and_merged_cells_are_named():
     book.active.merge_cells("C3:C4")
     book.active.merge_cells("A1:D1")
     book.save("t.xlsx")
-    assert [doubt.split(". ")[0] for doubt in table_of("t.xlsx", "xyz").doubts] == [
+    assert [warning.split(". ")[0] for warning in table_of("t.xlsx", "xyz").warnings] == [
         "column x: A4 holds an error",
         "column y: B4 is a formula with no stored value",
         "column z: C4 is merged with another",
@@ -334,7 +336,7 @@ def test_a_workbooks_cell_counts_as_its_stored_value(cell, value, warning):
     file = saved([list("xy"), [1, 1], [5, 2]], "t.xlsx")
     table = table_of(edited(file, "xl/worksheets/sheet1.xml", 't="n"><v>5</v>', cell), "xy")
     assert listed(table.numbers["x"]) == [1, value] and listed(table.numbers["y"]) == [1, 2]
-    assert (warning in table.doubts[0]) if warning else not table.doubts
+    assert (warning in table.warnings[0]) if warning else not table.warnings
 
 
 def test_a_workbooks_dates_flags_and_escapes_read_as_they_are_shown():

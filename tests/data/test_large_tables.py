@@ -46,7 +46,7 @@ def outcome():
     except DataError as error:
         return str(error)
     values = [repr(column.tolist()) for column in (table.lines, site.test, *table.numbers.values())]
-    return values, table.doubts, table.notes, site.summaries()
+    return values, table.warnings, table.notes, site.summaries()
 
 
 @pytest.mark.parametrize("mark", ".,")

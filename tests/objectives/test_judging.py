@@ -9,7 +9,7 @@ from sklearn import linear_model
 from sklearn import metrics as sk
 
 from fedpareto.core.protocol.scores import Gain
-from fedpareto.core.task import ObjectiveSpec
+from fedpareto.core.schema import ObjectiveSpec
 from fedpareto.data.tables import ramps
 from fedpareto.objectives import alone, offsets
 from fedpareto.objectives.curves import balanced_bin, chance_at, decided_at

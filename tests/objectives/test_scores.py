@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import balanced_accuracy_score, log_loss, roc_auc_score
 
 from fedpareto.core.protocol.scores import Score
-from fedpareto.core.task import ObjectiveSpec
+from fedpareto.core.schema import ObjectiveSpec
 from fedpareto.objectives.kinds import classifier_spec
 from fedpareto.objectives.losses import ROW_LOSSES, row_slopes
 from fedpareto.objectives.scores import score_of, summarise

@@ -3,10 +3,11 @@ import pytest
 import torch
 
 from fedpareto import Experiment
+from fedpareto.core.schema import Schema
 from fedpareto.core.settings.export import changed
-from fedpareto.core.task import ObjectiveSpec, Schema
 from fedpareto.data.corruption import corrupt_labels
 from fedpareto.data.rows import labelled_store, whole
+from fedpareto.objectives.kinds import classifier_spec
 from fedpareto.strategies import best_lambda
 from fedpareto.training.attacks import NoiseAttack
 from fedpareto.training.wave import Wave
@@ -15,8 +16,8 @@ from tests.problems import EXAMPLES, bowls, figure, position, train
 
 def test_corrupt_labels_are_flipped_or_uniform_and_gaps_stay():
     specs = [
-        ObjectiveSpec.classifier("b", ["0", "1"], binary=True),
-        ObjectiveSpec.classifier("m", list("xyz")),
+        classifier_spec("b", ["0", "1"]),
+        classifier_spec("m", list("xyz")),
     ]
     labels = {"b": np.tile([0, 1, np.nan], 1000), "m": np.zeros(3000)}
     rows = whole(labelled_store(np.zeros((3000, 1)), labels), 3000)

@@ -20,10 +20,10 @@ from fedpareto.core.settings.export import changed
 from fedpareto.training.answering import ClientWave
 from fedpareto.training.client import Client
 from fedpareto.training.engine import runtime, trainer
+from fedpareto.training.round_store import PersonalModel
 from fedpareto.training.simulation import requests
 from fedpareto.training.simulation.population import Population
 from fedpareto.training.simulation.round_table import MISSING, RoundTable
-from fedpareto.training.state import PersonalModel
 from tests.problems import clinic, flat, patients, train
 
 DITTO, AUTO = {"strategy": {"name": "ditto"}}, {"personal": {"lambda": "auto"}}
@@ -71,7 +71,7 @@ def assert_equals_the_plain_cohort(experiment, waves):
     assert fast.summary["warnings"] == plain.summary["warnings"]
     for ours, theirs in zip(fast.history, plain.history, strict=True):
         assert ours.get("missed") == theirs.get("missed") and ours.get("idle") == theirs.get("idle")
-        assert 0 <= theirs["upload_bytes"] - ours["upload_bytes"] <= 5 * 900  # a message's text
+        assert ours["upload_bytes"] == theirs["upload_bytes"]
         skipped = dict.fromkeys(("seconds", "upload_bytes", "global", "personal"))
         ours, theirs = (dict(numbers_in(line | skipped)) for line in (ours, theirs))
         assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-5)

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedpareto.core.task import ObjectiveSpec, Task
+from fedpareto.core.schema import ObjectiveSpec
+from fedpareto.core.task import Task
 from fedpareto.data.rows import Index
 from fedpareto.objectives.losses import ROW_LOSSES, row_slopes
 from fedpareto.training.models import MultiHead

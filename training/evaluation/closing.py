@@ -14,7 +14,7 @@ from fedpareto.core.protocol.messages import (
     Which,
 )
 from fedpareto.core.protocol.scores import Gain
-from fedpareto.core.task import ObjectiveSpec
+from fedpareto.core.schema import ObjectiveSpec
 from fedpareto.data.rows import Labelled, Rows
 from fedpareto.objectives.alone import plain_inputs
 from fedpareto.objectives.arrays import Floats
@@ -24,14 +24,14 @@ from fedpareto.objectives.offsets import offsets, residual_sums
 from fedpareto.objectives.scores import score_of
 from fedpareto.training.engine.runtime import ModelRuntime
 from fedpareto.training.models import MultiHead
+from fedpareto.training.round_store import PersonalModel
 from fedpareto.training.splits import ClientSplits
-from fedpareto.training.state import PersonalModel
 
 from .scoring import outputs_of
 
 
 @dataclass(frozen=True)
-class Closer:
+class ClosingEvaluator:
     """One client's closing sums and fits. They cover the built-in objectives that it holds."""
 
     runtime: ModelRuntime

@@ -6,7 +6,7 @@ from fedpareto.core.protocol import messages
 from fedpareto.core.protocol.messages import AboutModel
 from fedpareto.objectives.curves import bin_of, decided_at
 from fedpareto.training.client import Client
-from fedpareto.training.state import PersonalModel
+from fedpareto.training.round_store import PersonalModel
 
 
 def evaluate(
@@ -17,14 +17,16 @@ def evaluate(
     if client.site.job.global_model:
         models["global"] = request
     if client.site.job.offsets and request.closing:
-        models["personal"] = client.closer.with_offsets(request, request.closing)
+        models["personal"] = client.closing_evaluator.with_offsets(request, request.closing)
     elif client.splits.lambdas:
         models["personal"] = client.personal_model(request)
     found = messages.Evaluation(scores={})
     recount = isinstance(request, messages.Evaluate) and request.thresholds
     if (request.closing or also) and not recount:
         shared, wanted = models.get("personal", request), [*client.site.job.baselines, *also]
-        found = client.closer.baselines(shared, request.closing or messages.Closing(), wanted)
+        found = client.closing_evaluator.baselines(
+            shared, request.closing or messages.Closing(), wanted
+        )
     for which, model in models.items():
         for split, rows in client.splits.sides().items():
             for name, scored in client.score(model, rows).items():

@@ -8,9 +8,10 @@ from torch import nn
 
 from fedpareto.core import migrations
 from fedpareto.core.errors import UserError, blamed_on
+from fedpareto.core.schema import Schema
 from fedpareto.core.seeds import torch_seeded
 from fedpareto.core.settings.sections import Shared
-from fedpareto.core.task import Schema, Task
+from fedpareto.core.task import Task
 from fedpareto.objectives.kinds import label_kind_of
 
 from . import trunks

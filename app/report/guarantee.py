@@ -5,7 +5,8 @@ from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings import Experiment
 from fedpareto.privacy.guarantee import guarantee_of
 from fedpareto.privacy.words import in_words, unprotected
-from fedpareto.report.terminal import say
+
+from .terminal import say
 
 
 def show_privacy(experiment: Experiment) -> None:
