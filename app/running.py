@@ -16,7 +16,6 @@ from fedpareto.report.terminal import progress, speaking
 from fedpareto.server.callbacks import Display, OnRound
 from fedpareto.server.folder import RunFolder
 
-from .backends.inspection import with_clients
 from .loading import Run
 from .report import reporting
 

@@ -363,17 +363,19 @@ def test_another_programs_fonts_and_sizes_do_not_matter(member, old, new):
     [
         ("xl/worksheets/sheet1.xml", "</sheetData>", ""),
         ("xl/worksheets/sheet1.xml", '<row r="2"', '<row r="two"'),
-        (
-            "xl/workbook.xml",
-            "http://schemas.openxmlformats.org/officeDocument/2006/relationships",
-            "http://purl.oclc.org/ooxml/officeDocument/relationships",
-        ),
     ],
-    ids=["cut short", "no row number", "strict"],
+    ids=["cut short", "no row number"],
 )
 def test_a_workbook_that_cannot_be_read_gets_a_message(member, old, new):
     with pytest.raises(DataError, match=r"t\.xlsx.*CSV"):
         table_of(edited(saved([["x"], [1]], "t.xlsx"), member, old, new))
+
+
+def test_a_workbook_in_strict_open_xml_is_read():
+    usual = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
+    strict = "http://purl.oclc.org/ooxml/officeDocument/relationships"
+    file = edited(saved([["x"], [1], [2]], "t.xlsx"), "xl/workbook.xml", usual, strict)
+    assert listed(table_of(file).numbers["x"]) == [1, 2]
 
 
 def test_a_sheet_whose_cells_span_too_much_is_refused():

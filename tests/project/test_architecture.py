@@ -107,7 +107,8 @@ def test_few_files_name_a_kind_of_label():
 
 
 def test_few_files_ask_which_protection_is_on():
-    asking = r"\.(noisy|masked|private|secure_sum)\b(?![.(]| import)|privacy\.epsilon is|\b(Noise|Masks)\)"
+    asking = r"\.(noisy|masked|private|secure_sum)\b(?![.(]| import)"
+    asking += r"|privacy\.epsilon is|\b(Noise|Masks)\)"
     about_it = ("privacy/", "core/settings/", "data/drafting/", "app/report/")
     assert len(found := files_with(asking, outside=about_it)) <= 6, found
 

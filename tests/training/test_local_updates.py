@@ -269,7 +269,7 @@ def test_a_run_that_keeps_an_earlier_model_goes_on_from_its_last_control_variate
     ids=["fedprox", "scaffold"],
 )
 def test_a_secure_sum_changes_nothing(strategy, privacy, monkeypatch):
-    monkeypatch.setattr("fedpareto.privacy.dp.accounting.least_noise", lambda *_: 1e-3)
+    monkeypatch.setattr("fedpareto.privacy.dp.accounting.least_noise", lambda *_, **__: 1e-3)
     settings = {"rounds": 3, "data": {"clients": 3}, "strategy": strategy, "local": {"steps": 2}}
     unmasked = train(**settings, **({"privacy": privacy} if privacy else {}))
     masked = train(**settings, privacy={"secure_sum": True, **(privacy or {})})
@@ -278,7 +278,7 @@ def test_a_secure_sum_changes_nothing(strategy, privacy, monkeypatch):
 
 @pytest.mark.parametrize("strategy", [FEDPROX, SCAFFOLD], ids=str)
 def test_private_steps_are_the_plain_ones_if_nothing_is_clipped_or_added(strategy, monkeypatch):
-    monkeypatch.setattr("fedpareto.privacy.dp.accounting.least_noise", lambda *_: 1e-12)
+    monkeypatch.setattr("fedpareto.privacy.dp.accounting.least_noise", lambda *_, **__: 1e-12)
     clients = {"p": ("a", [[4, 1]]), "q": ("a", [[0, 3]])}
 
     def lopsided(output, batch):

@@ -42,7 +42,7 @@ for model in (summary["global"], summary["baselines"]["alone"]):
 assert abs(summary["baselines"]["constant"]["visits"]["train"]["r2"]["pooled"]) < 1e-9
 
 assert not command("predict run new.csv --out predicted.csv")
-with open("predicted.csv") as file:
+with Path("predicted.csv").open() as file:
     rates = np.array([float(row["predicted_visits"]) for row in csv.DictReader(file)])
 assert abs(rates[drug == 0].mean() - 1) < 0.2 and abs(rates[drug == 1].mean() - 3) < 0.3
 
