@@ -17,7 +17,8 @@ from fedpareto.core.protocol.nodes import NamedNodes, OwnNodes
 from fedpareto.core.settings import Experiment
 from fedpareto.core.warning_log import WarningLog
 from fedpareto.federation.cohorts.base import Failure
-from fedpareto.federation.opening.joining import POLL_SECONDS, ClientRegistry
+from fedpareto.federation.opening.arrivals import POLL_SECONDS
+from fedpareto.federation.opening.joining import ClientRegistry
 from fedpareto.privacy.choice import protection_of
 
 from .exchange import Exchange, Nodes, ReplyT

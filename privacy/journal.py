@@ -105,7 +105,8 @@ class StoredJournal(Journal):
         file = self._folder / _SECRET
         bound = read_json(file) if file.exists() else {}
         if bound and bound["format"] != FORMAT:
-            self._store(bound := migrations.private_secret(bound, self._state.recall()))
+            bound = migrations.private_secret(bound, self._state.recall())
+            self._store(bound)
         if (bound.get("run"), bound.get("job")) != (run, job):
             if started or not opening or self._latest():
                 why = "has other settings than it began with" if bound else "has lost its journal"
@@ -113,10 +114,12 @@ class StoredJournal(Journal):
             for path in self._folder.glob("*.*"):
                 path.unlink()
             fresh = {"token": secrets.token_hex(16), "secret": secrets.token_hex(32)}
-            self._store(bound := {"run": run, "job": job, **fresh})
+            bound = {"run": run, "job": job, **fresh}
+            self._store(bound)
         self._bound = bound
         with blaming(file):
-            self.secret, self.token = bytes.fromhex(bound["secret"]), bound["token"]
+            self.secret = bytes.fromhex(bound["secret"])
+            self.token = bound["token"]
 
     def fix(self, choices: Mapping[str, str], *, may_change: bool) -> None:
         bound = self._bound
@@ -134,12 +137,15 @@ class StoredJournal(Journal):
         self._bound = bound
 
     def recall(self, round: int, phase: Phase, request: str) -> Entry | None:
-        latest, note = self._latest(), self._note(self._slot(round, phase))
+        latest = self._latest()
+        note = self._note(self._slot(round, phase))
         late = round < latest and phase in ("evaluate", "measure")
         if note and note["during"] == (latest if late else round):
-            if note["request"] in (request, "") and (entry := self.entry(round, phase)):
+            entry = self.entry(round, phase) if note["request"] in (request, "") else None
+            if entry:
                 if not entry.request:
-                    self.seal(phase, entry := replace(entry, request=request))
+                    entry = replace(entry, request=request)
+                    self.seal(phase, entry)
                 return entry
             raise NotAgreed(
                 f"This site has answered another {phase} request for round {round}, and a private "
@@ -153,25 +159,33 @@ class StoredJournal(Journal):
         return None
 
     def entry(self, round: int, phase: Phase) -> Entry | None:
-        note = self._note(slot := self._slot(round, phase))
+        slot = self._slot(round, phase)
+        note = self._note(slot)
         if not note or note["round"] != round:
             return None
         held = self._entries.get(slot)
         if held and held.answer == note["answer"]:
             reply = held.reply
         else:
-            tensors, notes = read_tensors(file := self._folder / f"{slot}.safetensors")
+            file = self._folder / f"{slot}.safetensors"
+            tensors, notes = read_tensors(file)
             with blaming(file):
-                if (
-                    migrations.private_answer(notes)["answer"] != note["answer"]
-                ):  # a later one is half written
-                    return None
+                if migrations.private_answer(notes)["answer"] != note["answer"]:
+                    return None  # a later one is half written
                 reply = Reply.kinds[notes["kind"]].model_validate(notes["fields"] | tensors)
-        sealed = note["context"], tuple(note["names"]), note["shares"]
-        return Entry(round, note["request"], reply, note["answer"], *sealed)
+        return Entry(
+            round=round,
+            request=note["request"],
+            reply=reply,
+            answer=note["answer"],
+            context=note["context"],
+            names=tuple(note["names"]),
+            shares=note["shares"],
+        )
 
     def keep(self, phase: Phase, entry: Entry) -> None:
-        slot, reply = self._slot(entry.round, phase), entry.reply
+        slot = self._slot(entry.round, phase)
+        reply = entry.reply
         vectors = {key: value for key, value in vars(reply).items() if isinstance(value, Tensor)}
         notes = {"answer": entry.answer, "kind": type(reply).__name__}
         content = tensor_bytes(vectors, notes | {"fields": reply.model_dump(mode="json")})

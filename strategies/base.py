@@ -11,7 +11,8 @@ from fedpareto.core.callback import Callback
 from fedpareto.core.protocol.work import LocalWork, Returns, WorkPlan
 from fedpareto.core.schedules import Rates, Schedule, decay
 from fedpareto.core.settings.parts import Part, StrategyPart, part_of, strategy_of
-from fedpareto.core.settings.sections import NotNegative, Positive, Settings, one_of
+from fedpareto.core.settings.sections import Settings
+from fedpareto.core.settings.values import NotNegative, Positive, one_of
 from fedpareto.core.tensors import Tensor
 from fedpareto.federation.cohorts.accumulators import Accumulator
 from fedpareto.federation.cohorts.base import Cohort

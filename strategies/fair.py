@@ -11,7 +11,7 @@ from pydantic import Field
 
 from fedpareto.core.protocol.work import LocalWork
 from fedpareto.core.settings.parts import Part
-from fedpareto.core.settings.sections import NotNegative
+from fedpareto.core.settings.values import NotNegative
 from fedpareto.core.tensors import Tensor
 from fedpareto.federation.cohorts.accumulators import Accumulator, KeepsReplies, Replies
 from fedpareto.federation.state import RunSetup

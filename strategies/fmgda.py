@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import ClassVar
 
 from fedpareto.core.protocol.work import LocalWork, WorkPlan
-from fedpareto.core.settings.sections import Count
+from fedpareto.core.settings.values import Count
 from fedpareto.federation.cohorts.base import Cohort
 from fedpareto.federation.state import RunSetup, ServerState
 from fedpareto.privacy.dp.weighing import NOISY_SKETCH

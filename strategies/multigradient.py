@@ -13,7 +13,7 @@ from fedpareto.core.errors import NoQuorum
 from fedpareto.core.protocol.work import LocalWork
 from fedpareto.core.schedules import Rates, decay
 from fedpareto.core.settings.parts import Part
-from fedpareto.core.settings.sections import one_of
+from fedpareto.core.settings.values import one_of
 from fedpareto.core.tensors import Tensor
 from fedpareto.federation.cohorts.accumulators import RunningMean
 from fedpareto.federation.cohorts.base import Cohort

@@ -17,7 +17,7 @@ from .client import Client, holdings_of
 from .holdings import Floats
 from .planning import TRAIN, Plan
 from .round_store import PersonalModel
-from .wave import Replies, Wave
+from .wave import Wave, WaveReplies
 
 
 def train(client: Client, request: Train) -> Update:
@@ -45,7 +45,7 @@ class ClientWave(Wave):
         replies = self.answer(self.plan())
         return [self._message(replies, place) for place in range(len(self._clients))]
 
-    def _message(self, replies: Replies, place: int) -> Update:
+    def _message(self, replies: WaveReplies, place: int) -> Update:
         client, rows = self._clients[place], replies.rows_of(place)
         losses = dict(zip(self.holdings.objectives, replies.losses[place].tolist(), strict=True))
         outcomes = self._global_outcomes[rows]
@@ -139,7 +139,7 @@ class ClientWave(Wave):
     def _corrupt_clients(self) -> Mapping[int, Client]:
         return {place: client for place, client in enumerate(self._clients) if client.attack}
 
-    def _stashed(self, replies: Replies) -> Tensor:
+    def _stashed(self, replies: WaveReplies) -> Tensor:
         for place, client in enumerate(self._clients):
             client.state.stash(self.request.round, replies.updates[replies.rows_of(place)])
         return self._site.sketcher(self.request)(replies.updates)

@@ -18,7 +18,7 @@ from .planning import Plan, update_for
 
 
 @dataclass(frozen=True, kw_only=True)
-class Replies:
+class WaveReplies:
     """The replies of a wave's clients, as arrays.
 
     Attributes:
@@ -39,11 +39,11 @@ class Replies:
         """Say which of the updates are one client's."""
         return slice(*self.owners.searchsorted([client, client + 1]))
 
-    def only(self, clients: Flags) -> "Replies":
+    def only(self, clients: Flags) -> "WaveReplies":
         """Drop the other clients' replies."""
         rows = clients[self.owners]
         places = clients.cumsum() - 1
-        return Replies(
+        return WaveReplies(
             losses=self.losses[clients],
             lambdas=self.lambdas[clients],
             updates=self.updates[torch.from_numpy(rows)],
@@ -71,7 +71,7 @@ class Wave(ABC):
             states = torch.zeros(len(self.holdings), 0)
         return Plan(self.request, self.holdings, site=self._site, states=states)
 
-    def answer(self, plan: Plan) -> Replies:
+    def answer(self, plan: Plan) -> WaveReplies:
         """Train, store what the clients keep, and return what may leave them."""
         request = self.request
         vectors, lane_losses = self._train(plan)
@@ -83,7 +83,7 @@ class Wave(ABC):
         updates = plan.updates(vectors, self._runtime.layout.parameters)
         if plan.update.state_name:
             self._keep_update_states(plan.next_states(updates))
-        replies = Replies(
+        replies = WaveReplies(
             losses=self.reported_losses(plan, lane_losses),
             lambdas=lambdas,
             updates=updates,
@@ -156,5 +156,5 @@ class Wave(ABC):
         """Return the clients that attack, by their places in the wave."""
 
     @abstractmethod
-    def _stashed(self, replies: Replies) -> Tensor:
+    def _stashed(self, replies: WaveReplies) -> Tensor:
         """Hold whole updates for a later combination, and return what stands in for them now."""

@@ -37,7 +37,7 @@ from fedpareto.training.simulation.measuring import training_losses
 from fedpareto.training.simulation.pooling import can_pool, pool
 from fedpareto.training.simulation.population import Population
 from fedpareto.training.simulation.requests import Requests
-from fedpareto.training.wave import Replies
+from fedpareto.training.wave import WaveReplies
 
 
 class WaveRounds(Rounds):
@@ -183,7 +183,7 @@ class WaveCohort(DrawnCohort, CombinesUpdates, ProbesLosses):
                 self._warnings.append(f"{name}: {printable(text)}")
         return clients, replies.losses
 
-    def _without_failures(self, clients: Index, replies: Replies) -> tuple[Index, Replies]:
+    def _without_failures(self, clients: Index, replies: WaveReplies) -> tuple[Index, WaveReplies]:
         """Drop the replies that are not finite, and note their clients as failed."""
         sound: Flags = abs(replies.losses).max(1) < LARGEST
         if len(replies.updates):
@@ -195,7 +195,7 @@ class WaveCohort(DrawnCohort, CombinesUpdates, ProbesLosses):
         return clients[sound], replies.only(sound)
 
     def _add(
-        self, clients: Index, replies: Replies, accumulator: Accumulator, *, by_objective: bool
+        self, clients: Index, replies: WaveReplies, accumulator: Accumulator, *, by_objective: bool
     ) -> None:
         if by_objective:
             keys = self.setup.objectives

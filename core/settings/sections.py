@@ -1,78 +1,29 @@
 """The tables of an experiment file. docs/experiment-file.md says what each key means."""
 
 import functools
-import re
-from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Protocol
 
 import pydantic
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from fedpareto.core import registry
-from fedpareto.core.imports import LIVE_OBJECT
-from fedpareto.core.names import valid_name
-from fedpareto.core.objective import Objective
 from fedpareto.core.spelling import normalized_name, tidy
 
-
-def _reference(value: Any) -> Any:
-    if isinstance(value, str):
-        if value == LIVE_OBJECT or re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", value):
-            return value
-    elif value is None or callable(value) or isinstance(value, Objective):
-        return value
-    raise ValueError('it should be an import path, "module:name"')
-
-
-def one_of(names: Collection[str], *, or_code: bool = False) -> BeforeValidator:
-    """Accept a name from a table and, with `or_code`, the user's own function."""
-
-    def check(value: Any) -> Any:
-        if isinstance(value, str) and value in names:
-            return value
-        if or_code and (callable(value) or ":" in str(value) or value == LIVE_OBJECT):
-            return _reference(value)
-        also = ', or an import path, "module:name"' * or_code
-        raise ValueError(f"it should be one of {', '.join(map(repr, names))}{also}")
-
-    return BeforeValidator(check)
-
-
-def _device(value: str) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", value):
-        raise ValueError("it should be 'auto', 'cpu', 'cuda' or a card such as 'cuda:1'")
-    return value
-
-
-def _rising(ends: list[float]) -> list[float]:
-    if len(ends) != 2 or not ends[0] < ends[1]:
-        raise ValueError("each range should be [lowest, highest]")
-    return ends
-
-
-def _as_text(value: Any) -> Any:
-    """A code or a mark may be written as a number."""
-    return str(value) if type(value) in (int, float) else value
-
-
-def _text_encoding(name: str) -> str:
-    try:
-        b"x".decode(name, "replace")
-    except LookupError:
-        raise ValueError('it should name an encoding, such as "utf-8" or "cp1250"') from None
-    return name
-
-
-Code = Annotated[Any, BeforeValidator(_reference)]
-Name = Annotated[str, AfterValidator(valid_name)]
-Count = Annotated[int, Field(ge=1)]
-Positive = Annotated[float, Field(gt=0, le=1e30)]
-NotNegative = Annotated[float, Field(ge=0, le=1e30)]
-Share = Annotated[float, Field(ge=0, lt=1)]
-Cell = Annotated[str, BeforeValidator(_as_text)]
-Range = Annotated[list[Annotated[float, Field(ge=-1e30, le=1e30)]], AfterValidator(_rising)]
-Fingerprint = Annotated[str, Field(pattern="^sha256:[0-9a-f]{64}$")]
+from .values import (
+    Cell,
+    Code,
+    Count,
+    Device,
+    Encoding,
+    Fingerprint,
+    Name,
+    NotNegative,
+    Positive,
+    Range,
+    Share,
+    one_of,
+)
 
 BY_OBJECTIVE = "by objective"
 """Marks a key whose entries must name objectives."""
@@ -136,7 +87,7 @@ class Data(Section):
     standardize: bool = True
     decimal: Literal[".", ","] | None = None
     missing: list[Cell] = []
-    encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
+    encoding: Encoding | None = None
     sheet: str | None = None
     optional: list[str] = []
     ranges: dict[str, Range] = {}
@@ -287,7 +238,7 @@ class Shared(Section):
     rounds: Count = 100
     seed: Annotated[int, Field(ge=0)] = 0
     evaluate_every: Count = 10
-    device: Annotated[str, AfterValidator(_device)] = "auto"
+    device: Device = "auto"
     baselines: list[Literal["constant", "alone"]] = []
 
     data: Data = Data()

@@ -12,7 +12,7 @@ from fedpareto.core.spelling import normalized_name, rank
 LEAST_VALUES = 10
 
 
-class Moments(Protocol):
+class HasMoments(Protocol):
     @property
     def count(self) -> int: ...
     @property
@@ -28,7 +28,7 @@ class PooledColumn:
     """What the sites tell of one column, by site."""
 
     categories_by_site: Mapping[str, Sequence[str]]
-    moments_by_site: Mapping[str, Moments]
+    moments_by_site: Mapping[str, HasMoments]
 
     @property
     def categories(self) -> list[str]:
@@ -77,7 +77,7 @@ def _rival_codes(column: str, categories: Mapping[str, Sequence[str]]) -> Iterat
         )
 
 
-def _rival_units(column: str, moments: Mapping[str, Moments]) -> Iterator[str]:
+def _rival_units(column: str, moments: Mapping[str, HasMoments]) -> Iterator[str]:
     """Look for a leap between two sites that are neighbours in the order of their means."""
     varied = {site: m for site, m in moments.items() if m.count >= LEAST_VALUES and m.spread}
     for small, large in itertools.pairwise(sorted(varied, key=lambda s: abs(varied[s].mean))):
@@ -89,7 +89,7 @@ def _rival_units(column: str, moments: Mapping[str, Moments]) -> Iterator[str]:
             return
 
 
-def _in_other_units(low: Moments, high: Moments) -> bool:
+def _in_other_units(low: HasMoments, high: HasMoments) -> bool:
     """Another unit scales the mean and the spread alike, or leaves the values far apart."""
     gap, ratio = abs(high.mean - low.mean), abs(high.mean) / (abs(low.mean) or math.inf)
     apart = ratio > 1.5 and gap > 2 * (low.spread + high.spread) and high.spread > 1.3 * low.spread

@@ -1,14 +1,12 @@
 """Letting nodes in: the opening of a run, and every client that joins or returns later."""
 
-import logging
-import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
 
-from fedpareto.core.errors import NoQuorum, UserError, listing, printable, suggest
+from fedpareto.core.errors import UserError, listing, printable, suggest
 from fedpareto.core.protocol import messages
 from fedpareto.core.protocol.nodes import NamedNodes, OwnNodes
 from fedpareto.core.schema import Schema
@@ -24,16 +22,10 @@ from fedpareto.federation.state import ClientInfo, RunSetup
 from fedpareto.privacy.protection import Protection
 
 from .agreeing import Agreeing, Disagreement, SitesDropped
+from .arrivals import Arrivals
 from .descriptions import packed
 from .initial import check_beforehand, draw_up
 from .schema import odd_one_out
-
-log = logging.getLogger(__name__)
-
-
-POLL_SECONDS = 0.05
-LEAST_JOIN_SECONDS = 120
-"""A client loads its data while it joins, which may take longer than a round."""
 
 
 class ClientRegistry:
@@ -54,7 +46,6 @@ class ClientRegistry:
         self.nodes: dict[str, int] = {}
         self.names: dict[int, str] = {}
         self.traffic: Counter[int] = Counter()
-        self.join_seconds = max(experiment.timeout, LEAST_JOIN_SECONDS)
         self.joining: dict[str, tuple[int, Exchange]] = {}
         """The requests that late nodes are working on, by message id."""
         self._experiment = experiment
@@ -69,20 +60,23 @@ class ClientRegistry:
         }
         self._settled: set[int] = set()
         self._described: set[int] = set()
-        self._refused: dict[str, tuple[float, str]] = {}
         self._assigned: dict[str, list[str]] = {}
         self._corrupt: set[str] = set()
-        self._since, self._told = time.monotonic(), 0
+        needs_all = protection.most_absent is not None or experiment.needs_everyone
+        self._arrivals = Arrivals(experiment, grid, warnings=warnings, needs_all=needs_all)
+        self.join_seconds = self._arrivals.join_seconds
 
     def open(self, initial: Mapping[str, Tensor] | None) -> RunSetup:
         """Wait for the expected clients, fix the task, and have them all join."""
-        expected, count = self._experiment.client_names, self._experiment.client_count
+        expected = self._experiment.client_names
+        count = self._experiment.client_count
         if count is None:
             raise UserError("Set data.clients to the clients' names, or to how many to wait for.")
         if not initial:
             check_beforehand(self._experiment, self._protection)
         described: dict[str, messages.Description] = {}
-        known, schema = set(expected or ()), None
+        known = set(expected or ())
+        schema = None
         while schema is None:
             request = messages.Describe(**self._offer)
             fresh = [node for node in self._unjoined() if node not in self._described]
@@ -91,7 +85,9 @@ class ClientRegistry:
                     described[description.name] = packed(description)
                 else:
                     self._refuse(node, f"it is not expected.{suggest(description.name, known)}")
-            if not self._wait(count - len(described), known - described.keys(), len(described)):
+            absent = known - described.keys()
+            present = len(described)
+            if not self._arrivals.wait(count - present, absent=absent, present=present):
                 schema = self._agree(described)
         setup = draw_up(self._experiment, schema, initial)
         self.resume(setup, expected or sorted(described))
@@ -101,7 +97,7 @@ class ClientRegistry:
         while absent:
             self._admit_now(setup)
             absent -= self.nodes.keys()
-            if not self._wait(len(absent), absent, len(self.nodes)):
+            if not self._arrivals.wait(len(absent), absent=absent, present=len(self.nodes)):
                 break
         self._require_holders(
             {s for client in setup.clients.values() for s in client.labelled}, setup
@@ -125,7 +121,8 @@ class ClientRegistry:
             node, exchange = self.joining.pop(message.metadata.reply_to_message_id)
             kind = self._reply_to(exchange.requests[node])
             self._take(node, exchange.read(node, message, kind), setup)
-        if requests := self._next_requests(setup):
+        requests = self._next_requests(setup)
+        if requests:
             exchange = self._exchange(requests, setup)
             ids = self._grid.push_messages(exchange.messages())
             self.joining |= {
@@ -172,7 +169,7 @@ class ClientRegistry:
         for node in self._unjoined():
             if self.names.get(node) == name:
                 self._refuse(node, reason)
-        self._refused.setdefault(name, (time.monotonic(), reason))
+        self._arrivals.note_refusal(name, reason)
 
     def _reply_to(self, request: messages.Request) -> type[messages.Reply]:
         return self._protection.disclosure(query_of(request)).reply
@@ -188,7 +185,8 @@ class ClientRegistry:
         open_to_all = own_data and self._protection.most_absent is None
         requests: dict[int, messages.Request] = {}
         for node in sorted(self._unjoined(), key=lambda node: self.names.get(node, "")):
-            if (name := self.names.get(node)) is None:
+            name = self.names.get(node)
+            if name is None:
                 requests[node] = messages.Describe(**self._offer)
             elif name in self._assigned or open_to_all:
                 requests[node] = self._invitation(name, setup)
@@ -257,7 +255,9 @@ class ClientRegistry:
             self._refuse(node, f"{outcome.reason}.")
 
     def _register(self, node: int, joined: messages.Joined, setup: RunSetup) -> None:
-        name, before, warn = joined.name, setup.clients.get(joined.name), self._warnings.add
+        name = joined.name
+        before = setup.clients.get(name)
+        warn = self._warnings.add
         labelled = {s: joined.labelled[s] for s in setup.objectives if s in joined.labelled}
         corrupt = before.corrupt if before else name in self._corrupt
         setup.clients[name] = ClientInfo(rows=joined.rows, labelled=labelled, corrupt=corrupt)
@@ -274,46 +274,14 @@ class ClientRegistry:
     def _refuse(self, node: int, reason: str) -> None:
         name = self.names.get(node, f"Node {node}")
         self._warnings.add(f"{name} cannot join: {reason}")
-        self._refused.setdefault(name, (time.monotonic(), reason))
+        self._arrivals.note_refusal(name, reason)
         self._settled.add(node)
         if isinstance(self._grid, NamedNodes):
             self._grid.dismiss(node, reason)
 
-    def _wait(self, count: int, absent: set[str], present: int) -> bool:
-        """Pause for so many absent clients, and return whether to keep waiting.
-
-        Clients that were refused get a timeout to come back, if the others make a quorum. A
-        Flower node that fails stays failed, so give up on it.
-        """
-        if count <= 0:
-            return False
-        whom, now = listing(sorted(absent)) or f"{count} more", time.monotonic()
-        refused = [told for name, told in self._refused.items() if name in absent or not absent]
-        needs_all = self._protection.most_absent is not None or self._experiment.needs_everyone
-        quorate = present >= (self._experiment.min_clients or count) and not needs_all
-        if not isinstance(self._grid, NamedNodes):
-            if len(self._refused) >= count or now - self._since > self.join_seconds:
-                reasons = "".join(
-                    f" {name}: {why}" for name, (_, why) in list(self._refused.items())[:1]
-                )
-                raise UserError(f"The run cannot start without {whom}.{reasons}")
-        elif len(refused) >= count and quorate and now - max(refused)[0] > self._experiment.timeout:
-            self._warnings.add(f"The run starts without {whom}, which may still join later.")
-            return False
-        limit = self._experiment.give_up_after
-        if limit is not None and now - self._since > limit and not self._in_process:
-            raise NoQuorum(
-                f"The run has waited for {whom} for give_up_after = {limit:g} s. Start them first, "
-                "or raise that key, and give the same command again."
-            )
-        if self._told != count and (not self._told or count <= 3):
-            log.info("Waiting for %s.", whom)
-        self._told = count
-        time.sleep(POLL_SECONDS)
-        return True
-
     def _require_holders(self, held: set[str], setup: RunSetup) -> None:
-        if orphans := [name for name in setup.objectives if name not in held]:
+        orphans = [name for name in setup.objectives if name not in held]
+        if orphans:
             raise UserError(
                 f"Nobody holds the objective {listing(orphans)}. Assign it to a client "
                 f"(data.assignment) that has at least {self._experiment.data.min_count} training "

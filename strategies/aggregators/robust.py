@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from fedpareto.core.settings.sections import Share
+from fedpareto.core.settings.values import Share
 from fedpareto.core.tensors import Tensor
 from fedpareto.federation.cohorts.accumulators import (
     Accumulator,

@@ -23,7 +23,7 @@ from fedpareto.federation.state import ServerState
 from fedpareto.strategies.base import algorithm_of
 from fedpareto.strategies.multigradient import MultiGradient
 
-from .plain_cohort import PlainCohort, Reading
+from .plain_cohort import PlainCohort, ReplyKeys
 from .plain_metrics import examples_in, mean_metrics
 from .plain_model import PlainModel
 
@@ -169,13 +169,13 @@ class PlainStrategy(FedAvg):
             return {}
         return {"lambda": (self._settings.personal or Personal.model_validate({})).lambda_}
 
-    def _reading(self) -> Reading:
+    def _reading(self) -> ReplyKeys:
         """A user's own function may not read the losses at all, so it gets NaN for missing ones."""
         algorithm, reader = self._algorithm, None
         if isinstance(algorithm, MultiGradient) and algorithm.weighting.reads_losses():
             reader = None if isinstance(algorithm.weighting, UsersFunction) else algorithm.weighting
         part = algorithm.averaging if algorithm.averaging.reads_losses else reader
-        return Reading(self.arrayrecord_key, self.weighted_by_key, part.label if part else None)
+        return ReplyKeys(self.arrayrecord_key, self.weighted_by_key, part.label if part else None)
 
     def _train_metrics(self, cohort: PlainCohort) -> dict[str, Any]:
         """The nodes' metrics over all replies, as FedAvg gives them, and for each objective."""

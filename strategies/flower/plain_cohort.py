@@ -25,7 +25,7 @@ NO_LOSS = Failure("malformed", f"its metrics have no {' or '.join(LOSS_KEYS)}")
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReplyKeys:
     """How replies are read. `loss_reader` names the rule or aggregator that needs their losses."""
 
     arrays_key: str
@@ -41,7 +41,7 @@ class PlainCohort(Cohort):
     """
 
     def __init__(
-        self, model: PlainModel, objectives: Sequence[str], round: int, reading: Reading
+        self, model: PlainModel, objectives: Sequence[str], round: int, reading: ReplyKeys
     ) -> None:
         self.model, self.setup = model, model.setup(objectives)
         self.groups = {f"{round}/{at}": key for at, key in enumerate(objectives or [MODEL])}

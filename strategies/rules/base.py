@@ -10,7 +10,8 @@ import numpy as np
 from fedpareto.core.callback import Callback
 from fedpareto.core.errors import UserError
 from fedpareto.core.settings.parts import Part
-from fedpareto.core.settings.sections import BY_OBJECTIVE, NotNegative, Share
+from fedpareto.core.settings.sections import BY_OBJECTIVE
+from fedpareto.core.settings.values import NotNegative, Share
 from fedpareto.strategies.jacobian import Jacobian
 from fedpareto.strategies.maths.minnorm import Floats, median_scales
 

@@ -8,7 +8,8 @@ import numpy as np
 import scipy
 
 from fedpareto.core.callback import Callback, Line, Verdict, training_losses
-from fedpareto.core.settings.sections import BY_OBJECTIVE, NotNegative
+from fedpareto.core.settings.sections import BY_OBJECTIVE
+from fedpareto.core.settings.values import NotNegative
 from fedpareto.strategies.maths.minnorm import Floats
 
 from .base import Losses, Preferring, Rule, RuleContext, State, shares

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 
 from fedpareto.core.callback import Callback, Line, Verdict
-from fedpareto.core.settings.sections import Share
+from fedpareto.core.settings.values import Share
 from fedpareto.strategies.maths.minnorm import Floats, min_norm_weights
 
 from .base import ByLength, Losses, RuleContext, State

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from fedpareto.core.errors import blamed_on
 from fedpareto.core.imports import resolve
-from fedpareto.core.settings.sections import Code
+from fedpareto.core.settings.values import Code
 from fedpareto.strategies.maths.minnorm import Floats
 
 from .base import Losses, Preferring, Rule, RuleContext, State, TowardIdeal, shares

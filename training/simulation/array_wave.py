@@ -15,7 +15,7 @@ from fedpareto.training.engine.stack import Trained
 from fedpareto.training.holdings import Floats
 from fedpareto.training.planning import HELD_BACK, Plan
 from fedpareto.training.round_store import PersonalModel
-from fedpareto.training.wave import Replies, Wave
+from fedpareto.training.wave import Wave, WaveReplies
 
 from .lane_table import LaneTable
 from .measuring import losses_on, training_losses
@@ -156,7 +156,7 @@ class ArrayWave(Wave):
         places = np.flatnonzero(self.population.corrupt[self.clients]).tolist()
         return {place: self.population.clients[self.clients[place]] for place in places}
 
-    def _stashed(self, replies: Replies) -> Tensor:
+    def _stashed(self, replies: WaveReplies) -> Tensor:
         """The mean of sketches is the sketch of the mean, so the cohort takes whole updates."""
         return replies.updates
 

@@ -1,6 +1,6 @@
 """The proximal term of FedProx (Li et al., MLSys 2020), and of Ditto (Li et al., ICML 2021)."""
 
-from fedpareto.core.settings.sections import NotNegative
+from fedpareto.core.settings.values import NotNegative
 from fedpareto.core.tensors import Tensor
 
 from .base import Correction, LocalUpdate, UpdateContext
