@@ -58,7 +58,8 @@ class FedAvgWithUpdate(FedAvg):
         return {"update": self.update, **super().members()}
 
     def plan(self) -> WorkPlan:
-        choice = {"update": self.experiment.strategy.name, "update_settings": dict(self.update)}
+        settings = self.update.model_dump(mode="json")
+        choice = {"update": self.experiment.strategy.name, "update_settings": settings}
         return super().plan().model_copy(update=choice)
 
     def conflicts(self, objectives: Sequence[str] | None) -> Iterator[str]:

@@ -95,7 +95,8 @@ class Plan:
                 recipe = recipe._replace(mixture=mixture_of(request, coverage, holdings.reach))
             recipes.append(recipe)
         correction = self.update.correction(self._states, self._context)
-        self.shifts = correction.shift
+        if correction.shift is not None:
+            self.shifts = correction.shift.expand(len(holdings), len(request.parameters))
         owners = np.arange(len(holdings))
         self._add(owners, rows=TRAIN, recipes=recipes, follows=follows, pulls=correction.pull)
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, FiniteFloat
+from pydantic import Field, FiniteFloat, JsonValue
 
 from fedpareto.core.record import Record
 from fedpareto.core.schedules import Schedule
@@ -62,6 +62,11 @@ class LocalWork(Record):
         """Whether the result has a row for each objective, and not one for the model."""
         return self.returns in ("gradients", "sketches")
 
+    def update_width(self, parameters: int, *, noisy: bool) -> int:
+        """How many numbers each row of the result has. A noisy sketch may end in its loss."""
+        ends_in_loss = noisy and self.by_objective and self.exact_losses
+        return (self.sketch or parameters) + ends_in_loss
+
     @property
     def measures(self) -> bool:
         """Tell the full gradients of `true_stationarity` from a round's training."""
@@ -88,7 +93,7 @@ class WorkPlan(Record):
     """The statistics that are summed once, before training, each with its share of any ε."""
     update: str | None = None
     """The name of what a client does around its steps on the global model, if anything."""
-    update_settings: dict[str, bool | int | FiniteFloat | str] = {}
+    update_settings: dict[str, JsonValue] = {}
     """That update's keys of [strategy]."""
 
     def releases(self, rounds: int) -> int:

@@ -133,7 +133,9 @@ def part_of(experiment: Any, kind: str, choice: object, table: Section) -> Any:
     if experiment.noisy:
         values |= made.with_epsilon
     part = made(**values)
-    part._experiment, part._label = experiment, f"{kind} {choice}" if code else f"your own {kind}"
+    part._experiment = experiment
+    key = "strategy" if kind == "update" else kind  # an update is chosen by the strategy's name
+    part._label = f"{key} {choice}" if code else f"your own {key}"
     return part
 
 

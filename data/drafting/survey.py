@@ -226,8 +226,13 @@ def _label(text: str, columns: Mapping[str, JointColumn]) -> JointColumn:
         return _named(text, columns)
     kinds = [own for own in LABEL_KINDS if "event" not in label_kind_named(own).settings]
     if kind not in kinds:
-        raise UserError(f"--label {text}: the kind should be one of {listing(kinds, 20)}.")
+        raise UserError(
+            f"--label {text}: the kind should be one of {listing(kinds, 20)}. "
+            "For a time to an event, use --survival."
+        )
     column = _named(name, columns)
+    if column.chosen not in (None, kind):
+        raise UserError(f"--label gives {name} two kinds, {column.chosen} and {kind}.")
     column.chosen = kind
     if not (column.has_classes or column.is_numeric):
         raise UserError(f"--label {text}: that kind needs numbers, and {name} holds words.")

@@ -51,8 +51,16 @@ def is_plain_measurement(sheet: Sheet, at: int, numbers: NDArray[np.float64] | N
 
 
 def repeating(identifiers: Mapping[str, Words]) -> dict[str, Index]:
-    """Return each row's person, by each of these columns that has some people in several rows."""
-    return {name: words.codes for name, words in identifiers.items() if repeats_people(name, words)}
+    """Return each row's person, by each of these columns that has some people in several rows.
+
+    A blank cell links its row to no other, so that row counts as a person of its own.
+    """
+    people = {}
+    for name, words in identifiers.items():
+        if repeats_people(name, words):
+            own_numbers = len(words.spellings) + np.arange(len(words.codes))
+            people[name] = np.where(words.codes >= 0, words.codes, own_numbers)
+    return people
 
 
 def _first_cells(sheet: Sheet, at: int, rows: int) -> Words:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -15,9 +15,11 @@ from fedpareto.core.errors import printable
 from fedpareto.core.protocol.messages import Combination, Combine, Losses, Probe, Update
 from fedpareto.core.protocol.work import LocalWork
 from fedpareto.federation.exchange import Exchange
+from fedpareto.federation.federation import Federation
+from fedpareto.federation.state import ServerState
 
 from .accumulators import Accumulator, for_buffers
-from .base import MODEL, Aggregate, ClientsLost, CombinesUpdates, ProbesLosses
+from .base import MODEL, Aggregate, ClientsLost, CombinesUpdates, Failure, ProbesLosses
 from .drawn import DrawnCohort, RoundRecord
 from .loss_table import LossTable
 
@@ -28,8 +30,16 @@ if TYPE_CHECKING:
 class GridCohort(DrawnCohort, CombinesUpdates, ProbesLosses):
     """Replies are folded as they come, so that memory does not grow with the clients."""
 
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
+    def __init__(
+        self,
+        federation: Federation,
+        state: ServerState,
+        *,
+        names: Sequence[str],
+        absent: Mapping[str, Failure],
+        quorum: int,
+    ) -> None:
+        super().__init__(federation, state, names=names, absent=absent, quorum=quorum)
         self._losses: dict[str, dict[str, float]] = {}
         """By client that still counts, and by objective."""
         self._warnings: list[str] = []

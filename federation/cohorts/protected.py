@@ -12,23 +12,34 @@ from torch import Tensor
 from fedpareto.core.protocol.messages import Combine, Request
 from fedpareto.core.protocol.work import LocalWork
 from fedpareto.core.sums import Sums
+from fedpareto.federation.federation import Federation
 from fedpareto.federation.poll import RoundPoll
 from fedpareto.federation.queries.base import SummedQuery
 from fedpareto.federation.queries.table import COMBINE, TRAIN
+from fedpareto.federation.state import ServerState
 from fedpareto.federation.sum_journal import SumJournal
 from fedpareto.privacy.protection import Contribution
 from fedpareto.privacy.secure_sum.unmasking import UnreadableSum, reading_a_sum
 
 from .accumulators import Accumulator
-from .base import MODEL, Aggregate, CombinesUpdates
+from .base import MODEL, Aggregate, CombinesUpdates, Failure
 from .drawn import DrawnCohort, RoundRecord
 
 
 class ProtectedCohort(DrawnCohort):
     """It gets a contribution from each site, or one from all of them, and folds either alike."""
 
-    def __init__(self, *arguments: Any, journal: SumJournal, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
+    def __init__(
+        self,
+        federation: Federation,
+        state: ServerState,
+        *,
+        names: Sequence[str],
+        absent: Mapping[str, Failure],
+        quorum: int,
+        journal: SumJournal,
+    ) -> None:
+        super().__init__(federation, state, names=names, absent=absent, quorum=quorum)
         self._journal = journal
         self._work: LocalWork | None = None
         self._answered: list[str] = []
@@ -118,11 +129,9 @@ class ProtectedCohort(DrawnCohort):
     def _add_updates(self, sums: Sums, work: LocalWork, accumulator: Accumulator) -> list[str]:
         """Hand one contribution's updates to the accumulator, and return their keys."""
         updates = sums.of_kind("update")
-        width = work.sketch or len(self._state.parameters)
+        width = work.update_width(len(self._state.parameters), noisy=bool(self._step_noise))
         if not work.by_objective:
             updates = {MODEL: sums["update",]} if work.returns != "nothing" else {}
-        elif self._step_noise and work.exact_losses:
-            width += 1
         keys = [key for key in accumulator.keys if key in updates]
         if keys:
             rows = torch.stack([_vector(updates[key].values, width) for key in keys])

@@ -100,7 +100,10 @@ def _from_columns(
     objectives = [_objective(experiment, name, descriptions, warnings) for name in labelled]
     width = sum(feature.width for feature in features)
     if not width:
-        raise UserError("No column of data.features has values that a client may share.")
+        raise UserError(
+            "No column of data.features has values that a client may share. "
+            "`fedpareto check` at a site says what it withholds, and why."
+        )
     return Schema(input_shape=(width,), objectives=objectives, features=features)
 
 

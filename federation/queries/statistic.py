@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedpareto.core.errors import UserError
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.limits import check_vector
 from fedpareto.core.protocol.messages import StatisticSum, SumStatistic
@@ -29,6 +30,8 @@ from fedpareto.privacy.protection import Protection
 from fedpareto.training.failures import failing_here
 
 from .base import Answered, Quota, Sender, SummedQuery, Verdicts
+
+Shape = tuple[int, ...]
 
 
 class Statistic(SummedQuery[SumStatistic], UnderMasks, UnderNoise):
@@ -57,7 +60,7 @@ class Statistic(SummedQuery[SumStatistic], UnderMasks, UnderNoise):
         """Whether a run of this experiment takes the sum."""
 
     @abstractmethod
-    def shape(self, task: Task) -> tuple[int, ...]: ...
+    def shape(self, task: Task) -> Shape: ...
 
     @abstractmethod
     def of_rows(self, batch: Any) -> Tensor:
@@ -80,13 +83,16 @@ class Statistic(SummedQuery[SumStatistic], UnderMasks, UnderNoise):
         return Quota(self.name, due=True)
 
     def answer(self, request: SumStatistic, site: Participant) -> StatisticSum:
-        """A site with fewer than `data.min_count` rows adds nothing."""
-        rows, size = self._rows_and_size(request, site)
+        """A site with fewer than `data.min_count` people adds nothing."""
+        rows, shape = self._rows_and_shape(request, site)
+        size = math.prod(shape)
         total = torch.zeros(size, dtype=torch.float64)
-        if len(rows) >= site.job.data.min_count:
+        if len(np.unique(rows.people)) >= site.job.data.min_count:
             each_row = Units(rows.index, np.ones_like(rows.index))
-            for vectors in each_row.means(lambda index: self._vectors(rows, index), size):
+            for vectors in each_row.means(lambda index: self._vectors(rows, index, shape), size):
                 total += vectors.sum(0)
+        if not total.isfinite().all():
+            raise UserError(f"The statistic {self.name} is not finite on this site's rows.")
         return StatisticSum(values=total)
 
     answer_masked = answer
@@ -95,7 +101,8 @@ class Statistic(SummedQuery[SumStatistic], UnderMasks, UnderNoise):
         self, request: SumStatistic, site: Participant, noise: SecretNoise
     ) -> StatisticSum:
         """With `data.group`, a patient adds the mean of what the patient's rows would."""
-        rows, size = self._rows_and_size(request, site)
+        rows, shape = self._rows_and_shape(request, site)
+        size = math.prod(shape)
         bound = self.sensitivity(site.client(request).join.task)
 
         def vectors_or_zeros(index: Index) -> Tensor:
@@ -103,7 +110,7 @@ class Statistic(SummedQuery[SumStatistic], UnderMasks, UnderNoise):
             vectors = torch.zeros(len(index), size, dtype=torch.float64)
             for vector, row in zip(vectors, index[:, None], strict=True):
                 with failing_here(f"The {self.name} of one row", noisy=True):
-                    vector.copy_(self._vectors(rows, row)[0])
+                    vector.copy_(self._vectors(rows, row, shape)[0])
             return vectors
 
         total = torch.zeros(size, dtype=torch.float64)
@@ -122,13 +129,18 @@ class Statistic(SummedQuery[SumStatistic], UnderMasks, UnderNoise):
         """Return the sum over all sites, as nested lists."""
         return pooled["statistic", self.name].total.reshape(self.shape(task)).tolist()
 
-    def _rows_and_size(self, request: SumStatistic, site: Participant) -> tuple[Rows, int]:
+    def _rows_and_shape(self, request: SumStatistic, site: Participant) -> tuple[Rows, Shape]:
         """Which rows choose Ditto's lambda follows from their places, so they count too."""
         client = site.client(request)
         splits = client.splits
         rows = Rows(splits.train.store, np.union1d(splits.train.index, splits.held_back.index))
-        return rows, math.prod(self.shape(client.join.task))
+        return rows, self.shape(client.join.task)
 
-    def _vectors(self, rows: Rows, index: Index) -> Tensor:
-        batch = rows.store.take(torch.from_numpy(index))
-        return self.of_rows(batch).reshape(len(index), -1).double()
+    def _vectors(self, rows: Rows, index: Index, shape: Shape) -> Tensor:
+        added = self.of_rows(rows.store.take(torch.from_numpy(index)))
+        if added.shape != (len(index), *shape):
+            raise UserError(
+                f"The statistic {self.name} gives each row the shape {tuple(added.shape[1:])}, "
+                f"and declares {shape}."
+            )
+        return added.reshape(len(index), -1).double()

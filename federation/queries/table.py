@@ -49,6 +49,8 @@ def _by_phase(*, opening: bool) -> dict[str, Summed]:
     by_phase: dict[str, Summed] = {}
     for query in (*QUERIES, *STATISTICS.values()):
         if isinstance(query, Summed) and issubclass(query.request, Opening) == opening:
+            if taken := by_phase.keys() & query.phases:
+                raise ValueError(f"Two queries are named {taken.pop()}. Rename the new one.")
             by_phase |= dict.fromkeys(query.phases, query)
     return by_phase
 

@@ -84,13 +84,11 @@ class TrainQuery(SummedQuery[Train], UnderMasks, UnderNoise):
 
     def check(self, request: Train, reply: Update | NoisyUpdate, sender: Sender) -> None:
         rows = len(sender.objectives) if request.by_objective else 1
-        width = request.sketch or len(request.parameters)
+        width = request.update_width(len(request.parameters), noisy=isinstance(reply, NoisyUpdate))
         if isinstance(reply, Update):
             check_losses(reply.losses, sender)
             check_vector(reply.buffers, request.buffers.shape, request.buffers.dtype)
             check_finite([*reply.losses.values(), reply.chosen_lambda or 0])
-        elif request.by_objective and request.exact_losses:
-            width += 1  # a noisy sketch ends in its loss
         if request.returns == "nothing":
             require(not reply.updates.numel(), "updates")
         else:

@@ -68,7 +68,8 @@ class ClassKind(LabelKind):
                 f"Nobody holds the objective {name}: it needs two classes that each cover "
                 f"{data.min_count} training rows at some client (data.min_count), and has "
                 f"{listing(classes) or 'none'}. If its classes are rare, list them in "
-                '[data.categories]. If its labels are measurements, make it "regression".'
+                '[data.categories]. If its labels are measurements, make it "regression". '
+                "`fedpareto check` at a site says what it withholds, and why."
             )
         if cls.most_classes and len(classes) > cls.most_classes:
             by_site = column.categories_by_site.items()

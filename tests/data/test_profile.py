@@ -69,3 +69,11 @@ def test_a_site_is_told_when_an_identifier_names_too_few_people():
     own = site(table(patient_id=lambda n: n % 3, age=lambda n: 40 + n % 7), ["age"])
     [warning] = own.too_few_people()
     assert "patient_id" in warning and own.summaries()["age"].moments is None
+
+
+def test_a_row_with_a_blank_identifier_counts_as_one_person():
+    """Only two patients have a number, and each of them has three rows."""
+    file = table(mrn=lambda n: 70001 + n // 3 if n < 6 else "", dose=lambda n: n % 7 + 0.5)
+    mean = sum(n % 7 + 0.5 for n in range(ROWS)) / ROWS
+    assert site(file, ["dose"]).summaries()["dose"].moments.mean == pytest.approx(mean)
+    assert described(file)["dose"].numbers is not None

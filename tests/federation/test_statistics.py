@@ -10,6 +10,7 @@ import torch
 from scipy.stats import norm
 
 from fedpareto.core import registry
+from fedpareto.core.errors import FedparetoError
 from fedpareto.core.protocol import encoding, messages
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings.export import changed
@@ -157,3 +158,20 @@ def test_a_sum_of_another_shape_is_dropped():
     others = {name: FILES[name] for name in "ab"}
     assert summary["statistics"]["squares"] == pytest.approx(by_hand(others).sum(0))
     assert any("squares" in text and "c " in text for text in summary["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("of_rows", "named"),
+    [(lambda batch: batch[0][:, :1], r"\(1,\)"), (lambda batch: batch[0][:, :2] / 0, "finite")],
+)
+@pytest.mark.parametrize("privacy", [None, MASKED])
+def test_a_faulty_statistic_is_named(squares, monkeypatch, of_rows, named, privacy):
+    monkeypatch.setattr(squares, "of_rows", of_rows)
+    with pytest.raises(FedparetoError, match=f"squares.*{named}"):
+        deploy(job(privacy), SiteGrid(real_sites(job(privacy))))
+
+
+def test_a_statistic_cannot_take_the_name_of_another_query(monkeypatch):
+    monkeypatch.setitem(table.STATISTICS, "train", Squares("train"))
+    with pytest.raises(ValueError, match="train"):
+        table._by_phase(opening=False)

@@ -1,5 +1,6 @@
 """What every local update is. Settings are validated with these, so they import no torch."""
 
+import json
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -35,7 +36,7 @@ class Correction:
 
     Attributes:
         pull: How hard y is drawn toward the global model x.
-        shift: A constant for each client, of shape (clients, d).
+        shift: A constant for each client, of shape (clients, d), or (d,) if all have the same.
     """
 
     pull: float = 0.0
@@ -96,8 +97,9 @@ def update_of(work: WorkPlan) -> LocalUpdate:
     code = registry.TABLES["update"].get(work.update)
     if code is None:
         raise NotAgreed(printable(f"This site knows no local update {work.update!r}."))
+    settings = json.dumps(work.update_settings)
     try:
-        update: LocalUpdate = registry.load(code)(**work.update_settings)
+        update: LocalUpdate = registry.load(code).model_validate_json(settings)
     except ValidationError as error:
         key = error.errors()[0]["loc"][0]
         raise NotAgreed(
