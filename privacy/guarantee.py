@@ -1,5 +1,6 @@
 """What a run guarantees, as the figures of its summary."""
 
+from dataclasses import asdict
 from typing import Any
 
 from fedpareto.core.protocol.job import ClientJob
@@ -27,6 +28,7 @@ def guarantee_of(
             "rate": job.privacy.rate,
             "unit": job.data.group or "row",
             "noise_from_seed": job.privacy.noise_from_seed,
+            "releases": [asdict(release) for release in mechanism.releases()],
         }
     figures["secure_sum"] = job.masked
     if job.masked:

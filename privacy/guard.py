@@ -71,5 +71,6 @@ class Guard:
         if isinstance(request, Opening):
             view = digests.of_request(request, "settings", "work")
         else:
-            view = self._choices["start"] + digests.of_request(request, *digests.FOR_ONE_SITE)
+            common = digests.of_request(request, *self._protection.for_one_site)
+            view = self._choices["start"] + common
         return hashlib.sha256(f"{self._job_digest} {phase} {view}".encode()).hexdigest()

@@ -31,6 +31,8 @@ from fedpareto.core.storage import (
 from fedpareto.training.state import StateFolder
 
 FOLDER, _SECRET = "privacy", "secret.json"
+TAKEN_NAMES = ("secret",)
+"""A phase's name is also that of its files, so no phase may have these."""
 NEW_RUN = "To go on from its model, start a new run with start_from, in a new folder."
 
 

@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from fedpareto.core.protocol import digests
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.messages import Card, Masked, Reply, Request
 from fedpareto.core.sums import Label, Sums
@@ -75,12 +76,14 @@ class Protection:
         hides_failures: The server is not told that work on the rows has failed.
         gives_exact_figures: Sums over the rows reach the server without noise.
         needs_signed_keys: Real sites must have credentials.
+        for_one_site: The fields of a round's request that may differ between sites.
     """
 
     is_binding = False
     hides_failures = False
     gives_exact_figures = True
     needs_signed_keys = False
+    for_one_site: tuple[str, ...] = digests.FOR_ONE_SITE
 
     def __init__(self, job: ClientJob) -> None:
         self.job = job

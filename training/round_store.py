@@ -50,6 +50,10 @@ class RoundStore:
         """At the end of a run, leave just these rounds' files."""
         self._prune(rounds)
 
+    def forget_from(self, round: int) -> None:
+        """Delete the files of this round and of later ones."""
+        self._prune([earlier for earlier in self._stored_rounds() if earlier < round])
+
     def resume(
         self, accepted: int, *, round: int, size: int, name: str
     ) -> tuple[PersonalModel | None, list[str]]:

@@ -26,6 +26,7 @@ from fedpareto.privacy.answers import Disclosure, UnderMasks, UnderNoise
 from fedpareto.privacy.dp.accounting import Mechanism
 from fedpareto.privacy.dp.noise import SecretNoise
 from fedpareto.privacy.dp.units import Units, clipped_sum
+from fedpareto.privacy.journal import TAKEN_NAMES
 from fedpareto.privacy.protection import Protection
 from fedpareto.training.failures import failing_here
 
@@ -47,6 +48,8 @@ class Statistic(SummedQuery[SumStatistic], UnderMasks, UnderNoise):
     share: ClassVar[float] = 0.1
 
     def __init__(self, name: str) -> None:
+        if name in TAKEN_NAMES:
+            raise ValueError(f"A site's journal keeps the name {name} for itself. Choose another.")
         self.name = name
         self.phases = (name,)
         self.discloses = Disclosure(StatisticSum, name, self.holds)
@@ -83,14 +86,15 @@ class Statistic(SummedQuery[SumStatistic], UnderMasks, UnderNoise):
         return Quota(self.name, due=True)
 
     def answer(self, request: SumStatistic, site: Participant) -> StatisticSum:
-        """A site with fewer than `data.min_count` people adds nothing."""
+        """A site with fewer than `data.min_count` people sends no numbers, and so hides nobody."""
         rows, shape = self._rows_and_shape(request, site)
+        if len(np.unique(rows.people)) < max(site.job.data.min_count, 1):
+            return StatisticSum(values=torch.zeros(0, dtype=torch.float64))
         size = math.prod(shape)
         total = torch.zeros(size, dtype=torch.float64)
-        if len(np.unique(rows.people)) >= site.job.data.min_count:
-            each_row = Units(rows.index, np.ones_like(rows.index))
-            for vectors in each_row.means(lambda index: self._vectors(rows, index, shape), size):
-                total += vectors.sum(0)
+        each_row = Units(rows.index, np.ones_like(rows.index))
+        for vectors in each_row.means(lambda index: self._vectors(rows, index, shape), size):
+            total += vectors.sum(0)
         if not total.isfinite().all():
             raise UserError(f"The statistic {self.name} is not finite on this site's rows.")
         return StatisticSum(values=total)
@@ -120,13 +124,21 @@ class Statistic(SummedQuery[SumStatistic], UnderMasks, UnderNoise):
         return StatisticSum(values=noise.release(total, deviation))
 
     def check(self, request: SumStatistic, reply: StatisticSum, sender: Sender) -> None:
-        check_vector(reply.values, (math.prod(self.shape(sender.setup.task)),), torch.float64)
+        size = math.prod(self.shape(sender.setup.task)) if reply.values.numel() else 0
+        check_vector(reply.values, (size,), torch.float64)
 
     def sums(self, reply: StatisticSum, answered: Answered) -> Sums:
+        if not reply.values.numel():
+            return Sums()
         return Sums({("statistic", self.name): Weighted(reply.values.numpy())})
 
     def read(self, pooled: Sums, task: Task) -> Any:
         """Return the sum over all sites, as nested lists."""
+        if ("statistic", self.name) not in pooled:
+            raise UserError(
+                f"Too few sites have data.min_count people for the statistic {self.name}. "
+                "A secure sum needs privacy.min_sites of them."
+            )
         return pooled["statistic", self.name].total.reshape(self.shape(task)).tolist()
 
     def _rows_and_shape(self, request: SumStatistic, site: Participant) -> tuple[Rows, Shape]:

@@ -123,6 +123,13 @@ class Ledger:
         with self._locked() as charges:
             self._charge_for(charges, run, token, job)
 
+    def require_unanswered(self, token: str, *, round: int, phase: str) -> None:
+        """Ask before an answer is worked out, as a refused one must leave no trace in a state."""
+        for charge in self._charges():
+            is_repeat = round == charge.round and phase in charge.answers
+            if charge.token == token and (round < charge.round or is_repeat):
+                raise _answered_already(charge)
+
     def release(
         self, run: str, token: str, job: ClientJob, *, round: int, phase: str, answer: str
     ) -> None:
@@ -131,10 +138,7 @@ class Ledger:
             charge = self._charge_for(charges, run, token, job)
             answers = charge.answers if round == charge.round else {}
             if round < charge.round or answers.get(phase, answer) != answer:
-                raise NotAgreed(
-                    f"By its ledger, this site has answered round {charge.round} already. Its "
-                    f"state folder must be an older copy. {NEW_RUN}"
-                )
+                raise _answered_already(charge)
             if phase in answers:
                 return
             progress = {"round": round, "answers": answers | {phase: answer}}
@@ -179,3 +183,10 @@ class Ledger:
         with blaming(self.path):
             stored = migrations.ledger(read_json(self.path))
             return [Charge.model_validate(charge) for charge in stored["charges"]]
+
+
+def _answered_already(charge: Charge) -> NotAgreed:
+    return NotAgreed(
+        f"By its ledger, this site has answered round {charge.round} already. Its state folder "
+        f"must be an older copy. {NEW_RUN}"
+    )

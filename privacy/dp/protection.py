@@ -42,6 +42,9 @@ class Noise(Protection):
 
     def work_out(self, query: UnderNoise, request: Request, context: SiteContext) -> Reply:
         phase = query.phase_of(request) if isinstance(query, Summed) else ""
+        ledger = self._ledger(context)
+        if ledger and phase:
+            ledger.require_unanswered(context.journal.token, round=round_of(request), phase=phase)
         noise = self.fresh_noise(context.name, round_of(request), phase)
         return query.answer_noisy(request, context.site, noise)
 

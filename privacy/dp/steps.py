@@ -128,6 +128,8 @@ class NoisyClient:
         )
         states = torch.zeros(1, 0)
         if update_for(request, client.site).state_name:
+            # A crash may have left the state of an answer that never left, and was never counted.
+            client.state.update_states.forget_from(request.round)
             states = client.update_state(request)[None]
         global_only = request.model_copy(update={"personal": False})
         return Plan(global_only, holdings, site=client.site, states=states)

@@ -59,6 +59,9 @@ class Masks(Protection):
         self._masker: Masker | None = None
         self.hides_failures = self._inner.hides_failures
         self.gives_exact_figures = self._inner.gives_exact_figures
+        if not self._settings.absent:
+            # All go on from one round. Else the server could blank what all but one site keep.
+            self.for_one_site = tuple(key for key in digests.FOR_ONE_SITE if key != "accepted")
 
     def covers(self, query: Answerable) -> bool:
         return isinstance(query, Collecting) or self._inner.covers(query)

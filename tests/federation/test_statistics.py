@@ -16,8 +16,8 @@ from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings.export import changed
 from fedpareto.federation.queries import table
 from fedpareto.federation.queries.statistic import Statistic
-from fedpareto.privacy.dp.accounting import Mechanism
 from fedpareto.privacy.dp.noise import SecretNoise
+from fedpareto.privacy.guarantee import guarantee_of
 from tests.privacy.jobs import MASKED, NOISY, RANGES, last, private, real_sites, recorded
 from tests.problems import patients, summary_of
 from tests.sites import SiteGrid, ask, deploy
@@ -105,9 +105,9 @@ def test_with_noise_each_row_is_clipped_and_the_deviation_is_that_of_its_share(
 
 def test_the_statistic_and_the_steps_together_spend_just_the_runs_epsilon():
     """Full batches compose exactly in μ², and δ follows from μ in closed form."""
-    mechanism = Mechanism.of(ClientJob.of(job(NOISY | {"rate": 1.0}, rounds=4)))
-    releases = [release for release in mechanism.releases() if release.rows == "train"]
-    mu = math.sqrt(sum(own.count / own.noise_multiplier**2 for own in releases))
+    figures = guarantee_of(ClientJob.of(job(NOISY | {"rate": 1.0}, rounds=4)))
+    releases = [own for own in figures["releases"] if own["rows"] == "train"]
+    mu = math.sqrt(sum(own["count"] / own["noise_multiplier"] ** 2 for own in releases))
     delta = norm.cdf(-3 / mu + mu / 2) - math.exp(3) * norm.cdf(-3 / mu - mu / 2)
     assert 0.95e-5 < delta <= 1e-5
 
@@ -175,3 +175,11 @@ def test_a_statistic_cannot_take_the_name_of_another_query(monkeypatch):
     monkeypatch.setitem(table.STATISTICS, "train", Squares("train"))
     with pytest.raises(ValueError, match="train"):
         table._by_phase(opening=False)
+
+
+def test_sites_that_add_nothing_hide_nobody():
+    """Only site a has enough people, so a secure sum of all three would be its own."""
+    files = FILES | {"a": patients(60, 0)}
+    experiment = changed(job(MASKED, files=files), data={"min_count": 40})
+    with pytest.raises(FedparetoError, match="min_sites"):
+        summed(experiment)

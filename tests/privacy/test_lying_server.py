@@ -378,3 +378,33 @@ def test_a_real_site_refuses_what_would_undo_its_protection():
     masked = changed(absent, privacy={"absent": 0})
     real_sites(masked)
     assert "--credentials" in offer(sites_of(masked, agreed="agreed.toml")[0], masked)
+
+
+def test_the_sites_of_one_sum_must_go_on_from_one_round():
+    """Else all but one would score the first model as their own, and hide nothing."""
+    experiment = private(MASKED, rounds=1, strategy={"name": "ditto"}, model={"name": "linear"})
+    _, passed = recorded(experiment, real_sites(experiment))
+    sites = {own.name: own for own in real_sites(experiment, state="fresh")}
+    cards = []
+    for name, own in sites.items():
+        ask(own, last(passed, messages.Join, name))
+        request = last(passed, messages.Evaluate, name)
+        ready = ask(own, request.model_copy(update={"accepted": int(name == "a")}))
+        cards.append(encoding.decode(ready, messages.Ready).card)
+    collect = last(passed, messages.Collect, phase="evaluate").model_copy(update={"cards": cards})
+    assert "card of b" in ask(sites["a"], collect)
+
+
+def test_an_answer_that_the_ledger_refuses_leaves_no_control_variate():
+    experiment = private(NOISY, rounds=2, strategy={"name": "scaffold"})
+    _, passed = recorded(experiment, real_sites(experiment))
+    Path("a-ledger.json").unlink()
+    own = real_sites(experiment, state="fresh")[0]
+    ask(own, last(passed, messages.Join))
+    shutil.copytree("fresh", "copy")
+    first = last(passed, messages.Train, round=1)
+    assert not isinstance(ask(own, first), str)
+    assert list(Path("fresh").glob("a/update-state-*"))
+    restored = real_sites(experiment, state="copy")[0]
+    assert "ledger" in ask(restored, first)
+    assert not list(Path("copy").glob("a/update-state-*"))
