@@ -1,7 +1,7 @@
 """A finished run, from its run folder or from a client's state folder."""
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,11 +17,12 @@ from fedpareto.core.names import client_folders
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.export import changed
-from fedpareto.core.storage import read_json, read_tensors, unreadable
+from fedpareto.core.storage import blaming, read_json, read_tensors, unreadable
 from fedpareto.core.stored_settings import read_stored
 from fedpareto.core.task import Task
 from fedpareto.server.folder import CLIENTS, EXPERIMENT, MODEL, SUMMARY, TASK, RunFolder
-from fedpareto.training.models import build_model
+from fedpareto.training.models import MultiHead, build_model
+from fedpareto.training.models.additive import refitted_model
 from fedpareto.training.state import RECORD, StateFolder
 
 if TYPE_CHECKING:
@@ -111,7 +112,11 @@ class Run:
         """
         if not self._job.global_model:
             raise UserError("This run's strategy trains no global model; name a client.")
-        return self._build(self._global_state())
+        model = self._build(self._global_state())
+        for objective in self._constant_objectives():
+            assert isinstance(model, MultiHead)
+            model.keep_only_bias(objective)
+        return model
 
     def personal_model(self, client: str) -> nn.Module:
         """Return the personal model of the client with this name, in the form of `model`.
@@ -136,6 +141,9 @@ class Run:
                 "state folder, once the run has finished."
             )
         _require_finite(personal.parameters, state.personal_path(round))
+        if self._job.personal.kind == "refit":
+            with blaming(state.personal_path(round)):
+                return refitted_model(self._task, personal.parameters, personal.buffers)
         return self._build(ModelState(**vars(personal), frozen=self._global_state().frozen))
 
     def predict(self, rows: Any, client: str | None = None) -> dict[str, NDArray[Any]]:
@@ -171,7 +179,8 @@ class Run:
         from fedpareto.predicting.tables import Predictor
 
         model = self.model if client is None else self.personal_model(client)
-        held = self._task.specs if client is None else self._clients[client]
+        shared = [spec.name for spec in self._task.objectives if not spec.unscaled]
+        held = shared if client is None else self._clients[client]
         found = (self._record if self._owner else self.summary).get("thresholds", {})
         thresholds = {spec.name: spec.threshold for spec in self._task.objectives} | found.get(
             "global", {}
@@ -179,7 +188,34 @@ class Run:
         if client is not None:
             thresholds |= {name: p for name, p in found.get("personal", {}).items() if name in held}
         fallback = self.model if client is not None and self._job.global_model else None
-        return Predictor(model, self._task, self.experiment.data, thresholds, held, fallback)
+        own = () if client is None else held
+        cautions = [text for name, text in self._cautions() if name not in own]
+        if not (held or shared):
+            raise UserError(f"{' '.join(cautions)} Use a site's own model, with --client.")
+        data = self.experiment.data
+        return Predictor(model, self._task, data, thresholds, held, fallback, cautions)
+
+    @property
+    def _doubts(self) -> dict[str, str]:
+        return dict((self._record if self._owner else self.summary).get("doubts", {}))
+
+    def _constant_objectives(self) -> list[str]:
+        """Name the labels whose curves would only be noise. An additive model has a constant."""
+        useless = [name for name, doubt in self._doubts.items() if doubt != "unproven"]
+        return useless if self._job.model.is_additive else []
+
+    def _cautions(self) -> Iterator[tuple[str, str]]:
+        """Yield the objectives that the global model cannot be trusted with, each with a reason."""
+        for spec in self._task.objectives:
+            name, doubt = spec.name, self._doubts.get(spec.name)
+            if spec.unscaled:
+                yield name, f"There is no shared model for {name}, so it is not predicted."
+            elif doubt == "unproven":
+                yield name, f"No test shows that the shared model beats a constant for {name}."
+            elif doubt:
+                is_constant = name in self._constant_objectives()
+                result = "Every row gets the same answer" if is_constant else "Do not use it"
+                yield name, f"The shared model is {doubt} for {name}. {result}."
 
     def _global_state(self) -> ModelState:
         try:

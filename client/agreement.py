@@ -1,5 +1,7 @@
 """The experiments that a site has agreed to, and whether a job is one of them."""
 
+import hashlib
+import json
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -75,6 +77,20 @@ class Agreement:
                 f"The job is not the agreed {nearest.name}: {listing(apart[nearest], 12)}."
             )
         return [agreed[file] for file in agreed if not apart[file]]
+
+
+def code_of(experiment: Experiment) -> str:
+    """Name all that a site agrees to, pinned keys included, in a form that can be read aloud.
+
+    Comments, the order of keys and the paths of the sites' files do not change it. Its 96 bits are
+    too many for anybody to find another file with the same code.
+    """
+    terms = {k: v for k, v in _keys(ClientJob.of(experiment)).items() if k not in HARMLESS}
+    holders = {name: own.clients for name, own in experiment.objectives.items() if own.clients}
+    beside = [holders, experiment.data.assignment, experiment.may_vary, experiment.trusts_server]
+    text = json.dumps([terms, beside], sort_keys=True, default=str)
+    digits = hashlib.sha256(text.encode()).hexdigest()[:24].upper()
+    return "-".join(digits[at : at + 4] for at in range(0, len(digits), 4))
 
 
 def differences(job: ClientJob, agreed: Experiment) -> list[str]:

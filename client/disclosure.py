@@ -35,27 +35,19 @@ def disclose(job: ClientJob) -> Iterator[str]:
         keys = [column for column in (data.group, data.split_by) if column]
         yield f"It reads the columns {listing([*data.features, *keys], 500)}."
         yield f"It reads the labels {listing(labels, 500) or 'of no column'}."
-        moments = (
-            f"It sends each column's mean and spread{' and a histogram' * job.model.is_tabular}"
-        )
+        counts = job.model.is_tabular or job.model.is_additive
+        moments = f"It sends each column's mean and spread{' and a histogram' * counts}"
         names = f"the names of the categories and classes that cover {data.min_count} rows or more"
         if not job.noisy:
             yield f"{moments}, masked." if job.masked else f"{moments}, and {names}."
+        elif job.model.is_additive:
+            yield "It sends three histograms of each column."
     else:
         count = " and number" * (not job.noisy)
         yield f"It reads the data source {data.source}, and sends the rows' shape{count}."
     if code := list(map(str, job.client_code.values())):
         yield f"It runs this code here: {listing(code, 50)}."
-    sent = {"gradients": "gradients", "nothing": "nothing" if job.noisy else "losses"}.get(
-        work.returns, "a change of the model"
-    )
-    rows = (
-        "all rows" if work.full_batch else f"at least {job.local.batch_size} rows, or all there are"
-    )
-    if job.noisy and job.privacy:
-        rows = f"a secret sample of {job.privacy.rate:.2%} of the rows"
-    steps = f"{work.steps} step{'s' * (work.steps > 1)}"
-    yield f"In each of {job.rounds} rounds it sends {sent}, from {steps} on {rows}."
+    yield _each_round(job)
     for name in work.statistics:
         statistic = registry.TABLES["statistic"].get(name)
         holds = registry.load(statistic).holds if statistic else printable(name)
@@ -67,8 +59,26 @@ def disclose(job: ClientJob) -> Iterator[str]:
     if job.event_columns:
         yield "For a time to an event, those count events and censored rows by risk and by period."
     if job.noisy and job.privacy:
-        yield f"It adds noise to all of that, for ε = {job.privacy.epsilon:g} over the whole run."
+        noise = "its part of the sites' noise" if job.shares_noise else "noise"
+        yield f"It adds {noise} to all of that, for ε = {job.privacy.epsilon:g} over the whole run."
     if job.masked:
         yield "It masks all of that, so that the server gets only sums over sites."
     if job.attack and job.attack.fraction:
         yield "It may have this site corrupt its own updates, as an experiment."
+
+
+def _each_round(job: ClientJob) -> str:
+    work = job.work
+    start = f"In each of {job.rounds} rounds it sends"
+    if work.returns == "sums":
+        return f"{start} a sum over all rows: of clipped gradients, or at last of residuals."
+    rows = f"at least {job.local.batch_size} rows, or all there are"
+    if job.noisy and job.privacy:
+        rows = f"a secret sample of {job.privacy.rate:.2%} of the rows"
+    elif work.full_batch:
+        rows = "all rows"
+    if job.shares_noise:
+        return f"{start} a sum of clipped gradients over {rows}."
+    by_kind = {"gradients": "gradients", "nothing": "nothing" if job.noisy else "losses"}
+    sent = by_kind.get(work.returns, "a change of the model")
+    return f"{start} {sent}, from {work.steps} step{'s' * (work.steps > 1)} on {rows}."

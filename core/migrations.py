@@ -107,6 +107,12 @@ def authority(manifest: Stored) -> Stored:
     return {"removed": [], "enrolled": {}, **manifest}
 
 
+def description(stored: Stored) -> Stored:
+    """Format 1 of `describe` told whether a column has negative numbers."""
+    columns = [{k: v for k, v in column.items() if k != "signed"} for column in stored["columns"]]
+    return stored | {"columns": columns}
+
+
 def run_setup(stored: Stored) -> Stored:
     """Format 1 summed no statistics."""
     return {"statistics": {}, **stored}

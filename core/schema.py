@@ -13,6 +13,10 @@ from .record import Record
 Scale = Annotated[FiniteFloat, Field(gt=0)]
 Size = Annotated[int, Field(ge=0, le=2**40)]
 
+QUANTILES = 48
+"""So many values, each as likely as the next, stand for a column of the additive model."""
+Quantiles = Annotated[list[FiniteFloat], Field(max_length=QUANTILES)]
+
 MOST_CATEGORIES, MOST_CATEGORIES_IN_ALL, LONGEST_CATEGORY = 1000, 10_000, 500
 """Of one column: at one site, at all sites together, and in characters."""
 
@@ -28,8 +32,12 @@ class ObjectiveSpec(Record):
 
     A number is trained as (value - mean) / scale. Of two `classes`, the second is predicted above
     `threshold`, or if that is `balanced`, above one that each evaluation finds. `shares` are the
-    classes' pooled shares, where they were counted. `metrics` names those of the user's own
+    pooled shares of the classes, or of censoring and events, where they were counted.
+    `metrics` names those of the user's own
     objective. Times to an event are divided at `edges`, and predicted for some `times`.
+
+    A private opening gives the noisy number of `rows` with the label, and the `quantiles` of an
+    encoded number. If the noise hid the label's scale, it is `unscaled`, and has no shared model.
     """
 
     name: str
@@ -45,6 +53,9 @@ class ObjectiveSpec(Record):
     shares: list[Annotated[float, Field(gt=0, le=1)]] = Field(default_factory=list)
     edges: list[FiniteFloat] = Field(default_factory=list)
     times: list[FiniteFloat] = Field(default_factory=list)
+    rows: Size = 0
+    quantiles: Quantiles = Field(default_factory=list)
+    unscaled: bool = False
 
     @model_validator(mode="after")
     def _fits_its_kind(self) -> "ObjectiveSpec":
@@ -60,6 +71,9 @@ class Feature(Record):
     A number that no site may summarise is not `used`, and its input is always 0. For the tabular
     model, that input is `cut` at ±4, and followed by a `flag` for a missing value and by a ramp
     between each two `knots`.
+
+    The additive model also needs the `quantiles` of a number's input. Without any, its scale is
+    unknown. Its `shares` are those of the categories, or of the missing values and the zeros.
     """
 
     name: str
@@ -71,6 +85,8 @@ class Feature(Record):
     cut: bool = False
     flag: bool = False
     knots: list[FiniteFloat] = Field(default_factory=list)
+    quantiles: Quantiles = Field(default_factory=list)
+    shares: list[Annotated[float, Field(ge=0, le=1)]] = Field(default_factory=list)
 
     @property
     def ramps(self) -> int:

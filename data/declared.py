@@ -10,6 +10,7 @@ from fedpareto.core.imports import resolve
 from fedpareto.core.objective import Objective
 from fedpareto.core.schema import (
     MOST_CATEGORIES_IN_ALL,
+    QUANTILES,
     Feature,
     ObjectiveSpec,
     Schema,
@@ -17,12 +18,16 @@ from fedpareto.core.schema import (
 )
 from fedpareto.core.settings.sections import Settings, Shared
 from fedpareto.core.spelling import normalized_name
-from fedpareto.data.tables.ramps import QUANTILES, even_knots
+from fedpareto.data.tables.ramps import QUANTILES as KNOT_QUANTILES
+from fedpareto.data.tables.ramps import even_knots
+from fedpareto.objectives.arrays import normal_quantiles
 from fedpareto.objectives.kinds import has_labels, kind_of, label_kind_named
 from fedpareto.objectives.losses import as_objective
 from fedpareto.objectives.registry import OWN
 
 from .policy import DataPolicy
+
+SPREADS_IN_REACH = 2.5
 
 
 def declared_feature(job: Shared, name: str) -> Feature | None:
@@ -31,6 +36,15 @@ def declared_feature(job: Shared, name: str) -> Feature | None:
         return Feature(name=name, categories=categories)
     if ends := job.data.range_of(name):
         middle, reach = middle_and_reach(*ends)
+        if job.model.is_additive:  # it takes the values to be normal, within the range
+            return Feature(
+                name=name,
+                fill=middle,
+                offset=middle,
+                scale=reach / SPREADS_IN_REACH,
+                flag=True,
+                quantiles=normal_quantiles(QUANTILES).round(3).tolist(),
+            )
         return Feature(name=name, fill=middle, offset=middle, scale=reach)
     return None
 
@@ -64,6 +78,10 @@ def with_threshold(job: Shared, spec: ObjectiveSpec) -> ObjectiveSpec:
     chosen = table.threshold if table else None
     balanced = chosen == "balanced"
     threshold = chosen if isinstance(chosen, float) else 0.5
+    if balanced and not DataPolicy.of(job).tells_exact_figures:
+        # No evaluation could find it. For a calibrated model, it is the share of yes.
+        balanced = False
+        threshold = min(max(spec.shares[-1], 0.01), 0.99) if spec.shares else 0.5
     return spec.model_copy(update={"threshold": threshold, "balanced": balanced})
 
 
@@ -94,9 +112,15 @@ def departures(job: Shared, schema: Schema, *, thresholds: bool = True) -> Itera
 def _is_implied_feature(job: Shared, feature: Feature) -> bool:
     """The sites' counts, if there are any, say whether a number needs a flag for its gaps."""
     due = declared_feature(job, feature.name)
+    if job.model.is_additive:
+        if not _fits_the_additive_model(feature):
+            return False
+        due = due and due.model_copy(update={"shares": feature.shares})
     if due is None:
         categorical = normalized_name(feature.name) in map(normalized_name, job.data.categorical)
-        small = len(feature.knots) <= len(QUANTILES) and feature.width <= MOST_CATEGORIES_IN_ALL
+        small = (
+            len(feature.knots) <= len(KNOT_QUANTILES) and feature.width <= MOST_CATEGORIES_IN_ALL
+        )
         return small and categorical == (feature.categories is not None)
     ends = job.data.range_of(feature.name)
     uncounted = not DataPolicy.of(job).tells_exact_figures
@@ -106,15 +130,25 @@ def _is_implied_feature(job: Shared, feature: Feature) -> bool:
     return feature == due
 
 
+def _fits_the_additive_model(feature: Feature) -> bool:
+    if feature.categories is not None:
+        return len(feature.shares) in (0, len(feature.categories))
+    has_its_inputs = feature.flag and not feature.cut and not feature.knots
+    return has_its_inputs and len(feature.shares) <= 2
+
+
 def _is_implied_objective(job: Shared, spec: ObjectiveSpec) -> bool:
     """The sites' counts, if there are any, give the classes' shares."""
     due = declared_objective(job, spec.name)
     if due is None:
         return _fits_its_kind(spec)
-    counted = DataPolicy.of(job).tells_exact_figures
-    if spec.shares and not (counted and len(spec.shares) == len(spec.classes)):
+    counted = DataPolicy.of(job).tells_exact_figures or job.model.is_additive
+    classes = 2 if spec.name in job.event_columns else len(spec.classes)
+    if spec.shares and not (counted and len(spec.shares) == classes):
         return False
     elsewhere = {"shares", "threshold", "balanced"}
+    if job.model.is_additive:
+        elsewhere.add("rows")
     return spec.model_dump(exclude=elsewhere) == due.model_dump(exclude=elsewhere)
 
 

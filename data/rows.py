@@ -165,3 +165,10 @@ class ClientData:
     test: Rows
     warnings: list[str] = field(default_factory=list)
     validation: Rows | None = None
+
+
+def person_weights(people: Index) -> NDArray[np.float64]:
+    """Weigh some rows, so that all those of one person count as much as one row."""
+    _, places, counts = np.unique(people, return_inverse=True, return_counts=True)
+    weights: NDArray[np.float64] = 1 / counts[places]
+    return weights

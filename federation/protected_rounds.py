@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from fedpareto.core.errors import FedparetoError, UserError
-from fedpareto.core.protocol.messages import Closing, Evaluate, Evaluation
+from fedpareto.core.protocol.messages import Closing, Evaluate
 from fedpareto.privacy.protection import pooled
 from fedpareto.privacy.secure_sum.unmasking import UnreadableSum, reading_a_sum
 
@@ -15,9 +15,11 @@ from .algorithm import Metrics
 from .cohorts.base import Failure
 from .cohorts.drawn import DrawnCohort
 from .cohorts.protected import ProtectedCohort, ProtectedSketchCohort
+from .cohorts.shared_noise import SharedNoiseCohort
 from .evaluation import Results, collect_pooled
 from .exchange import Exchange
 from .federation import Federation
+from .noisy_evaluation import noisy_results
 from .poll import RoundPoll
 from .queries.table import COMBINE, EVALUATE
 from .rounds import Rounds
@@ -48,11 +50,6 @@ class ProtectedRounds(Rounds):
         if problems:
             raise UserError(" ".join(problems[:5]))
         federation.warnings.add(*federation.protection.warnings())
-        if self._job.offsets or self._job.baselines:
-            federation.warnings.add(
-                "In a private run, offsets and baselines stay at the sites. Each site's own report "
-                "has them."
-            )
 
     def configure_train(self, state: ServerState) -> DrawnCohort:
         self._await_last_rounds_sites(state)
@@ -92,13 +89,12 @@ class ProtectedRounds(Rounds):
             return Results()
         names, absent = self._await_last_rounds_sites(state)
         try:
-            scores = self._pooled_scores(state, names, absent)
+            results = self._pooled_results(state, names, absent)
             cohort = self._cohort(state, names, absent, federation.quorum)
             measured = self.algorithm.evaluate(state, cohort)
         except UnreadableSum as error:
             federation.warnings.add(f"Round {state.round} has no figures: {error}.")
             return Results()
-        results = collect_pooled(federation.setup.task, scores)
         return replace(results, summary=results.summary | measured)
 
     def _await_last_rounds_sites(self, state: ServerState) -> tuple[list[str], dict[str, Failure]]:
@@ -110,9 +106,9 @@ class ProtectedRounds(Rounds):
         ]
         return self.federation.gather(max(len(last), self.federation.awaited))
 
-    def _pooled_scores(
+    def _pooled_results(
         self, state: ServerState, names: list[str], absent: dict[str, Failure]
-    ) -> Evaluation:
+    ) -> Results:
         federation = self.federation
         poll = RoundPoll(
             federation=federation,
@@ -125,15 +121,24 @@ class ProtectedRounds(Rounds):
             failures=dict(absent),
             quorum=federation.quorum,
         )
-        sums = pooled(poll.collect(by_rows=True))
+        contributions = poll.collect(by_rows=True)
+        sums = pooled(contributions)
+        setup, protection = federation.setup, federation.protection
         with reading_a_sum():
-            return EVALUATE.read(sums, federation.setup.task)
+            if protection.gives_exact_figures:
+                return collect_pooled(setup.task, EVALUATE.read(sums, setup.task))
+            sites = [site for contribution in contributions for site in contribution.sites]
+            return noisy_results(sums, setup, protection, sites)
 
     def _cohort(
         self, state: ServerState, names: list[str], absent: dict[str, Failure], quorum: int
     ) -> DrawnCohort:
-        combines = COMBINE.is_asked(self.federation.protection)
-        kind = ProtectedSketchCohort if combines else ProtectedCohort
+        protection = self.federation.protection
+        kind = ProtectedCohort
+        if protection.shares_noise:
+            kind = SharedNoiseCohort
+        elif COMBINE.is_asked(protection):
+            kind = ProtectedSketchCohort
         return kind(
             self.federation, state, names=names, absent=absent, quorum=quorum, journal=self._journal
         )

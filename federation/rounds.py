@@ -11,6 +11,7 @@ from fedpareto.core.errors import EXPLOSION, Diverged, NoQuorum, listing, printa
 from fedpareto.core.protocol.messages import (
     AboutModel,
     Closing,
+    Doubts,
     Evaluate,
     Evaluation,
     Finish,
@@ -28,6 +29,7 @@ from fedpareto.objectives.offsets import closing_of
 
 from .algorithm import Metrics, algorithm_in
 from .cohorts.drawn import DrawnCohort
+from .cohorts.protected import ProtectedCohort
 from .evaluation import Results, collect
 from .exchange import Exchange
 from .federation import OFFLINE, Federation
@@ -173,7 +175,13 @@ class Rounds:
             raise NoQuorum(f"its closing needs all clients. Absent: {names}.")
         return [reply.sums for reply in replies.values()]
 
-    def finish(self, state: ServerState, closing: Closing | None, results: Results | None) -> None:
+    def finish(
+        self,
+        state: ServerState,
+        closing: Closing | None,
+        results: Results | None,
+        doubts: Doubts | None = None,
+    ) -> None:
         """Hand every client the final model."""
         federation = self.federation
         federation.await_joining(self.experiment.timeout)
@@ -181,7 +189,10 @@ class Rounds:
         thresholds = results.summary.get("thresholds", {}) if results else {}
         requests = {
             name: Finish(
-                **federation.about_model(state, name), closing=closing, thresholds=thresholds
+                **federation.about_model(state, name),
+                closing=closing,
+                thresholds=thresholds,
+                doubts=dict(doubts or {}),
             )
             for name in present + federation.idle_clients()
         }
@@ -201,6 +212,15 @@ class Rounds:
     def _cohort(
         self, state: ServerState, names: list[str], absent: dict[str, Failure], quorum: int
     ) -> DrawnCohort:
+        if self._job.work.returns == "sums":  # an unprotected site may be asked again
+            return ProtectedCohort(
+                self.federation,
+                state,
+                names=names,
+                absent=absent,
+                quorum=quorum,
+                journal=SumJournal(),
+            )
         return GridCohort(self.federation, state, names=names, absent=absent, quorum=quorum)
 
     def _sampler_of(self, present: list[str]) -> ClientSampler:

@@ -1,4 +1,6 @@
-"""The arrays that scores are made of, and the two functions that turn logits into chances."""
+"""The arrays that scores are made of, and a few functions that make them."""
+
+from statistics import NormalDist
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,3 +20,12 @@ def softmax(logits: Floats) -> Floats:
     """Return each row's chances of the classes."""
     chances: Floats = np.exp(logits - np.logaddexp.reduce(logits, 1, keepdims=True))
     return chances
+
+
+def midpoints(count: int) -> Floats:
+    """Return the middles of so many equal parts of the range from 0 to 1."""
+    return (np.arange(count) + 0.5) / count
+
+
+def normal_quantiles(count: int) -> Floats:
+    return np.array([NormalDist().inv_cdf(share) for share in midpoints(count)])

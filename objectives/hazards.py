@@ -136,11 +136,16 @@ def life_table(labels: Floats) -> Floats:
     return shares
 
 
-def level_derivatives(outputs: Floats, labels: Floats) -> tuple[Floats, float]:
-    """Return the slope of each row's log-likelihood in its level, and the summed curvature."""
+def derivatives(outputs: Floats, labels: Floats) -> tuple[Floats, Floats]:
+    """Return the slope and the curvature of each row's log-likelihood in each output."""
     import torch
 
-    survived, struck = course_of(torch.tensor(labels))
-    chances = logits_of(torch.tensor(outputs)).sigmoid()
+    survived, struck = (part.numpy() for part in course_of(torch.tensor(labels)))
+    chances = scipy.special.expit(logits_of(outputs))
     expected = (survived + struck) * chances
-    return (struck - expected).sum(1).numpy(), float((expected * (1 - chances)).sum())
+    slopes = struck - expected
+    curvatures = expected * (1 - chances)
+    return (
+        np.column_stack([slopes.sum(1), DEPARTURE * slopes]),
+        np.column_stack([curvatures.sum(1), DEPARTURE**2 * curvatures]),
+    )

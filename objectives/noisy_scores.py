@@ -1,7 +1,9 @@
-"""The one release from the test rows: a short vector for each objective, and its score.
+"""The one release from the test rows: a short vector for each objective, and its reading.
 
 A row adds at most 1, in length, to each vector. Its kind says what it adds.
 """
+
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -13,6 +15,26 @@ from fedpareto.core.schema import ObjectiveSpec
 
 from .arrays import Floats
 from .kinds import kind_of
+
+DRAWS = 2000
+"""So many sums, drawn around the released one, give the intervals."""
+MOST_UNDEFINED = 0.02
+"""A metric that the noise leaves undefined in more of the draws is not reported."""
+
+
+@dataclass(frozen=True)
+class NoisyEstimate:
+    """What a noisy release says of one objective.
+
+    Args:
+        metrics: Each metric's value, and the ends of its 95% interval.
+        lead: By how many standard errors the model beats a constant, if that can be told.
+        score: The nearest possible counts, for drawing.
+    """
+
+    metrics: dict[str, tuple[float, float, float]]
+    lead: float | None
+    score: Score | None
 
 
 def width_of(spec: ObjectiveSpec) -> int:
@@ -33,6 +55,35 @@ def contributions(spec: ObjectiveSpec, losses: Tensor, outputs: Tensor, labels: 
     return torch.from_numpy(vectors)
 
 
-def score_from(spec: ObjectiveSpec, sums: Floats) -> Score | None:
-    """Read the sites' summed vectors. There is no score if the noise has left no rows."""
-    return kind_of(spec).noisy_score(sums)
+def estimate_from(spec: ObjectiveSpec, sums: Floats, deviation: float) -> NoisyEstimate | None:
+    """Read the sites' summed vectors, whose noise has this deviation in each entry.
+
+    The intervals hold that noise, and the chance in which rows were tested. Return None if the
+    noise hides whether there were any rows.
+    """
+    kind = kind_of(spec)
+    filled = kind.filled_cells(sums.reshape(kind.noisy_width()), deviation)
+    sums = sums * filled
+    if kind.noisy_count(sums) <= 0:
+        return None
+    spreads = np.sqrt(deviation**2 + kind.sampling_variances(sums)) * filled
+    draws = sums + spreads * np.random.default_rng(0).standard_normal((DRAWS, len(sums)))
+    values = kind.noisy_metrics(sums)
+    metrics = {}
+    for name, drawn in kind.noisy_metrics(draws).items():
+        if _is_defined(values[name], drawn):
+            low, high = np.nanquantile(drawn, [0.025, 0.975]).tolist()
+            value = float(values[name])
+            metrics[name] = (value, min(low, value), max(high, value))
+    if not metrics:
+        return None
+    leads = [
+        float(lead) / max(float(np.nanstd(drawn)), 1e-9)
+        for lead, drawn in zip(kind.noisy_leads(sums), kind.noisy_leads(draws), strict=True)
+        if _is_defined(lead, drawn)
+    ]
+    return NoisyEstimate(metrics, max(leads, default=None), kind.noisy_score(sums))
+
+
+def _is_defined(value: Floats, drawn: Floats) -> bool:
+    return bool(np.isfinite(value) and np.isnan(drawn).mean() <= MOST_UNDEFINED)

@@ -16,20 +16,25 @@ def guarantee_of(
     """
     assert job.privacy is not None
     figures: dict[str, Any] = dict.fromkeys(
-        ("epsilon", "delta", "noise_multiplier", "steps", "rate")
+        ("epsilon", "epsilon_if_all_collude", "delta", "noise_multiplier", "steps", "rate")
     )
     if job.noisy:
         mechanism = Mechanism.of(job)
+        releases = mechanism.releases()
+        training = next((own for own in releases if own.name in ("steps", "gradients")), None)
         figures = {
             "epsilon": job.privacy.epsilon,
+            "epsilon_if_all_collude": mechanism.epsilon_if_all_collude,
             "delta": job.privacy.delta,
-            "noise_multiplier": mechanism.noise_multiplier,
-            "steps": mechanism.steps,
-            "rate": job.privacy.rate,
+            "noise_multiplier": training.noise_multiplier if training else 0.0,
+            "steps": training.count if training else 0,
+            "rate": training.rate if training else job.privacy.rate,
             "unit": job.data.group or "row",
             "noise_from_seed": job.privacy.noise_from_seed,
-            "releases": [asdict(release) for release in mechanism.releases()],
+            "releases": [asdict(release) for release in releases],
         }
+    if job.shares_noise:
+        figures["colluders"] = job.privacy.colluders
     figures["secure_sum"] = job.masked
     if job.masked:
         figures["min_sites"] = job.privacy.min_sites

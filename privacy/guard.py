@@ -39,9 +39,13 @@ class Guard:
         """Hold the server to the job, the task and the first model that the run began with."""
         is_opening = isinstance(request, Opening)
         started = not self._state.is_free()
-        self._journal.bind(self._context.run, self._job_digest, opening=is_opening, started=started)
-        if is_opening:
-            self._protection.open(self._context)
+        run = self._context.run
+        if is_opening and not started:
+            # A run that the budget refuses must not displace one whose opening has been paid for.
+            self._protection.open(self._context, self._journal.token_for(run, self._job_digest))
+        self._journal.bind(run, self._job_digest, opening=is_opening, started=started)
+        if is_opening and started:
+            self._protection.open(self._context, self._journal.token)
         if isinstance(request, Join):
             self._fix(request, request, may_change=not started)
         elif not is_opening:

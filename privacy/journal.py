@@ -31,8 +31,9 @@ from fedpareto.core.storage import (
 from fedpareto.training.state import StateFolder
 
 FOLDER, _SECRET = "privacy", "secret.json"
-TAKEN_NAMES = ("secret",)
-"""A phase's name is also that of its files, so no phase may have these."""
+TAKEN_NAMES = ("secret", "steps", "scores", "histograms")
+"""A statistic's name is also that of its files and of its release, so none may have these."""
+_ROUND_PHASES = ("weigh", "train", "gradients", "calibration", "evaluate", "measure")
 NEW_RUN = "To go on from its model, start a new run with start_from, in a new folder."
 
 
@@ -64,6 +65,10 @@ class Journal:
 
     def locked(self) -> AbstractContextManager[object]:
         return nullcontext()
+
+    def token_for(self, run: str, job: str) -> str:
+        """Return the token that `bind` would keep, or an empty one if it would begin anew."""
+        return self.token
 
     def bind(self, run: str, job: str, *, opening: bool, started: bool) -> None:
         """Raise unless the journal is this job's. An opening may begin one."""
@@ -103,12 +108,13 @@ class StoredJournal(Journal):
         with lock_on(self._folder / "lock"):
             yield
 
+    def token_for(self, run: str, job: str) -> str:
+        bound = self._read_bound()
+        is_same = (bound.get("run"), bound.get("job")) == (run, job)
+        return str(bound.get("token", "")) if is_same else ""
+
     def bind(self, run: str, job: str, *, opening: bool, started: bool) -> None:
-        file = self._folder / _SECRET
-        bound = read_json(file) if file.exists() else {}
-        if bound and bound["format"] != FORMAT:
-            bound = migrations.private_secret(bound, self._state.recall())
-            self._store(bound)
+        bound = self._read_bound()
         if (bound.get("run"), bound.get("job")) != (run, job):
             if started or not opening or self._latest():
                 why = "has other settings than it began with" if bound else "has lost its journal"
@@ -119,7 +125,7 @@ class StoredJournal(Journal):
             bound = {"run": run, "job": job, **fresh}
             self._store(bound)
         self._bound = bound
-        with blaming(file):
+        with blaming(self._folder / _SECRET):
             self.secret = bytes.fromhex(bound["secret"])
             self.token = bound["token"]
 
@@ -133,6 +139,14 @@ class StoredJournal(Journal):
             )
         if not choices.items() <= bound.items():
             self._store(bound | dict(choices))
+
+    def _read_bound(self) -> dict[str, Any]:
+        file = self._folder / _SECRET
+        bound = read_json(file) if file.exists() else {}
+        if bound and bound["format"] != FORMAT:
+            bound = migrations.private_secret(bound, self._state.recall())
+            self._store(bound)
+        return bound
 
     def _store(self, bound: dict[str, Any]) -> None:
         write_atomic(self._folder / _SECRET, json_bytes(bound), secret=True)
@@ -206,7 +220,7 @@ class StoredJournal(Journal):
         return f"kept-{phase}" if late else phase
 
     def _latest(self) -> int:
-        notes = (self._note(phase) for phase in ("weigh", "train", "evaluate", "measure"))
+        notes = (self._note(phase) for phase in _ROUND_PHASES)
         return max((int(note["round"]) for note in notes if note), default=0)
 
     def _note(self, slot: str) -> dict[str, Any] | None:

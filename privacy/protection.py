@@ -104,8 +104,8 @@ class Protection:
 
     # The site's half.
 
-    def open(self, context: SiteContext) -> None:
-        """Raise unless the site can take the job. No row has been read yet."""
+    def open(self, context: SiteContext, token: str) -> None:
+        """Raise unless the site can take the job under a journal's token. No row is read yet."""
 
     def work_out(self, query: Any, request: Request, context: SiteContext) -> Reply:
         """Return the answer to a query that is covered."""
@@ -127,6 +127,15 @@ class Protection:
     def most_absent(self) -> int | None:
         """How many of the job's sites a round may lack, if the protection fixes who they are."""
         return None
+
+    @property
+    def shares_noise(self) -> bool:
+        """Whether sites send plain sums, each with a part of the noise, and take no step."""
+        return False
+
+    def noise_at_one_site(self, release: str) -> float:
+        """Return the deviation that a site adds to a release, in units of its sensitivity."""
+        return 0.0
 
     @property
     def step_noise(self) -> float:

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fedpareto.core.credentials import Credentials
+from fedpareto.core.credentials import Credentials, fingerprint, name_in
 from fedpareto.core.errors import NotAgreed
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.private import opening_conflicts
+from fedpareto.core.settings.sections import Shared
 from fedpareto.privacy.dp.ledger import Ledger
 
 
@@ -49,4 +50,18 @@ class Safeguards:
             raise NotAgreed(
                 "A secure sum needs signed keys, or the server could pose as the other sites. "
                 'Use --credentials in place of --insecure (on a SuperNode, credentials="DIR").'
+            )
+        self.require_own_key(job)
+
+    def require_own_key(self, job: Shared) -> None:
+        """Raise if the job pins another key for this site. The others would trust that one."""
+        if self.credentials is None or not (job.masked and job.privacy and job.privacy.peers):
+            return
+        certificate = self.credentials.parsed
+        name = name_in(certificate)
+        own = fingerprint(certificate.public_key())
+        if job.privacy.peers.get(name, own) != own:
+            raise NotAgreed(
+                f"privacy.peers pins another key for {name} than this site's own, which is {own}. "
+                "Whoever holds that key could pose as this site. Tell the other sites."
             )

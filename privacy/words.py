@@ -23,17 +23,34 @@ def in_words(figures: Mapping[str, Any]) -> Iterator[str]:
     if figures["epsilon"]:
         unit = "row" if figures["unit"] == "row" else f"{figures['unit']}, with all its rows"
         against = "" if figures.get("code_from_server") else ", even against the server"
-        yield (
-            f"All that leaves a site has differential privacy with ε = {figures['epsilon']:g} and "
-            f"δ = {figures['delta']:g} for each {unit}{against}."
+        guarantee = (
+            f"differential privacy with ε = {figures['epsilon']:g} and δ = {figures['delta']:g} "
+            f"for each {unit}{against}"
         )
+        if "colluders" in figures:
+            yield f"All that the server learns has {guarantee}."
+            yield _about_collusion(figures["colluders"], figures["epsilon_if_all_collude"])
+        else:
+            yield f"All that leaves a site has {guarantee}."
+            yield f"ε stays {figures['epsilon']:g} if all other sites side with the server."
+        yield "A smaller ε means that less can be learnt about any one person."
     if figures["secure_sum"] and figures["epsilon"]:
-        yield "The server sees only sums over the sites that hold an objective."
+        yield "The server sees only sums over sites."
     elif figures["secure_sum"]:
         yield (
             f"The server sees only row counts, and sums over at least {figures['min_sites']} "
             "sites. Without differential privacy, a sum can still give rows away."
         )
+
+
+def _about_collusion(colluders: int, if_all_collude: float) -> str:
+    helpers = {0: "no site sides", 1: "at most one site sides"}.get(
+        colluders, f"at most {colluders} sites side"
+    )
+    return (
+        f"The sites share the noise, so that holds as long as {helpers} with the server. If all "
+        f"other sites did, a site's own rows would still have ε = {if_all_collude:.3g}."
+    )
 
 
 def unprotected(figures: Mapping[str, Any]) -> Iterator[str]:
@@ -42,7 +59,7 @@ def unprotected(figures: Mapping[str, Any]) -> Iterator[str]:
     if figures["epsilon"]:
         yield "the declared ranges, categories and sizes"
         yield "settings that were tuned on real rows"
-        yield "a patient at several sites, who is charged once at each"
+        yield "a patient at several sites, who counts once for each"
     else:
         yield "the rows, which can be read from sums"
         yield "each site's row counts"

@@ -84,13 +84,17 @@ class RunFolder:
                 write_atomic(path / EXPERIMENT, stored_bytes(experiment))
                 yield folder
         except UserError:
-            if not held_run and not (path / TASK).exists():
+            if not held_run and not (path / TASK).exists() and not folder._is_paid_for():
                 (path / EXPERIMENT).unlink()
                 for part in (path / CLIENTS, folder.checkpoint):
                     shutil.rmtree(part, ignore_errors=True)
                 if not existed:
                     path.rmdir()
             raise
+
+    def _is_paid_for(self) -> bool:
+        """Whether sites may have spent ε on the opening, which they repeat only for this run."""
+        return (self.checkpoint / JOURNAL).exists()
 
     def resumed(self, experiment: Experiment) -> Experiment:
         """Give the keys that an experiment leaves out the values of the run that is in here."""

@@ -134,7 +134,8 @@ class Loop:
         if results:
             self.closing_figures = self._record(kept, results)
         lasting = list(self.warnings.texts)  # what the closing warns of may be mended by a resume
-        self.rounds.finish(kept, closing, results)
+        figures = self.closing_figures or self.folder.history()[kept.round - 1]
+        self.rounds.finish(kept, closing, results, figures.get("doubts"))
         self.proven = self.state
         self._store(self._checkpoint(lasting))
 

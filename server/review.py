@@ -18,6 +18,7 @@ TRIAL_ROUNDS = 10
 RISE, FALL = 0.03, 0.01
 JITTER = 0.1
 """A loss that is still improving may end this much above a lucky round just before."""
+CLEAR_OF_NOISE, HARDLY = 8, 0.05
 
 
 @dataclass(frozen=True)
@@ -31,14 +32,53 @@ class ResultReview(Callback):
     def on_end(self, history: Sequence[Line], summary: Mapping[str, Any]) -> Verdict:
         trial = len(history) < TRIAL_ROUNDS and not self.experiment.baselines
         attacked = self.experiment.attack and self.experiment.attack.fraction
-        if trial or attacked or not DataPolicy.of(self.experiment).tells_exact_figures:
+        if trial or attacked:
             return Verdict()
+        if not DataPolicy.of(self.experiment).tells_exact_figures:
+            return Verdict(warnings=[*self._doubts(summary), *self._hardly_predicted()])
         model = "global" if summary["global"] else "personal"
         warnings = list(self._trends(history, model, summary.get("kept_round")))
         if self.task.features is not None and self.scores.exists():
             curves = read_json(self.scores).get("curves", {}).get(model, {})
             warnings += self._uses(summary[model], curves)
         return Verdict(warnings=warnings)
+
+    def _doubts(self, summary: Mapping[str, Any]) -> Iterator[str]:
+        """Say what noisy scores leave in doubt."""
+        doubts = summary.get("doubts", {})
+        unproven = [name for name, doubt in doubts.items() if doubt == "unproven"]
+        useless = [name for name in doubts if name not in unproven]
+        if useless:
+            result = "Do not use those predictions."
+            if self.experiment.model.is_additive:
+                result = "So it gives every row the same answer. A site's own refit may do better."
+            yield (
+                f"The shared model is no better than a constant for {listing(useless, 50)}, as "
+                f"far as the noisy scores can show. {result}"
+            )
+        if unproven:
+            cause = "The test rows are too few, at this ε,"
+            if not self.experiment.data.test_fraction:
+                cause = "There are no test rows"
+            yield (
+                f"{cause} to show that the shared model is better than a constant for "
+                f"{listing(unproven, 50)}. Judge it on other rows, with `fedpareto evaluate`."
+            )
+
+    def _hardly_predicted(self) -> Iterator[str]:
+        """Name the classes that clearly have test rows, and next to no right answers."""
+        stored = read_json(self.scores).get("curves", {}) if self.scores.exists() else {}
+        missed = []
+        for name, counts in stored.get("global", {}).items():
+            classes = self.task.specs[name].classes
+            for label, rows, hits in zip(classes, counts["totals"], counts["hits"], strict=True):
+                if rows > CLEAR_OF_NOISE * counts.get("noise", 0) and hits < HARDLY * rows:
+                    missed.append(f"{label!r} for {name}")
+        if missed:
+            yield (
+                f"The shared model hardly ever predicts the class {listing(missed, 20)}. Go by the "
+                "predicted probabilities, or give a binary objective a lower threshold."
+            )
 
     def _trends(self, history: Sequence[Line], model: str, kept: int | None) -> Iterator[str]:
         """Keeping the best round mends a rise. If that is the last, more rounds may still help."""
@@ -69,7 +109,8 @@ class ResultReview(Callback):
                 'predict, lower the weight decay or the learning rate, or set keep = "best" with '
                 "data.validation_fraction = 0.15."
             )
-        if falling and self.task.features is not None:
+        can_go_on = self.task.features is not None and not self.experiment.model.is_additive
+        if falling and can_go_on:
             yield f"The model is still improving at the end, for {listing(falling)}. Raise rounds."
 
     def _uses(self, figures: Mapping[str, Any], curves: Mapping[str, Any]) -> Iterator[str]:

@@ -65,6 +65,8 @@ def serve(
     journal = hosting.journal(folder)
     journal.require_ahead(played)
 
+    if saved is None and real_sites and experiment.model.is_additive:
+        journal.fix(0, "opening", ())  # so the folder stays, whatever ends the opening
     setup = saved.setup if saved else None
     federation = Federation(experiment, grid, folder.run, warnings, setup=setup)
     federation.needs_everyone = experiment.needs_everyone and not (simulated or was_finished)

@@ -7,7 +7,10 @@ from fedpareto.core.errors import listing
 from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.parts import strategy_of
 
-_LATEST = ("weights", "stationarity", "true_stationarity", "global", "personal", "thresholds")
+_LATEST = (
+    *("weights", "stationarity", "true_stationarity"),
+    *("global", "personal", "thresholds", "doubts"),
+)
 
 
 def latest_figures(line: Mapping[str, Any]) -> dict[str, Any]:
@@ -25,6 +28,8 @@ def summarise(experiment: Experiment, history: Iterable[Mapping[str, Any]]) -> d
         "global": {},
         "personal": {},
     }
+    if experiment.model.is_additive:
+        summary["strategy"] = "additive"
     if strategy_of(experiment).plan().returns == "mixture":
         summary["variant"] = "weights-first"
     for line in history:

@@ -43,5 +43,6 @@ AGGREGATORS = {
 _WITH_UPDATES = dict.fromkeys(UPDATES, "strategies.with_update:FedAvgWithUpdate")
 
 register("strategy", STRATEGIES | _WITH_UPDATES)
+register("fitting", {"additive": "strategies.additive.algorithm:AdditiveFit"})
 register("rule", RULES, users_own="strategies.rules.own:OwnRule")
 register("aggregator", AGGREGATORS, users_own="strategies.aggregators.own:OwnAggregator")

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -13,7 +14,9 @@ from fedpareto.core.layout import ModelState
 from fedpareto.core.protocol import messages
 from fedpareto.core.protocol.messages import AboutModel, Join
 from fedpareto.core.protocol.scores import Score
+from fedpareto.data.policy import DataPolicy
 from fedpareto.data.rows import Rows
+from fedpareto.training.additive.rows import AdditiveRows
 from fedpareto.training.evaluation.closing import ClosingEvaluator
 from fedpareto.training.evaluation.scoring import losses_of, score
 
@@ -48,6 +51,12 @@ class Client:
         self._untold = watch_data(site.job, join, self.splits.train.store, state)
         """Warnings that the next reply carries."""
         self.closing_evaluator = ClosingEvaluator(self.trainer.runtime, self.splits)
+
+    @cached_property
+    def additive_rows(self) -> AdditiveRows:
+        splits = self.splits
+        by_person = DataPolicy.of(self.site.job).isolates_rows
+        return AdditiveRows(self.join.task, splits.train, splits.objectives, by_person=by_person)
 
     def _try_model(self) -> None:
         """Find the objectives that the rows have labels for, and what each one's loss reaches."""
@@ -106,12 +115,11 @@ class Client:
     def close(self, request: messages.Finish) -> messages.Finished:
         """Store the final model, and leave only what it, or a run that goes on, needs."""
         personal_round = request.accepted
-        if self.site.job.offsets:
+        if self.site.job.fits_at_close:
             personal_round = request.round
-            shifted = self.closing_evaluator.with_offsets(
-                request, request.closing or messages.Closing()
-            )
-            self.state.personal_models.keep(personal_round, shifted, [])
+            closing = request.closing or messages.Closing()
+            fitted = self.closing_evaluator.personal_model(request, closing)
+            self.state.personal_models.keep(personal_round, fitted, [])
         elif self.splits.lambdas and request.accepted:
             self.personal_model(request)  # so that the one to keep is there before the others go
         if self.site.update.state_name and request.accepted:
@@ -119,7 +127,11 @@ class Client:
             self.state.update_states.close([request.accepted, *request.keep])
         self.state.personal_models.close([personal_round, *request.keep])
         final = ModelState(request.parameters, request.buffers, self._initial.frozen)
-        notes = {"held": list(self.splits.objectives), "thresholds": request.thresholds}
+        notes: dict[str, object] = {
+            "held": list(self.splits.objectives),
+            "thresholds": request.thresholds,
+        }
+        notes["doubts"] = request.doubts
         self.state.close(self.trainer.runtime.layout.state_dict(final), personal_round, notes)
         return messages.Finished(warnings=self.take_warnings())
 
@@ -169,6 +181,8 @@ class Client:
         runtime, objectives = self.trainer.runtime, self.splits.objectives
         if not objectives:
             return {}
+        if self.closing_evaluator.is_refit(model):
+            return self.closing_evaluator.scores(model, rows)
         return score(
             runtime, model.parameters, model.buffers, rows, objectives, losses_only=losses_only
         )

@@ -55,7 +55,8 @@ class SimulatedClients(OwnNodes):
     def rounds(self, federation: Federation, journal: SumJournal) -> Rounds:
         """Play the rounds on whole waves where that can be, and else client by client."""
         names, absent = federation.gather(0)
-        if not (federation.protection.is_binding or absent):
+        trains_lanes = federation.job.work.returns != "sums"
+        if trains_lanes and not (federation.protection.is_binding or absent):
             joined = {
                 participant.name: participant.joined for participant in self._participants.values()
             }

@@ -37,7 +37,8 @@ def check(experiment: Experiment) -> None:
             say(f"The classes of {spec.name} are {listing(spec.classes, 20)}.")
         if event := experiment.event_columns.get(spec.name):
             ends = listing((f"{edge:g}" for edge in spec.edges[1:]), 20)
-            say(f"The intervals of {spec.name} end at {ends}.")
+            about = "about " * bool(spec.rows)  # a private opening finds them anew in each run
+            say(f"The intervals of {spec.name} end at {about}{ends}.")
             if values := experiment.data.categories_of(event):
                 say(printable(f"In {event}, {values[1]} is an event and {values[0]} is censoring."))
     _show_holdings(setup, declared=not protection.gives_exact_figures)
@@ -81,6 +82,8 @@ def _show_costs(experiment: Experiment, protection: Protection, setup: RunSetup)
         f"Upload per round: {byte_size(sum(uploads) * share)}, "
         f"and up to {byte_size(max(uploads))} from one client."
     )
+    if work.returns == "sums":  # such a model is small, and has no choice of methods
+        return
     per_objective = work.returns == "gradients"
     sums = 8 * len(model.parameters) * (len(setup.objectives) if per_objective else 1)
     replies = model.parameters.nbytes * (sum(held) if per_objective else len(held)) * share

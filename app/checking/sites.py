@@ -7,7 +7,9 @@ import numpy as np
 
 from fedpareto.core.errors import UserError, listing, printable
 from fedpareto.core.protocol.job import ClientJob
+from fedpareto.core.schema import ColumnSummary
 from fedpareto.core.settings import Experiment
+from fedpareto.data.policy import DataPolicy
 from fedpareto.data.sources import Access, Source
 from fedpareto.data.sources.table import OwnTables
 from fedpareto.data.tables.arrays import Flags
@@ -57,24 +59,17 @@ def _check_file(experiment: Experiment, file: Path, name: str) -> None:
     unlisted = _unlisted(site.table, experiment)
     for text in (*site.table.warnings, *site.too_few_people(), *site.beyond_ranges()):
         complain("warning", text)
-    for column, rows in unlisted.items():
-        text = f"column {column} has {rows.sum()} values that data.categories does not list."
+    for column, flags in unlisted.items():
+        text = f"column {column} has {flags.sum()} values that data.categories does not list."
         complain("warning", printable(f"{text} They count as missing."))
-    summaries = site.summaries()
-    say("On joining, this site tells the server:")
-    show_table(
-        ["column", "summary of the training rows"],
-        (
-            [
-                column,
-                f"{m.count} values, mean {m.mean:.6g}, spread {m.spread:.6g}",
-            ]
-            if (m := summary.moments)
-            else [column, listing(summary.categories, 30) or "nothing"]
-            for column, summary in summaries.items()
-        ),
-        text_columns=2,
-    )
+    summaries = {}
+    if DataPolicy.of(experiment).tells_exact_figures:
+        summaries = site.summaries()
+        say("On joining, this site tells the server:")
+        rows = ([column, _in_words(summary)] for column, summary in summaries.items())
+        show_table(["column", "summary of the training rows"], rows, text_columns=2)
+    else:
+        say("On joining, this site tells the server no exact figure of its rows.")
 
     def usable(objective: str, column: str) -> int:
         rows = has_label(site.table, experiment, objective) & ~unlisted.get(column, np.False_)
@@ -92,6 +87,13 @@ def _check_file(experiment: Experiment, file: Path, name: str) -> None:
         )
     ]
     say(f"{file} can be used. It has enough labels for: {listing(held, 50) or 'no objective'}.")
+
+
+def _in_words(summary: ColumnSummary) -> str:
+    told = summary.moments
+    if told:
+        return f"{told.count} values, mean {told.mean:.6g}, spread {told.spread:.6g}"
+    return listing(summary.categories, 30) or "nothing"
 
 
 def _unlisted(table: Table, experiment: Experiment) -> dict[str, Flags]:

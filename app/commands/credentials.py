@@ -27,15 +27,26 @@ def provision(
         bool, typer.Option("--renew", help="Reissue for the named clients, or for everybody.")
     ] = False,
     days: Annotated[int, typer.Option(min=1, max=3650, help="How long certificates last.")] = 365,
+    experiment: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Pin the enrolled sites' keys in this file.")
+    ] = None,
 ) -> None:
     """Write credentials for mutual TLS."""
     from fedpareto.core.credentials import fingerprint
     from fedpareto.server.credentials import provision as folders
     from fedpareto.server.credentials.enrolment import SigningRequest
+    from fedpareto.server.credentials.pinning import sites_to_pin
 
     requests = [SigningRequest.read(file) for file in sign or []]
     changed = folders.provision(
-        out, host or [], client or [], sign=requests, remove=remove or [], renew=renew, days=days
+        out,
+        host or [],
+        client or [],
+        sign=requests,
+        remove=remove or [],
+        renew=renew,
+        days=days,
+        experiment=experiment,
     )
     for name in remove or []:
         say(f"Removed {name}. The server cuts it off once it has its new folder.")
@@ -49,6 +60,10 @@ def provision(
         say(f"Copy each of these folders to its own machine, and keep {out / 'authority'} private.")
     else:
         say("These credentials exist already; --renew reissues them.")
+    if experiment and sites_to_pin(experiment):
+        say(f"Pinned the sites' keys in {experiment}. Send it to each site, which runs `check`.")
+    elif experiment:
+        say(f"{experiment} has no secure sum, so it needs no pinned keys.")
 
 
 def enrol(

@@ -40,9 +40,15 @@ def init(
         typer.Option(metavar="COLUMN", help="A column to predict, or COLUMN:KIND; repeatable."),
     ] = None,
     out: Annotated[Path, typer.Option(metavar="FILE", help="For `sample`, a folder.")] = EXPERIMENT,
-    private: Annotated[bool, typer.Option("--private", help="With differential privacy.")] = False,
+    private: Annotated[
+        bool | None,
+        typer.Option(
+            "--private/--no-private",
+            help="For `table`: with differential privacy (the default), or trusting the server.",
+        ),
+    ] = None,
     epsilon: Annotated[
-        float | None, typer.Option(min=0.01, max=1e4, help="With --private; 3 by default.")
+        float | None, typer.Option(min=0.01, max=1e4, help="Less is more private; 3 by default.")
     ] = None,
     missing: Missing = None,
     encoding: Encoding = None,
@@ -56,11 +62,13 @@ def init(
     """Write a commented experiment file or, with `sample`, three sites' tables to try."""
     if template not in (choices := [*TEMPLATES, "sample"]):
         raise UserError(f"There is no template {template!r}.{suggest(template, choices)}")
-    about_files = label or survival or private or missing or encoding or sheet or decimal
+    about_files = label or survival or missing or encoding or sheet or decimal
     if (files and template != "table") or (about_files and not files):
         raise UserError("To draft from files: fedpareto init table FILE... [--label COLUMN].")
-    if epsilon is not None and not private:
-        raise UserError("--epsilon goes with --private.")
+    if template != "table" and (private or epsilon is not None):
+        raise UserError("--private and --epsilon go with `init table`.")
+    if epsilon is not None and private is False:
+        raise UserError("--epsilon cannot go with --no-private.")
     if epsilon is not None and math.isnan(epsilon):
         raise UserError("--epsilon must be a number.")
     if template == "sample":
@@ -75,7 +83,7 @@ def init(
     text = TEMPLATES[template].read_text(encoding="utf-8")
     if template == "table":
         from fedpareto.data.drafting.drafting import draft, example, survey_files
-        from fedpareto.data.drafting.private_draft import EPSILON, draft_private
+        from fedpareto.data.drafting.private_draft import EPSILON, draft_private, private_example
 
         if files:
             found, paths = survey_files(
@@ -85,20 +93,18 @@ def init(
                 times_and_events=list(map(_pair, survival or [])),
                 folder=out.parent,
             )
-        if not files:
-            text = example(text)
-        elif private:
-            from fedpareto.privacy.dp.accounting import least_noise
-
-            text = draft_private(found, paths, epsilon=epsilon or EPSILON, least_noise=least_noise)
+        if private is False:
+            text = draft(text, found, paths) if files else example(text)
+        elif files:
+            text = draft_private(found, paths, epsilon=epsilon or EPSILON)
         else:
-            text = draft(text, found, paths)
+            text = private_example(epsilon or EPSILON)
     out.parent.mkdir(parents=True, exist_ok=True)
     out.write_text(text, encoding="utf-8")
-    if template == "table" and not private:
+    if template == "table" and private is False:
         say(
             "The draft has no privacy, and says trusted_server = true: a dishonest server could "
-            "work out rows. --private drafts one with differential privacy."
+            "work out rows. Without --no-private, it has differential privacy."
         )
     say(f"Wrote {out}. Look it over, and then: fedpareto check {out}")
 
@@ -116,7 +122,12 @@ def describe(
     decimal: Decimal = None,
 ) -> None:
     """At a site: describe a table's columns, for `init table` to draft from."""
-    from fedpareto.data.drafting.description import describe_file, in_words, write_description
+    from fedpareto.data.drafting.description import (
+        about_the_file,
+        describe_file,
+        in_words,
+        write_description,
+    )
 
     reading = _reading(missing, encoding, sheet, decimal)
     description = describe_file(file, reading, min_count, group=group)
@@ -125,7 +136,16 @@ def describe(
         say(printable(f"{file}: {note}"))
     rows = ([column.name, column.kind, in_words(column)] for column in description.columns)
     show_table(["column", "kind", "what the description tells"], rows, text_columns=3)
-    say(f"Wrote {out}, of {description.rows:,} rows. Send it to whoever drafts the experiment.")
+    say(printable(f"It also tells {about_the_file(description)}. That is all.", 5000))
+    for column in description.columns:
+        if column.code is not None:
+            text = (
+                f"Column {column.name} has {column.code:.0f}, far from its other values. If that "
+                f'means "not measured", add --missing {column.code:.0f}. The description leaves '
+                "this out."
+            )
+            complain("warning", printable(text))
+    say(f"Wrote {out}. Send it to whoever drafts the experiment.")
 
 
 def _pair(text: str) -> tuple[str, str]:
@@ -178,6 +198,10 @@ def check(
         from fedpareto.checking import experiment as checking
 
         checking.check(settings)
+    if settings.data.is_own:
+        from fedpareto.client.agreement import code_of
+
+        say(f"The code of this agreement is {code_of(settings)}. Compare it with the other sites'.")
 
 
 def _has_files_elsewhere(settings: "Experiment") -> bool:

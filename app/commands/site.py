@@ -88,6 +88,10 @@ def client(
     agreement = Agreement(agreed) if agreed else None
     if agreement and not agreement.experiments() and not stay:
         raise UserError(f"--agreed: {agreed} holds no experiment file that can be read.")
+    if agreement and credentials and not stay:
+        own = Safeguards(Credentials.read(credentials, "client"))
+        for experiment in agreement.experiments().values():
+            own.require_own_key(experiment)
     folder = SiteFolder(state, name)
     access = Access(data, reader="owner" if with_parent else "site")
     permissions = Permissions(access, allow or (), allow_attack=allow_attack, device=device)

@@ -35,6 +35,8 @@ def export_model(predictor: Predictor, out: Path) -> None:
     else:
         x = graph.op("Cast", encoded(graph, task.features), to=_kind(sample))
         _warn_of_rounding(task.features)
+    for caution in predictor.cautions:
+        log.warning("%s", caution)
     examples = predictor.outputs(sample)
     if isinstance(predictor.model, MultiHead) and predictor.model.is_dense:
         outputs = _dense(graph, predictor, x)

@@ -44,7 +44,7 @@ class Predictor:
 
     A personal `model` answers only for the objectives in `held`. For the others, `fallback` does,
     which is the global model; without one, they get no column. `thresholds` covers every
-    objective.
+    objective. `cautions` say which answers cannot be trusted.
     """
 
     model: nn.Module
@@ -53,6 +53,7 @@ class Predictor:
     thresholds: Mapping[str, float]
     held: Collection[str]
     fallback: nn.Module | None = None
+    cautions: Sequence[str] = ()
 
     def predict(self, rows: Any) -> Columns:
         if isinstance(rows, str | os.PathLike):
@@ -104,7 +105,8 @@ class Predictor:
         return [
             spec
             for spec in self.task.objectives
-            if has_labels(spec) and (spec.name in self.held or self.fallback is not None)
+            if has_labels(spec)
+            and (spec.name in self.held or (self.fallback is not None and not spec.unscaled))
         ]
 
     def kind_of(self, objective: str) -> LabelKind:
@@ -127,7 +129,7 @@ class Predictor:
 
     def encode(self, table: Table) -> tuple[Tensor, list[str]]:
         """Return the model's inputs, and warnings of what it cannot be trusted with."""
-        warnings = [f"{table.origin}: {warning}" for warning in table.warnings]
+        warnings = [*self.cautions, *(f"{table.origin}: {text}" for text in table.warnings)]
         if table.absent:
             lacking = listing(sorted(table.absent))
             warnings.append(f"{table.origin} lacks {lacking}, which counts as missing.")

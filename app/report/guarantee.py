@@ -19,10 +19,15 @@ def show_privacy(experiment: Experiment) -> None:
         return
     figures = guarantee_of(ClientJob.of(experiment))
     say(printable(" ".join(in_words(figures))))
-    if experiment.noisy:
+    if experiment.noisy and not experiment.model.is_additive:
         say(
             f"The noise is σ = {figures['noise_multiplier']:g} times the clipping bound, in each "
             f"of {figures['steps']:,} steps. A step samples each {printable(figures['unit'])} with "
             f"a chance of {figures['rate']:.3g}."
+        )
+    if experiment.shares_noise and experiment.privacy and not experiment.privacy.peers:
+        say(
+            "Real sites refuse this job until their keys are pinned, by `fedpareto provision "
+            "--experiment`. A run on one machine needs no keys."
         )
     say(f"Not protected: {'; '.join(unprotected(figures))}.")

@@ -27,6 +27,16 @@ class Result:
     def measure(self) -> str:
         return f"{self.split} {metric_name(self.metric)}"
 
+    def cells(self, columns: Iterable[str]) -> list[str]:
+        return [number(self.figures.get(key)) for key in columns]
+
+
+def figure_columns(shown: Sequence[Result]) -> dict[str, str]:
+    """Title the figures that a table shows. Noisy results have an interval, and no spread."""
+    if any("low" in result.figures for result in shown):
+        return {"pooled": "pooled", "low": "95% from", "high": "to"}
+    return {"pooled": "pooled", "mean": "client mean", "std": "std", "worst": "worst"}
+
 
 def results(summary: Mapping[str, Any]) -> Iterator[Result]:
     for model in MODELS:
@@ -60,7 +70,7 @@ def sentence(summary: Mapping[str, Any], top: Sequence[Result] = ()) -> str:
         opening += ", at a Pareto-stationary point"
     if kept := summary.get("kept_round"):
         opening += f", and kept the model of round {kept:,}, which had the least validation loss"
-    elif verb == "finished" and summary.get("baselines"):
+    elif verb == "finished" and summary.get("baselines") and summary["strategy"] != "additive":
         opening += ", and kept the last round's model"
     clauses = []
     for model in MODELS:
@@ -74,7 +84,7 @@ def sentence(summary: Mapping[str, Any], top: Sequence[Result] = ()) -> str:
 def privacy_notes(summary: Mapping[str, Any]) -> Iterator[str]:
     if privacy := summary.get("privacy"):
         yield " ".join(in_words(privacy))
-        noisy = "The scores here have noise, and on a few hundred test rows can be far off. "
+        noisy = "The scores here have noise, and their intervals allow for it. "
         yield noisy * bool(privacy["epsilon"]) + (
             "Each site's exact scores, and whether it gains over training alone, are in its own "
             "report."

@@ -80,6 +80,8 @@ class Page:
     """If given, its answer stands in the sentence's place."""
     notes: list[str] = field(default_factory=list)
     cards: dict[str, list[ScoreCard]] = field(default_factory=dict)
+    curves: Sequence[object] = ()
+    """An additive model's `feature_curves`."""
     bars: dict[str, dict[str, float]] = field(default_factory=dict)
     """For each label, how much its metric falls when a feature is shuffled."""
 

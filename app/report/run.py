@@ -13,14 +13,24 @@ from fedpareto.core.storage import read_json
 from fedpareto.core.stored_settings import read_stored
 from fedpareto.core.task import Task
 from fedpareto.server.checkpoint import saved_warnings
-from fedpareto.server.folder import SCORES, SUMMARY, TASK, RunFolder
+from fedpareto.server.folder import MODEL, SCORES, SUMMARY, TASK, RunFolder
 from fedpareto.server.summary import absences_in_words, summarise
 
 from . import clients
 from .cards import MOST_CARDS, ScoreCard
 from .drawing import MOST_POINTS, Series, curves, heat_map, over_rounds
+from .feature_curves import feature_curves
 from .gains import metric_name
-from .outcome import MODELS, Result, byte_size, headlines, number, privacy_notes, results, sentence
+from .outcome import (
+    MODELS,
+    Result,
+    byte_size,
+    figure_columns,
+    headlines,
+    privacy_notes,
+    results,
+    sentence,
+)
 from .page import COLOURS, Chart, Grid, Page
 from .risk_groups import risk_group_chart
 from .worth import read_worth, shared_model
@@ -58,6 +68,8 @@ def run_page(folder: Path) -> Page:
         cards = _cards(Task.model_validate(stored["task"]), summary, last.get("curves", {}))
         page.cards = {"Right and wrong answers, at all sites together": list(cards)[:MOST_CARDS]}
         page.charts = list(_risk_groups(objectives, summary, last.get("curves", {})))
+    if (folder / MODEL).exists() and read_stored(folder).model.is_additive:
+        page.curves = feature_curves(folder)
     page.settings = shareable_settings(folder)
     page.charts += [
         *_losses(history),
@@ -125,17 +137,13 @@ def _risk_groups(
 
 
 def _grid(title: str, shown: Sequence[Result], caption: str, *, folded: bool) -> Grid:
+    columns = figure_columns(shown)
     rows = [
-        [
-            result.model,
-            result.objective,
-            result.measure,
-            *map(number, result.figures.values()),
-        ]
-        for result in shown
+        [result.model, result.objective, result.measure, *result.cells(columns)] for result in shown
     ]
-    header = ["model", "objective", "metric", "pooled", "client mean", "std", "worst client"]
-    return Grid(title, header, rows, 3, caption, folded)
+    return Grid(
+        title, ["model", "objective", "metric", *columns.values()], rows, 3, caption, folded
+    )
 
 
 def _losses(history: History) -> Iterator[Chart]:

@@ -15,8 +15,9 @@ from fedpareto.objectives.gains import HEADLINE
 from fedpareto.privacy import journal
 from fedpareto.privacy.guarantee import guarantee_of
 from fedpareto.privacy.words import in_words
-from fedpareto.training.state import SCORES, StateFolder
+from fedpareto.training.state import MODEL, SCORES, StateFolder
 
+from .feature_curves import feature_curves
 from .gains import MEANINGS, Finding, finding_of, gain_text, metric_name
 from .outcome import byte_size, number
 from .page import Grid, Page
@@ -45,6 +46,8 @@ def site_page(folder: Path) -> Page:
         shipped = any(line.get("code_from_server") for line in lines)
         figures = guarantee_of(job, simulated=simulated, code_from_server=shipped)
         page.notes = [" ".join(in_words(figures))]
+    if job.model.is_additive and (folder / MODEL).exists():
+        page.curves = feature_curves(folder)
     did = Grid("What the job did here", [""], [[text] for text in disclose(job)])
     page.tables += [_sent(sent, job), did]
     page.appendix = [_every_metric(results)] if results else []

@@ -16,7 +16,7 @@ from rich.text import Text
 
 from fedpareto.core.errors import printable
 
-from .outcome import Result, number, sentence
+from .outcome import Result, figure_columns, number, sentence
 
 REPEAT_SECONDS = 3600
 PLAIN_LINES, PLAIN_SECONDS = 20, 30
@@ -60,21 +60,16 @@ def show_table(
 
 
 def show_summary(summary: Mapping[str, Any], top: Sequence[Result]) -> None:
-    figures = ("pooled", "mean", "std", "worst")
-    show_table(
-        ["model", "objective", "metric", "pooled", "client mean", "std", "worst", "weight"],
-        (
-            [
-                *(result.model, result.objective, result.measure),
-                *(number(result.figures[figure]) for figure in figures),
-                number(
-                    summary["weights"].get(result.objective) if result.model == "global" else None
-                ),
-            ]
-            for result in top
-        ),
-        text_columns=3,
-    )
+    columns = figure_columns(top)
+    header = ["model", "objective", "metric", *columns.values()]
+    rows = [[own.model, own.objective, own.measure, *own.cells(columns)] for own in top]
+    if summary["weights"]:
+        header.append("weight")
+        for row, own in zip(rows, top, strict=True):
+            row.append(
+                number(summary["weights"].get(own.objective) if own.model == "global" else None)
+            )
+    show_table(header, rows, text_columns=3)
     say(sentence(summary, top))
 
 

@@ -64,13 +64,14 @@ class ClientJob(Shared):
         return round % self.evaluate_every == 0 or round == self.rounds
 
     @property
-    def offsets(self) -> bool:
-        return self.personal is not None and self.personal.kind == "offsets"
+    def fits_at_close(self) -> bool:
+        """Whether a site works its personal model out from the final one: offsets, or a refit."""
+        return self.personal is not None and self.personal.kind != "ditto"
 
     @property
     def ditto_lambdas(self) -> tuple[float, ...]:
         """The values of Ditto's lambda to choose among; none without Ditto's models."""
-        if self.personal is None or self.offsets:
+        if self.personal is None or self.fits_at_close:
             return ()
         chosen = self.personal.lambda_
         return tuple(self.personal.candidates) if chosen == "auto" else (chosen,)

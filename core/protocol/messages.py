@@ -18,6 +18,10 @@ Phase = Annotated[str, Field(pattern="^[a-z][a-z_]{0,39}$")]
 """Names one of a round's summed exchanges, and a file in a site's journal."""
 Scores = dict[Which, dict[str, dict[Split, Score]]]
 Thresholds = dict[Which, dict[str, Annotated[float, Field(gt=0, lt=1)]]]
+Doubt = Literal["unproven", "no better than a constant"]
+Doubts = dict[str, Doubt]
+"""The objectives on which noisy test scores do not show that the global model beats a constant."""
+Unit = Annotated[float, Field(ge=1e-6, le=1e12)]
 Warnings = Annotated[list[str], Field(max_length=100)]
 Vector = Annotated[Tensor, Field(exclude=True)]
 """A tensor that travels as raw bytes beside the message's JSON."""
@@ -88,6 +92,16 @@ class Counts(Reply):
     classes: dict[str, list[Size]]
 
 
+class CountBins(Opening):
+    """One of a private opening's histograms. `edges` has the inner borders of each number's bins.
+
+    The first has none, for its bins lie between the powers of two.
+    """
+
+    phase: Phase
+    edges: list[list[FiniteFloat]]
+
+
 class Join(Opening):
     """Hands over the task, the initial model, and the objectives that the client may hold."""
 
@@ -116,6 +130,8 @@ class SumStatistic(Request):
 
 
 class StatisticSum(Reply):
+    """A plain sum over a site's rows."""
+
     values: Vector
 
 
@@ -148,6 +164,22 @@ class Update(Reply):
     buffers: Vector
     chosen_lambda: float | None = None
     warnings: Warnings = []
+
+
+class SumGradients(AboutModel):
+    """A round of the additive model. Each objective's residuals are divided by one of `sizes`.
+
+    A row's gradient is then clipped to the `bound`.
+    """
+
+    sizes: list[Unit]
+    bound: Unit
+
+
+class SumCalibration(AboutModel):
+    """How far off are the additive model's level and slope? Its scores have about these spreads."""
+
+    spreads: list[Unit]
 
 
 class Combine(Request):
@@ -214,6 +246,7 @@ class Finish(AboutModel):
 
     closing: Closing | None = None
     thresholds: Thresholds = Field(default_factory=dict)
+    doubts: Doubts = Field(default_factory=dict)
 
 
 class Finished(Reply):
@@ -221,7 +254,10 @@ class Finished(Reply):
 
 
 class NoisyUpdate(Reply):
-    """Answers `Train` under differential privacy: a difference, or a sketch for each objective."""
+    """Answers `Train` under differential privacy: a difference, or a sketch for each objective.
+
+    With shared noise, these are plain sums of clipped gradients, in units of the clipping bound.
+    """
 
     updates: Vector
 

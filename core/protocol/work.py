@@ -8,12 +8,19 @@ from fedpareto.core.record import Record
 from fedpareto.core.schedules import Schedule
 from fedpareto.core.tensors import Tensor
 
+CALIBRATIONS = 4
+"""So many last rounds calibrate the additive model, unless the run is very short."""
 LOSS_CAP = 4.0
 """In a noisy release, a row's loss counts as at most this."""
 MOST_PROBES = 25
 """How many step sizes a line search may try in one round."""
 
-Returns = Literal["gradients", "difference", "nothing", "sketches", "mixture"]
+Returns = Literal["gradients", "difference", "nothing", "sketches", "mixture", "sums"]
+
+
+def gradient_rounds(rounds: int) -> int:
+    """Say how many of the additive model's rounds train it. The rest calibrate it."""
+    return rounds - min(CALIBRATIONS, rounds // 4)
 
 
 class Mix(Record):
@@ -35,7 +42,8 @@ class LocalWork(Record):
     Attributes:
         returns: Each objective's summed gradients, the change of the model, or only the losses.
             A weights-first round asks for sketches of one gradient each, and then for the change
-            from steps on a mixture of the losses.
+            from steps on a mixture of the losses. The additive model asks for "sums" over rows,
+            and for no local training.
         exact_losses: Report the losses over all rows, and not those of the first batch.
         personal: Also take Ditto's steps on the personal model.
         batch_size: This client's, where it is above the job's.

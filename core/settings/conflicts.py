@@ -80,8 +80,11 @@ def _objectives(experiment: Settings) -> Iterator[str]:
 
 def _judging(experiment: Settings) -> Iterator[str]:
     data, personal = experiment.data, strategy_of(experiment).personal
-    if experiment.model.is_tabular and not (data.is_table and data.standardize):
-        yield "Model tabular needs a table as its source, with data.standardize on."
+    model = experiment.model
+    if (model.is_tabular or model.is_additive) and not (data.is_table and data.standardize):
+        yield f"Model {model.name} needs a table as its source, with data.standardize on."
+    if personal and personal.kind == "refit" and not model.is_additive:
+        yield 'personal.kind = "refit" needs model.name = "additive". Use "offsets" or "ditto".'
     if personal and personal.kind == "offsets":
         if experiment.model.factory is not None or experiment.model.name == "point":
             yield 'personal.kind = "offsets" shifts the heads of a built-in model; use "ditto".'

@@ -72,10 +72,11 @@ def _declared(job: Shared) -> Iterator[str]:
             f"With secure_sum or epsilon, no category is read from the rows. List those of "
             f"{listing(missing)} in [data.categories]."
         )
-    if job.noisy and (missing := [name for name in numbers if not data.declares(name)]):
+    missing = [name for name in numbers if not data.declares(name)]
+    if job.noisy and missing and not job.model.is_additive:
         yield (
             f"With privacy.epsilon, no mean is read from the rows. Give {listing(missing)} a "
-            "plausible [lowest, highest] in [data.ranges]."
+            'plausible [lowest, highest] in [data.ranges], or set model.name = "additive".'
         )
 
 

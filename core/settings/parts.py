@@ -134,13 +134,15 @@ def part_of(experiment: Any, kind: str, choice: object, table: Section) -> Any:
         values |= made.with_epsilon
     part = made(**values)
     part._experiment = experiment
-    key = "strategy" if kind == "update" else kind  # an update is chosen by the strategy's name
+    key = {"update": "strategy", "fitting": "model"}.get(kind, kind)  # whose name chooses it
     part._label = f"{key} {choice}" if code else f"your own {key}"
     return part
 
 
 def strategy_of(experiment: Settings) -> StrategyPart:
-    part: StrategyPart = part_of(
-        experiment, "strategy", experiment.strategy.name, experiment.strategy
-    )
+    """A model that has its own way to train brings that, whatever [strategy] names."""
+    kind, name = "strategy", experiment.strategy.name
+    if experiment.model.is_additive:
+        kind, name = "fitting", experiment.model.name
+    part: StrategyPart = part_of(experiment, kind, name, experiment.strategy)
     return part

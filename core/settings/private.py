@@ -20,6 +20,8 @@ def privacy_conflicts(experiment: Settings) -> Iterator[str]:
         yield from _masked(experiment, privacy)
     if experiment.noisy:
         yield from _noisy(experiment, privacy)
+    if privacy.colluders is not None:
+        yield from _shared(experiment, privacy, privacy.colluders)
 
 
 def opening_conflicts(job: Shared, *, simulated: bool, real_sites: bool) -> Iterator[str]:
@@ -41,6 +43,40 @@ def opening_conflicts(job: Shared, *, simulated: bool, real_sites: bool) -> Iter
             "With privacy.absent above 0, the difference of two sums can give an absent site's "
             "update away. Set privacy.absent = 0, or add privacy.epsilon."
         )
+    if real_sites and job.shares_noise and not job.privacy.peers:
+        yield (
+            "With privacy.colluders a site relies on the others' noise, so privacy.peers must pin "
+            "their keys. Have each site run `fedpareto enrol`, and add --experiment FILE to "
+            "`fedpareto provision`."
+        )
+
+
+def _shared(experiment: Settings, privacy: Privacy, colluders: int) -> Iterator[str]:
+    """Only a plain sum of the sites' clipped gradients may hold their parts of one noise."""
+    if not (experiment.noisy and experiment.masked):
+        yield "privacy.colluders shares the noise, so it needs epsilon and secure_sum = true."
+    count = experiment.client_count
+    if count and count - privacy.absent - colluders < 1:
+        yield (
+            f"privacy.colluders = {colluders} and privacy.absent = {privacy.absent} leave none of "
+            f"the {count} sites to add the noise."
+        )
+    strategy = strategy_of(experiment)
+    if strategy.plan().steps > 1:
+        yield (
+            "privacy.colluders needs local.steps = 1. A second step would depend on the site's "
+            "own part of the noise, which is too small."
+        )
+    local = experiment.local
+    unfit = {
+        "local.optimizer": local.optimizer != "sgd",
+        "local.momentum": local.momentum,
+        "local.clip": local.clip,
+        strategy.label: strategy.keeps_client_state,
+        "[attack]": experiment.attack and experiment.attack.fraction,
+    }
+    for key in (key for key, used in unfit.items() if used):
+        yield f"With privacy.colluders each site sends a plain sum, so {key} cannot be used."
 
 
 def _masked(experiment: Settings, privacy: Privacy) -> Iterator[str]:
@@ -88,9 +124,8 @@ def _noisy(experiment: Settings, privacy: Privacy) -> Iterator[str]:
         "patience": experiment.patience,
         'keep = "best"': experiment.keep == "best",
         "data.validation_fraction": data.validation_fraction,
-        'threshold = "balanced"': any(
-            table.threshold == "balanced" for table in experiment.objectives.values()
-        ),
+        'threshold = "balanced"': not experiment.model.is_additive
+        and any(table.threshold == "balanced" for table in experiment.objectives.values()),
     }
     for key in (key for key, used in unfit.items() if used):
         yield f"{key} goes by figures that privacy.epsilon withholds. Leave it out."

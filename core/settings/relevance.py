@@ -26,7 +26,9 @@ def unused_keys(experiment: Settings) -> dict[str, str]:
 
     only_if(model.factory is None, "model.name model.hidden model.dropout", "a model factory")
     only_if(model.name in ("mlp", "tabular"), "model.hidden", f"model {model.name}")
-    only_if(model.name not in ("linear", "point"), "model.dropout", f"model {model.name}")
+    only_if(
+        model.name not in ("linear", "additive", "point"), "model.dropout", f"model {model.name}"
+    )
 
     only_if(model.factory is not None, "model.frozen", f"model {model.name}")
     only_if(experiment.local.optimizer == "sgd", "local.momentum", "an optimizer other than sgd")
@@ -52,8 +54,8 @@ def unused_keys(experiment: Settings) -> dict[str, str]:
         for key in registry.fields_of(kind):
             only_if(key in read, f"strategy.{key}", members.get(kind, strategy).label)
     only_if(mixes, "strategy.weigh_every", "no weights_first")
-    offsets = experiment.personal is not None and experiment.personal.kind == "offsets"
-    only_if(not offsets, "personal.lambda personal.candidates", "offsets")
+    kind = experiment.personal.kind if experiment.personal else "ditto"
+    only_if(kind == "ditto", "personal.lambda personal.candidates", kind)
     chooses = experiment.personal is not None and experiment.personal.lambda_ == "auto"
     only_if(chooses, "personal.candidates", "a fixed lambda")
     only_if(experiment.clients_per_round is not None, "sampling", "all clients in every round")

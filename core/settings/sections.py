@@ -169,7 +169,9 @@ class ObjectiveSettings(Section):
 
 
 class Model(Section):
-    name: Literal["linear", "mlp", "tabular", "lenet", "cnn", "resnet18", "point"] = "mlp"
+    name: Literal["linear", "mlp", "tabular", "additive", "lenet", "cnn", "resnet18", "point"] = (
+        "mlp"
+    )
     hidden: list[Count] = [64]
     dropout: Share | None = None
     factory: Code = None
@@ -180,9 +182,13 @@ class Model(Section):
         return self.name == "tabular" and self.factory is None
 
     @property
+    def is_additive(self) -> bool:
+        return self.name == "additive" and self.factory is None
+
+    @property
     def drops(self) -> float:
         """The share of the last hidden layer that a built-in model drops in training."""
-        if self.factory is not None or self.name in ("linear", "point"):
+        if self.factory is not None or self.name in ("linear", "additive", "point"):
             return 0.0
         return 0.5 * self.is_tabular if self.dropout is None else self.dropout
 
@@ -206,7 +212,7 @@ class Strategy(OpenSection):
 
 
 class Personal(Section):
-    kind: Literal["ditto", "offsets"] = "ditto"
+    kind: Literal["ditto", "offsets", "refit"] = "ditto"
     lambda_: NotNegative | Literal["auto"] = Field(DEFAULT_LAMBDA, alias="lambda")
     candidates: Annotated[list[NotNegative], Field(min_length=1)] = [0.0, 0.1, 1.0, 2.0]
 
@@ -222,6 +228,7 @@ class Privacy(Section):
     secure_sum: bool = False
     min_sites: Annotated[int, Field(ge=2)] = 3
     absent: Annotated[int, Field(ge=0)] = 0
+    colluders: Annotated[int, Field(ge=0)] | None = None
     peers: dict[Name, Fingerprint] = {}
     epsilon: Annotated[float, Field(ge=0.01, le=1e4)] | None = None
     delta: Annotated[float, Field(ge=1e-12, le=0.01)] = 1e-5
@@ -258,6 +265,11 @@ class Shared(Section):
     def masked(self) -> bool:
         """Whether the run has secure sums."""
         return self.privacy is not None and self.privacy.secure_sum
+
+    @property
+    def shares_noise(self) -> bool:
+        """Whether each site adds only its part of the noise."""
+        return self.privacy is not None and self.privacy.colluders is not None
 
     @property
     def private(self) -> bool:

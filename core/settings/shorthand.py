@@ -28,6 +28,7 @@ _SOURCE_DEFAULTS: dict[str, dict[str, Any]] = {
     },
     "point-estimation": {"model": {"name": "point"}},
 }
+_ADDITIVE_DEFAULTS = {"rounds": 64, "local": {"steps": 1}}
 
 
 def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -41,7 +42,7 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
 
 
 def expand(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Turn Python objects into tables, and add the defaults that depend on the source."""
+    """Turn Python objects into tables, and add the defaults of the source and of the model."""
     full: dict[str, Any] = _plain(settings)
     if callable(model := full.get("model")):
         full["model"] = model = {"factory": model}
@@ -57,6 +58,8 @@ def expand(settings: Mapping[str, Any]) -> dict[str, Any]:
         replaced = {key: full[key] for key in ("objectives", "model") if key in full}
         full = merge(defaults, full) | replaced
         full["data"] = _with_declared_categories(full["data"])
+    if isinstance(model, dict) and model.get("name") == "additive" and "factory" not in model:
+        full = merge(_ADDITIVE_DEFAULTS, full)
     if isinstance(objectives := full.get("objectives"), dict):
         full["objectives"] = {name: _objective(value) for name, value in objectives.items()}
     return full

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Annotated, Literal, get_args
 
 import numpy as np
-from pydantic import Field, FiniteFloat, ValidationError
+from pydantic import Field, FiniteFloat
 
+from fedpareto.core import migrations
 from fedpareto.core.errors import UserError, listing
 from fedpareto.core.record import Record
 from fedpareto.core.schema import MOST_CATEGORIES
@@ -23,13 +24,20 @@ from fedpareto.data.tables.profile import ColumnProfile, Cover
 from fedpareto.data.tables.screening import NAMING_PEOPLE, readable_columns, repeating, screen
 from fedpareto.data.tables.sheets import open_sheet
 
-FORMAT = 1
+FORMAT = 2
 MIN_COUNT = 5
 FEW_CLASSES = 10
 Values = Literal["one", "two", "counts", "few", "many"]
 Option = Literal["decimal", "missing", "encoding", "sheet"]
 OPTIONS: tuple[Option, ...] = get_args(Option)
 Count = Annotated[int, Field(ge=0, le=2**40)]
+_VALUES_IN_WORDS: dict[Values, str] = {
+    "one": "one value",
+    "two": "two values",
+    "counts": "a few counts from 0 up",
+    "few": "a few values",
+    "many": "many values",
+}
 
 
 class Spread(Record):
@@ -43,11 +51,14 @@ class Spread(Record):
 
 
 class Column(Record):
-    """One column of one site: its `ColumnProfile`, rounded, and hints at its kind.
+    """One column of one site: its kind, and its common categories.
 
     `values` is "counts" for a few whole numbers from 0 up, and "few" for any other few classes.
-    A `serial` column could be numbering the rows, and `code` could stand for a missing value.
-    `seen` and `ends` stay on the machine that has the file: they are never written.
+    A `serial` column could be numbering the rows. An identifier that `repeats` names about so many
+    `people`.
+
+    The last three fields stay on the machine that has the file, and are never written. Among them,
+    `code` could stand for a missing value.
     """
 
     name: str
@@ -55,19 +66,19 @@ class Column(Record):
     values: Values = "one"
     left_out: Reason | None = None
     repeats: bool = False
-    numbers: Spread | None = None
+    people: Count = 0
     serial: bool = False
-    signed: bool = False
-    code: FiniteFloat | None = None
     categories: list[str] = Field(default_factory=list)
+    numbers: Spread | None = Field(default=None, exclude=True)
+    code: FiniteFloat | None = Field(default=None, exclude=True)
     seen: list[str] = Field(default_factory=list, exclude=True)
-    ends: tuple[float, float] | None = Field(default=None, exclude=True)
 
 
 class TableDescription(Record):
-    """One site's table. `decimal` is the one decimal mark that its numbers show, if any.
+    """One site's table, of about so many `rows`.
 
-    `assumed` has the decimal marks that were taken for columns that leave theirs open.
+    `decimal` is the one decimal mark that its numbers show, if any. `assumed` has the decimal marks
+    that were taken for columns that leave theirs open.
     """
 
     format: int
@@ -133,14 +144,16 @@ def describe_file(
             column = Column(name=name, kind="number", values="many", left_out=reasons[at])
         else:
             column = _of_words(name, read_words(sheet, at, rows)[0], cover, reason=reasons[at])
-        repeats = reasons[at] == "an identifier" and sheet.header[at] in people
-        columns.append(column.model_copy(update={"repeats": repeats}))
+        if reasons[at] == "an identifier" and sheet.header[at] in people:
+            count = rough(len(np.unique(people[sheet.header[at]])))
+            column = column.model_copy(update={"repeats": True, "people": count})
+        columns.append(column)
     marks = {mark for column in scanned.values() for mark in column.proven}
     given = {key: getattr(reading, key) for key in OPTIONS}
     return TableDescription(
         format=FORMAT,
         file=file.name,
-        rows=len(rows),
+        rows=rough(len(rows)),
         min_count=min_count,
         decimal="." if marks == {"."} else "," if marks == {","} else None,
         assumed=sorted({column.assumed for column in scanned.values() if column.assumed}),
@@ -150,15 +163,33 @@ def describe_file(
     )
 
 
+def rough(count: int) -> int:
+    """Round a size to one digit, so that it says next to nothing of any one row."""
+    return int(float(f"{count:.1g}"))
+
+
 def in_words(column: Column) -> str:
-    if column.left_out:
-        return f"nothing, as it holds {column.left_out}"
-    parts = [listing(column.categories, 30)] if column.categories else []
-    if told := column.numbers:
-        parts.append(f"{told.count:,} values, mean {told.mean:g}, spread {told.spread:g}")
-    if column.code is not None:
-        parts.append(f"{column.code:.0f} may be a code")
+    """Say all that a description has of a column, beside its name and its kind."""
+    parts = [f"it holds {column.left_out}"] if column.left_out else []
+    if column.kind != "empty":
+        parts.append(_VALUES_IN_WORDS[column.values])
+    if column.repeats:
+        parts.append(f"some rows have the same, and there are about {column.people:,}")
+    if column.serial:
+        parts.append("no value repeats")
+    if column.categories:
+        parts.append(listing(column.categories, len(column.categories)))
     return "; ".join(parts) or "nothing"
+
+
+def about_the_file(description: TableDescription) -> str:
+    """Say all that a description has beside its columns."""
+    parts = [f"the file's name, {description.file}", f"a size of about {description.rows:,} rows"]
+    marks = {*description.assumed, *filter(None, [description.decimal])}
+    parts += [f"the decimal mark {mark!r}" for mark in sorted(marks)]
+    parts.append(f"--min-count {description.min_count}")
+    parts += [f"--{key} {value}" for key, value in description.settings.items()]
+    return "; ".join(parts)
 
 
 def write_description(description: TableDescription, out: Path) -> None:
@@ -182,10 +213,10 @@ def read_description(path: Path) -> TableDescription:
         content = json.loads(path.read_bytes())
         if isinstance(content, dict) and type(at := content.get("format")) is int and at > FORMAT:
             raise UserError(f"{path} was written by a later release. Upgrade fedpareto.")
-        return TableDescription.model_validate_json(json.dumps(content))
+        return TableDescription.model_validate_json(json.dumps(migrations.description(content)))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-    except (ValueError, ValidationError) as error:
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise UserError(
             f"{path} is no description. A site writes one with `fedpareto describe FILE`."
         ) from error
@@ -248,8 +279,6 @@ def _of_numbers(sheet: Sheet, at: int, column: Numbers, *, rows: Index, cover: C
         "name": name,
         "kind": "number",
         "serial": is_plain and could_number_rows(values[filled]),
-        "signed": cover(np.flatnonzero(values < 0)),
-        "ends": (float(distinct[0]), float(distinct[-1])),
     }
     return Column.model_validate(told)
 

@@ -91,28 +91,35 @@ def draft(template: str, found: Survey, paths: Mapping[str, str]) -> str:
         put(categories, rare)
     if categories:
         data.add("categories", categories)
-    scarce = [one for one in found.times_to_events if _has_few_events(one)]
+    timed = [one for one in found.times_to_events if one.time.pooled.has_moments]
+    scarce = [one for one in timed if _has_few_events(one)]
     if scarce:
         ranges = tomlkit.table()
         note(ranges, "A site may have too few events to tell their times, so these are declared:")
-        put(ranges, {one.time.name: time_range(one) for one in scarce})
+        put(ranges, {one.time.name: _time_range(one) for one in scarce})
         data.add("ranges", ranges)
-    objectives = {label.name: _with_drafted_settings(label.kind) for label in found.labels}
+    objectives = {label.name: with_drafted_settings(label.kind) for label in found.labels}
     objectives |= {one.name: event_settings(one) for one in found.times_to_events}
-    return as_text(_filled(template, data, objectives, rows=found.rows), found.disagreements)
+    return as_text(
+        _filled(template, data, objectives, rows=found.rows), found.disagreements + found.suspicions
+    )
 
 
 def example(template: str) -> str:
     """Fill the table template in with names for the user to replace."""
-    data = _columns_table(["age", "sex", "cp", "chol"], ["cp"])
+    data = example_columns()
     _put_split(data, MIN_COUNT)
     put_group(data, None, _KEEPS_TOGETHER)
     put_files(data, {"north": "north.csv", "south": "south.csv"})
     objectives = {
-        name: _with_drafted_settings(kind_drafted_for(content))
+        name: with_drafted_settings(kind_drafted_for(content))
         for name, content in _EXAMPLE_LABELS.items()
     }
     return as_text(_filled(template, data, objectives, rows=1000))
+
+
+def example_columns() -> Table:
+    return _columns_table(["age", "sex", "cp", "chol"], ["cp"])
 
 
 def data_table(found: Survey, paths: Mapping[str, str]) -> Table:
@@ -167,7 +174,7 @@ def objectives_table(objectives: Mapping[str, Mapping[str, Any]]) -> Table:
     return table
 
 
-def _with_drafted_settings(kind: str) -> dict[str, Any]:
+def with_drafted_settings(kind: str) -> dict[str, Any]:
     return {"kind": kind, **label_kind_named(kind).drafted_settings}
 
 
@@ -197,11 +204,9 @@ def _filled(
     return document
 
 
-def time_range(one: TimeToEvent) -> list[float]:
+def _time_range(one: TimeToEvent) -> list[float]:
     """Run from 0 to a round number that few times exceed."""
     told = [column.numbers for column in one.time.sites.values() if column.numbers]
-    if not told:
-        raise UserError(f"No site tells the numbers in {one.time.name}, so it cannot get a range.")
     longest = float(f"{max(max(part.mean + 2 * part.spread for part in told), 1e-9):.2g}")
     return [0, int(longest) if 1 <= longest < 1e15 and longest.is_integer() else longest]
 
@@ -222,7 +227,7 @@ def _announce(found: Survey) -> None:
     log.info("Objectives: %s.", printable(listing(kinds, 50), 5000))
     for text in _left_out(found):
         log.info("%s", printable(text, 5000))
-    for text in found.disagreements[:MOST_WARNINGS]:
+    for text in found.disagreements[:MOST_WARNINGS] + found.suspicions[:MOST_WARNINGS]:
         log.warning("%s", printable(text))
     if len(found.disagreements) > MOST_WARNINGS:
         log.warning("The draft lists all %d disagreements.", len(found.disagreements))

@@ -32,6 +32,7 @@ class JointColumn:
     name: str
     chosen: str | None = None
     sites: dict[str, Column] = field(default_factory=dict)
+    rows: dict[str, int] = field(default_factory=dict)
 
     @property
     def filled(self) -> dict[str, Column]:
@@ -69,7 +70,7 @@ class JointColumn:
             return reasons[0]
         if not self.filled:
             return "nearly empty"
-        counts = [c.numbers.count for c in self.filled.values() if c.serial and c.numbers]
+        counts = [self.rows[site] for site, column in self.filled.items() if column.serial]
         if len(counts) == len(self.filled) and (
             max(counts) > SERIAL_AT_ONE or sum(counts) > SERIAL_IN_ALL
         ):
@@ -150,7 +151,10 @@ class TimeToEvent:
 
 @dataclass(frozen=True)
 class Survey:
-    """What a draft says of the data. `left_out` gives each column's reason."""
+    """What a draft says of the data. `left_out` gives each column's reason.
+
+    The `suspicions` quote figures of the rows, and so are known only where the files are.
+    """
 
     sites: Mapping[str, TableDescription]
     features: list[JointColumn]
@@ -158,6 +162,7 @@ class Survey:
     left_out: dict[str, str]
     groups: list[str]
     disagreements: list[str]
+    suspicions: list[str]
     times_to_events: list[TimeToEvent]
 
     @property
@@ -215,6 +220,7 @@ def survey_of(
         left_out={name: why for name, why in reasons.items() if why and name not in objectives},
         groups=[name for name, c in columns.items() if any(p.repeats for p in c.sites.values())],
         disagreements=[*_names(compared, list(sites)), *(t for c in compared for t in _values(c))],
+        suspicions=[text for column in compared for text in _figures(column)],
         times_to_events=timed,
     )
 
@@ -262,7 +268,9 @@ def _joined(sites: Mapping[str, TableDescription]) -> dict[str, JointColumn]:
                 if normalized_name(column.name) in twins
                 else normalized_name(column.name)
             )
-            joined.setdefault(key, JointColumn(column.name)).sites[name] = column
+            joint = joined.setdefault(key, JointColumn(column.name))
+            joint.sites[name] = column
+            joint.rows[name] = column.numbers.count if column.numbers else site.rows
     return {column.name: column for column in joined.values()}
 
 
@@ -286,18 +294,26 @@ def _likeness(one: JointColumn, other: JointColumn) -> float:
     )
 
 
+def _rival_codes(column: JointColumn) -> list[str]:
+    measured = column.is_numeric and any(told.values == "many" for told in column.filled.values())
+    return [] if measured else column.pooled.rival_codes(f"Column {column.name}")
+
+
 def _values(column: JointColumn) -> Iterator[str]:
     title, filled = f"Column {column.name}", column.filled
     by_kind = {told.kind: site for site, told in filled.items()}
-    measured = column.is_numeric and any(told.values == "many" for told in filled.values())
-    codes = [] if measured else column.pooled.rival_codes(title)
+    codes = _rival_codes(column)
     yield from codes
     if len(by_kind) > 1 and not codes:
         yield f"{title} has numbers at {by_kind['number']} and words at {by_kind['category']}."
-    if not codes:
+    if not codes and column.content == "two values" and len(column.categories) > 2:
+        yield f"{title} has two values at each site, but {listing(column.categories)} in all."
+
+
+def _figures(column: JointColumn) -> Iterator[str]:
+    title, filled = f"Column {column.name}", column.filled
+    if not _rival_codes(column):
         yield from column.pooled.rival_units(title)
-        if column.content == "two values" and len(column.categories) > 2:
-            yield f"{title} has two values at each site, but {listing(column.categories)} in all."
     for code in sorted({told.code for told in filled.values() if told.code is not None}):
         where = listing(site for site, told in filled.items() if told.code == code)
         yield (

@@ -53,7 +53,8 @@ def far_values(table: Table, features: Sequence[Feature]) -> dict[str, Index]:
     """Return the rows of each column that have a number far from all that training saw."""
     found = {}
     for feature in features:
-        if feature.categories is None and feature.used:
+        is_unscaled = bool(feature.shares) and not feature.quantiles
+        if feature.categories is None and feature.used and not is_unscaled:
             values, scaled = table.numbers[feature.name], (feature.offset, feature.scale) != (0, 1)
             spread = feature.scale if scaled else FAR * max(abs(feature.fill), 1)
             far = (abs(values - feature.fill) > FAR * spread) & (values != 0) & (values != 1)

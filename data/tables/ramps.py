@@ -61,7 +61,7 @@ def knots_of(counts: NDArray[np.int64]) -> list[float]:
     if not capped.any():
         return []
     places = np.unique(np.searchsorted(capped.cumsum() / capped.sum(), QUANTILES))
-    knots: list[float] = (np.sinh(((places + 0.5) / BINS * 2 - 1) * REACH) / 2).tolist()
+    knots: list[float] = _middles(places).tolist()
     return knots
 
 
@@ -77,3 +77,15 @@ def ramps(z: NDArray[np.float64], knots: list[float]) -> NDArray[np.float64]:
     low, high = np.array(knots[:-1])[:, None], np.array(knots[1:])[:, None]
     rising: NDArray[np.float64] = 2 * ((z - low) / (high - low)).clip(0, 1) - 1
     return rising
+
+
+def quantiles_of(counts: NDArray[np.int64], shares: NDArray[np.float64]) -> list[float]:
+    """Return the middle of the bin in which each of these shares of the values is reached."""
+    places = np.searchsorted(counts.cumsum() / counts.sum(), shares)
+    middles: list[float] = _middles(places).tolist()
+    return middles
+
+
+def _middles(places: NDArray[np.int64]) -> NDArray[np.float64]:
+    middles: NDArray[np.float64] = np.sinh(((places + 0.5) / BINS * 2 - 1) * REACH) / 2
+    return middles

@@ -1,12 +1,13 @@
 """One site's table: its split, what it tells the server, and its rows for training."""
 
 import difflib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from fedpareto.core.errors import DataError
 from fedpareto.core.protocol.job import ClientJob
@@ -17,13 +18,15 @@ from fedpareto.core.settings.sections import Shared
 from fedpareto.core.spelling import normalized_name, times_of_events
 from fedpareto.data.policy import DataPolicy
 from fedpareto.data.reader import Reader
-from fedpareto.data.rows import ClientData, Index, Rows, labelled_store
+from fedpareto.data.rows import ClientData, Index, Rows, labelled_store, person_weights
 
+from .binning import count_cells
 from .cells import Reading, Sheet
 from .columns import Reason, Table, read_columns, read_words
 from .encoding import encode_features, unknown_categories
 from .identifiers import is_numeric, reason_to_leave_out
 from .labels import follow_up_of, has_label, label_columns, labels_of, outcome_columns
+from .off_scale import off_scale
 from .profile import ColumnProfile, Cover, is_withheld
 from .ramps import histogram
 from .screening import NAMING_PEOPLE, is_plain_measurement, readable_columns, repeating, screen
@@ -152,6 +155,11 @@ class SiteTable:
                     found.classes[name] = counts.tolist()
         return found
 
+    def binned(self, edges: Sequence[Sequence[float]]) -> NDArray[np.float64]:
+        """Count the training rows for a private opening. These counts must get noise."""
+        weights = person_weights(self._people[self.train])
+        return count_cells(self.table, self._job, edges, rows=self.train, weights=weights)
+
     def is_identifier(self, column: str) -> bool:
         """Tell a column that names people from one that measures or sorts them."""
         words = self.table.words.get(column)
@@ -171,6 +179,8 @@ class SiteTable:
         warnings += self.too_few_people()
         warnings += self.beyond_ranges()
         warnings += self._unread_follow_up()
+        if self._job.model.is_additive:
+            warnings += off_scale(table, self._job, schema)
         labels = {}
         for name, column in label_columns(self._job).items():
             labels[name] = values = labels_of(self.table, self._job, schema.specs[name])

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 from fedpareto.core.errors import BadReplies, NoQuorum
 from fedpareto.core.protocol.work import LocalWork
@@ -90,6 +90,25 @@ class CombinesUpdates(Cohort):
     @abstractmethod
     def combine(self, coefficients: Mapping[str, tuple[float, float]]) -> Tensor:
         """After sketched work, return Σ c_s Δ_s. A c_s is a pair: for shared parts, own heads."""
+
+
+class RowSum(NamedTuple):
+    """A plain sum over the rows of so many `sites`."""
+
+    values: Tensor
+    sites: int
+
+
+class SumsRows(Cohort):
+    """A cohort whose clients do not train, but sum over their rows."""
+
+    @abstractmethod
+    def sum(self, phase: str, **fields: Any) -> RowSum:
+        """Ask the query of this phase at the round's model. The `fields` go into its request."""
+
+    @abstractmethod
+    def noise_at_one_site(self, release: str) -> float:
+        """Return the deviation that each site adds to a release, in units of its sensitivity."""
 
 
 class ProbesLosses(Cohort):

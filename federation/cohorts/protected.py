@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,18 +16,18 @@ from fedpareto.core.sums import Sums
 from fedpareto.federation.federation import Federation
 from fedpareto.federation.poll import RoundPoll
 from fedpareto.federation.queries.base import SummedQuery
-from fedpareto.federation.queries.table import COMBINE, TRAIN
+from fedpareto.federation.queries.table import COMBINE, ROUND_SUMS, TRAIN
 from fedpareto.federation.state import ServerState
 from fedpareto.federation.sum_journal import SumJournal
-from fedpareto.privacy.protection import Contribution
+from fedpareto.privacy.protection import Contribution, pooled
 from fedpareto.privacy.secure_sum.unmasking import UnreadableSum, reading_a_sum
 
 from .accumulators import Accumulator
-from .base import MODEL, Aggregate, CombinesUpdates, Failure
+from .base import MODEL, Aggregate, CombinesUpdates, Failure, RowSum, SumsRows
 from .drawn import DrawnCohort, RoundRecord
 
 
-class ProtectedCohort(DrawnCohort):
+class ProtectedCohort(DrawnCohort, SumsRows):
     """It gets a contribution from each site, or one from all of them, and folds either alike."""
 
     def __init__(
@@ -60,6 +61,32 @@ class ProtectedCohort(DrawnCohort):
         with reading_a_sum():
             self.outcome = self._fold(contributions, work, accumulator)
         return self.outcome
+
+    def sum(self, phase: str, **fields: Any) -> RowSum:
+        query = ROUND_SUMS[phase]
+        about_model = partial(self._federation.about_model, self._state)
+        contributions = self._collect(
+            query,
+            phase=phase,
+            request_for=lambda name: query.request(**about_model(name) | fields),
+            by_rows=False,
+        )
+        self._answered = [site for contribution in contributions for site in contribution.sites]
+        self.outcome = Aggregate(
+            keys=[],
+            means=torch.zeros(0, 0),
+            losses={},
+            clients=self._answered,
+            buffers=self._state.buffers,
+            failures=dict(self.failures),
+            warnings=[],
+        )
+        with reading_a_sum():
+            total = query.read(pooled(contributions), self.setup.task)
+        return RowSum(total, sites=len(self._answered))
+
+    def noise_at_one_site(self, release: str) -> float:
+        return self._federation.protection.noise_at_one_site(release)
 
     def record(self) -> RoundRecord:
         held = {s for name in self._answered for s in self.setup.clients[name].labelled}

@@ -9,6 +9,7 @@ from fedpareto.core.protocol.messages import (
     Card,
     CollectOpening,
     Count,
+    CountBins,
     Description,
     Masked,
     Opening,
@@ -20,12 +21,15 @@ from fedpareto.core.protocol.messages import (
 from fedpareto.core.schema import ColumnSummary, Moments, Schema
 from fedpareto.core.settings import Experiment
 from fedpareto.core.sums import Sums
+from fedpareto.data.tables.binning import Counted
 from fedpareto.federation.queries.base import Answered, SummedQuery
-from fedpareto.federation.queries.table import COUNT, TALLY
+from fedpareto.federation.queries.table import BINS, COUNT, TALLY
+from fedpareto.objectives.arrays import Floats
 from fedpareto.privacy.protection import Poll, Protection, pooled
 from fedpareto.privacy.secure_sum.unmasking import UnreadableSum, reading_a_sum
 
-from .schema import agree, with_ramps
+from .private_schema import Histograms, schema_from, unknown_scales
+from .schema import agree, with_flags, with_quantiles, with_ramps
 
 Ask = Callable[[Request, type[Reply]], Mapping[str, Any]]
 """Sends one request to all sites that have described themselves, and returns the good replies."""
@@ -61,6 +65,8 @@ class Agreeing:
             raise UserError(f"The run cannot open: {error}.") from error
 
     def _schema(self) -> Schema:
+        if BINS.is_asked(self.protection):
+            return self._private_schema()
         if TALLY.is_asked(self.protection):
             sums = self._sum(TALLY, Tally(**self.offer))
             with reading_a_sum():
@@ -72,14 +78,31 @@ class Agreeing:
         except UserError as error:
             raise Disagreement(str(error)) from error
         self.warnings += warnings
-        if not self.experiment.model.is_tabular:
-            return schema
+        if self.experiment.model.is_additive:
+            schema = with_flags(schema)
         if not COUNT.is_asked(self.protection):
-            return with_ramps(self.experiment, schema, [])
+            is_tabular = self.experiment.model.is_tabular
+            return with_ramps(self.experiment, schema, []) if is_tabular else schema
         sums = self._sum(COUNT, Count(**self.offer, agreed=schema))
         with reading_a_sum():
             counts = COUNT.read(sums)
+        if self.experiment.model.is_additive:
+            return with_quantiles(schema, counts)
         return with_ramps(self.experiment, schema, [counts])
+
+    def _private_schema(self) -> Schema:
+        if not self.descriptions:
+            return schema_from(self.experiment, Histograms.blank(self.experiment))
+        schema = schema_from(self.experiment, Histograms.taken(self.experiment, self._histogram))
+        self.warnings += unknown_scales(schema)
+        return schema
+
+    def _histogram(
+        self, phase: str, edges: list[list[float]]
+    ) -> tuple[dict[Counted, Floats], float]:
+        sums = self._sum(BINS, CountBins(**self.offer, phase=phase, edges=edges))
+        with reading_a_sum():
+            return BINS.read(sums, self.protection, edges)
 
     def _sum(self, query: SummedQuery[Any], request: Opening) -> Sums:
         contributions = self.protection.collect(_OpeningPoll(self, query, request), by_rows=False)

@@ -8,7 +8,7 @@ from torch import Tensor
 from fedpareto.core.errors import UserError, listing
 from fedpareto.core.imports import resolve
 from fedpareto.core.layout import Layout, sha256_of, tensors_of
-from fedpareto.core.schema import Schema
+from fedpareto.core.schema import ObjectiveSpec, Schema
 from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.conflicts import conflicts
 from fedpareto.core.storage import blaming, read_json, read_tensors
@@ -103,7 +103,7 @@ def _continued(experiment: Experiment, schema: Schema, earlier: Task, origin: st
         if (declared and old.edges != new.edges) or (table.times and old.times != new.times):
             raise UserError(f"{origin} not have this experiment's range and times for {name}.")
     objectives = [
-        schema.specs[spec.name] if spec.kind == "custom" else spec.model_copy(update={"shares": []})
+        _continued_objective(experiment, spec, schema.specs[spec.name])
         for spec in earlier.objectives
     ]
     kept = Schema(input_shape=earlier.input_shape, objectives=objectives, features=earlier.features)
@@ -113,6 +113,16 @@ def _continued(experiment: Experiment, schema: Schema, earlier: Task, origin: st
             "the ranges and categories that it was trained with."
         )
     return kept
+
+
+def _continued_objective(
+    experiment: Experiment, earlier: ObjectiveSpec, now: ObjectiveSpec
+) -> ObjectiveSpec:
+    """The counts are of this run's rows. Only the additive model still needs them."""
+    if earlier.kind == "custom":
+        return now
+    is_needed = experiment.model.is_additive and earlier.classes == now.classes
+    return earlier.model_copy(update={"shares": now.shares if is_needed else [], "rows": now.rows})
 
 
 def _outline(schema: Schema) -> object:

@@ -10,6 +10,7 @@ from fedpareto.core.errors import UserError
 from fedpareto.core.protocol.messages import Counts, Description
 from fedpareto.core.schema import (
     MOST_CATEGORIES_IN_ALL,
+    QUANTILES,
     Feature,
     ObjectiveSpec,
     Schema,
@@ -18,7 +19,8 @@ from fedpareto.core.settings import Experiment
 from fedpareto.core.spelling import matching, times_of_events
 from fedpareto.data.declared import declared_feature, declared_objective, own_objective
 from fedpareto.data.tables.pooling import PooledColumn
-from fedpareto.data.tables.ramps import even_knots, knots_of
+from fedpareto.data.tables.ramps import even_knots, knots_of, quantiles_of
+from fedpareto.objectives.arrays import midpoints
 from fedpareto.objectives.kinds import label_kind_named
 
 
@@ -56,7 +58,7 @@ def with_ramps(experiment: Experiment, schema: Schema, counts: Sequence[Counts])
 
     Where no client has counted, any number may be missing.
     """
-    features, objectives = [], []
+    features = []
     for feature in schema.features or ():
         if feature.categories is None and feature.used:
             parts = [
@@ -68,6 +70,33 @@ def with_ramps(experiment: Experiment, schema: Schema, counts: Sequence[Counts])
             flag = not counts or any(feature.name in told.gaps for told in counts)
             feature = feature.model_copy(update={"cut": True, "flag": flag, "knots": knots})
         features.append(feature)
+    return _counted(schema, features, counts)
+
+
+def with_flags(schema: Schema) -> Schema:
+    """Follow each number by a flag for a missing value, as the additive model does."""
+    features = [
+        feature.model_copy(update={"flag": feature.categories is None})
+        for feature in schema.features or ()
+    ]
+    return _counted(schema, features, [])
+
+
+def with_quantiles(schema: Schema, counts: Counts) -> Schema:
+    """Add what the additive model needs. A number that nobody counted gets a straight line."""
+    features = []
+    for feature in schema.features or ():
+        if feature.categories is None and not feature.quantiles:
+            histogram = np.array(counts.histograms.get(feature.name, [0]))
+            quantiles = quantiles_of(histogram, midpoints(QUANTILES)) if histogram.any() else [0.0]
+            feature = feature.model_copy(update={"quantiles": quantiles})
+        features.append(feature)
+    return _counted(schema, features, [counts])
+
+
+def _counted(schema: Schema, features: list[Feature], counts: Sequence[Counts]) -> Schema:
+    """Return the schema with these features, and with the classes' shares."""
+    objectives = []
     for spec in schema.objectives:
         if parts := [told.classes[spec.name] for told in counts if spec.name in told.classes]:
             rows = np.sum(parts, 0) + 0.5

@@ -1,4 +1,4 @@
-"""The tabular model's second opening exchange: how are the values spread, at the agreed scaling?"""
+"""The second opening exchange of some models: how are the values spread, at the agreed scaling?"""
 
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.limits import require
@@ -21,7 +21,7 @@ class CountQuery(SummedQuery[Count], UnderMasks):
     )
 
     def is_planned_by(self, job: ClientJob, protection: Protection) -> bool:
-        return job.model.is_tabular
+        return job.model.is_tabular or job.model.is_additive
 
     def verdicts(self, request: Count, terms: Terms) -> Verdicts:
         terms.require_schema(request.agreed, thresholds=False)

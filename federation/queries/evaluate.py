@@ -1,7 +1,5 @@
 """A site's scores of the global model, of its personal one, and of the baselines."""
 
-from typing import Any
-
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.limits import check_finite, require
 from fedpareto.core.protocol.messages import Evaluate, Evaluation, NoisyScores
@@ -11,7 +9,7 @@ from fedpareto.federation.participant import Participant
 from fedpareto.federation.score_sums import scores_from, sums_of_scores
 from fedpareto.federation.terms import Terms
 from fedpareto.objectives.kinds import has_labels
-from fedpareto.objectives.noisy_scores import score_from, width_of
+from fedpareto.objectives.noisy_scores import width_of
 from fedpareto.objectives.score_checks import check_score
 from fedpareto.privacy.answers import Disclosure, UnderMasks, UnderNoise
 from fedpareto.privacy.dp.noise import SecretNoise
@@ -89,10 +87,7 @@ class EvaluateQuery(SummedQuery[Evaluate], UnderMasks, UnderNoise):
         return Sums({("scores", name): Weighted(vector) for name, vector in reply.sums.items()})
 
     def read(self, pooled: Sums, task: Task) -> Evaluation:
-        """Return the scores of all sites together. Raises BadMessage unless they fit the task."""
-        noisy = pooled.of_kind("scores")
-        if noisy:
-            return _from_noisy(noisy, task)
+        """Return all sites' exact scores together. Raises BadMessage unless they fit the task."""
         evaluation = scores_from(pooled)
         for by_objective in evaluation.scores.values():
             for objective, by_split in by_objective.items():
@@ -100,13 +95,3 @@ class EvaluateQuery(SummedQuery[Evaluate], UnderMasks, UnderNoise):
                 for score in by_split.values():
                     check_score(score, task.specs[objective], partly=True)
         return evaluation
-
-
-def _from_noisy(vectors: dict[str, Weighted], task: Task) -> Evaluation:
-    scores: dict[str, Any] = {}
-    for objective, vector in vectors.items():
-        spec = task.specs[objective]
-        score = score_from(spec, vector.total.reshape(width_of(spec)))
-        if score:
-            scores[objective] = {"test": score}
-    return Evaluation(scores={"global": scores})

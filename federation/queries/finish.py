@@ -13,7 +13,7 @@ from .residuals import RESIDUALS
 
 class FinishQuery(Query[Finish], UnderMasks, UnderNoise):
     request = Finish
-    servers_choices = (*MODEL_FIELDS, "thresholds")  # they only say what the site stores
+    servers_choices = (*MODEL_FIELDS, "thresholds", "doubts")  # they only say what the site stores
     discloses = Disclosure(Finished, "finished", "that the final model has arrived")
     discloses_noisy = discloses
 

@@ -49,7 +49,7 @@ class Statistic(SummedQuery[SumStatistic], UnderMasks, UnderNoise):
 
     def __init__(self, name: str) -> None:
         if name in TAKEN_NAMES:
-            raise ValueError(f"A site's journal keeps the name {name} for itself. Choose another.")
+            raise ValueError(f"The name {name} is taken. Choose another for the statistic.")
         self.name = name
         self.phases = (name,)
         self.discloses = Disclosure(StatisticSum, name, self.holds)
@@ -120,7 +120,7 @@ class Statistic(SummedQuery[SumStatistic], UnderMasks, UnderNoise):
         total = torch.zeros(size, dtype=torch.float64)
         for means in Units.of(rows).means(vectors_or_zeros, size):
             total += clipped_sum(means, bound)
-        deviation = Mechanism.of(site.job).statistic_noise(self.name) * bound
+        deviation = Mechanism.of(site.job).at_one_site(self.name) * bound
         return StatisticSum(values=noise.release(total, deviation))
 
     def check(self, request: SumStatistic, reply: StatisticSum, sender: Sender) -> None:

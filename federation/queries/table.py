@@ -8,7 +8,9 @@ from fedpareto.core.protocol.messages import Opening, Ready, Reply, Request, Sum
 from fedpareto.federation.terms import Terms
 from fedpareto.privacy.answers import Summed
 
+from .additive import CalibrationQuery, GradientsQuery
 from .base import Query, Sender
+from .bins import BinsQuery
 from .collect import CollectOpeningQuery, CollectQuery, check_ready
 from .combine import CombineQuery
 from .count import CountQuery
@@ -24,9 +26,11 @@ from .train import TrainQuery
 
 TALLY = TallyQuery()
 COUNT = CountQuery()
+BINS = BinsQuery()
 TRAIN = TrainQuery()
 COMBINE = CombineQuery()
 EVALUATE = EvaluateQuery()
+ROUND_SUMS = {"gradients": GradientsQuery(), "calibration": CalibrationQuery()}
 STATISTICS: dict[str, Statistic] = {
     name: registry.load(code)(name) for name, code in registry.TABLES["statistic"].items()
 }
@@ -35,9 +39,11 @@ QUERIES: list[Query[Any]] = [
     DescribeQuery(),
     TALLY,
     COUNT,
+    BINS,
     JoinQuery(),
     TRAIN,
     COMBINE,
+    *ROUND_SUMS.values(),
     ProbeQuery(),
     RESIDUALS,
     EVALUATE,

@@ -15,6 +15,7 @@ from fedpareto.federation.state import ClientInfo
 from fedpareto.federation.terms import Terms
 from fedpareto.privacy.answers import Disclosure, UnderMasks, UnderNoise
 from fedpareto.privacy.dp.noise import SecretNoise
+from fedpareto.privacy.protection import Protection
 from fedpareto.training.answering import train
 from fedpareto.training.failures import failing_here
 from fedpareto.training.outgoing import tampered
@@ -45,6 +46,9 @@ class TrainQuery(SummedQuery[Train], UnderMasks, UnderNoise):
         "noisy update",
         "a change of the model, or short sketches of gradients, with noise",
     )
+
+    def is_planned_by(self, job: ClientJob, protection: Protection) -> bool:
+        return job.work.returns != "sums"
 
     def phase_of(self, request: Train) -> str:
         return request.phase
@@ -108,7 +112,9 @@ class TrainQuery(SummedQuery[Train], UnderMasks, UnderNoise):
         assert client is not None
         sums = Sums()
         vectors = reply.updates.numpy()
-        if answered.phase != "train" or answered.job.work.returns == "gradients":
+        if answered.job.shares_noise:
+            sums["noisy sum",] = Weighted(vectors.ravel())
+        elif answered.phase != "train" or answered.job.work.returns == "gradients":
             for (objective, rows), vector in zip(client.labelled.items(), vectors, strict=True):
                 sums["update", objective] = Weighted(vector, rows)
         elif vectors.size:

@@ -10,7 +10,7 @@ from fedpareto.core.objective import Objective
 from fedpareto.core.protocol.scores import Score
 from fedpareto.core.protocol.work import LOSS_CAP
 from fedpareto.core.schema import ObjectiveSpec
-from fedpareto.objectives.arrays import Floats, Index
+from fedpareto.objectives.arrays import Flags, Floats, Index
 
 _COUNT_SHARE = 0.9
 _LOSS_SHARE = math.sqrt(1 - _COUNT_SHARE**2)
@@ -68,6 +68,8 @@ class ObjectiveKind:
         """Merge or withhold a score's counts, until none covers fewer than `least` rows."""
         return score
 
+    # The one noisy release from the test rows. Its `sums` may have leading axes.
+
     def noisy_width(self) -> int:
         """Return the length of the vectors of `noisy_rows`."""
         return 2
@@ -80,19 +82,53 @@ class ObjectiveKind:
         parts: Floats = np.column_stack([np.ones(len(losses)), _capped(losses)])
         return parts / math.sqrt(2)
 
+    def noisy_count(self, sums: Floats) -> Floats:
+        """Return the number of rows."""
+        return sums[..., 0] * math.sqrt(2)
+
+    def noisy_metrics(self, sums: Floats) -> dict[str, Floats]:
+        """Work each metric out from the sums as they are. Cutting them at 0 would bias it."""
+        return {"loss": ratio(sums[..., 1], sums[..., 0]).clip(0, 1) * LOSS_CAP}
+
+    def noisy_leads(self, sums: Floats) -> list[Floats]:
+        """Return figures that are above 0 only for a model that beats a constant."""
+        return []
+
+    def filled_cells(self, sums: Floats, deviation: float) -> Flags:
+        """Flag the entries that may hold rows. The others hold only noise, and count as 0."""
+        return np.ones(len(sums), bool)
+
+    def sampling_variances(self, sums: Floats) -> Floats:
+        """Say how much each sum would vary between sets of test rows. By default, as a count."""
+        return sums.clip(0)
+
     def noisy_score(self, sums: Floats) -> Score | None:
-        """Read the noisy sum of those vectors. There is no score if the noise has left no rows."""
-        rows = int(whole_counts(sums[0] * math.sqrt(2)))
-        if not rows:
-            return None
-        share_of_cap = float(np.clip(sums[1] / sums[0], 0, 1))
-        return Score(rows=rows, means={"loss": share_of_cap * LOSS_CAP})
+        """Return the nearest possible counts, if a report can draw any."""
+        return None
+
+
+def ratio(numerator: Floats, denominator: Floats) -> Floats:
+    """Divide. Where the noise has left nothing to divide by, the result is NaN."""
+    quotient: Floats = numerator / np.where(denominator > 0, denominator, np.nan)
+    return quotient
 
 
 def whole_counts(counts: Floats) -> Floats:
-    """Round noisy counts to possible ones."""
-    whole: Floats = np.rint(np.clip(counts, 0, 2**30))
+    """Return the nearest whole counts with the same sum. Mere clipping would fill empty cells."""
+    ordered = np.sort(counts)[::-1]
+    cut = ((ordered.cumsum() - max(counts.sum(), 0)) / np.arange(1, len(counts) + 1)).max()
+    whole: Floats = np.rint((counts - cut).clip(0, 2**30))
     return whole
+
+
+def filled_span(rows: Floats, deviation: float) -> Flags:
+    """Flag the bins from just before the first that clearly has rows to just after the last."""
+    clear = np.flatnonzero(rows > 3 * deviation)
+    places = np.arange(len(rows))
+    if not len(clear):
+        return places >= 0
+    span: Flags = (places >= clear[0] - 1) & (places <= clear[-1] + 1)
+    return span
 
 
 def one_hot(cells: Index, count: int) -> Floats:
@@ -109,12 +145,12 @@ def cells_with_loss(cells: Index, count: int, losses: Floats) -> Floats:
 
 def counts_in(sums: Floats) -> Floats:
     """Read the cells' noisy counts from a sum of `cells_with_loss`."""
-    return sums[:-1] / _COUNT_SHARE
+    return sums[..., :-1] / _COUNT_SHARE
 
 
-def loss_in(sums: Floats, rows: int) -> float:
+def loss_in(sums: Floats) -> Floats:
     """Read the mean loss from a sum of `cells_with_loss`."""
-    return float(np.clip(sums[-1] / _LOSS_SHARE / rows, 0, 1)) * LOSS_CAP
+    return ratio(sums[..., -1] / _LOSS_SHARE, counts_in(sums).sum(-1)).clip(0, 1) * LOSS_CAP
 
 
 def _capped(losses: Floats) -> Floats:

@@ -13,14 +13,15 @@ from fedpareto.objectives.arrays import Flags, Floats, Index, sigmoid
 from fedpareto.objectives.resampling import Resamples
 from fedpareto.objectives.small_counts import regrouped_histogram, restored, with_ranking_lost
 
-from .base import one_hot, whole_counts
+from .base import filled_span, one_hot, ratio, whole_counts
 from .classes import LEAST_SHARE, ClassKind
 from .label import OnnxGraph
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-NOISY_BINS = 10
+NOISY_BINS, BIN_WIDTH = 32, 0.5
+"""A noisy release counts the rows by their logit. The threshold is the middle edge."""
 _RECALLS = ("specificity", "sensitivity")
 
 
@@ -104,39 +105,61 @@ class Binary(ClassKind):
         return 2 * NOISY_BINS
 
     def noisy_rows(self, losses: Floats, outputs: Floats, labels: Floats) -> Floats:
-        """A count for the row's class and its tenth of the probabilities."""
-        bins = self._noisy_edges()[1:-1].searchsorted(self.expected_values(outputs))
+        """A count for the row's class and the bin of its logit."""
+        bins = self._noisy_edges()[1:-1].searchsorted(outputs[:, 0])
         return one_hot(labels.astype(int) * NOISY_BINS + bins, 2 * NOISY_BINS)
 
-    def noisy_score(self, sums: Floats) -> Score | None:
+    def noisy_count(self, sums: Floats) -> Floats:
+        rows: Floats = sums.sum(-1)
+        return rows
+
+    def filled_cells(self, sums: Floats, deviation: float) -> Flags:
+        rows = sums.reshape(2, NOISY_BINS).sum(0)
+        return np.tile(filled_span(rows, math.sqrt(2) * deviation), 2)
+
+    def noisy_metrics(self, sums: Floats) -> dict[str, Floats]:
         """Each row is taken to lie in the middle of its bin."""
-        counts = whole_counts(sums).reshape(2, NOISY_BINS)
-        rows = int(counts.sum())
-        if not rows:
+        negatives, positives = np.split(sums, 2, -1)
+        no, yes = negatives.sum(-1), positives.sum(-1)
+        right_no = negatives[..., : NOISY_BINS // 2].sum(-1)
+        right_yes = positives[..., NOISY_BINS // 2 :].sum(-1)
+        wins = (positives * (negatives.cumsum(-1) - negatives / 2)).sum(-1)
+        chances = self._noisy_chances()
+        errors = np.concatenate([chances, 1 - chances])
+        shares = {
+            "accuracy": ratio(right_no + right_yes, no + yes),
+            "balanced_accuracy": (ratio(right_no, no) + ratio(right_yes, yes)) / 2,
+            "auc": ratio(ratio(wins, no), yes),
+            "specificity": ratio(right_no, no),
+            "sensitivity": ratio(right_yes, yes),
+            "brier": ratio(sums @ errors**2, no + yes),
+        }
+        loss = ratio(sums @ -np.log1p(-errors), no + yes)
+        return {"loss": loss.clip(0)} | {name: own.clip(0, 1) for name, own in shares.items()}
+
+    def noisy_leads(self, sums: Floats) -> list[Floats]:
+        return [self.noisy_metrics(sums)["auc"] - 0.5]
+
+    def noisy_score(self, sums: Floats) -> Score | None:
+        counts = np.stack([whole_counts(side) for side in np.split(sums, 2)]).astype(int)
+        if not counts.any():
             return None
-        edges = self._noisy_edges()
-        chances = (edges[:-1] + edges[1:]) / 2
-        errors = np.stack([chances, 1 - chances])
-        says_yes = chances > self.spec.threshold
         histograms: list[dict[int, int]] = [{}, {}]
+        places = list(map(curves.bin_of, self._noisy_chances()))
         for (side, at), count in np.ndenumerate(counts):
-            place = curves.bin_of(float(chances[at]))
-            histograms[side][place] = histograms[side].get(place, 0) + int(count)
+            histograms[side][places[at]] = histograms[side].get(places[at], 0) + int(count)
+        below, above = (half.sum(1).tolist() for half in np.split(counts, 2, 1))
         return Score(
-            rows=rows,
-            means={
-                "loss": float(-(counts * np.log1p(-errors)).sum()) / rows,
-                "brier": float((counts * errors**2).sum()) / rows,
-            },
+            rows=int(counts.sum()),
+            means={},
             totals=counts.sum(1).tolist(),
-            hits=[int(counts[0, ~says_yes].sum()), int(counts[1, says_yes].sum())],
+            hits=[below[0], above[1]],
             negatives=histograms[0],
             positives=histograms[1],
         )
 
-    def derivatives(self, outputs: Floats, labels: Floats) -> tuple[Floats, Floats]:
-        slopes, curvatures = LOGISTIC.derivatives(outputs, labels[:, None])
-        return slopes, curvatures.sum(0).clip(1e-9)
+    def output_derivatives(self, outputs: Floats, labels: Floats) -> tuple[Floats, Floats]:
+        return LOGISTIC.derivatives(outputs, labels[:, None])
 
     def constant_outputs(self, means: Sequence[float]) -> list[float]:
         shares = np.clip(means, LEAST_SHARE, 1 - LEAST_SHARE)
@@ -193,11 +216,10 @@ class Binary(ClassKind):
         return math.log(self.spec.threshold / (1 - self.spec.threshold))
 
     def _noisy_edges(self) -> Floats:
-        """The edge nearest to the threshold moves onto it, so that right answers can be counted."""
-        edges = np.linspace(0.0, 1.0, NOISY_BINS + 1)
-        nearest = round(self.spec.threshold * NOISY_BINS)
-        edges[min(max(nearest, 1), NOISY_BINS - 1)] = self.spec.threshold
-        return edges
+        return self._threshold_logit() + BIN_WIDTH * (np.arange(NOISY_BINS + 1) - NOISY_BINS / 2)
+
+    def _noisy_chances(self) -> Floats:
+        return sigmoid(self._noisy_edges()[:-1] + BIN_WIDTH / 2)
 
 
 def _share_below(values: Floats, others: Floats) -> Floats:

@@ -20,6 +20,7 @@ from fedpareto.objectives.small_counts import are_few
 
 from .label import (
     EVIDENCE,
+    TYPICAL_ROWS,
     LabelKind,
     OnnxGraph,
     PooledLabel,
@@ -134,6 +135,11 @@ class ClassKind(LabelKind):
         share = max(totals) / rows
         error = math.sqrt(share * (1 - share) / rows)
         return bool(metrics["accuracy"] - share > EVIDENCE * error)
+
+    def typical_labels(self) -> Floats:
+        classes = len(self.spec.classes)
+        shares = np.array(self.spec.shares or [1 / classes] * classes)
+        return np.arange(float(classes)).repeat(np.ceil(TYPICAL_ROWS * shares).astype(int))
 
     def resampled_recalls(self, outputs: Floats, labels: Floats, resamples: Resamples) -> Floats:
         """Return each class's recall in each resample: NaN where the class has no rows."""

@@ -29,6 +29,7 @@ Content = Literal["two values", "words", "codes", "counts", "numbers"]
 EVIDENCE = 3.0
 """The log of a likelihood ratio, or a z-score, that chance alone seldom reaches."""
 FEW_OF_A_CLASS = 10
+TYPICAL_ROWS = 1000
 
 
 class PooledLabel(Protocol):
@@ -182,9 +183,24 @@ class LabelKind(ObjectiveKind, ABC):
 
     # Offsets and baselines
 
+    @property
+    def score_outputs(self) -> int:
+        """How many of the first outputs set one row apart from another. The rest are for all."""
+        return self.spec.outputs
+
     @abstractmethod
+    def output_derivatives(self, outputs: Floats, labels: Floats) -> tuple[Floats, Floats]:
+        """Return the slope and the curvature of each row's log-likelihood in each output."""
+
     def derivatives(self, outputs: Floats, labels: Floats) -> tuple[Floats, Floats]:
-        """Return the log-likelihood's slopes (rows, outputs), and summed curvatures (outputs,)."""
+        """Return the slopes (rows, outputs) and the summed curvatures of a site's offsets."""
+        slopes, curvatures = self.output_derivatives(outputs, labels)
+        shifted = np.arange(self.spec.outputs) < self.score_outputs
+        return slopes * shifted, (curvatures.sum(0) * shifted).clip(1e-9)
+
+    @abstractmethod
+    def typical_labels(self) -> Floats:
+        """Make up labels that are spread as the spec says. The additive model starts from them."""
 
     def label_means(self, labels: Floats) -> list[float]:
         """Return figures that can be averaged over sites, and that settle the best constant."""

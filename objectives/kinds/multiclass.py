@@ -9,7 +9,7 @@ from fedpareto.core.protocol.scores import Score
 from fedpareto.objectives.alone import LOGISTIC, fit_linear
 from fedpareto.objectives.arrays import Floats, Index, softmax
 
-from .base import cells_with_loss, counts_in, loss_in, one_hot, whole_counts
+from .base import cells_with_loss, counts_in, loss_in, one_hot, ratio, whole_counts
 from .classes import LEAST_SHARE, ClassKind
 from .label import OnnxGraph
 
@@ -101,22 +101,37 @@ class Multiclass(ClassKind):
         cells = 2 * labels.astype(int) + (self.decisions(outputs) == labels)
         return cells_with_loss(cells, 2 * self.spec.outputs, losses)
 
-    def noisy_score(self, sums: Floats) -> Score | None:
-        counts = whole_counts(counts_in(sums)).reshape(-1, 2)
-        rows = int(counts.sum())
-        if not rows:
-            return None
-        return Score(
-            rows=rows,
-            means={"loss": loss_in(sums, rows)},
-            totals=counts.sum(1).tolist(),
-            hits=counts[:, 1].tolist(),
-        )
+    def noisy_count(self, sums: Floats) -> Floats:
+        rows: Floats = counts_in(sums).sum(-1)
+        return rows
 
-    def derivatives(self, outputs: Floats, labels: Floats) -> tuple[Floats, Floats]:
+    def noisy_metrics(self, sums: Floats) -> dict[str, Floats]:
+        totals, hits = _totals_and_hits(sums)
+        return {
+            "loss": loss_in(sums),
+            "accuracy": ratio(hits.sum(-1), totals.sum(-1)).clip(0, 1),
+            "balanced_accuracy": ratio(hits, totals).clip(0, 1).mean(-1),
+        }
+
+    def noisy_leads(self, sums: Floats) -> list[Floats]:
+        """A model that always says the commonest class may still have the better chances."""
+        totals, hits = _totals_and_hits(sums)
+        shares = ratio(totals, totals.sum(-1, keepdims=True)).clip(LEAST_SHARE, 1)
+        constant_loss = -(shares * np.log(shares)).sum(-1)
+        accuracy = ratio(hits.sum(-1), totals.sum(-1))
+        return [accuracy - shares.max(-1), constant_loss - loss_in(sums)]
+
+    def noisy_score(self, sums: Floats) -> Score | None:
+        counts = whole_counts(counts_in(sums)).reshape(-1, 2).astype(int)
+        if not counts.any():
+            return None
+        totals = counts.sum(1).tolist()
+        return Score(rows=sum(totals), means={}, totals=totals, hits=counts[:, 1].tolist())
+
+    def output_derivatives(self, outputs: Floats, labels: Floats) -> tuple[Floats, Floats]:
         chances = softmax(outputs)
         slopes = one_hot(labels.astype(int), self.spec.outputs) - chances
-        return slopes, (chances * (1 - chances)).sum(0).clip(1e-9)
+        return slopes, chances * (1 - chances)
 
     def label_means(self, labels: Floats) -> list[float]:
         totals = np.bincount(labels.astype(int), minlength=self.spec.outputs)
@@ -136,3 +151,8 @@ class Multiclass(ClassKind):
 
     def onnx_predictions(self, graph: OnnxGraph, outputs: str) -> dict[str, str]:
         return self.onnx_columns(graph, outputs, graph.op("ArgMax", outputs, axis=1, keepdims=0))
+
+
+def _totals_and_hits(sums: Floats) -> tuple[Floats, Floats]:
+    counts = counts_in(sums)
+    return counts[..., ::2] + counts[..., 1::2], counts[..., 1::2]

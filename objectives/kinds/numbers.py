@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedpareto.core.protocol.scores import Score
-from fedpareto.core.schema import ObjectiveSpec
+from fedpareto.core.schema import QUANTILES, ObjectiveSpec
 from fedpareto.core.settings.sections import Data, ObjectiveSettings
 from fedpareto.objectives.alone import Likelihood, fit_linear
-from fedpareto.objectives.arrays import Flags, Floats
+from fedpareto.objectives.arrays import Flags, Floats, normal_quantiles
 from fedpareto.objectives.averages import few_rows_show
 from fedpareto.objectives.resampling import Resamples
 
@@ -110,9 +110,14 @@ class NumberKind(LabelKind):
         below, here, above = slopes[..., 0].numpy()
         return -here, ((above - below) / (2 * _NUDGE)).clip(0)
 
-    def derivatives(self, outputs: Floats, labels: Floats) -> tuple[Floats, Floats]:
+    def output_derivatives(self, outputs: Floats, labels: Floats) -> tuple[Floats, Floats]:
         slopes, curvatures = self.row_derivatives(outputs[:, 0], labels)
-        return slopes[:, None], curvatures.sum(keepdims=True).clip(1e-9)
+        return slopes[:, None], curvatures[:, None]
+
+    def typical_labels(self) -> Floats:
+        if self.spec.quantiles:
+            return np.array(self.spec.quantiles)
+        return self.inverse_link(normal_quantiles(QUANTILES))
 
     def constant_outputs(self, means: Sequence[float]) -> list[float]:
         return list(self.link(np.array(means)).tolist())

@@ -1,23 +1,24 @@
 """A measurement: standardised, and trained by its squared error."""
 
-import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fedpareto.core.protocol.scores import Score
 from fedpareto.core.schema import ObjectiveSpec, middle_and_reach
 from fedpareto.core.settings.sections import Data, ObjectiveSettings
 from fedpareto.objectives.alone import GAUSSIAN, fit_linear
 from fedpareto.objectives.arrays import Floats
 
-from .base import whole_counts
+from .base import ratio
 from .label import OnnxGraph, PooledLabel, prediction_column, spec_for
 from .numbers import NumberKind
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+_WEIGHTS = np.sqrt([0.04, 0.46, 0.06, 0.38, 0.06])
+"""How a row's length of 1 is divided among its parts of a noisy release."""
 
 
 class Regression(NumberKind):
@@ -59,20 +60,52 @@ class Regression(NumberKind):
         return fit_linear(x, [labels], GAUSSIAN)
 
     def noisy_width(self) -> int:
-        return 3
+        return len(_WEIGHTS)
 
     def noisy_rows(self, losses: Floats, outputs: Floats, labels: Floats) -> Floats:
-        """A count, and the squared and the absolute error, each capped at 1."""
-        squares = losses.clip(0, 1)
-        parts: Floats = np.column_stack([np.ones(len(losses)), squares, np.sqrt(squares)])
-        return parts / math.sqrt(3)
+        """A count, the squared and the absolute error, the squared label and the label."""
+        errors = (np.sqrt(losses.clip(0)) / self._reach).clip(0, 1)
+        values = (labels / self._reach).clip(-1, 1)
+        parts = np.column_stack([np.ones(len(losses)), errors**2, errors, values**2, values])
+        weighted: Floats = parts * _WEIGHTS
+        return weighted
 
-    def noisy_score(self, sums: Floats) -> Score | None:
-        rows = int(whole_counts(sums[0] * math.sqrt(3)))
-        if not rows:
-            return None
-        squared, absolute = (sums[1:] / sums[0]).clip(0, 1).tolist()
-        return Score(rows=rows, means={"loss": squared, "mae": absolute * self.spec.scale})
+    def noisy_count(self, sums: Floats) -> Floats:
+        rows: Floats = sums[..., 0] / _WEIGHTS[0]
+        return rows
+
+    def noisy_metrics(self, sums: Floats) -> dict[str, Floats]:
+        squared, absolute, variance = self._noisy_means(sums)
+        unit = self._reach * self.spec.scale
+        return {
+            "loss": squared.clip(0) * self._reach**2,
+            "rmse": np.sqrt(squared.clip(0)) * unit,
+            "r2": 1 - ratio(squared.clip(0), variance),
+            "mae": absolute.clip(0) * unit,
+        }
+
+    def noisy_leads(self, sums: Floats) -> list[Floats]:
+        squared, _, variance = self._noisy_means(sums)
+        return [variance - squared]
+
+    def sampling_variances(self, sums: Floats) -> Floats:
+        """Errors and labels are taken to have somewhat longer tails than normal ones."""
+        rows = self.noisy_count(sums)
+        squared, _, variance = np.clip(self._noisy_means(sums), 0, 1)
+        of_one_row = [0, 3 * squared**2, squared / 2, 2 * variance**2, variance]
+        variances: Floats = rows * np.array(of_one_row) * _WEIGHTS**2
+        return variances
+
+    def _noisy_means(self, sums: Floats) -> tuple[Floats, Floats, Floats]:
+        """Return the squared error, the absolute error and the labels' variance, in reaches."""
+        rows, *totals = np.moveaxis(sums / _WEIGHTS, -1, 0)
+        squared, absolute, squares, mean = (ratio(total, rows) for total in totals)
+        return squared, absolute, squares - mean**2
+
+    @property
+    def _reach(self) -> float:
+        """A noisy release cuts errors and labels at 3 spreads, or at half a declared range."""
+        return 3.0 if self.spec.quantiles else 1.0
 
     def onnx_predictions(self, graph: OnnxGraph, outputs: str) -> dict[str, str]:
         scaled = graph.op("Mul", graph.op("Reshape", outputs, [-1]), self.spec.scale)

@@ -15,7 +15,7 @@ from fedpareto.core.schema import ObjectiveSpec
 from fedpareto.core.settings.sections import Data, ObjectiveSettings
 from fedpareto.objectives import follow_up, hazards
 from fedpareto.objectives.alone import PENALTIES, scales_of
-from fedpareto.objectives.arrays import Flags, Floats, Index
+from fedpareto.objectives.arrays import Flags, Floats, Index, midpoints
 from fedpareto.objectives.concordance import concordance_samples
 from fedpareto.objectives.cox import fit_cox
 from fedpareto.objectives.hazards import INTERVALS, OUTPUTS
@@ -28,9 +28,10 @@ from fedpareto.objectives.small_counts import (
     with_ranking_lost,
 )
 
-from .base import cells_with_loss, counts_in, loss_in, whole_counts
+from .base import cells_with_loss, counts_in, filled_span, loss_in, ratio, whole_counts
 from .label import (
     EVIDENCE,
+    TYPICAL_ROWS,
     LabelKind,
     OnnxGraph,
     PooledLabel,
@@ -88,7 +89,7 @@ class Survival(LabelKind):
         spec = self.spec
         has_sizes = spec.outputs == OUTPUTS and len(spec.edges) == INTERVALS + 1
         rises = all(start < end for start, end in itertools.pairwise(spec.edges))
-        if not has_sizes or spec.edges[0] != 0 or not rises or spec.classes or spec.shares:
+        if not has_sizes or spec.edges[0] != 0 or not rises or spec.classes:
             raise ValueError(f"a survival objective has {INTERVALS} intervals, from 0 on")
 
     def encode(self, values: Floats, events: Floats | None) -> Floats:
@@ -154,26 +155,58 @@ class Survival(LabelKind):
         cells = np.ravel_multi_index((bands, intervals, labels > 0), NOISY_CELLS)
         return cells_with_loss(np.asarray(cells), math.prod(NOISY_CELLS), losses)
 
+    def noisy_count(self, sums: Floats) -> Floats:
+        rows: Floats = counts_in(sums).sum(-1)
+        return rows
+
+    def filled_cells(self, sums: Floats, deviation: float) -> Flags:
+        by_band = sums[:-1].reshape(NOISY_CELLS[0], -1)
+        bands = filled_span(by_band.sum(1), deviation * math.sqrt(by_band.shape[1]))
+        return np.append(bands.repeat(by_band.shape[1]), True)
+
+    def noisy_metrics(self, sums: Floats) -> dict[str, Floats]:
+        """Pairs that end in one interval count half of the time, and so do pairs in one band."""
+        cells = counts_in(sums).reshape(*sums.shape[:-1], *NOISY_CELLS)
+        events = cells[..., 1]
+        rows = cells.sum(-1)
+        outliving = rows.sum(-1, keepdims=True) - rows.cumsum(-1) + rows / 2
+        lower = outliving.cumsum(-2) - outliving / 2
+        pairs = (events * outliving.sum(-2, keepdims=True)).sum((-2, -1))
+        concordance = ratio((events * lower).sum((-2, -1)), pairs)
+        return {"loss": loss_in(sums), "concordance": concordance.clip(0, 1)}
+
+    def noisy_leads(self, sums: Floats) -> list[Floats]:
+        return [self.noisy_metrics(sums)["concordance"] - 0.5]
+
     def noisy_score(self, sums: Floats) -> Score | None:
         """Each row is taken to lie in the middle of its band, and at the start of its interval."""
-        counts = whole_counts(_without_negatives(counts_in(sums))).reshape(NOISY_CELLS)
+        counts = whole_counts(counts_in(sums)).reshape(NOISY_CELLS)
         rows = int(counts.sum())
         if not rows:
             return None
         cells = np.zeros(follow_up.SHAPE, np.int64)
         middles = follow_up.risk_bins((RISK_EDGES[:-1] + RISK_EDGES[1:]) / 2)
         cells[middles, :: follow_up.PERIODS_EACH] = counts
-        return Score(rows=rows, means={"loss": loss_in(sums, rows)}, follow_up=sparse(cells))
+        return Score(rows=rows, means={}, follow_up=sparse(cells))
 
     def tellable_labels(self, labels: Floats, least: int) -> Floats:
         """Rows count as alike if they end in the same interval, and in the same way."""
         return labels[are_common(np.sign(labels) * np.ceil(abs(labels)), least)]
 
-    def derivatives(self, outputs: Floats, labels: Floats) -> tuple[Floats, Floats]:
-        """A site shifts the level alone."""
-        slopes, curvature = hazards.level_derivatives(outputs, labels)
-        level = np.eye(OUTPUTS)[0]
-        return slopes[:, None] * level, (curvature * level).clip(1e-9)
+    @property
+    def score_outputs(self) -> int:
+        """Hazards are proportional: only the level differs between rows, or between sites."""
+        return 1
+
+    def output_derivatives(self, outputs: Floats, labels: Floats) -> tuple[Floats, Floats]:
+        return hazards.derivatives(outputs, labels)
+
+    def typical_labels(self) -> Floats:
+        """The intervals hold about as many events each. Any other row outlives them all."""
+        with_event = self.spec.shares[-1] if self.spec.shares else 0.5
+        events = max(round(TYPICAL_ROWS * min(with_event, 0.95)), INTERVALS)
+        censored = np.full(TYPICAL_ROWS - events, -float(INTERVALS))
+        return np.concatenate([INTERVALS * midpoints(events), censored])
 
     def label_means(self, labels: Floats) -> list[float]:
         """Return the share of the rows that survives to each edge."""
@@ -248,11 +281,3 @@ def _binned_concordance(score: Score) -> float | None:
     if not score.follow_up:
         return None
     return follow_up.binned_concordance(score.follow_up, score.close_pairs)
-
-
-def _without_negatives(counts: Floats) -> Floats:
-    """Return the nearest counts with the same sum. Mere clipping would fill the empty cells."""
-    ordered = np.sort(counts)[::-1]
-    cut = ((ordered.cumsum() - max(counts.sum(), 0)) / np.arange(1, len(counts) + 1)).max()
-    kept: Floats = (counts - cut).clip(0)
-    return kept

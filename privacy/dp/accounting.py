@@ -2,13 +2,15 @@
 
 import functools
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from fedpareto.core.errors import NotAgreed, UserError
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings.private import MOST_RELEASES
 from fedpareto.core.settings.sections import Privacy
+
+from .additive_budget import Share, shares_of_additive
 
 MOST_FOR_STATISTICS = 0.9
 """The largest share of a budget that may go on statistics."""
@@ -27,66 +29,126 @@ class Release:
 
 @dataclass(frozen=True)
 class Mechanism:
-    """A job's noisy releases from its training rows: `steps` subsampled Gaussians, all alike.
+    """A job's noisy releases. Their noise is that of the `honest` sites together.
 
-    Before them come the `statistics`, each one Gaussian release from all rows. Such releases add
-    up in μ² = 1/σ², so each takes its share of the μ² that the whole ε would allow.
+    From the training rows come `steps` subsampled Gaussians, all alike, and the `sums` over all
+    rows. Those add up in μ² = 1/σ², so each takes its share of the μ² that the whole ε would allow.
+    The additive model has only sums.
     """
 
     settings: Privacy
     steps: int
     training_share: float
-    statistics: Mapping[str, float]
+    sums: Mapping[str, Share]
+    honest: int
 
     @classmethod
     def of(cls, job: ClientJob) -> "Mechanism":
         assert job.privacy is not None
-        if job.work.steps < 1 or job.work.returns not in ("mixture", "difference", "nothing"):
-            raise NotAgreed("privacy.epsilon does not cover the work that this job plans.")
-        if sum(job.work.statistics.values()) > MOST_FOR_STATISTICS:
-            raise NotAgreed("The job's statistics would leave too little of ε for its training.")
+        _require_covered(job)
         steps = job.work.releases(job.rounds)
         if steps > MOST_RELEASES:
             raise UserError(f"A run with privacy.epsilon takes at most {MOST_RELEASES:,} steps.")
         test_share = job.data.test_fraction if job.data.is_table else 0
-        return cls(job.privacy, steps, 1 - test_share, job.work.statistics)
+        sums = {name: Share(1, share) for name, share in job.work.statistics.items()}
+        mechanism = cls(job.privacy, steps, 1 - test_share, sums, _honest_sites(job))
+        if not job.model.is_additive:
+            return mechanism
+        sites = job.client_count or 1
+        noise = mechanism.score_noise * math.sqrt(sites / mechanism.honest)
+        rows = sum(map(mechanism.rows_of, job.client_names or [""] * sites))
+        rest = 1 - sum(job.work.statistics.values())
+        additive = shares_of_additive(job, noise=noise, rows=rows, budget=rest)
+        return replace(mechanism, steps=0, sums=sums | additive)
 
     @property
     def noise_multiplier(self) -> float:
-        """σ: the noise's standard deviation, in units of the clipping bound."""
+        """σ of a step: the noise's standard deviation, in units of the clipping bound."""
         if not self.steps:
             return 0.0
-        return self._noise(self.settings.rate, self.steps, sum(self.statistics.values()))
+        spent = sum(share.of_budget for share in self.sums.values())
+        return self._noise(self.settings.rate, self.steps, spent)
 
     @property
     def score_noise(self) -> float:
         """σ₁, for the one release from the test rows."""
         return self._noise(1.0, 1)
 
-    def statistic_noise(self, name: str) -> float:
-        """σ for one statistic, in units of its sensitivity."""
-        return self.score_noise / math.sqrt(self.statistics[name])
+    def at_one_site(self, release: str) -> float:
+        """Return the noise that each site adds to a release, in units of its sensitivity."""
+        [whole] = (own.noise_multiplier for own in self.releases() if own.name == release)
+        return whole / math.sqrt(self.honest)
 
     def releases(self) -> tuple[Release, ...]:
         """List all that leaves a site. No row is on both sides, so each side has the whole ε."""
         releases = [
-            Release(name, "train", 1, self.statistic_noise(name), 1.0) for name in self.statistics
+            Release(name, "train", count, self.score_noise * math.sqrt(count / share), 1.0)
+            for name, (count, share) in self.sums.items()
         ]
         if self.steps:
             rate = self.settings.rate
             releases.append(Release("steps", "train", self.steps, self.noise_multiplier, rate))
         return (*releases, Release("scores", "test", 1, self.score_noise, 1.0))
 
+    @property
+    def epsilon_if_all_collude(self) -> float:
+        """The ε that one site's own noise gives, if every other site sides with the server."""
+        assert self.settings.epsilon is not None
+        if self.honest == 1:
+            return self.settings.epsilon
+        alone = tuple(
+            replace(own, noise_multiplier=self.at_one_site(own.name)) for own in self.releases()
+        )
+        return _epsilon_of_run(alone, self.settings.delta)
+
     def rows_of(self, site: str) -> int:
         """Return a site's declared training rows, or its patients where rows are grouped."""
         rows = self.settings.rows
         if isinstance(rows, dict) and site not in rows:
-            raise UserError(f"privacy.rows gives no size for {site}.")
+            raise UserError(f"privacy.rows gives no size for {site or 'the sites'}.")
         return max(round((rows[site] if isinstance(rows, dict) else rows) * self.training_share), 1)
 
     def _noise(self, rate: float, steps: int, spent: float = 0.0) -> float:
         assert self.settings.epsilon is not None
         return least_noise(self.settings.epsilon, self.settings.delta, rate, steps, spent=spent)
+
+
+def _require_covered(job: ClientJob) -> None:
+    """The plan of the work comes from the server, so it is judged here, and not in the settings."""
+    work = job.work
+    covered = ("sums",) if job.model.is_additive else ("mixture", "difference", "nothing")
+    if work.steps < 1 or work.returns not in covered:
+        raise NotAgreed("privacy.epsilon does not cover the work that this job plans.")
+    if sum(work.statistics.values()) > MOST_FOR_STATISTICS:
+        raise NotAgreed("The job's statistics would leave too little of ε for its training.")
+    if job.shares_noise and work.steps > 1:
+        raise NotAgreed("privacy.colluders needs local.steps = 1.")
+
+
+def _honest_sites(job: ClientJob) -> int:
+    """Count the sites whose noise one site relies on, itself included."""
+    assert job.privacy is not None
+    if job.privacy.colluders is None or job.client_count is None:
+        return 1  # without a number of sites, no secure sum is given
+    return job.client_count - job.privacy.absent - job.privacy.colluders
+
+
+@functools.cache
+def _epsilon_of_run(releases: Sequence[Release], delta: float) -> float:
+    """Return the ε of the worse side, rounded up to three decimals."""
+    from dp_accounting import get_epsilon_gaussian
+
+    found = []
+    for side in ("train", "test"):
+        own = [release for release in releases if release.rows == side]
+        mu = math.sqrt(sum(r.count / r.noise_multiplier**2 for r in own if r.rate == 1))
+        whole = get_epsilon_gaussian(1 / mu, delta) if mu else 0.0
+        for steps in (release for release in own if release.rate < 1):  # there is at most one
+            noise = steps.noise_multiplier
+            grain = 1e-3 * max(1, noise**-2)  # with little noise, the loss spreads far
+            whole = epsilon_of(noise, delta, steps.rate, steps.count, grain, beside=mu and 1 / mu)
+        found.append(whole)
+    return math.ceil(max(found) * 1000) / 1000
 
 
 def epsilon_of(

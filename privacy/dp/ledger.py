@@ -43,14 +43,15 @@ class Charge(Record):
     @classmethod
     def of(cls, run: str, token: str, job: ClientJob) -> "Charge":
         assert job.privacy is not None and job.privacy.epsilon is not None
+        mechanism = Mechanism.of(job)
         return cls(
             time=datetime.now(UTC).isoformat(timespec="seconds"),
             run=run,
             token=token,
             epsilon=job.privacy.epsilon,
-            epsilon_if_all_collude=job.privacy.epsilon,
+            epsilon_if_all_collude=mechanism.epsilon_if_all_collude,
             delta=job.privacy.delta,
-            releases=Mechanism.of(job).releases(),
+            releases=mechanism.releases(),
             round=0,
             answers={},
         )

@@ -1,4 +1,4 @@
-"""Differential privacy: each site adds Gaussian noise to all that depends on its rows."""
+"""Differential privacy: sites add Gaussian noise to all that depends on their rows."""
 
 import hashlib
 import secrets
@@ -35,10 +35,10 @@ class Noise(Protection):
         """The test rows are released once."""
         return round == self.job.rounds
 
-    def open(self, context: SiteContext) -> None:
+    def open(self, context: SiteContext, token: str) -> None:
         ledger = self._ledger(context)
         if ledger:
-            ledger.require_room(context.run, context.journal.token, self.job)
+            ledger.require_room(context.run, token, self.job)
 
     def work_out(self, query: UnderNoise, request: Request, context: SiteContext) -> Reply:
         phase = query.phase_of(request) if isinstance(query, Summed) else ""
@@ -70,9 +70,18 @@ class Noise(Protection):
         return SecretNoise(hashlib.sha256(purpose.encode()).digest())
 
     @property
+    def shares_noise(self) -> bool:
+        return self.job.shares_noise
+
+    def noise_at_one_site(self, release: str) -> float:
+        return self._mechanism.at_one_site(release)
+
+    @property
     def step_noise(self) -> float:
+        if not self._mechanism.steps:
+            return 0.0
         settings = self._mechanism.settings
-        return self._mechanism.noise_multiplier * settings.clip / settings.rate
+        return self.noise_at_one_site("steps") * settings.clip / settings.rate
 
     def check_beforehand(self) -> None:
         self._mechanism.releases()

@@ -4,6 +4,9 @@ Every sum is over a fresh Poisson sample of units, each clipped, and is divided 
 expected size as declared. A step and a weighing are so the same subsampled Gaussian.
 
 The lanes and the reply are those of `training/planning.py`. Only the gradients differ.
+
+Where the sites share the noise, a site's own part is too small to build on. So it takes no step,
+and sends the noisy sum itself, with noise for the objectives that it lacks too.
 """
 
 import math
@@ -33,7 +36,7 @@ from .dense import DensePerRow, is_dense
 from .noise import SecretNoise
 from .per_row import PerRow
 from .units import Units, clipped_sum
-from .weighing import loss_scale
+from .weighing import loss_scale, step_bound
 
 
 class NoisyClient:
@@ -46,6 +49,7 @@ class NoisyClient:
         self._mechanism = Mechanism.of(client.site.job)
         self._settings = self._mechanism.settings
         self._held = [name for name in join.task.specs if name in join.assigned]
+        self._shares_noise = client.site.job.shares_noise
         self._declared = self._mechanism.rows_of(client.name)
         # Which rows choose Ditto's lambda follows from their places, so they train too.
         rows = Rows(splits.train.store, np.union1d(splits.train.index, splits.held_back.index))
@@ -74,6 +78,8 @@ class NoisyClient:
         step = f"A private step of {self._client.name}"
         with blamed_on(step, DataError), torch_seeded(noise.seed()), torch.enable_grad():
             plan = self._plan(request)
+            if self._shares_noise:
+                return self._part_of_the_sum(plan, noise)
             if request.by_objective:
                 return self._sketches(plan, noise).to(request.parameters.dtype)
             updates = plan.updates(self._descend(plan, noise)[None], self._segment)
@@ -84,13 +90,15 @@ class NoisyClient:
     def scores(self, request: Evaluate, noise: SecretNoise) -> NoisyScores:
         """Test units never train, so this one release has the run's whole ε to itself."""
         test, sums = self._client.splits.test, {}
-        held = self._held if self._client.site.job.global_model else []
-        deviation = self._mechanism.score_noise * math.sqrt(len(held))
+        released = list(self._runtime.task.specs) if self._shares_noise else self._held
+        if not self._client.site.job.global_model:
+            released = []
+        deviation = self._mechanism.at_one_site("scores") * math.sqrt(len(released))
         rows = (
             self._rows if test.store is self._rows.store or not len(test) else self._per_row(test)
         )
         rows.load(request.parameters, training=False)
-        for name in held:
+        for name in released:
             spec = self._runtime.task.specs[name]
 
             def vectors(index: Index, name: str = name) -> Tensor:
@@ -103,8 +111,9 @@ class NoisyClient:
                 )
 
             total = torch.zeros(width_of(spec), dtype=torch.float64)
+            scored = test.labelled([name]) if name in self._held else test.subset(test.index[:0])
             with blamed_on(f"Scoring {name}", DataError), torch_seeded("score"):
-                for means in Units.of(test.labelled([name])).means(vectors, self._segment.size):
+                for means in Units.of(scored).means(vectors, self._segment.size):
                     total += clipped_sum(means, 1.0)
             sums[name] = noise.release(total, deviation).tolist()
         return NoisyScores(sums=sums)
@@ -135,23 +144,16 @@ class NoisyClient:
         return Plan(global_only, holdings, site=client.site, states=states)
 
     def _descend(self, plan: Plan, noise: SecretNoise) -> Tensor:
-        """Run the plan's one lane on noisy gradients, and return its final parameters.
-
-        A unit's vector is Σ c_s g_s on shared parameters and g_s / S on each own head.
-        """
+        """Run the plan's one lane on noisy gradients, and return its final parameters."""
         request, [recipe] = plan.request, plan.recipes
         count = len(self._runtime.task.specs)
-        weights = dict(zip(recipe.objectives, recipe.weights, strict=True))
         heads = self._heads(request)
-        factors = [1 / (count * weights[heads[at]]) if at in heads else 1.0 for at in self._slots]
-        bound = self._settings.clip / math.sqrt(count)
+        bound = step_bound(self._settings.clip, count)
         x = self._runtime.to_device(request.parameters).clone()
         reached = {at for reach in self._rows.reach.values() for at in reach}
 
         def gradients() -> Sequence[Tensor | None]:
-            self._rows.load(x, training=True)
-            sample = self._units.sample(self._settings.rate, noise)
-            mean = self._mean(self._rows.clipped_sum(sample, weights, factors, bound), bound, noise)
+            mean = self._mean(self._gradient_sum(plan, x, noise), bound, noise)
             views = enumerate(self._segment.views(mean.to(x)))
             return [
                 g.mul_(count if at in heads else 1) if at in reached else None for at, g in views
@@ -173,10 +175,42 @@ class NoisyClient:
         )
         return x.cpu()
 
+    def _gradient_sum(self, plan: Plan, x: Tensor, noise: SecretNoise) -> Tensor:
+        """Sum a fresh sample's vectors: Σ c_s g_s on shared parameters, g_s / S on each head."""
+        [recipe] = plan.recipes
+        count = len(self._runtime.task.specs)
+        weights = dict(zip(recipe.objectives, recipe.weights, strict=True))
+        heads = self._heads(plan.request)
+        factors = [1 / (count * weights[heads[at]]) if at in heads else 1.0 for at in self._slots]
+        self._rows.load(x, training=True)
+        sample = self._units.sample(self._settings.rate, noise)
+        bound = step_bound(self._settings.clip, count)
+        return self._rows.clipped_sum(sample, weights, factors, bound)
+
+    def _part_of_the_sum(self, plan: Plan, noise: SecretNoise) -> Tensor:
+        """Return the sum in units of its bound, in float64, with this site's part of the noise."""
+        objectives = list(self._runtime.task.specs)
+        if plan.request.by_objective:
+            own = self._sketch_sums(plan, noise) / self._settings.clip
+            total = own.new_zeros(len(objectives), own.shape[1])
+            total[[objectives.index(name) for name in self._held]] = own
+        else:
+            x = self._runtime.to_device(plan.request.parameters)
+            bound = step_bound(self._settings.clip, len(objectives))
+            total = self._gradient_sum(plan, x, noise)[None] / bound
+        return noise.release(total, self._mechanism.at_one_site("steps"))
+
     def _sketches(self, plan: Plan, noise: SecretNoise) -> Tensor:
+        clip = self._settings.clip
+        means = self._mean(self._sketch_sums(plan, noise), clip, noise)
+        means[:, plan.request.sketch :] /= loss_scale(clip, len(self._runtime.task.specs))
+        return means
+
+    def _sketch_sums(self, plan: Plan, noise: SecretNoise) -> Tensor:
         """Sketch each unit's gradients on the shared parameters, and clip all lanes' together.
 
-        Capped losses, if they are asked for, take a quarter of the bound's square.
+        Each objective has a row. If losses are asked for, it ends in the capped loss, and those
+        take a quarter of the bound's square.
         """
         request = plan.request
         objectives = [plan.holdings.objectives[at] for at in plan.rows]
@@ -205,14 +239,8 @@ class NoisyClient:
         for means in sample.means(vectors, self._segment.size):
             total[:cut] += clipped_sum(means[:, :cut], clip * 0.75 ** (request.exact_losses / 2))
             total[cut:] += clipped_sum(means[:, cut:], clip / 2)
-        mean = self._mean(total, clip, noise)
-        return torch.cat(
-            [
-                mean[:cut].view(count, size),
-                mean[cut:].view(count, -1 if request.exact_losses else 0) / scale,
-            ],
-            1,
-        )
+        losses = total[cut:].view(count, int(request.exact_losses))
+        return torch.cat([total[:cut].view(count, size), losses], 1)
 
     def _mean(self, total: Tensor, bound: float, noise: SecretNoise) -> Tensor:
         released = noise.release(total, self._mechanism.noise_multiplier * bound)

@@ -38,7 +38,10 @@ def ring_of(label: Label) -> Ring:
 
 
 def shares_of(cards: Sequence[Card], job: Shared, by_rows: bool) -> dict[str, dict[str, Fraction]]:
-    """Give each holder's share of each block. A block with too few holders sits out."""
+    """Give each holder's share of each block. A block with too few holders sits out.
+
+    Parts of one noise must add up as they are, so then each share is 1, whatever the server asks.
+    """
     assert job.privacy is not None
     holders: dict[str, dict[str, int]] = defaultdict(dict)
     for card in cards:
@@ -46,7 +49,9 @@ def shares_of(cards: Sequence[Card], job: Shared, by_rows: bool) -> dict[str, di
             holders[text][card.name] = weight if by_rows else 1
     shares = {}
     for text, weights in holders.items():
-        if job.noisy or len(weights) >= job.privacy.min_sites:
+        if job.shares_noise:
+            shares[text] = dict.fromkeys(weights, Fraction(1))
+        elif job.noisy or len(weights) >= job.privacy.min_sites:
             total = sum(weights.values())
             shares[text] = {name: Fraction(weight, total) for name, weight in weights.items()}
     return shares

@@ -78,6 +78,8 @@ class Masker:
         statements = [self._statement(card, request) for card in cards]
         if own is None or self._statement(own, request) not in statements:
             raise NotAgreed("The server's list of the sites in this sum has this site wrong.")
+        if self._job.shares_noise and any(card.blocks != own.blocks for card in cards):
+            raise NotAgreed("A site in this sum does not add its noise to all of it.")
         for card, statement in zip(cards, statements, strict=True):
             self._check_signature(card, statement)
 

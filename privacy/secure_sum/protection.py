@@ -78,8 +78,8 @@ class Masks(Protection):
 
     # The site's half.
 
-    def open(self, context: SiteContext) -> None:
-        self._inner.open(context)
+    def open(self, context: SiteContext, token: str) -> None:
+        self._inner.open(context, token)
 
     def work_out(self, query: Any, request: Request, context: SiteContext) -> Reply:
         if isinstance(request, Collect | CollectOpening):
@@ -152,6 +152,13 @@ class Masks(Protection):
     @property
     def most_absent(self) -> int:
         return self._settings.absent
+
+    @property
+    def shares_noise(self) -> bool:
+        return self._inner.shares_noise
+
+    def noise_at_one_site(self, release: str) -> float:
+        return self._inner.noise_at_one_site(release)
 
     @property
     def step_noise(self) -> float:

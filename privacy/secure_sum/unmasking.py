@@ -71,7 +71,11 @@ class SecureSum:
             if words[-ring.width :].any():
                 raise UnreadableSum("the masks do not cancel")
             weight = sum(self._cards[site].blocks[text][0] for site in self._shares[text])
-            means[label] = Weighted(ring.decode(words[: -ring.width]), weight)
+            values = ring.decode(words[: -ring.width])
+            total_share = sum(self._shares[text].values())
+            if total_share != 1:  # the sites sent plain sums
+                values = np.divide(values, float(total_share))
+            means[label] = Weighted(values, weight)
         return means
 
     def left_out(self) -> dict[Label, int]:

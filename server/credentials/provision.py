@@ -28,6 +28,7 @@ from .authority import (
 )
 from .enrolment import SigningRequest
 from .manifest import Manifest
+from .pinning import keys_of, pin, sites_to_pin
 
 DEFAULT_DAYS = 365
 
@@ -58,10 +59,12 @@ def provision(
     remove: Sequence[str] = (),
     renew: bool = False,
     days: int = DEFAULT_DAYS,
+    experiment: Path | None = None,
 ) -> list[Path]:
     """Create whatever is missing, and return the folders that changed.
 
-    With `renew`, the named clients get new certificates, or everybody if none is named.
+    With `renew`, the named clients get new certificates, or everybody if none is named. An
+    `experiment` with a secure sum gets its sites' keys pinned.
     """
     _check_names(hosts, clients)
     manifest, authority = _open_authority(out, hosts)
@@ -69,6 +72,7 @@ def provision(
         manifest.remove(name)
     for request in sign:
         manifest.enrol(request)
+    peers = keys_of(sites_to_pin(experiment), manifest) if experiment else {}
     named = [*clients, *(request.name for request in sign)]
     everybody = renew and not named
 
@@ -106,6 +110,8 @@ def provision(
         contents.write(folder, authority)
     if changed := bool(remove) or before != manifest.removed:
         write_json(out / "server" / MANIFEST, server)
+    if experiment and peers:
+        pin(experiment, peers)
     return sorted({*due, *([out / "server"] if changed else [])})
 
 

@@ -1,10 +1,11 @@
-"""What a site works out at the end of a run: its offsets, its baselines and its gain."""
+"""What a site works out at the end of a run: its offsets or refit, baselines and gain."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from torch import nn
 
 from fedpareto.core.protocol.messages import (
     AboutModel,
@@ -13,7 +14,7 @@ from fedpareto.core.protocol.messages import (
     Residuals,
     Which,
 )
-from fedpareto.core.protocol.scores import Gain
+from fedpareto.core.protocol.scores import Gain, Score
 from fedpareto.core.schema import ObjectiveSpec
 from fedpareto.data.rows import Labelled, Rows
 from fedpareto.objectives.alone import plain_inputs
@@ -22,8 +23,11 @@ from fedpareto.objectives.gains import gain_of
 from fedpareto.objectives.kinds import has_labels, label_kind_of
 from fedpareto.objectives.offsets import offsets, residual_sums
 from fedpareto.objectives.scores import score_of
+from fedpareto.training.additive.refit import refitted
+from fedpareto.training.additive.rows import through
 from fedpareto.training.engine.runtime import ModelRuntime
 from fedpareto.training.models import MultiHead
+from fedpareto.training.models.additive import refitted_model
 from fedpareto.training.round_store import PersonalModel
 from fedpareto.training.splits import ClientSplits
 
@@ -36,6 +40,7 @@ class ClosingEvaluator:
 
     runtime: ModelRuntime
     splits: ClientSplits
+    _refits: dict[bytes, PersonalModel] = field(default_factory=dict)
 
     def residuals(self, model: AboutModel) -> Residuals:
         sums = {
@@ -44,7 +49,43 @@ class ClosingEvaluator:
         }
         return Residuals(sums=sums)
 
-    def with_offsets(self, model: AboutModel, closing: Closing) -> PersonalModel:
+    def personal_model(self, model: AboutModel, closing: Closing) -> PersonalModel:
+        """Work the job's personal model out from the final global one."""
+        if not self._refitting:
+            return self._with_offsets(model, closing)
+        key = model.parameters.numpy().tobytes()
+        if key not in self._refits:  # it is scored and stored, and is slow to fit
+            self._refits.clear()
+            self._refits[key] = refitted(self.runtime.task, self.splits, model.parameters)
+        return self._refits[key]
+
+    def is_refit(self, model: AboutModel | PersonalModel) -> bool:
+        """A refit has more parameters than the run's model, so the runtime cannot hold it."""
+        return self._refitting and isinstance(model, PersonalModel)
+
+    def scores(self, model: AboutModel | PersonalModel, rows: Rows) -> dict[str, Score]:
+        """Score a model on each objective that some of the rows have a label for."""
+        found = {}
+        for spec in self._specs():
+            labelled = rows.labelled([spec.name])
+            if len(labelled):
+                outputs = self._outputs(model, labelled, spec.name)
+                found[spec.name] = score_of(spec, outputs, _labels(labelled, spec))
+        return {name: score for name, score in found.items() if score}
+
+    @property
+    def _refitting(self) -> bool:
+        personal = self.runtime.job.personal
+        return personal is not None and personal.kind == "refit"
+
+    def _outputs(self, model: AboutModel | PersonalModel, rows: Rows, objective: str) -> Floats:
+        if not self.is_refit(model):
+            return outputs_of(self.runtime, model.parameters, model.buffers, rows, objective)
+        module = refitted_model(self.runtime.task, model.parameters, model.buffers)
+        head = module.heads[module.objectives.index(objective)]
+        return through(nn.Sequential(module.trunk, head), rows).double().numpy()
+
+    def _with_offsets(self, model: AboutModel, closing: Closing) -> PersonalModel:
         """Return the global model with this site's offsets added to its heads' biases."""
         segment, module = self.runtime.layout.parameters, self.runtime.replica.module
         assert isinstance(module, MultiHead)
@@ -94,7 +135,7 @@ class ClosingEvaluator:
     ) -> Gain | None:
         if not len(test):
             return None
-        shared = outputs_of(self.runtime, model.parameters, model.buffers, test, spec.name)
+        shared = self._outputs(model, test, spec.name)
         return gain_of(spec, shared, alone, _labels(test, spec), test.people)
 
     def _specs(self) -> Iterator[ObjectiveSpec]:
@@ -103,8 +144,7 @@ class ClosingEvaluator:
 
     def _on_training(self, model: AboutModel, spec: ObjectiveSpec) -> tuple[Floats, Floats]:
         rows = self.splits.by_objective[spec.name]
-        outputs = outputs_of(self.runtime, model.parameters, model.buffers, rows, spec.name)
-        return outputs, _labels(rows, spec)
+        return self._outputs(model, rows, spec.name), _labels(rows, spec)
 
     def _inputs(self, rows: Rows) -> Floats:
         assert isinstance(rows.store, Labelled)

@@ -16,8 +16,8 @@ def evaluate(
     models: dict[messages.Which, AboutModel | PersonalModel] = {}
     if client.site.job.global_model:
         models["global"] = request
-    if client.site.job.offsets and request.closing:
-        models["personal"] = client.closing_evaluator.with_offsets(request, request.closing)
+    if client.site.job.fits_at_close and request.closing:
+        models["personal"] = client.closing_evaluator.personal_model(request, request.closing)
     elif client.splits.lambdas:
         models["personal"] = client.personal_model(request)
     found = messages.Evaluation(scores={})

@@ -15,6 +15,7 @@ from fedpareto.core.task import Task
 from fedpareto.objectives.kinds import label_kind_of
 
 from . import trunks
+from .additive import additive_model
 from .heads import MultiHead
 from .own import materialize, unwrapped
 from .point import Point
@@ -34,6 +35,8 @@ def build_model(
     with torch_seeded(experiment.seed, "model"):
         if factory is None:
             _require_room(experiment, schema.input_shape, outputs)
+            if experiment.model.is_additive:
+                return additive_model(schema)
             return _with_shares(_built_in(experiment, schema.input_shape, outputs), schema)
         with blamed_on(f"model.factory, called as build({schema.input_shape}, {outputs}),"):
             model = factory(schema.input_shape, outputs)

@@ -27,6 +27,10 @@ class MultiHead(nn.Module):
         """Return the state_dict's name for the bias of an objective's head."""
         return f"heads.{self.objectives.index(objective)}.bias"
 
+    def keep_only_bias(self, objective: str) -> None:
+        """Make an objective's outputs the same for every row."""
+        nn.init.zeros_(self._by_name[objective].get_parameter("weight"))
+
     def forward(
         self, x: Tensor, only: Iterable[str] | None = None, mask: Tensor | None = None
     ) -> dict[str, Tensor]:
