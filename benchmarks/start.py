@@ -13,7 +13,7 @@ COMMANDS = [
     "--help",
     "init fsmgda --out digits.toml",
     "init sample",
-    "init table north.csv south.csv west.csv --label diagnosis",
+    "init table north.csv south.csv west.csv --label diagnosis --no-private",
     "describe north.csv --out north.json",
     "provision --out keys --host localhost --client north",
     "enrol --name south --out south",

@@ -29,8 +29,8 @@ no labels.
 """
 
 
-def write_sample(folder: Path) -> list[str]:
-    """Write the files, and return their names."""
+def sample_files() -> dict[str, str]:
+    """Return each file's text by its name."""
     x, classes = read_bundled("breast_cancer.csv", skip=1)
     header = ["sample_id", *MEANS, "diagnosis", "worst_area"]
     area = 2 * len(MEANS) + MEANS.index("area")
@@ -51,6 +51,11 @@ def write_sample(folder: Path) -> list[str]:
         files[f"{site}.csv"] = (
             text.translate(str.maketrans(",.", ";,")) if site == "south" else text
         )
+    return files
+
+
+def write_files(files: dict[str, str], folder: Path) -> list[str]:
+    """Write some new files, and return their names."""
     for name in files:
         if (folder / name).exists():
             raise UserError(

@@ -42,7 +42,7 @@ if __name__ == "__main__":
                 new := Path(scratch, "new.csv"), NEW_ROWS, *case, rng
             )
             init = ["init", "table", *(f"{site}.csv" for site in SITES), "--survival", "days:died"]
-            command = [sys.executable, "-m", "fedpareto", *init]
+            command = [sys.executable, "-m", "fedpareto", *init, "--no-private"]
             subprocess.run(command, cwd=scratch, check=True, capture_output=True)
             run = fedpareto.run(Path(scratch, "experiment.toml"), quiet=True)
             ours = concordance(run.predict(new)["predicted_died"], times, events)

@@ -21,7 +21,7 @@ def noisy_results(
     pooled: Sums, setup: RunSetup, protection: Protection, sites: Sequence[str]
 ) -> Results:
     """Give each metric with its 95% interval. On tables, also name the objectives in doubt."""
-    results = Results()
+    results = Results({"noisy_releases": 1})  # also if the noise leaves no figure
     doubts: Doubts = {}
     data = protection.job.data
     has_test_rows = bool(data.test_fraction) or not data.is_table

@@ -17,11 +17,11 @@ from .kinds import LabelKind, label_kind_of
 from .typical import Typical
 
 NEAR_THE_SHARED = (0.0, 0.5, 1.0, 3.0)
-ON_ITS_OWN = (1.0, 3.0, 10.0)
+ON_ITS_OWN = (0.0, 1.0, 3.0, 10.0)
 """The prior deviations of the correction, in τ, where the slope is about 1 and about 0."""
 SLOPE_DEVIATION = 0.2
 HEAD_START = 3.0
-"""The first candidate trusts the shared model most, and is favoured by so much loss."""
+"""The first candidate is the simplest, and is favoured by so much loss."""
 MOST_STEPS, LONGEST_STEP, SETTLED = 25, 2.0, 0.02
 
 
@@ -76,7 +76,7 @@ def refit(
     rows = _Rows(kind, labels, left[:, kept] * sizes[kept], scores, people)
     fits, losses = zip(*map(rows.fit, _priors(kind, labels, shared, biases)), strict=True)
     merits = -np.nan_to_num(losses, nan=np.inf) / 2
-    merits[0] += HEAD_START / 2 * (not spec.unscaled)
+    merits[0] += HEAD_START / 2
     [shares] = softmax(merits[None])
 
     def averaged(part: str) -> Floats:

@@ -24,6 +24,7 @@ from .summary import latest_figures, summarise
 from .waiting import Waiting
 
 _CLOSING = ("personal", "baselines", "gains", "thresholds")
+_SCORED = {"global", "personal", "noisy_releases"}
 
 
 @dataclass
@@ -49,7 +50,7 @@ class Loop:
         self.closing_figures: dict[str, Any] = {}
         history = self.folder.history()[: self.state.round]
         self.checksums = Checksums(map(as_line, history))
-        self.scored = any("global" in line or "personal" in line for line in history[-1:])
+        self.scored = any(line.keys() & _SCORED for line in history[-1:])
 
     def run(self) -> None:
         status = "stopped"
@@ -107,7 +108,7 @@ class Loop:
         metrics.write(text)
         metrics.flush()
         self.checksums.add(text)
-        self.scored = "global" in line or "personal" in line
+        self.scored = bool(line.keys() & _SCORED)
         self.state = state
         if verdict.keep:
             self.best = state

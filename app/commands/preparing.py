@@ -22,6 +22,12 @@ TEMPLATES = {
     for file in sorted(resources.files("fedpareto.templates").iterdir(), key=str)
     if file.name.endswith(".toml")
 }
+SAMPLES = {
+    "sample": (
+        "The data is Breast Cancer Wisconsin, by Wolberg, Mangasarian and Street (CC BY 4.0)."
+    ),
+    "clinics": "These patients are made up.",
+}
 Missing = Annotated[
     list[str] | None, typer.Option(metavar="MARK", help="Stands for a missing value; repeatable.")
 ]
@@ -31,7 +37,7 @@ Decimal = Annotated[str | None, typer.Option(metavar="MARK", help="The decimal m
 
 
 def init(
-    template: Annotated[str, typer.Argument(help=f"One of: {', '.join(TEMPLATES)}, sample.")],
+    template: Annotated[str, typer.Argument(help=f"One of: {', '.join([*TEMPLATES, *SAMPLES])}.")],
     files: Annotated[
         list[Path] | None, typer.Argument(help="For `table`: each client's file or description.")
     ] = None,
@@ -39,7 +45,9 @@ def init(
         list[str] | None,
         typer.Option(metavar="COLUMN", help="A column to predict, or COLUMN:KIND; repeatable."),
     ] = None,
-    out: Annotated[Path, typer.Option(metavar="FILE", help="For `sample`, a folder.")] = EXPERIMENT,
+    out: Annotated[
+        Path, typer.Option(metavar="FILE", help="For sample tables, a folder.")
+    ] = EXPERIMENT,
     private: Annotated[
         bool | None,
         typer.Option(
@@ -59,8 +67,8 @@ def init(
         typer.Option(metavar="TIME:EVENT", help="Two columns of a time to an event; repeatable."),
     ] = None,
 ) -> None:
-    """Write a commented experiment file or, with `sample`, three sites' tables to try."""
-    if template not in (choices := [*TEMPLATES, "sample"]):
+    """Write a commented experiment file or, with `sample` or `clinics`, tables to try."""
+    if template not in (choices := [*TEMPLATES, *SAMPLES]):
         raise UserError(f"There is no template {template!r}.{suggest(template, choices)}")
     about_files = label or survival or missing or encoding or sheet or decimal
     if (files and template != "table") or (about_files and not files):
@@ -71,12 +79,13 @@ def init(
         raise UserError("--epsilon cannot go with --no-private.")
     if epsilon is not None and math.isnan(epsilon):
         raise UserError("--epsilon must be a number.")
-    if template == "sample":
-        from fedpareto.data.sample import write_sample
+    if template in SAMPLES:
+        from fedpareto.data.clinics import clinic_files
+        from fedpareto.data.sample import sample_files, write_files
 
-        written = write_sample(Path() if out == EXPERIMENT else out)
-        say(f"Wrote {', '.join(written)}.")
-        say("The data is Breast Cancer Wisconsin, by Wolberg, Mangasarian and Street (CC BY 4.0).")
+        texts = sample_files() if template == "sample" else clinic_files()
+        say(f"Wrote {', '.join(write_files(texts, Path() if out == EXPERIMENT else out))}.")
+        say(SAMPLES[template])
         return
     if out.exists():
         raise UserError(f"{out} already exists, and is never overwritten. Choose another --out.")

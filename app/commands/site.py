@@ -119,6 +119,10 @@ def client(
         if handler.shortfall:
             say(handler.shortfall)
         if (handler.keeps_scores or not with_parent) and (finished := handler.write_scores()):
+            if handler.keeps_scores and not with_parent:
+                from fedpareto.report.site import show_own_results
+
+                show_own_results(finished.path)
             say(f"The report is {write_report(finished.path)}")
 
     try:

@@ -7,7 +7,7 @@ from typing import Any
 from fedpareto.client.audit import AuditLog
 from fedpareto.client.disclosure import disclose
 from fedpareto.client.home import RUNS
-from fedpareto.core.errors import listing
+from fedpareto.core.errors import listing, printable
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.work import WorkPlan
 from fedpareto.core.storage import read_json
@@ -22,6 +22,7 @@ from .gains import MEANINGS, Finding, finding_of, gain_text, metric_name
 from .outcome import byte_size, number
 from .page import Grid, Page
 from .site_runs import bytes_in, sent_among
+from .terminal import say, show_table
 
 MODELS = {"global": "global", "personal": "personal", "alone": "alone", "constant": "constant"}
 
@@ -52,6 +53,16 @@ def site_page(folder: Path) -> Page:
     page.tables += [_sent(sent, job), did]
     page.appendix = [_every_metric(results)] if results else []
     return page
+
+
+def show_own_results(folder: Path) -> None:
+    """Print what a site's page says first. In a private run, nobody else has these figures."""
+    record = StateFolder(folder, "").record()
+    assert record is not None
+    results = read_json(folder / SCORES)
+    table = _results(record, results)
+    say(printable(_verdict(results), 5000))
+    show_table(table.header, table.rows, text_columns=table.text_columns)
 
 
 def _verdict(results: Mapping[str, Any]) -> str:

@@ -15,7 +15,7 @@ from fedpareto.data.tables.pooling import PooledColumn
 from fedpareto.objectives.arrays import Floats
 from fedpareto.objectives.kinds import label_kind_named, label_kind_of
 
-from .scales import NoisyColumn, edges_for, first_sample, refined
+from .scales import TO_KEEP_FAR, NoisyColumn, edges_for, first_sample, is_far_from_zero, refined
 
 Histogram = Callable[[str, list[list[float]]], tuple[dict[Counted, Floats], float]]
 """Takes a phase and its edges. Returns each column's cells, and the deviation of their noise."""
@@ -48,23 +48,25 @@ class Histograms:
     def taken(cls, experiment: Experiment, histogram: Histogram) -> "Histograms":
         found = cls.blank(experiment)
         totals, precisions = [], []
-        for phase in PHASES:
+        for taken, phase in enumerate(PHASES, 1):
             cells, deviation = histogram(phase, list(map(edges_for, found.samples.values())))
             for column, counts in cells.items():
-                found.cells[column] += counts[: len(found.cells[column])] / len(PHASES)
+                mean = found.cells[column]
+                mean += (counts[: len(mean)] - mean) / taken
                 totals.append(counts.sum())
                 precisions.append(1 / len(counts))
-                if not column.classes:
-                    found._take_bins(column, counts[2:], deviation)
-        found.deviation = deviation / math.sqrt(len(PHASES))
-        found.rows = max(float(np.average(totals, weights=precisions)), deviation, 1)
+            found.deviation = deviation / math.sqrt(taken)
+            found.rows = max(float(np.average(totals, weights=precisions)), deviation, 1)
+            for column in (column for column in cells if not column.classes):
+                found._take_bins(column, cells[column][2:], deviation)
         return found
 
     def _take_bins(self, column: Counted, counts: Floats, deviation: float) -> None:
+        rows = self.known_rows(column) - self._clear(self.cells[column][1])
         if column not in self.samples:
-            self.samples[column] = first_sample(counts, deviation)
+            self.samples[column] = first_sample(counts, deviation, rows=rows)
         elif (sample := self.samples[column]) is not None:
-            self.samples[column] = refined(sample, counts, deviation)
+            self.samples[column] = refined(sample, counts, deviation, rows=rows)
 
     def known_rows(self, column: Counted) -> float:
         """Count the rows that have a value. The count never falls into its own noise."""
@@ -80,11 +82,13 @@ class Histograms:
     def number(self, column: Counted) -> NoisyColumn:
         known = self.known_rows(column)
         most = 1 - min(self.deviation / known, 0.5)
-        zeros = min(self._clear(self.cells[column][1]) / known, most)
-        return NoisyColumn.of(self.samples.get(column), zeros)
+        sample = self.samples.get(column)
+        least = TO_KEEP_FAR if is_far_from_zero(sample) else TO_COUNT
+        zeros = self._clear(self.cells[column][1], least)
+        return NoisyColumn.of(sample, min(zeros / known, most))
 
-    def _clear(self, count: float) -> float:
-        return float(count) if count > TO_COUNT * self.deviation else 0.0
+    def _clear(self, count: float, least: float = TO_COUNT) -> float:
+        return float(count) if count > least * self.deviation else 0.0
 
 
 def schema_from(experiment: Experiment, found: Histograms) -> Schema:

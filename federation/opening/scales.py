@@ -18,12 +18,12 @@ SMOOTHING = np.array([0.5, 1.0, 0.5])
 # These are in deviations of the noise. One far bin of noise would make every spread useless.
 TO_BE_KNOWN = 4.5 * math.sqrt(1.5)
 TO_KEEP_NEAR, TO_KEEP_FAR = 1.5, 5.0
-TO_KEEP_LATER = 1.0
+TO_KEEP_LATER, TO_BE_CLEAR = 1.0, 3.5
 NEAR = 3
 """How many bins from the fullest one still count as near."""
 
 
-def first_sample(counts: Floats, deviation: float) -> Floats | None:
+def first_sample(counts: Floats, deviation: float, *, rows: float) -> Floats | None:
     """Read the counts between the powers of two. Return None if the noise hides the scale."""
     counts = counts[1:-1]  # the two outermost bins have no end
     smoothed = np.convolve(counts, SMOOTHING, "same")
@@ -32,7 +32,7 @@ def first_sample(counts: Floats, deviation: float) -> Floats | None:
         return None
     is_near = abs(np.arange(len(counts)) - fullest) <= NEAR
     kept = counts * (counts > deviation * np.where(is_near, TO_KEEP_NEAR, TO_KEEP_FAR))
-    return _drawn(kept, POWERS)
+    return _drawn(_narrowed(kept, deviation, rows), POWERS)
 
 
 def edges_for(sample: Floats | None) -> list[float]:
@@ -43,14 +43,28 @@ def edges_for(sample: Floats | None) -> list[float]:
     return edges
 
 
-def refined(sample: Floats, counts: Floats, deviation: float) -> Floats:
-    """Give each bin its counted share. Within a bin, the values stay spread as they were."""
-    kept = counts * (counts > TO_KEEP_LATER * deviation)
+def refined(sample: Floats, counts: Floats, deviation: float, *, rows: float) -> Floats:
+    """Give each bin its counted share of so many `rows`. Within a bin, they stay as they were."""
+    kept = _narrowed(counts * (counts > TO_KEEP_LATER * deviation), deviation, rows)
     if not kept.any():
         return sample
     places = _drawn(kept, np.linspace(0, SAMPLE, BINS + 1))
     moved: Floats = np.interp(places, np.arange(SAMPLE), sample)
     return moved
+
+
+def is_far_from_zero(sample: Floats | None) -> bool:
+    """Whether a few zeros would stretch the spread of these values many times over."""
+    return sample is not None and bool(abs(sample.mean()) > 5 * sample.std())
+
+
+def _narrowed(counts: Floats, deviation: float, rows: float) -> Floats:
+    """If at most two clear bins hold most rows, as with years or pH, keep no other.
+
+    One bin of noise would stretch the spread of such a column many times over.
+    """
+    clear: Floats = counts * (counts > TO_BE_CLEAR * deviation)
+    return clear if np.count_nonzero(clear) <= 2 and clear.sum() > rows / 2 else counts
 
 
 def _drawn(counts: Floats, edges: Floats) -> Floats:

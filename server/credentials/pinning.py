@@ -9,17 +9,20 @@ import tomlkit
 from fedpareto.core.credentials import fingerprint
 from fedpareto.core.errors import UserError, listing
 from fedpareto.core.settings import Experiment
+from fedpareto.core.settings.relevance import unused_keys
 from fedpareto.core.storage import write_atomic
 
 from .manifest import Manifest
 
 
 def sites_to_pin(file: Path) -> Sequence[str]:
-    """Return the sites of an experiment, or raise if it has no use for pinned keys."""
+    """Return the sites of an experiment, or none if it has no use for pinned keys."""
     experiment = Experiment(file)
-    if experiment.masked and experiment.client_names is None:
+    if "privacy.peers" in unused_keys(experiment):
+        return []
+    if experiment.client_names is None:
         raise UserError(f"{file} must name its sites, in data.clients, before keys can be pinned.")
-    return (experiment.client_names or []) if experiment.masked else []
+    return experiment.client_names
 
 
 def keys_of(sites: Sequence[str], manifest: Manifest) -> dict[str, str]:

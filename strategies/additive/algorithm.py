@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from fedpareto.core.protocol.work import LocalWork, gradient_rounds
-from fedpareto.core.settings.parts import Part
+from fedpareto.core.settings.parts import Part, part_of
 from fedpareto.federation.cohorts.base import Cohort, SumsRows
 from fedpareto.federation.state import RunSetup, ServerState
 from fedpareto.strategies.base import Algorithm, Metrics
@@ -46,7 +46,7 @@ class AdditiveFit(Algorithm):
     def conflicts(self, objectives: Sequence[str] | None) -> Iterator[str]:
         experiment = self.experiment
         strategy = dict(experiment.strategy)
-        personal = experiment.personal
+        named = part_of(experiment, "strategy", experiment.strategy.name, experiment.strategy)
         unfit = {
             "local.steps above 1": experiment.local.steps > 1,
             "clients_per_round": experiment.clients_per_round,
@@ -60,5 +60,5 @@ class AdditiveFit(Algorithm):
                 "Model additive takes one step in each round, on a plain sum over all sites' rows, "
                 f"and is calibrated in its last rounds. So it cannot have {key}."
             )
-        if strategy["name"] in ("ditto", "local") or (personal and personal.kind == "ditto"):
+        if named.personal and named.personal.kind == "ditto":
             yield 'Model additive gets its personal models from personal.kind = "refit".'

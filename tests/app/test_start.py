@@ -17,7 +17,7 @@ HEAVY = {
         "pandas",
     ),
 }
-DRAFT = "init table north.csv south.csv west.csv --label diagnosis"
+DRAFT = "init table north.csv south.csv west.csv --label diagnosis --no-private"
 
 
 def heavy_imports(script):
@@ -34,6 +34,7 @@ def after(*commands):
 def test_preparing_needs_no_torch():
     assert after("--help", "init fsmgda --out digits.toml", "init sample") == set()
     assert after("describe south.csv --out south.json --missing -9", DRAFT) == {"pyarrow"}
+    assert after(DRAFT.replace("--no-private", "--out private.toml")) == {"pyarrow"}
 
 
 def test_credentials_need_cryptography_alone():

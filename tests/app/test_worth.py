@@ -46,7 +46,8 @@ def site(count, seed, shift=0.0):
 
 
 def drafted(sites, labels=("bend", "rare", "noise"), **changes):
-    init("table", [Path(write_rows(f"{name}.csv", rows)) for name, rows in sites.items()], labels)
+    files = [Path(write_rows(f"{name}.csv", rows)) for name, rows in sites.items()]
+    init("table", files, labels, private=False)
     return Experiment("experiment.toml", **changes)
 
 

@@ -2,13 +2,13 @@
 
 import csv
 import json
+import re
 import subprocess
 import sys
 import tomllib
 from collections import Counter
 from pathlib import Path
 
-import numpy as np
 import openpyxl
 import pytest
 from hypothesis import given
@@ -17,7 +17,9 @@ from hypothesis import strategies as st
 from fedpareto import Experiment
 from fedpareto.commands.preparing import check, describe, init
 from fedpareto.core.errors import DataError, UserError
+from fedpareto.data.drafting.description import describe_file
 from fedpareto.data.sources import table as source
+from fedpareto.data.tables.cells import Reading
 from fedpareto.evaluating.evaluation import evaluate_file
 from fedpareto.loading import predict_file
 from tests.problems import as_file, clinic, flat, patients, train, write_rows
@@ -102,8 +104,34 @@ def test_a_mean_does_not_give_away_a_rare_value():
     rows = beside(
         patients(100), lone=lambda n: 0 if n else 73.5, odd=lambda n: n % 2 if n > 1 else 60
     )
-    lone, odd = json.loads(described({"a": rows})[0].read_text())["columns"][-2:]
-    assert "numbers" not in lone and odd["numbers"] == {"count": 100, "mean": 0.5, "spread": 0.5}
+    lone, odd = describe_file(files_of({"a": rows})[0], Reading()).columns[-2:]
+    assert lone.numbers is None and dict(odd.numbers) == {"count": 100, "mean": 0.5, "spread": 0.5}
+
+
+def test_a_description_holds_no_figure_of_the_rows_and_the_site_sees_all_of_it(capsys):
+    rows = beside(
+        patients(137),
+        patient_id=lambda n: f"P{n // 3:04}",
+        bmi=lambda n: -9 if n < 5 else 20 + n % 19,
+        unit=lambda n: f"unit {chr(65 + n % 11)}",
+    )
+    told = json.loads(described({"a": rows}, missing=["n.d."])[0].read_text())
+    shown = " ".join(" ".join(capsys.readouterr()).split())
+    numbers = [leaf for leaf in leaves(told) if type(leaf) in (int, float)]
+    assert numbers == [2, 100, 5, 50]  # the format, the rows, min_count and the patients
+    assert {"about 100 rows", "about 50", "a.csv", "n.d.", "bmi has -9"} <= set(
+        re.findall(r"about 100 rows|about 50|a\.csv|n\.d\.|bmi has -9", shown)
+    )
+    for column in told["columns"]:
+        assert all(word in shown for word in (column["name"], *column.get("categories", ())))
+
+
+def test_a_description_of_the_first_format_is_still_drafted_from():
+    [file] = described({"a": patients()})
+    told = json.loads(file.read_text()) | {"format": 1, "rows": 137}
+    told["columns"][0] |= {"signed": True, "numbers": {"count": 137, "mean": 55, "spread": 20}}
+    file.write_text(json.dumps(told))
+    assert drafted([file])["privacy"]["rows"] == {"a": 100}
 
 
 PEOPLE = [
@@ -210,7 +238,11 @@ def test_the_draft_shows_where_sites_disagree(caplog):
         Creatinin=lambda n: n % 7,
         bmi=lambda n: -9 if n < 5 else 20 + n % 9,
     )
-    assert drafted(described({"a": a, "b": b}))["data"]["optional"] == ["creatinine", "Creatinin"]
+    files = files_of({"a": a, "b": b})
+    drafted(files, out="private.toml")
+    assert "glucose has mean" in caplog.text and "5.47" not in Path("private.toml").read_text()
+    caplog.clear()
+    assert drafted(files, private=False)["data"]["optional"] == ["creatinine", "Creatinin"]
     text = " ".join(Path("experiment.toml").read_text(encoding="utf-8").replace("#", "").split())
     for words in (
         "creatinine is missing at b. If Creatinin is the same column",
@@ -240,7 +272,7 @@ def test_a_descriptions_text_cannot_add_a_key_to_the_draft():
 
 
 @pytest.mark.parametrize(
-    ("content", "words"), [("[]", "no description"), ('{"format": 2}', "Upgrade")]
+    ("content", "words"), [("[]", "no description"), ('{"format": 3}', "Upgrade")]
 )
 def test_another_file_is_neither_taken_for_a_description_nor_replaced_by_one(content, words):
     Path("a.json").write_text(content)
@@ -253,7 +285,7 @@ def test_another_file_is_neither_taken_for_a_description_nor_replaced_by_one(con
 def test_the_options_that_a_site_needed_go_into_the_draft():
     rows = beside(patients(), lab=lambda n: -9 if n % 4 else n)
     [file] = described({"a": rows}, missing=["-9"], encoding="cp1250")
-    assert json.loads(file.read_text())["columns"][-1]["numbers"]["mean"] == 28
+    assert json.loads(file.read_text())["columns"][-1]["serial"]  # so -9 was no value
     data = drafted([file])["data"]
     assert (data["missing"], data["encoding"]) == (["-9"], "cp1250")
 
@@ -276,31 +308,29 @@ def test_classes_with_four_cases_at_each_site_are_declared_by_the_draft():
         f"s{n}": beside(patients(40, n), rare=lambda at: "yes" if at < 4 else "no")
         for n in range(6)
     }
-    assert drafted(described(sites), ["rare"])["data"]["categories"] == {"rare": ["no", "yes"]}
+    files = described(sites)
+    assert drafted(files, ["rare"], "private.toml")["data"]["categories"]["rare"] == ["no", "yes"]
+    assert drafted(files, ["rare"], private=False)["data"]["categories"] == {"rare": ["no", "yes"]}
 
 
 @pytest.mark.parametrize("source_of", [files_of, described])
-def test_a_private_draft_declares_every_column(source_of):
+def test_a_draft_is_private_and_declares_only_categories_and_sizes(source_of):
     sites = {"a": patients(310), "b": patients(180, 1), "c": [r[:-1] for r in patients(95, 2)]}
-    draft = drafted(source_of(sites), private=True, epsilon=2.0)
+    draft = drafted(source_of(sites), epsilon=2.0)
     data, privacy = draft["data"], draft["privacy"]
     assert data["categories"] == {
         "ward": ["north", "süd"],
         "sick": ["no", "yes"],
         "grade": list("367"),
     }
-    for name, (low, high) in data["ranges"].items():
-        values = [float(row[sites["a"][0].index(name)]) for row in sites["a"][1:]]
-        assert low <= min(values) < max(values) <= high < low + 3 * np.ptp(values)
-    assert list(data["ranges"]) == ["age", "dose", "days"] and data["split"] == "stable"
+    assert "ranges" not in data
+    assert (draft["model"], draft["personal"]) == ({"name": "additive"}, {"kind": "refit"})
     assert privacy["rows"] == {"a": 300, "b": 200, "c": 100}
-    assert privacy["secure_sum"] and privacy["epsilon"] == 2
+    assert privacy["secure_sum"] and privacy["epsilon"] == 2 and privacy["colluders"] == 1
     assert draft["objectives"]["days"] == {"kind": "regression", "clients": ["a", "b"]}
     assert Experiment("experiment.toml").noisy and "alone" in draft["baselines"]
-    assert (
-        "secure_sum"
-        not in drafted(source_of({"a": sites["a"]}), out="1.toml", private=True)["privacy"]
-    )
+    two = drafted(source_of({name: sites[name] for name in "ab"}), out="two.toml")
+    assert set(two["privacy"]) == {"epsilon", "delta", "rows"}
 
 
 def test_the_sample_drafts_without_a_doubt_and_is_never_overwritten(caplog):

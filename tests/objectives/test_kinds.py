@@ -65,7 +65,7 @@ def test_no_row_adds_more_than_one_to_a_noisy_release(name):
     vectors = noisy_scores.contributions(kind.spec, kind.loss(*given), *given)
     assert vectors.shape == (ROWS, noisy_scores.width_of(kind.spec))
     assert vectors.norm(dim=1).max() <= 1 + 1e-12
-    assert noisy_scores.score_from(kind.spec, vectors.sum(0).numpy()).rows == ROWS
+    assert kind.noisy_count(vectors.sum(0).numpy()) == pytest.approx(ROWS)
 
 
 @every_kind

@@ -112,10 +112,10 @@ def test_a_noisy_release_bounds_each_row_and_keeps_the_concordance():
         SPEC, hazards.survival_loss(outputs, labels), outputs, labels
     )
     assert vectors.norm(dim=1).max() <= 1 + 1e-12
-    score = noisy_scores.score_from(SPEC, vectors.sum(0).numpy())
-    assert score.rows == 2000
+    found = noisy_scores.estimate_from(SPEC, vectors.sum(0).numpy(), deviation=0)
+    assert found.score.rows == 2000
     expected = harrell(risks, times, events)
-    assert metrics(score, SPEC)["concordance"] == pytest.approx(expected, abs=0.015)
+    assert found.metrics["concordance"][0] == pytest.approx(expected, abs=0.015)
 
 
 def test_cox_maximises_the_partial_likelihood():

@@ -31,10 +31,14 @@ def concordance_of(run, name="death"):
 
 def drafted(*, words=("0", "1"), rows=200, event="died", **options):
     """Draft from the descriptions of three sites."""
+    files = []
     for seed, name in enumerate("nsw"):
-        preparing.describe(Path(write_cohort(name, rows, seed, words, event)), Path(f"{name}.json"))
+        file = Path(write_cohort(name, rows, seed, words, event))
+        preparing.describe(file, Path(f"{name}.json"))
+        files.append(file if rows < 10 else Path(f"{name}.json"))  # only a file shows its times
     options.setdefault("survival", [f"days:{event}"])
-    preparing.init("table", sorted(Path().glob("?.json")), **options)
+    options.setdefault("private", False)
+    preparing.init("table", files, **options)
     return tomllib.loads(Path("experiment.toml").read_text("utf-8"))
 
 

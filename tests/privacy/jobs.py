@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
+from fedpareto.core.credentials import fingerprint
 from fedpareto.core.protocol import encoding, messages
+from fedpareto.core.settings.export import changed
 from fedpareto.privacy.dp.ledger import Ledger
 from fedpareto.privacy.safeguards import Safeguards
 from tests.problems import as_file, clinic, patients
@@ -12,6 +14,8 @@ CATEGORIES = {"ward": ["north", "süd"], "sick": ["no", "yes"], "grade": [3, 6, 
 RANGES = {"age": [20, 90], "dose": [0, 5], "days": [100, 250]}
 MASKED = {"secure_sum": True}
 NOISY = {"epsilon": 3.0, "rate": 0.25, "rows": 60}
+SHARED = {"epsilon": 3.0, "rows": 60, "secure_sum": True, "colluders": 1}
+ADDITIVE = {"model": {"name": "additive"}, "personal": {"kind": "refit"}, "local": {"steps": 1}}
 
 
 def private(privacy, sites=3, data=(), files=None, **settings):
@@ -20,6 +24,20 @@ def private(privacy, sites=3, data=(), files=None, **settings):
     ranges = RANGES if privacy and "epsilon" in privacy else {}
     declared = {"categories": CATEGORIES, "ranges": ranges, "split": "stable", **dict(data)}
     return clinic(files, declared, privacy=privacy, **settings)
+
+
+def additive(privacy=SHARED, data=(), **settings):
+    """The additive model and its refit, with no range declared."""
+    return private(
+        privacy, data={"ranges": {}, **dict(data)}, **ADDITIVE | {"rounds": 8} | settings
+    )
+
+
+def pinned(experiment):
+    """Pin the keys that `real_sites` will have."""
+    with_keys(sites := sites_of(experiment))
+    keys = {own.name: own.safeguards.credentials.parsed.public_key() for own in sites}
+    return changed(experiment, privacy={"peers": {n: fingerprint(k) for n, k in keys.items()}})
 
 
 def real_sites(experiment, state="state", budget=None, **options):

@@ -19,7 +19,7 @@ from fedpareto.core.protocol import encoding, messages
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings.export import changed
 from fedpareto.federation.queries.table import QUERIES
-from tests.privacy.jobs import MASKED, NOISY, last, opened, private, real_sites, recorded
+from tests.privacy.jobs import ADDITIVE, MASKED, NOISY, last, opened, private, real_sites, recorded
 from tests.problems import ROOT, as_file, history_of, patients
 from tests.sites import SiteGrid, ask, deploy, site, sites_of
 
@@ -27,6 +27,10 @@ TABULAR = {"model": {"name": "tabular", "hidden": [2]}, "rounds": 1, "timeout": 
 JOBS = {
     "noise": (NOISY | MASKED, {"strategy": {"heads": "own"}, "personal": {}}),
     "masks": (MASKED, {"strategy": {"sketch": 16, "heads": "own"}}),
+    "additive": (
+        NOISY | MASKED | {"epsilon": 50.0},
+        ADDITIVE | {"rounds": 4, "data": {"ranges": {}}},
+    ),
 }
 FILLERS = [[1], ["sick"], {"global": {"sick": 0.4}}, {}, {"sick": [0.1]}, 0.5, "sick"]
 """Values to try for a field that is empty."""

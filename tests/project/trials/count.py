@@ -27,7 +27,7 @@ for seed, site in enumerate("abc"):
     write(site, seed)
 drug, visits = write("new", 9)
 
-assert not command("init table a.csv b.csv c.csv --label visits")
+assert not command("init table a.csv b.csv c.csv --label visits --no-private")
 assert tomllib.loads(Path("experiment.toml").read_text("utf-8"))["objectives"] == {
     "visits": "count"
 }
@@ -58,7 +58,7 @@ masked = fedpareto.Experiment("experiment.toml", rounds=60, privacy={"secure_sum
 r2 = fedpareto.run(masked, quiet=True).summary["global"]["visits"]["test"]["r2"]["pooled"]
 assert abs(r2 - 1 / 3) < 0.1
 
-assert not command("init table a.csv b.csv c.csv --label visits:count --private --out private.toml")
+assert not command("init table a.csv b.csv c.csv --label visits:count --out private.toml")
 private = fedpareto.Experiment("private.toml", privacy={"noise_from_seed": True})
 rates = fedpareto.run(private, quiet=True).predict("new.csv")["predicted_visits"]
 assert rates[drug == 0].mean() < 1.7 < 2.3 < rates[drug == 1].mean()
