@@ -91,6 +91,9 @@ class NoisyColumn:
     def of(cls, sample: Floats | None, zero_share: float) -> "NoisyColumn":
         if sample is None:
             return cls(None, zero_share)
+        # The two end bins may reach far beyond their values, so they are cut short.
+        low, *_, high = edges_for(sample)
+        sample = sample.clip(low - (high - low), high + (high - low))
         others = max(round(SAMPLE * (1 - zero_share)), 1)
         picked = sample[(midpoints(others) * SAMPLE).astype(int)]
         return cls(np.sort(np.concatenate([picked, np.zeros(SAMPLE - others)])), zero_share)

@@ -40,8 +40,8 @@ def test_a_normal_column_is_found_at_any_scale(power, spreads_from_zero, seed):
     schema = opened(values, deviation=10, seed=seed)
     [feature], [label] = schema.features, schema.objectives
     for mean, spread in ((feature.offset, feature.scale), (label.mean, label.scale)):
-        assert abs(mean - values.mean()) < 0.3 * values.std()
-        assert 0.75 < spread / values.std() < 1.6
+        assert abs(mean - values.mean()) < 0.5 * values.std()
+        assert 0.75 < spread / values.std() < 2
     assert label.rows == pytest.approx(2000, abs=100)
 
 

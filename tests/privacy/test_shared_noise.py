@@ -132,7 +132,7 @@ def test_without_its_noise_the_servers_step_is_the_one_that_the_sites_would_take
 ):
     monkeypatch.setattr(SecretNoise, "release", lambda self, total, deviation: total)
     objectives = {"sick": "binary", "grade": "multiclass", "days": "regression"}
-    if strategy["name"] == "fsmgda":
+    if strategy.get("heads"):
         objectives["days"] = {"kind": "regression", "clients": ["a", "b"]}
     whole = {"epsilon": 1e3, "rate": 1.0, "rows": {"a": 50, "b": 60, "c": 70}, "secure_sum": True}
     shared, unshared = (
