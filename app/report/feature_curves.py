@@ -92,7 +92,7 @@ def _scores(predictor: Predictor) -> Iterator[tuple[ObjectiveSpec, int, str, str
     """Yield each output that depends on the features, with its title and its unit."""
     for spec in predictor.answered:
         kind = label_kind_of(spec)
-        unit = "the label's own unit" if kind.is_squared_error else "a logarithmic scale"
+        unit = "in the label's own unit" if kind.is_squared_error else "on a logarithmic scale"
         classes = spec.classes[-kind.score_outputs :]
         for output in range(kind.score_outputs):
             title = f"{spec.name}: {classes[output]}" if classes else spec.name
@@ -107,7 +107,7 @@ def _sweep(feature: Feature, start: int, width: int) -> _Sweep:
         rows[np.arange(len(shown)), start + shown] = 1
         ticks = [short(feature.categories[at], 12) for at in shown]
         return _Sweep(rows, (np.arange(len(shown)) + 0.5) / len(shown), ticks)
-    low, high = feature.quantiles[0], feature.quantiles[-1]
+    low, high = np.quantile(feature.quantiles, [0.02, 0.98], method="nearest").tolist()
     if low == high:  # nearly all values are one, or nobody counted them
         low, high = (low, low + 3) if low else (-1.0, 1.0)
     rows = np.zeros((POINTS, width))

@@ -13,6 +13,8 @@ from .ramps import CUT, ramps
 
 FAR = 10
 """In standard deviations."""
+HIDDEN_TAIL = 4
+"""A private opening sees no rare large values, so its spread may be so many times too small."""
 
 
 def encode_features(table: Table, features: Sequence[Feature]) -> NDArray[np.float32]:
@@ -57,6 +59,8 @@ def far_values(table: Table, features: Sequence[Feature]) -> dict[str, Index]:
         if feature.categories is None and feature.used and not is_unscaled:
             values, scaled = table.numbers[feature.name], (feature.offset, feature.scale) != (0, 1)
             spread = feature.scale if scaled else FAR * max(abs(feature.fill), 1)
+            if feature.shares:
+                spread *= HIDDEN_TAIL
             far = (abs(values - feature.fill) > FAR * spread) & (values != 0) & (values != 1)
             if far.any():  # a rare flag lies many spreads from its mean, and is no surprise
                 found[feature.name] = np.flatnonzero(far)

@@ -134,9 +134,11 @@ def test_without_its_noise_the_servers_step_is_the_one_that_the_sites_would_take
     objectives = {"sick": "binary", "grade": "multiclass", "days": "regression"}
     if strategy.get("heads"):
         objectives["days"] = {"kind": "regression", "clients": ["a", "b"]}
+    # A private site cannot tell a weighted head from the trunk, and so decays it otherwise.
+    local = ONE_STEP | {"weight_decay": 0.0} if "rule" in strategy else ONE_STEP
     whole = {"epsilon": 1e3, "rate": 1.0, "rows": {"a": 50, "b": 60, "c": 70}, "secure_sum": True}
     shared, unshared = (
-        flat(train(mlp(own, rounds=3, strategy=strategy, objectives=objectives)).model)
+        flat(train(mlp(own, rounds=3, strategy=strategy, objectives=objectives, local=local)).model)
         for own in (whole | {"colluders": 2}, whole)
     )
     torch.testing.assert_close(shared, unshared, rtol=1e-4, atol=1e-5)
