@@ -1,7 +1,7 @@
 """A finished run, from its run folder or from a client's state folder."""
 
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,6 +20,7 @@ from fedpareto.core.settings.export import changed
 from fedpareto.core.storage import blaming, read_json, read_tensors, unreadable
 from fedpareto.core.stored_settings import read_stored
 from fedpareto.core.task import Task
+from fedpareto.objectives.doubts import doubts_in_words
 from fedpareto.server.folder import CLIENTS, EXPERIMENT, MODEL, SUMMARY, TASK, RunFolder
 from fedpareto.training.models import MultiHead, build_model
 from fedpareto.training.models.additive import refitted_model
@@ -113,9 +114,9 @@ class Run:
         if not self._job.global_model:
             raise UserError("This run's strategy trains no global model; name a client.")
         model = self._build(self._global_state())
-        for objective in self._constant_objectives():
-            assert isinstance(model, MultiHead)
-            model.keep_only_bias(objective)
+        for objective, doubt in self._doubts.items():
+            if doubt == "replaced by a constant" and isinstance(model, MultiHead):
+                model.keep_only_bias(objective)
         return model
 
     def personal_model(self, client: str) -> nn.Module:
@@ -188,8 +189,7 @@ class Run:
         if client is not None:
             thresholds |= {name: p for name, p in found.get("personal", {}).items() if name in held}
         fallback = self.model if client is not None and self._job.global_model else None
-        own = () if client is None else held
-        cautions = [text for name, text in self._cautions() if name not in own]
+        cautions = self._cautions(own=() if client is None else held)
         if not (held or shared):
             raise UserError(f"{' '.join(cautions)} Use a site's own model, with --client.")
         data = self.experiment.data
@@ -199,23 +199,16 @@ class Run:
     def _doubts(self) -> dict[str, str]:
         return dict((self._record if self._owner else self.summary).get("doubts", {}))
 
-    def _constant_objectives(self) -> list[str]:
-        """Name the labels whose curves would only be noise. An additive model has a constant."""
-        useless = [name for name, doubt in self._doubts.items() if doubt != "unproven"]
-        return useless if self._job.model.is_additive else []
-
-    def _cautions(self) -> Iterator[tuple[str, str]]:
-        """Yield the objectives that the global model cannot be trusted with, each with a reason."""
-        for spec in self._task.objectives:
-            name, doubt = spec.name, self._doubts.get(spec.name)
-            if spec.unscaled:
-                yield name, f"There is no shared model for {name}, so it is not predicted."
-            elif doubt == "unproven":
-                yield name, f"No test shows that the shared model beats a constant for {name}."
-            elif doubt:
-                is_constant = name in self._constant_objectives()
-                result = "Every row gets the same answer" if is_constant else "Do not use it"
-                yield name, f"The shared model is {doubt} for {name}. {result}."
+    def _cautions(self, own: Collection[str]) -> list[str]:
+        """Say what the global model cannot be trusted with, where it and no `own` model answers."""
+        specs = [spec for spec in self._task.objectives if spec.name not in own]
+        lacking = [
+            f"There is no shared model for {spec.name}, so it is not predicted."
+            for spec in specs
+            if spec.unscaled
+        ]
+        doubts = {name: doubt for name, doubt in self._doubts.items() if name not in own}
+        return [*lacking, *doubts_in_words(doubts)]
 
     def _global_state(self) -> ModelState:
         try:

@@ -1,6 +1,7 @@
 """A real site's door: it vets each request, and logs each reply before it leaves."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -110,12 +111,18 @@ class SiteHandler:
             else None
         )
 
-    def write_scores(self) -> StateFolder | None:
-        """Store how each model of the finished run does here, and return its folder."""
+    def write_scores(self, show: Callable[[Path], object] | None = None) -> StateFolder | None:
+        """Store how each model of the finished run does here, `show` that, and return its folder.
+
+        A client that stays must not stop over one of its rows, for the server would see that.
+        """
         if self._finish is None or self._participant is None:
             return None
         with failures.failing_here("Scoring the final models", noisy=self._hides_failures):
-            return self._participant.write_scores(self._finish)
+            state = self._participant.write_scores(self._finish)
+            if show:
+                show(state.path)
+            return state
         return None
 
     @property

@@ -13,9 +13,9 @@ from .record import Record
 Scale = Annotated[FiniteFloat, Field(gt=0)]
 Size = Annotated[int, Field(ge=0, le=2**40)]
 
-QUANTILES = 48
+QUANTILE_COUNT = 48
 """So many values, each as likely as the next, stand for a column of the additive model."""
-Quantiles = Annotated[list[FiniteFloat], Field(max_length=QUANTILES)]
+Quantiles = Annotated[list[FiniteFloat], Field(max_length=QUANTILE_COUNT)]
 
 MOST_CATEGORIES, MOST_CATEGORIES_IN_ALL, LONGEST_CATEGORY = 1000, 10_000, 500
 """Of one column: at one site, at all sites together, and in characters."""
@@ -87,6 +87,14 @@ class Feature(Record):
     knots: list[FiniteFloat] = Field(default_factory=list)
     quantiles: Quantiles = Field(default_factory=list)
     shares: list[Annotated[float, Field(ge=0, le=1)]] = Field(default_factory=list)
+
+    @property
+    def missing_share(self) -> float:
+        return self.shares[0] if self.categories is None and self.shares else 0.0
+
+    @property
+    def zero_share(self) -> float:
+        return self.shares[1] if self.categories is None and self.shares[1:] else 0.0
 
     @property
     def ramps(self) -> int:

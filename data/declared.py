@@ -10,7 +10,7 @@ from fedpareto.core.imports import resolve
 from fedpareto.core.objective import Objective
 from fedpareto.core.schema import (
     MOST_CATEGORIES_IN_ALL,
-    QUANTILES,
+    QUANTILE_COUNT,
     Feature,
     ObjectiveSpec,
     Schema,
@@ -18,8 +18,7 @@ from fedpareto.core.schema import (
 )
 from fedpareto.core.settings.sections import Settings, Shared
 from fedpareto.core.spelling import normalized_name
-from fedpareto.data.tables.ramps import QUANTILES as KNOT_QUANTILES
-from fedpareto.data.tables.ramps import even_knots
+from fedpareto.data.tables.ramps import QUANTILES, even_knots
 from fedpareto.objectives.arrays import normal_quantiles
 from fedpareto.objectives.kinds import has_labels, kind_of, label_kind_named
 from fedpareto.objectives.losses import as_objective
@@ -43,7 +42,7 @@ def declared_feature(job: Shared, name: str) -> Feature | None:
                 offset=middle,
                 scale=reach / SPREADS_IN_REACH,
                 flag=True,
-                quantiles=normal_quantiles(QUANTILES).round(3).tolist(),
+                quantiles=normal_quantiles(QUANTILE_COUNT).round(3).tolist(),
             )
         return Feature(name=name, fill=middle, offset=middle, scale=reach)
     return None
@@ -118,9 +117,7 @@ def _is_implied_feature(job: Shared, feature: Feature) -> bool:
         due = due and due.model_copy(update={"shares": feature.shares})
     if due is None:
         categorical = normalized_name(feature.name) in map(normalized_name, job.data.categorical)
-        small = (
-            len(feature.knots) <= len(KNOT_QUANTILES) and feature.width <= MOST_CATEGORIES_IN_ALL
-        )
+        small = len(feature.knots) <= len(QUANTILES) and feature.width <= MOST_CATEGORIES_IN_ALL
         return small and categorical == (feature.categories is not None)
     ends = job.data.range_of(feature.name)
     uncounted = not DataPolicy.of(job).tells_exact_figures

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.messages import Doubt, Doubts
 from fedpareto.core.sums import Sums
 from fedpareto.objectives.kinds import has_labels
@@ -15,6 +16,8 @@ from .state import RunSetup
 
 PROVEN, HINTED = 2.0, 1.0
 """By how many standard errors a model must lead a constant."""
+USEFUL_LEAD = 0.15
+"""A model is not given up while the scores allow it such a lead."""
 
 
 def noisy_results(
@@ -43,7 +46,7 @@ def noisy_results(
         if found and found.score:
             drawn = {"split": "test", "noise": deviation, **curves(found.score, spec)}
             results.curves.setdefault("global", {})[name] = drawn
-        doubt = _doubt_about(found)
+        doubt = _doubt_about(found, protection.job)
         if doubt:
             doubts[name] = doubt
     if doubts:
@@ -51,12 +54,16 @@ def noisy_results(
     return results
 
 
-def _doubt_about(found: NoisyEstimate | None) -> Doubt | None:
+def _doubt_about(found: NoisyEstimate | None, job: ClientJob) -> Doubt | None:
     if found is None or found.lead is None:
         return "unproven"
     if found.lead >= PROVEN:
         return None
-    return "unproven" if found.lead >= HINTED else "no better than a constant"
+    if found.lead >= HINTED or found.most_lead >= USEFUL_LEAD:
+        return "unproven"
+    # Only where all inputs are centred on their measured means is the bias a good constant.
+    is_centred = job.model.is_additive and not any(map(job.data.range_of, job.data.features))
+    return "replaced by a constant" if is_centred else "no better than a constant"
 
 
 def _deviation(

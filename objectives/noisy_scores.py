@@ -3,6 +3,7 @@
 A row adds at most 1, in length, to each vector. Its kind says what it adds.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,7 @@ from fedpareto.core.schema import ObjectiveSpec
 
 from .arrays import Floats
 from .kinds import kind_of
+from .scores import ERRORS
 
 DRAWS = 2000
 """So many sums, drawn around the released one, give the intervals."""
@@ -29,11 +31,13 @@ class NoisyEstimate:
     Args:
         metrics: Each metric's value, and the ends of its 95% interval.
         lead: By how many standard errors the model beats a constant, if that can be told.
+        most_lead: The largest lead that the release allows, in a unit like that of R² or AUC.
         score: The nearest possible counts, for drawing.
     """
 
     metrics: dict[str, tuple[float, float, float]]
     lead: float | None
+    most_lead: float
     score: Score | None
 
 
@@ -74,15 +78,27 @@ def estimate_from(spec: ObjectiveSpec, sums: Floats, deviation: float) -> NoisyE
         if _is_defined(values[name], drawn):
             low, high = np.nanquantile(drawn, [0.025, 0.975]).tolist()
             value = float(values[name])
-            metrics[name] = (value, min(low, value), max(high, value))
+            if value or name not in ERRORS:  # an error of 0 is one that the noise has swallowed
+                metrics[name] = (value, min(low, value), max(high, value))
     if not metrics:
         return None
     leads = [
-        float(lead) / max(float(np.nanstd(drawn)), 1e-9)
+        (float(lead), _standard_error(drawn))
         for lead, drawn in zip(kind.noisy_leads(sums), kind.noisy_leads(draws), strict=True)
         if _is_defined(lead, drawn)
     ]
-    return NoisyEstimate(metrics, max(leads, default=None), kind.noisy_score(sums))
+    return NoisyEstimate(
+        metrics=metrics,
+        lead=max((lead / error for lead, error in leads), default=None),
+        most_lead=max((lead + 2 * error for lead, error in leads), default=math.inf),
+        score=kind.noisy_score(sums),
+    )
+
+
+def _standard_error(drawn: Floats) -> float:
+    """A ratio's few far draws would swamp a standard deviation."""
+    low, high = np.nanquantile(drawn, [0.16, 0.84]).tolist()
+    return max(float(high - low) / 2, 1e-9)
 
 
 def _is_defined(value: Floats, drawn: Floats) -> bool:

@@ -50,6 +50,8 @@ class Guard:
             self._fix(request, request, may_change=not started)
         elif not is_opening:
             self._fix(self._context.site.client(request).join, request, may_change=False)
+            # Before any work on the rows, whose hidden failure would else leave the folder free.
+            self._state.bind()
 
     def _fix(self, join: Join, request: Request, *, may_change: bool) -> None:
         require_shapes(request, join.task)
@@ -64,8 +66,6 @@ class Guard:
         digest = self._digest_of(phase, request)
         entry = self._journal.recall(round, phase, digest)
         if entry is None:
-            if not isinstance(request, Opening):
-                self._state.bind()
             entry = Entry(round, digest, self._protection.work_out(query, request, self._context))
             self._journal.keep(phase, entry)
         return entry

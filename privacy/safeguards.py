@@ -60,7 +60,9 @@ class Safeguards:
         certificate = self.credentials.parsed
         name = name_in(certificate)
         own = fingerprint(certificate.public_key())
-        if job.privacy.peers.get(name, own) != own:
+        if name not in job.privacy.peers:
+            raise NotAgreed(f"privacy.peers pins no key for {name}, whose credentials these are.")
+        if job.privacy.peers[name] != own:
             raise NotAgreed(
                 f"privacy.peers pins another key for {name} than this site's own, which is {own}. "
                 "Whoever holds that key could pose as this site. Tell the other sites."

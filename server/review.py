@@ -11,6 +11,7 @@ from fedpareto.core.settings import Experiment
 from fedpareto.core.storage import read_json
 from fedpareto.core.task import Task
 from fedpareto.data.policy import DataPolicy
+from fedpareto.objectives.doubts import doubts_in_words
 from fedpareto.objectives.kinds import label_kind_of
 
 TRIAL_ROUNDS = 10
@@ -18,7 +19,7 @@ TRIAL_ROUNDS = 10
 RISE, FALL = 0.03, 0.01
 JITTER = 0.1
 """A loss that is still improving may end this much above a lucky round just before."""
-CLEAR_OF_NOISE, HARDLY = 8, 0.05
+CLEAR_OF_NOISE, HARDLY = 5, 0.05
 
 
 @dataclass(frozen=True)
@@ -35,35 +36,14 @@ class ResultReview(Callback):
         if trial or attacked:
             return Verdict()
         if not DataPolicy.of(self.experiment).tells_exact_figures:
-            return Verdict(warnings=[*self._doubts(summary), *self._hardly_predicted()])
+            doubts = doubts_in_words(summary.get("doubts", {}))
+            return Verdict(warnings=[*doubts, *self._hardly_predicted()])
         model = "global" if summary["global"] else "personal"
         warnings = list(self._trends(history, model, summary.get("kept_round")))
         if self.task.features is not None and self.scores.exists():
             curves = read_json(self.scores).get("curves", {}).get(model, {})
             warnings += self._uses(summary[model], curves)
         return Verdict(warnings=warnings)
-
-    def _doubts(self, summary: Mapping[str, Any]) -> Iterator[str]:
-        """Say what noisy scores leave in doubt."""
-        doubts = summary.get("doubts", {})
-        unproven = [name for name, doubt in doubts.items() if doubt == "unproven"]
-        useless = [name for name in doubts if name not in unproven]
-        if useless:
-            result = "Do not use those predictions."
-            if self.experiment.model.is_additive:
-                result = "So it gives every row the same answer. A site's own refit may do better."
-            yield (
-                f"The shared model is no better than a constant for {listing(useless, 50)}, as "
-                f"far as the noisy scores can show. {result}"
-            )
-        if unproven:
-            cause = "The test rows are too few, at this ε,"
-            if not self.experiment.data.test_fraction:
-                cause = "There are no test rows"
-            yield (
-                f"{cause} to show that the shared model is better than a constant for "
-                f"{listing(unproven, 50)}. Judge it on other rows, with `fedpareto evaluate`."
-            )
 
     def _hardly_predicted(self) -> Iterator[str]:
         """Name the classes that clearly have test rows, and next to no right answers."""

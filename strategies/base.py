@@ -144,7 +144,7 @@ class Algorithm(StrategyPart):
 
     def work(self, round: int, returns: Returns, **more: Any) -> LocalWork:
         """Return K steps at the round's rate, with Ditto's steps beside them if the job has any."""
-        personal = self.personal is not None and self.personal.kind == "ditto"
+        personal = self.personal is not None and self.personal.is_trained
         lr = self.rates(round).local
         return LocalWork(returns=returns, steps=self.steps, lr=lr, personal=personal, **more)
 

@@ -101,6 +101,7 @@ def init(
                 labels=label or [],
                 times_and_events=list(map(_pair, survival or [])),
                 folder=out.parent,
+                rare_values=private is False,
             )
         if private is False:
             text = draft(text, found, paths) if files else example(text)
@@ -187,6 +188,9 @@ def check(
         str | None, typer.Option(help="The site's name, with --data; by default the file's.")
     ] = None,
     set_: Set = None,
+    credentials: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="See that the file pins this site's key.")
+    ] = None,
 ) -> None:
     """Validate; show who holds which objective, and the upload per round."""
     from fedpareto.core.settings.experiment import load_experiment
@@ -208,9 +212,9 @@ def check(
 
         checking.check(settings)
     if settings.data.is_own:
-        from fedpareto.client.agreement import code_of
+        from fedpareto.checking.agreement import show_code
 
-        say(f"The code of this agreement is {code_of(settings)}. Compare it with the other sites'.")
+        show_code(settings, credentials, name or (data.stem if data else None))
 
 
 def _has_files_elsewhere(settings: "Experiment") -> bool:

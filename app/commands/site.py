@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -78,7 +79,6 @@ def client(
     from fedpareto.data.sources import Access
     from fedpareto.privacy.dp.ledger import Ledger
     from fedpareto.privacy.safeguards import Safeguards
-    from fedpareto.report import write_report
     from fedpareto.training.engine.runtime import choose_device
     from fedpareto.training.site import Host, Permissions
     from fedpareto.training.state import MODEL
@@ -118,12 +118,9 @@ def client(
         say(f"The run has finished, and its model is in {state}.")
         if handler.shortfall:
             say(handler.shortfall)
-        if (handler.keeps_scores or not with_parent) and (finished := handler.write_scores()):
-            if handler.keeps_scores and not with_parent:
-                from fedpareto.report.site import show_own_results
-
-                show_own_results(finished.path)
-            say(f"The report is {write_report(finished.path)}")
+        if handler.keeps_scores or not with_parent:
+            in_terminal = handler.keeps_scores and not with_parent
+            handler.write_scores(partial(_report, in_terminal=in_terminal))
 
     try:
         with folder.claim():
@@ -162,6 +159,15 @@ def runs(
         )
     folder.forget(chosen[0])
     say(f"Deleted the models and results of run {chosen[0]}. The audit log stays.")
+
+
+def _report(folder: Path, *, in_terminal: bool) -> None:
+    from fedpareto.report import write_report
+    from fedpareto.report.site import show_own_results
+
+    if in_terminal:
+        show_own_results(folder)
+    say(f"The report is {write_report(folder)}")
 
 
 def _serve_for_ever(one_run: Callable[[], None]) -> None:

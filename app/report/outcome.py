@@ -65,7 +65,8 @@ def sentence(summary: Mapping[str, Any], top: Sequence[Result] = ()) -> str:
     """Say in one sentence how a run stands, with these results."""
     verb = summary.get("status", "is in progress")
     variant = f", in its {summary['variant']} variant," if "variant" in summary else ""
-    opening = f"{summary['strategy']}{variant} {verb} after {summary['rounds']:,} rounds"
+    name = "The additive model" if summary["strategy"] == "additive" else summary["strategy"]
+    opening = f"{name}{variant} {verb} after {summary['rounds']:,} rounds"
     if summary.get("pareto_stationary"):
         opening += ", at a Pareto-stationary point"
     if kept := summary.get("kept_round"):
@@ -89,6 +90,8 @@ def privacy_notes(summary: Mapping[str, Any]) -> Iterator[str]:
             "Each site's exact scores, and whether it gains over training alone, are in its own "
             "report."
         )
+        if privacy.get("simulated"):
+            yield "`fedpareto report RUN/clients/NAME` writes that for a simulated site."
 
 
 def _describe(chosen: list[Result]) -> str:

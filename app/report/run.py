@@ -68,7 +68,8 @@ def run_page(folder: Path) -> Page:
         cards = _cards(Task.model_validate(stored["task"]), summary, last.get("curves", {}))
         page.cards = {"Right and wrong answers, at all sites together": list(cards)[:MOST_CARDS]}
         page.charts = list(_risk_groups(objectives, summary, last.get("curves", {})))
-    if (folder / MODEL).exists() and read_stored(folder).model.is_additive:
+    is_shared = not all(spec.get("unscaled") for spec in stored["task"]["objectives"])
+    if is_shared and (folder / MODEL).exists() and read_stored(folder).model.is_additive:
         page.curves = feature_curves(folder)
     page.settings = shareable_settings(folder)
     page.charts += [

@@ -11,6 +11,7 @@ from fedpareto.core.errors import listing, printable
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.work import WorkPlan
 from fedpareto.core.storage import read_json
+from fedpareto.objectives.doubts import doubts_in_words
 from fedpareto.objectives.gains import HEADLINE
 from fedpareto.privacy import journal
 from fedpareto.privacy.guarantee import guarantee_of
@@ -38,7 +39,7 @@ def site_page(folder: Path) -> Page:
     total = f"{len(sent):,} messages left this site, with {byte_size(bytes_in(sent))} in all."
     page = Page(f"{record['name']} in run {record['run']}", f"{_verdict(results)} {total}")
     page.warnings = list(dict.fromkeys(line["refused"] for line in lines if "refused" in line))
-    page.warnings += audit.warnings
+    page.warnings += [*audit.warnings, *doubts_in_words(record.get("doubts", {}))]
     if results:
         page.tables.append(_results(record, results))
     job = ClientJob.decode(record["settings"], WorkPlan.model_validate(record["work"]))
@@ -47,7 +48,9 @@ def site_page(folder: Path) -> Page:
         shipped = any(line.get("code_from_server") for line in lines)
         figures = guarantee_of(job, simulated=simulated, code_from_server=shipped)
         page.notes = [" ".join(in_words(figures))]
-    if job.model.is_additive and (folder / MODEL).exists():
+    is_shared = not all(spec.get("unscaled") for spec in record["task"]["objectives"])
+    has_curves = is_shared or (job.personal and record.get("held"))
+    if job.model.is_additive and has_curves and (folder / MODEL).exists():
         page.curves = feature_curves(folder)
     did = Grid("What the job did here", [""], [[text] for text in disclose(job)])
     page.tables += [_sent(sent, job), did]

@@ -69,7 +69,8 @@ def show_summary(summary: Mapping[str, Any], top: Sequence[Result]) -> None:
             row.append(
                 number(summary["weights"].get(own.objective) if own.model == "global" else None)
             )
-    show_table(header, rows, text_columns=3)
+    if rows:
+        show_table(header, rows, text_columns=3)
     say(sentence(summary, top))
 
 

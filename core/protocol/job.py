@@ -66,7 +66,7 @@ class ClientJob(Shared):
     @property
     def fits_at_close(self) -> bool:
         """Whether a site works its personal model out from the final one: offsets, or a refit."""
-        return self.personal is not None and self.personal.kind != "ditto"
+        return self.personal is not None and not self.personal.is_trained
 
     @property
     def ditto_lambdas(self) -> tuple[float, ...]:

@@ -18,7 +18,7 @@ Phase = Annotated[str, Field(pattern="^[a-z][a-z_]{0,39}$")]
 """Names one of a round's summed exchanges, and a file in a site's journal."""
 Scores = dict[Which, dict[str, dict[Split, Score]]]
 Thresholds = dict[Which, dict[str, Annotated[float, Field(gt=0, lt=1)]]]
-Doubt = Literal["unproven", "no better than a constant"]
+Doubt = Literal["unproven", "no better than a constant", "replaced by a constant"]
 Doubts = dict[str, Doubt]
 """The objectives on which noisy test scores do not show that the global model beats a constant."""
 Unit = Annotated[float, Field(ge=1e-6, le=1e12)]

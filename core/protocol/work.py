@@ -12,6 +12,8 @@ CALIBRATIONS = 4
 """So many last rounds calibrate the additive model, unless the run is very short."""
 LOSS_CAP = 4.0
 """In a noisy release, a row's loss counts as at most this."""
+MARGIN = 1 - 1e-6
+"""Clipping stays this far inside its bound, which rounding could otherwise cross."""
 MOST_PROBES = 25
 """How many step sizes a line search may try in one round."""
 

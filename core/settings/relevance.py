@@ -54,8 +54,9 @@ def unused_keys(experiment: Settings) -> dict[str, str]:
         for key in registry.fields_of(kind):
             only_if(key in read, f"strategy.{key}", members.get(kind, strategy).label)
     only_if(mixes, "strategy.weigh_every", "no weights_first")
-    kind = experiment.personal.kind if experiment.personal else "ditto"
-    only_if(kind == "ditto", "personal.lambda personal.candidates", kind)
+    if experiment.personal:
+        personal = experiment.personal
+        only_if(personal.is_trained, "personal.lambda personal.candidates", personal.kind)
     chooses = experiment.personal is not None and experiment.personal.lambda_ == "auto"
     only_if(chooses, "personal.candidates", "a fixed lambda")
     only_if(experiment.clients_per_round is not None, "sampling", "all clients in every round")

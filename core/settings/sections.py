@@ -216,6 +216,11 @@ class Personal(Section):
     lambda_: NotNegative | Literal["auto"] = Field(DEFAULT_LAMBDA, alias="lambda")
     candidates: Annotated[list[NotNegative], Field(min_length=1)] = [0.0, 0.1, 1.0, 2.0]
 
+    @property
+    def is_trained(self) -> bool:
+        """Whether the model takes steps in each round. The others are fitted once, at the end."""
+        return self.kind not in ("offsets", "refit")
+
 
 class Attack(OpenSection):
     kinds = ("attack",)

@@ -42,8 +42,12 @@ def survey_files(
     labels: Sequence[str],
     times_and_events: Sequence[tuple[str, str]],
     folder: Path,
+    rare_values: bool,
 ) -> tuple[Survey, dict[str, str]]:
-    """Return the survey, and the paths from `folder` of the tables that are on this machine."""
+    """Return the survey, and the paths from `folder` of the tables that are on this machine.
+
+    Without `rare_values`, a table gives only those categories that its description would.
+    """
     if len({file.stem for file in files}) < len(files):
         raise UserError("The clients are named after their files, so give each file its own name.")
     without_kinds = [label.rpartition(":")[0] for label in labels if ":" in label]
@@ -62,6 +66,9 @@ def survey_files(
             sites[name] = describe_file(file, reading, labels=wanted)
             for text in sites[name].notes:
                 log.info("%s: %s", file, printable(text))
+            if not rare_values:
+                columns = [own.model_copy(update={"seen": []}) for own in sites[name].columns]
+                sites[name] = sites[name].model_copy(update={"columns": columns})
         if file.is_file():
             paths[name] = os.path.relpath(file, folder)
     if len(set(paths.values())) < len(paths):  # each site described its own export.csv

@@ -10,6 +10,7 @@ from tomlkit.items import Table
 
 from fedpareto.core.errors import UserError, listing, printable
 from fedpareto.core.spelling import normalized_name
+from fedpareto.objectives.kinds import label_kind_named
 
 from .description import TableDescription, rough
 from .drafting import (
@@ -160,8 +161,13 @@ def _objectives(found: Survey) -> dict[str, dict[str, Any]]:
 
 
 def _classes(label: JointColumn) -> list[str]:
-    """A rare class stays out, unless the label would then have only one."""
-    classes = label.categories if len(label.categories) > 1 else label.classes
+    """A rare class stays out, unless it is the yes to a common no."""
+    classes = label.classes
+    if len(classes) > (label_kind_named(label.kind).most_classes or len(classes)):
+        raise UserError(
+            f"{label.name} has two values at each site, but {listing(classes)} in all. Spell them "
+            f"alike at every site, or give --label {label.name}:multiclass."
+        )
     if len(classes) < 2:
         raise UserError(
             f"The values of {label.name} are too rare for a description to name them. Draft "

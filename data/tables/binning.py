@@ -48,7 +48,7 @@ def counted_columns(job: Shared) -> list[Counted]:
         for name in data.features
         if name in categorical or not data.range_of(name)
     ]
-    for name, column in label_columns(job).items():
+    for name, column in sorted(label_columns(job).items()):  # the job's digest has no order
         classes = len(data.categories_of(column) or ())
         if not data.declares(column):
             columns.append(Counted(name, is_label=True))

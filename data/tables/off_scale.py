@@ -31,7 +31,8 @@ def off_scale(table: Table, job: Shared, schema: Schema) -> Iterator[str]:
         spec = schema.specs[name]
         agreed[column] = spec.mean + spec.scale * np.array(spec.quantiles)
     for column, everywhere in agreed.items():
-        if len(everywhere) < LEAST_DISTINCT or column not in table.numbers:
+        is_measured = len(everywhere) >= LEAST_DISTINCT and not job.data.declares(column)
+        if not is_measured or column not in table.numbers:
             continue
         here = table.numbers[column][table.known(column)]
         if len(np.unique(here)) >= LEAST_DISTINCT and _is_far(here, everywhere):

@@ -28,7 +28,7 @@ def hospitals(files, epsilon, seeds, scratch):
     draft = scratch / f"hospitals-{epsilon}.toml"
     command = [sys.executable, "-m", "fedpareto", "init", "table", *files, "--out", draft]
     command += [f"--label={name}" for name in ("disease", "thal", "ca")]
-    subprocess.run([*command, "--private", f"--epsilon={epsilon}"], check=True, capture_output=True)
+    subprocess.run([*command, f"--epsilon={epsilon}"], check=True, capture_output=True)
     ill = np.concatenate([csv.read_csv(file)["disease"].to_numpy() == "yes" for file in files])
     for seed in range(seeds):
         run = fedpareto.run(fedpareto.Experiment(draft, seed=seed, privacy=SEEDED), quiet=True)

@@ -74,8 +74,9 @@ class Histograms:
         return min(max(self.rows - missing, TO_COUNT * self.deviation, 1), self.rows)
 
     def class_shares(self, column: Counted) -> Floats:
-        """A class that the noise hides is taken to be rare, and not to be absent."""
+        """A class that the noise hides is rare, and not absent. If it hides all, they are alike."""
         counts = self.cells[column][1:].clip(self.deviation / 2)
+        counts += self.deviation**2 / counts.sum()
         shares: Floats = counts / counts.sum()
         return shares
 
@@ -100,7 +101,7 @@ def schema_from(experiment: Experiment, found: Histograms) -> Schema:
 
 def unknown_scales(schema: Schema) -> Iterator[str]:
     """Warn of the columns whose scale the noise hid."""
-    mend = "More rows or a larger ε would help, and so would a line in [data.ranges]."
+    mend = "More rows or a larger ε would help, and so would a tight range in [data.ranges]."
     labels = [spec.name for spec in schema.objectives if spec.unscaled]
     if labels:
         yield (
@@ -111,7 +112,7 @@ def unknown_scales(schema: Schema) -> Iterator[str]:
     features = [
         feature.name
         for feature in schema.features or ()
-        if feature.categories is None and not feature.quantiles and feature.shares[1] < 0.5
+        if feature.categories is None and not feature.quantiles and feature.zero_share < 0.5
     ]
     if features:
         yield (

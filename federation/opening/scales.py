@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedpareto.core.schema import QUANTILES
+from fedpareto.core.schema import QUANTILE_COUNT
 from fedpareto.data.tables.binning import BINS, POWERS
 from fedpareto.objectives.arrays import Floats, midpoints
 
@@ -106,5 +106,5 @@ class NoisyColumn:
     def quantiles(self) -> Floats:
         if self.values is None:
             return np.zeros(0)
-        picked: Floats = self.values[(midpoints(QUANTILES) * SAMPLE).astype(int)]
+        picked: Floats = self.values[(midpoints(QUANTILE_COUNT) * SAMPLE).astype(int)]
         return picked

@@ -10,7 +10,7 @@ from fedpareto.core.errors import UserError
 from fedpareto.core.protocol.messages import Counts, Description
 from fedpareto.core.schema import (
     MOST_CATEGORIES_IN_ALL,
-    QUANTILES,
+    QUANTILE_COUNT,
     Feature,
     ObjectiveSpec,
     Schema,
@@ -88,7 +88,9 @@ def with_quantiles(schema: Schema, counts: Counts) -> Schema:
     for feature in schema.features or ():
         if feature.categories is None and not feature.quantiles:
             histogram = np.array(counts.histograms.get(feature.name, [0]))
-            quantiles = quantiles_of(histogram, midpoints(QUANTILES)) if histogram.any() else [0.0]
+            quantiles = (
+                quantiles_of(histogram, midpoints(QUANTILE_COUNT)) if histogram.any() else [0.0]
+            )
             feature = feature.model_copy(update={"quantiles": quantiles})
         features.append(feature)
     return _counted(schema, features, [counts])

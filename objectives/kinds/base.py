@@ -91,7 +91,7 @@ class ObjectiveKind:
         return {"loss": ratio(sums[..., 1], sums[..., 0]).clip(0, 1) * LOSS_CAP}
 
     def noisy_leads(self, sums: Floats) -> list[Floats]:
-        """Return figures that are above 0 only for a model that beats a constant."""
+        """Return figures that are above 0 only for a model that beats a constant, as R² is."""
         return []
 
     def filled_cells(self, sums: Floats, deviation: float) -> Flags:
@@ -150,7 +150,8 @@ def counts_in(sums: Floats) -> Floats:
 
 def loss_in(sums: Floats) -> Floats:
     """Read the mean loss from a sum of `cells_with_loss`."""
-    return ratio(sums[..., -1] / _LOSS_SHARE, counts_in(sums).sum(-1)).clip(0, 1) * LOSS_CAP
+    shares: Floats = ratio(sums[..., -1] / _LOSS_SHARE, counts_in(sums).sum(-1)).clip(0, 1)
+    return shares * LOSS_CAP
 
 
 def _capped(losses: Floats) -> Floats:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedpareto.core.protocol.scores import Score
-from fedpareto.core.schema import QUANTILES, ObjectiveSpec
+from fedpareto.core.schema import QUANTILE_COUNT, ObjectiveSpec
 from fedpareto.core.settings.sections import Data, ObjectiveSettings
 from fedpareto.objectives.alone import Likelihood, fit_linear
 from fedpareto.objectives.arrays import Flags, Floats, normal_quantiles
@@ -117,7 +117,7 @@ class NumberKind(LabelKind):
     def typical_labels(self) -> Floats:
         if self.spec.quantiles:
             return np.array(self.spec.quantiles)
-        return self.inverse_link(normal_quantiles(QUANTILES))
+        return self.inverse_link(normal_quantiles(QUANTILE_COUNT))
 
     def constant_outputs(self, means: Sequence[float]) -> list[float]:
         return list(self.link(np.array(means)).tolist())

@@ -17,8 +17,10 @@ from .numbers import NumberKind
 if TYPE_CHECKING:
     from torch import Tensor
 
-_WEIGHTS = np.sqrt([0.04, 0.46, 0.06, 0.38, 0.06])
+_WEIGHTS = np.sqrt([0.03, 0.38, 0.04, 0.3, 0.05, 0.2])
 """How a row's length of 1 is divided among its parts of a noisy release."""
+_MOST_SAVED = 2.0
+"""What a row's squared error saves against a constant's is cut here."""
 
 
 class Regression(NumberKind):
@@ -63,11 +65,16 @@ class Regression(NumberKind):
         return len(_WEIGHTS)
 
     def noisy_rows(self, losses: Floats, outputs: Floats, labels: Floats) -> Floats:
-        """A count, the squared and the absolute error, the squared label and the label."""
+        """A count, the squared and the absolute error, the squared label and the label.
+
+        The last part is what the model saves against a constant. Where that is in doubt it is
+        small, and so can be measured far better than the difference of two squares.
+        """
         errors = (np.sqrt(losses.clip(0)) / self._reach).clip(0, 1)
         values = (labels / self._reach).clip(-1, 1)
-        parts = np.column_stack([np.ones(len(losses)), errors**2, errors, values**2, values])
-        weighted: Floats = parts * _WEIGHTS
+        saved = ((values**2 - errors**2) * self._reach**2 / _MOST_SAVED).clip(-1, 1)
+        parts = [np.ones(len(losses)), errors**2, errors, values**2, values, saved]
+        weighted: Floats = np.column_stack(parts) * _WEIGHTS
         return weighted
 
     def noisy_count(self, sums: Floats) -> Floats:
@@ -86,26 +93,35 @@ class Regression(NumberKind):
 
     def noisy_leads(self, sums: Floats) -> list[Floats]:
         squared, _, variance = self._noisy_means(sums)
-        return [variance - squared]
+        if not self._is_standardised:
+            return [1 - ratio(squared, variance)]
+        rows = self.noisy_count(sums)
+        mean, saved = (ratio(sums[..., at] / _WEIGHTS[at], rows) for at in (-2, -1))
+        return [ratio(saved * _MOST_SAVED / self._reach**2 - mean**2, variance)]
 
     def sampling_variances(self, sums: Floats) -> Floats:
         """Errors and labels are taken to have somewhat longer tails than normal ones."""
         rows = self.noisy_count(sums)
         squared, _, variance = np.clip(self._noisy_means(sums), 0, 1)
-        of_one_row = [0, 3 * squared**2, squared / 2, 2 * variance**2, variance]
+        of_one_row = [0, 3 * squared**2, squared / 2, 2 * variance**2, variance, 0.15]
         variances: Floats = rows * np.array(of_one_row) * _WEIGHTS**2
         return variances
 
     def _noisy_means(self, sums: Floats) -> tuple[Floats, Floats, Floats]:
         """Return the squared error, the absolute error and the labels' variance, in reaches."""
         rows, *totals = np.moveaxis(sums / _WEIGHTS, -1, 0)
-        squared, absolute, squares, mean = (ratio(total, rows) for total in totals)
+        squared, absolute, squares, mean, _ = (ratio(total, rows) for total in totals)
         return squared, absolute, squares - mean**2
 
     @property
     def _reach(self) -> float:
         """A noisy release cuts errors and labels at 3 spreads, or at half a declared range."""
-        return 3.0 if self.spec.quantiles else 1.0
+        return 3.0 if self._is_standardised else 1.0
+
+    @property
+    def _is_standardised(self) -> bool:
+        """Whether a private opening has measured the label, which then has quantiles."""
+        return bool(self.spec.quantiles)
 
     def onnx_predictions(self, graph: OnnxGraph, outputs: str) -> dict[str, str]:
         scaled = graph.op("Mul", graph.op("Reshape", outputs, [-1]), self.spec.scale)

@@ -7,13 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedpareto.core.protocol.work import MARGIN
 from fedpareto.data.rows import Index, Rows
 
 from .noise import SecretNoise
 
 PIECE_NUMBERS = 2**22
-MARGIN = 1 - 1e-6
-"""Clipping stays this far inside its bound, which rounding could otherwise cross."""
 
 
 @dataclass(frozen=True)

@@ -27,12 +27,20 @@ def sites_to_pin(file: Path) -> Sequence[str]:
 
 def keys_of(sites: Sequence[str], manifest: Manifest) -> dict[str, str]:
     """A key that the authority made is no proof of a site, since the authority has seen it."""
+    removed = [site for site in sites if site in manifest.enrolled.keys() - manifest.clients.keys()]
+    if removed:
+        raise UserError(
+            f"Nothing was changed: the experiment still names {listing(removed)}, whose key would "
+            "be revoked. Take that site out of the file, or leave out --experiment."
+        )
     keys = {site: manifest.key_of(site) for site in sites}
     lacking = [site for site, key in keys.items() if key is None]
     if lacking:
+        others = sorted(manifest.enrolled.keys() - set(sites))
         raise UserError(
             f"--experiment pins only keys that the sites made themselves, and there is none for "
             f"{listing(lacking)}. Have each run `fedpareto enrol`, and give its request to --sign."
+            + (f" The experiment does not name {listing(others)}." if others else "")
         )
     return {site: fingerprint(key) for site, key in keys.items() if key}
 

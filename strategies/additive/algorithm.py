@@ -60,5 +60,5 @@ class AdditiveFit(Algorithm):
                 "Model additive takes one step in each round, on a plain sum over all sites' rows, "
                 f"and is calibrated in its last rounds. So it cannot have {key}."
             )
-        if named.personal and named.personal.kind == "ditto":
+        if named.personal and named.personal.is_trained:
             yield 'Model additive gets its personal models from personal.kind = "refit".'

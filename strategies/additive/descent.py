@@ -62,7 +62,8 @@ def gradient_round(state: ServerState, cohort: SumsRows, rounds: int) -> ServerS
 def _step_sizes(cohort: SumsRows, sizes: Floats, noise: float) -> tuple[Floats, Floats, Floats]:
     """Return each parameter's gain, ridge and rate.
 
-    An output that is the same for all rows learns only its bias, which then has the ridge.
+    A bias has a ridge only for the noise. But an output that is the same for all rows learns
+    nothing else, so its bias has the ridge of a weight.
     """
     task = cohort.setup.task
     gains, ridges, rates = np.zeros((3, task.layout.parameters.size))
@@ -74,7 +75,8 @@ def _step_sizes(cohort: SumsRows, sizes: Floats, noise: float) -> tuple[Floats, 
         rate = np.minimum(fastest, 0.5 / ridge)
         is_scored = np.arange(head.spec.outputs) < head.kind.score_outputs
         of_weights = (gain * is_scored, ridge, rate)
-        of_biases = (gain * CONSTANT, ridge * ~is_scored, rate)
+        bias_ridge = np.where(is_scored, np.square(gain * noise / head.typical.prior), ridge)
+        of_biases = (gain * CONSTANT, bias_ridge, rate / np.maximum(2 * rate * bias_ridge, 1))
         for view, of_weight, of_bias in zip(views, of_weights, of_biases, strict=True):
             weights, biases = view[head.spec.name]
             weights[:] = of_weight[:, None]

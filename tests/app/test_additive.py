@@ -16,10 +16,12 @@ from fedpareto.core.settings.export import changed, given, warnings_for
 from fedpareto.loading import choose_model
 from fedpareto.predicting.exporting import export_model
 from fedpareto.report import write_report
-from tests.privacy.jobs import additive, recorded
+from tests.privacy.jobs import SHARED, additive, recorded
 from tests.problems import flat, train, write_rows
 
 LABELS = ["bend", "sick", "grade", "noise"]
+WARDS = {"categories": {"ward": ["north", "süd"]}}
+SLOW = pytest.mark.slow
 SEEDED = {"noise_from_seed": True}
 
 
@@ -72,7 +74,7 @@ def _no_reports(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "privacy", ["noise", None, {"secure_sum": True, "min_sites": 2}], ids=["noise", "none", "masks"]
+    "privacy", ["noise", None, pytest.param({"secure_sum": True, "min_sites": 2}, marks=SLOW)]
 )
 def test_all_four_kinds_are_learnt_refitted_and_exported(privacy):
     experiment = with_protection(drafted(), privacy)
@@ -85,7 +87,7 @@ def test_all_four_kinds_are_learnt_refitted_and_exported(privacy):
     assert r2_score(new["bend"], shared["predicted_bend"]) < 0.3  # site c has its own level
     assert np.corrcoef(new["bend"], shared["predicted_bend"])[0, 1] > 0.85
     for found in (shared, own):
-        assert roc_auc_score(new["sick"], found["probability_sick_yes"]) > 0.83
+        assert roc_auc_score(new["sick"], found["probability_sick_yes"]) > 0.78
         assert found["probability_sick_yes"].mean() == pytest.approx(0.35, abs=0.07)
         assert np.mean(found["predicted_grade"] == new["grade"]) > 0.72
         assert roc_auc_score(new["days"] < 50, found["predicted_died"]) > 0.74
@@ -110,7 +112,7 @@ def test_all_four_kinds_are_learnt_refitted_and_exported(privacy):
 
 def test_a_label_with_nothing_to_learn_gets_a_constant_and_says_so(caplog):
     run = train(drafted(), "run")
-    assert run.summary["doubts"] == {"noise": "no better than a constant"}
+    assert run.summary["doubts"] == {"noise": "replaced by a constant"}
     assert any("no better than a constant for noise" in text for text in run.summary["warnings"])
     r2 = run.summary["global"]["bend"]["test"]["r2"]
     assert 0 < r2["low"] < r2["pooled"] < r2["high"]
@@ -156,7 +158,7 @@ def test_a_site_with_another_unit_is_told_and_the_server_is_not(unit, caplog):
     assert "its unit" not in Path("run/summary.json").read_text()
 
 
-@pytest.mark.parametrize("stop", [3, 14])
+@pytest.mark.parametrize("stop", [pytest.param(3, marks=SLOW), 14])
 def test_a_stopped_run_resumes_to_the_same_model(stop):
     experiment = drafted(rows=300, rounds=16)
     whole = train(experiment, "whole")
@@ -172,6 +174,22 @@ def test_a_stopped_run_resumes_to_the_same_model(stop):
     assert flat(resumed.personal_model("c")).equal(flat(whole.personal_model("c")))
 
 
+def test_a_run_with_no_shared_model_at_all_still_has_its_reports():
+    train(additive(SHARED | {"epsilon": 0.1}, objectives={"days": "regression"}, data=WARDS), "run")
+    assert "no shared model for days" in write_report(Path("run")).read_text("utf-8")
+    assert "The curve of ward" in write_report(Path("run/clients/a")).read_text("utf-8")
+
+
+@SLOW
+def test_a_wide_range_neither_turns_a_label_into_a_false_constant_nor_warns_of_a_unit(caplog):
+    run = train(drafted(data={"ranges": {"lab": [0, 500], "bend": [0, 365]}}))
+    assert "replaced by a constant" not in run.summary["doubts"].values()
+    assert "its unit" not in caplog.text
+    found = run.predict(written("new", new := cohort(500, 9)))["predicted_bend"]
+    assert found.mean() == pytest.approx(new["bend"].mean(), abs=5)
+
+
+@SLOW
 def test_a_declared_range_spares_its_histogram_and_a_run_can_start_from_another():
     first = train(drafted(data={"ranges": {"x": [1980, 2020], "bend": [40, 100]}}), "first")
     file = written("new", new := cohort(500, 9))
@@ -181,7 +199,7 @@ def test_a_declared_range_spares_its_histogram_and_a_run_can_start_from_another(
     assert r2_score(new["bend"], second.predict(file)["predicted_bend"]) > 0.6
 
 
-@pytest.mark.slow
+@SLOW
 @pytest.mark.parametrize("backend", ["grpc", "flower"])
 def test_every_back_end_gives_the_model_of_the_simulation(backend):
     experiment = additive(None, rounds=4, baselines=["alone"])

@@ -70,7 +70,7 @@ def test_init_drafts_from_the_users_files(cli):
 def test_init_keeps_a_label_binary_that_sites_spell_differently(cli):
     coded = [[{"yes": "1", "no": "0"}.get(cell, cell) for cell in row] for row in patients()]
     files = write_rows("a.csv", patients()), write_rows("b.csv", [row[:-1] for row in coded])
-    output = cli("init", "table", *files, "--label=sick")
+    output = cli("init", "table", *files, "--label=sick", "--no-private")
     assert "sick (binary)" in output and "Column days is missing at b" in output
 
 
@@ -97,6 +97,7 @@ def test_init_leaves_out_ids_that_restart_at_each_site_and_keeps_a_label_of_many
         ["PatientID", "number", "code", *header],
         *([f"{n % 7}", f"{n}", f"{n % 25}x", *row] for n, row in enumerate(rows)),
     ]
-    cli("init", "table", write_rows("a.csv", table), write_rows("b.csv", table), "--label=code")
+    files = write_rows("a.csv", table), write_rows("b.csv", table)
+    cli("init", "table", *files, "--label=code", "--no-private")
     assert Experiment("experiment.toml").data.features == header
     assert "4x and 5 more" in cli("check", "experiment.toml", "--set=data.test_fraction=0.0")

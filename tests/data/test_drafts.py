@@ -112,7 +112,7 @@ def test_a_description_holds_no_figure_of_the_rows_and_the_site_sees_all_of_it(c
     rows = beside(
         patients(137),
         patient_id=lambda n: f"P{n // 3:04}",
-        bmi=lambda n: -9 if n < 5 else 20 + n % 19,
+        bmi=lambda n: -9 if n < 18 else 20 + n % 19,
         unit=lambda n: f"unit {chr(65 + n % 11)}",
     )
     told = json.loads(described({"a": rows}, missing=["n.d."])[0].read_text())
@@ -427,3 +427,9 @@ def test_a_file_that_split_by_shares_out_is_read_once(monkeypatch):
     assert len(opened) == 1
     check(Path(as_file(experiment)))
     assert len(opened) == 2
+
+
+def test_a_private_draft_names_no_rare_class_even_with_the_files_at_hand():
+    files = files_of({"a": beside(patients(), dx=lambda n: "none found" if n else "rabies")})
+    with pytest.raises(UserError, match="too rare"):
+        drafted(files, ["dx"])

@@ -83,3 +83,12 @@ def test_noise_alone_gives_no_figure():
     spec, *_ = number(np.random.default_rng(0), 1, True)
     draws = np.random.default_rng(0).normal(0, DEVIATION, (20, noisy_scores.width_of(spec)))
     assert sum(bool(noisy_scores.estimate_from(spec, own, DEVIATION)) for own in draws) <= 1
+
+
+def test_a_weak_regression_is_told_from_a_constant_on_a_few_hundred_rows():
+    rng = np.random.default_rng(0)
+    spec, *_ = number(rng, 1, True)
+    guesses = rng.normal(0, 0.35, (30, 450, 1))
+    found = [released(rng, spec, own, own[:, 0] + rng.normal(0, 0.94, 450)) for own in guesses]
+    assert sum(own.lead < 1 and own.most_lead < 0.15 for own in found) <= 3
+    assert np.median([own.lead for own in found]) > 1.8

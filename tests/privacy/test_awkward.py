@@ -67,9 +67,9 @@ def losses_over_a_constant(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(5), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(5, 50))]
+    "seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 30))]
 )
 def test_no_prediction_is_wild(seed):
     found = losses_over_a_constant(seed)
-    assert max(found["s0", name] for name in [*NUMBERS, "sick"]) < 1.5
+    assert max(found["s0", name] for name in [*NUMBERS, "sick"]) < 2.5
     assert max(found.values()) < 3

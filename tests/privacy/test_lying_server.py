@@ -28,7 +28,7 @@ JOBS = {
     "noise": (NOISY | MASKED, {"strategy": {"heads": "own"}, "personal": {}}),
     "masks": (MASKED, {"strategy": {"sketch": 16, "heads": "own"}}),
     "additive": (
-        NOISY | MASKED | {"epsilon": 50.0},
+        MASKED | {"epsilon": 50.0, "rows": 60},
         ADDITIVE | {"rounds": 4, "data": {"ranges": {}}},
     ),
 }
@@ -171,7 +171,9 @@ def test_the_walk_meets_every_request_that_a_private_site_answers():
     met = set()
     for name, (privacy, settings) in JOBS.items():
         experiment = private(privacy, **TABULAR | settings)
-        sites, passed = recorded(experiment, real_sites(experiment, f"{name}-state"), out=name)
+        sites, passed = recorded(
+            experiment, real_sites(experiment, f"{name}-state", budget=60), out=name
+        )
         met |= {type(request) for _, request, _ in passed}
         join, finish = last(passed, messages.Join), last(passed, messages.Finish)
         about = {key: getattr(finish, key) for key in messages.AboutModel.model_fields}

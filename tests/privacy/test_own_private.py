@@ -72,6 +72,6 @@ def test_a_penalty_is_refused_with_its_substitute():
 
 def test_own_metrics_are_said_to_be_left_out():
     loss = Objective(squared_error, {"m": squared_error})
-    summary = run(NOISY | {"epsilon": 100.0}, build([]), loss=loss).summary
+    summary = run(NOISY | {"epsilon": 1e3, "noise_from_seed": True}, build([]), loss=loss).summary
     assert list(summary["global"]["a"]["test"]) == ["loss"]
     assert any("not its metrics" in text for text in summary["warnings"])

@@ -100,6 +100,7 @@ def test_no_release_moves_further_than_the_summary_says(replayed):
     assert math.sqrt(sum(found[name] for name in RELEASES[:-1])) < 1.03 * MU_AT_EPSILON_3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", RELEASES)
 def test_the_audit_fails_if_one_release_loses_its_noise(release, replayed, monkeypatch):
     whole = Mechanism.at_one_site
@@ -115,6 +116,7 @@ def each_row_counts(people):
     return np.ones(len(people))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("release", "guard", "broken"),
     [

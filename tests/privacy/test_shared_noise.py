@@ -10,6 +10,7 @@ from scipy.optimize import brentq
 from scipy.stats import norm
 
 from fedpareto import Experiment
+from fedpareto.checking.agreement import show_code
 from fedpareto.client.agreement import code_of
 from fedpareto.commands.credentials import enrol, provision
 from fedpareto.core.credentials import REQUEST
@@ -176,6 +177,27 @@ def test_a_site_refuses_unpinned_peers_a_false_pin_and_more_steps():
     peers = experiment.privacy.peers
     false = changed(experiment, privacy={"peers": peers | {"a": peers["b"]}})
     assert "another key for a" in offer(real_sites(false, "third")[0], ClientJob.of(false))
+    show_code(false, Path("keys/clients/b"), None)
+    with pytest.raises(NotAgreed, match="another key for a"):
+        show_code(false, Path("keys/clients/a"), None)
+
+
+@pytest.mark.parametrize("make", [additive, mlp])
+def test_a_failure_in_closing_leaves_no_trace_that_the_server_can_find(make, monkeypatch):
+    """The server can choose scales or a model with which closing fails on one certain row."""
+    experiment = pinned(make(rounds=1))
+    _, passed = recorded(experiment, real_sites(experiment))
+    join, finish = last(passed, messages.Join), last(passed, messages.Finish)
+    other = join.model_copy(update={"parameters": join.parameters + 1})
+
+    def replies(state):
+        site = real_sites(experiment, state, budget=9)[0]
+        found = [ask(site, request) for request in (join, finish, other)]
+        return [own if isinstance(own, str) else own["header"]["kind"] for own in found]
+
+    as_usual = replies("usual")
+    monkeypatch.setattr("fedpareto.training.client.Client.close", lambda *_: 1 / 0)
+    assert replies("failing") == as_usual and "has changed" in as_usual[-1]
 
 
 def test_a_site_that_adds_no_noise_cannot_stand_in_for_an_honest_one():

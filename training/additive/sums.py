@@ -12,7 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedpareto.core.protocol.limits import LARGEST
 from fedpareto.core.protocol.messages import SumCalibration, SumGradients
+from fedpareto.core.protocol.work import MARGIN
 from fedpareto.core.schema import ObjectiveSpec
 from fedpareto.core.task import Task
 from fedpareto.objectives.arrays import Floats
@@ -21,11 +23,8 @@ from fedpareto.training.models.additive import CONSTANT
 
 from .rows import AdditiveRows, Piece, heads_of
 
-MARGIN = 1 - 1e-6
-"""Clipping stays this far inside its bound, which rounding could otherwise cross."""
 CALIBRATION_BOUND = 1.5
 """The length of what one row adds to one label's calibration."""
-LARGEST = 1e100
 
 
 class Part(NamedTuple):

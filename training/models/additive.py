@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedpareto.core.schema import QUANTILES, Feature, Schema
+from fedpareto.core.schema import QUANTILE_COUNT, Feature, Schema
 from fedpareto.objectives.arrays import Floats, Index, midpoints
 from fedpareto.objectives.typical import Typical
 
@@ -29,11 +29,11 @@ _ORDERS = np.arange(1, WAVES + 1)
 _HEIGHTS = math.sqrt(2) * 0.4 / np.maximum(_ORDERS - 1, 1)
 CONSTANT = 0.5
 """A bias is the weight of an input that always has this value."""
-LARGEST = 1e30
+LARGEST_INPUT = 1e30
 
 # Each number has a row of scales. One whose scale is unknown goes by its sign.
 _CENTRE, _SPREAD, _MISSING_SHARE, _BY_SIGN, _FIRST_QUANTILE = range(5)
-_SCALES = _FIRST_QUANTILE + QUANTILES
+_SCALES = _FIRST_QUANTILE + QUANTILE_COUNT
 
 
 class Basis(nn.Module):
@@ -80,7 +80,7 @@ class Basis(nn.Module):
 
     def _of_numbers(self, x: Tensor) -> list[Tensor]:
         own = self.get_buffer
-        values = x.index_select(1, own("numbers")).clamp(-LARGEST, LARGEST)
+        values = x.index_select(1, own("numbers")).clamp(-LARGEST_INPUT, LARGEST_INPUT)
         missing = x.index_select(1, own("numbers") + 1)
         measured = torch.where(own("by_sign"), values.sign(), values)
         z = ((measured - own("centres")) / own("spreads")).clamp(-CUT, CUT)
@@ -132,12 +132,12 @@ def agreed_basis(schema: Schema) -> Basis:
         if feature.categories is not None:
             shares += feature.shares or [1 / max(feature.width, 1)] * feature.width
             continue
-        missing, zeros = [*feature.shares, 0.0, 0.0][:2]
+        missing, zeros = feature.missing_share, feature.zero_share
         if feature.quantiles:
             numbers += [0.0, 1.0, missing, 0.0, *_quantiles_of(np.array(feature.quantiles))]
         else:
             spread = max(math.sqrt(zeros * (1 - zeros)), 1 / CUT) if zeros else 1.0
-            numbers += [1 - zeros, spread, missing, 1.0, *np.zeros(QUANTILES)]
+            numbers += [1 - zeros, spread, missing, 1.0, *np.zeros(QUANTILE_COUNT)]
     return Basis(features, np.array([*numbers, *shares]))
 
 
@@ -147,9 +147,9 @@ def own_scales(features: Sequence[Feature], x: Floats) -> Floats:
     scales = []
     for at in numbers:
         missing = x[:, at + 1] > 0
-        values = x[~missing, at].clip(-LARGEST, LARGEST)
+        values = x[~missing, at].clip(-LARGEST_INPUT, LARGEST_INPUT)
         if not len(values) or values.min() == values.max():
-            values, spread = np.zeros(1), LARGEST  # nothing can be learnt from it here
+            values, spread = np.zeros(1), LARGEST_INPUT  # nothing can be learnt from it here
         else:
             spread = float(values.std())
         scales += [values.mean(), spread, missing.mean(), 0.0, *_quantiles_of(values)]
@@ -166,7 +166,7 @@ def made_up_rows(features: Sequence[Feature], count: int) -> Tensor:
             chosen = np.cumsum(shares).searchsorted(rng.random(count))
             columns += [chosen == place for place in range(feature.width)]
             continue
-        missing, zeros = [*feature.shares, 0.0, 0.0][:2]
+        missing, zeros = feature.missing_share, feature.zero_share
         values = rng.choice(feature.quantiles, count) if feature.quantiles else None
         columns += [rng.random(count) > zeros if values is None else values]
         columns += [rng.random(count) < missing]
@@ -188,8 +188,8 @@ def _places(features: Sequence[Feature]) -> tuple[Index, Index]:
 
 
 def _quantiles_of(values: Floats) -> Floats:
-    picked: Floats = np.sort(values)[(midpoints(QUANTILES) * len(values)).astype(int)]
-    return picked.clip(-LARGEST, LARGEST)
+    picked: Floats = np.sort(values)[(midpoints(QUANTILE_COUNT) * len(values)).astype(int)]
+    return picked.clip(-LARGEST_INPUT, LARGEST_INPUT)
 
 
 def _ranks(quantiles: Floats) -> Floats:
