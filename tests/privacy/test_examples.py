@@ -17,7 +17,7 @@ from tests.problems import EXAMPLES, as_file, train
 def test_the_hospitals_as_drafted_predict_disease_at_epsilon_3(data_file, tmp_path):
     hospitals = runpy.run_path(EXAMPLES / "privacy/accuracy.py")["hospitals"]
     files = sorted(data_file("hospitals").glob("*.csv"))
-    assert np.mean(list(hospitals(files, 3, 6, tmp_path))) >= 0.845
+    assert np.mean(list(hospitals(files, 3, 6, tmp_path))) >= 0.87
 
 
 @pytest.mark.slow
