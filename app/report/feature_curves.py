@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -13,10 +14,12 @@ from fedpareto.loading import choose_model, load
 from fedpareto.objectives.arrays import Floats
 from fedpareto.objectives.kinds import label_kind_of
 from fedpareto.objectives.kinds.label import prediction_column
-from fedpareto.predicting.tables import Predictor
 
 from .drawing import short
 from .outcome import number
+
+if TYPE_CHECKING:  # it imports the readers of tables, which other reports do without
+    from fedpareto.predicting.tables import Predictor
 
 POINTS = 24
 MOST_CURVES = 40
@@ -88,7 +91,7 @@ def feature_curves(folder: Path) -> list[Curves]:
     return list(itertools.starmap(curves_of, itertools.islice(_scores(predictor), MOST_SCORES)))
 
 
-def _scores(predictor: Predictor) -> Iterator[tuple[ObjectiveSpec, int, str, str]]:
+def _scores(predictor: "Predictor") -> Iterator[tuple[ObjectiveSpec, int, str, str]]:
     """Yield each output that depends on the features, with its title and its unit."""
     for spec in predictor.answered:
         kind = label_kind_of(spec)

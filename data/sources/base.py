@@ -17,6 +17,7 @@ from fedpareto.data.corruption import corrupt_labels
 from fedpareto.data.policy import DataPolicy
 from fedpareto.data.reader import Reader
 from fedpareto.data.rows import ClientData
+from fedpareto.objectives.arrays import Floats
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,10 @@ class Source(ABC):
         """Return a client's rows in the agreed form."""
 
     def count(self, name: str, schema: Schema) -> Counts:
+        raise UserError(f"Source {self.job.data.source} has no columns to count.")
+
+    def binned(self, name: str, edges: list[list[float]]) -> Floats:
+        """Count a client's rows for a private opening."""
         raise UserError(f"Source {self.job.data.source} has no columns to count.")
 
     def load_corrupt(self, name: str, schema: Schema) -> ClientData:

@@ -15,6 +15,7 @@ from fedpareto.data.rows import ClientData
 from fedpareto.data.tables.columns import Table
 from fedpareto.data.tables.labels import label_columns
 from fedpareto.data.tables.site import SiteTable, open_table
+from fedpareto.objectives.arrays import Floats
 
 from .base import Access, Source
 
@@ -35,6 +36,9 @@ class OwnTables(Source):
 
     def count(self, name: str, schema: Schema) -> Counts:
         return self.site(name).counts(schema)
+
+    def binned(self, name: str, edges: list[list[float]]) -> Floats:
+        return self.site(name).binned(edges)
 
     def load(self, name: str, schema: Schema) -> ClientData:
         data = self.site(name).encode(schema, on_demand=self.on_demand)

@@ -21,7 +21,7 @@ from fedpareto.core.protocol.messages import (
 from fedpareto.core.schema import ColumnSummary, Moments, Schema
 from fedpareto.core.settings import Experiment
 from fedpareto.core.sums import Sums
-from fedpareto.data.tables.binning import Counted
+from fedpareto.data.histograms import Counted
 from fedpareto.federation.queries.base import Answered, SummedQuery
 from fedpareto.federation.queries.table import BINS, COUNT, TALLY
 from fedpareto.objectives.arrays import Floats

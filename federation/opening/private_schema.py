@@ -10,7 +10,7 @@ from fedpareto.core.errors import listing
 from fedpareto.core.schema import Feature, Moments, ObjectiveSpec, Schema
 from fedpareto.core.settings import Experiment
 from fedpareto.data.declared import declared_feature, declared_objective
-from fedpareto.data.tables.binning import PHASES, Counted, counted_columns
+from fedpareto.data.histograms import PHASES, Counted, counted_columns
 from fedpareto.data.tables.pooling import PooledColumn
 from fedpareto.objectives.arrays import Floats
 from fedpareto.objectives.kinds import label_kind_named, label_kind_of

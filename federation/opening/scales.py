@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedpareto.core.schema import QUANTILE_COUNT
-from fedpareto.data.tables.binning import BINS, POWERS
+from fedpareto.data.histograms import BINS, POWERS
 from fedpareto.objectives.arrays import Floats, midpoints
 
 SAMPLE = 100 * BINS

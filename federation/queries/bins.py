@@ -9,8 +9,7 @@ from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.limits import check_vector
 from fedpareto.core.protocol.messages import CountBins, StatisticSum
 from fedpareto.core.sums import Sums, Weighted
-from fedpareto.data.sources.table import OwnTables
-from fedpareto.data.tables.binning import (
+from fedpareto.data.histograms import (
     BINS,
     PHASES,
     Counted,
@@ -58,9 +57,7 @@ class BinsQuery(SummedQuery[CountBins], UnderNoise):
     def answer_noisy(
         self, request: CountBins, site: Participant, noise: SecretNoise
     ) -> StatisticSum:
-        source = site.source(request)
-        assert isinstance(source, OwnTables)
-        counts = torch.from_numpy(source.site(site.name).binned(request.edges))
+        counts = torch.from_numpy(site.source(request).binned(site.name, request.edges))
         return StatisticSum(values=noise.release(counts, _deviation(site.terms.protection)))
 
     def check(self, request: CountBins, reply: StatisticSum, sender: Sender) -> None:

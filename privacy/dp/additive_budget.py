@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.work import gradient_rounds
-from fedpareto.data.tables.binning import PHASES, counted_columns
+from fedpareto.data.histograms import PHASES, counted_columns
 from fedpareto.objectives.kinds import label_kind_named
 
 LEAST_FOR_HISTOGRAMS, MOST_FOR_HISTOGRAMS = 0.05, 0.4

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from fedpareto.data.tables.binning import PHASES
+from fedpareto.data.histograms import PHASES
 from fedpareto.federation.cohorts.base import SumsRows
 from fedpareto.federation.state import ServerState
 from fedpareto.objectives.arrays import Floats

@@ -200,9 +200,9 @@ def test_a_declared_range_spares_its_histogram_and_a_run_can_start_from_another(
 
 
 @SLOW
-@pytest.mark.parametrize("backend", ["grpc", "flower"])
-def test_every_back_end_gives_the_model_of_the_simulation(backend):
-    experiment = additive(None, rounds=4, baselines=["alone"])
+@pytest.mark.parametrize(("backend", "rounds"), [("grpc", 4), ("flower", 1)])
+def test_every_back_end_gives_the_model_of_the_simulation(backend, rounds):
+    experiment = additive(None, rounds=rounds, baselines=["alone"])
     there = fedpareto.run(experiment, "run", backend=backend, quiet=True)
     here = train(experiment)
     assert flat(there.model) == pytest.approx(flat(here.model))

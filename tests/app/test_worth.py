@@ -170,7 +170,7 @@ def test_the_recipe_resumes_to_the_same_bits_and_runs_in_flowers_loop(small, tmp
 def test_a_real_consortium_reaches_its_pooled_model_and_is_the_same_over_grpc(data_file, cli):
     folder = data_file("consortia/buildings")
     meta = json.loads((folder / "meta.json").read_text())
-    init("table", sorted((folder / "sites").glob("*.csv")), list(meta["labels"]))
+    init("table", sorted((folder / "sites").glob("*.csv")), list(meta["labels"]), private=False)
     cli("run", "experiment.toml", "--out=run", "--backend=grpc")
     theirs, ours = fedpareto.load("run"), train(Experiment("experiment.toml"))
     torch.testing.assert_close(flat(theirs.model), flat(ours.model), rtol=0, atol=1e-5)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedpareto import Experiment
-from fedpareto.data.tables.binning import POWERS, Counted
+from fedpareto.data.histograms import POWERS, Counted
 from fedpareto.federation.opening.private_schema import Histograms, schema_from, unknown_scales
 
 EXPERIMENT = Experiment(

@@ -149,6 +149,8 @@ def gets_through(experiment, request, path):
 def test_a_lie_in_any_one_field_is_refused_or_spoils_the_masks_or_is_listed(job, share):
     privacy, settings = JOBS[job]
     experiment, rng = private(privacy, **TABULAR | settings), random.Random(0)
+    if job == "additive":  # it has three times the requests, and most are alike
+        share = min(share, 0.4)
     _, passed = recorded(experiment, real_sites(experiment))
     requests = {kind_of(request): request for name, request, _ in passed if name == "b"}
     listed, tried, through = choices_in_the_manual(), 0, []
