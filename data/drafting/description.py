@@ -75,7 +75,7 @@ class Column(Record):
 
 
 class TableDescription(Record):
-    """One site's table, of about so many `rows`.
+    """One site's table. Its `rows` are rounded when it is written.
 
     `decimal` is the one decimal mark that its numbers show, if any. `assumed` has the decimal marks
     that were taken for columns that leave theirs open.
@@ -153,7 +153,7 @@ def describe_file(
     return TableDescription(
         format=FORMAT,
         file=file.name,
-        rows=rough(len(rows)),
+        rows=len(rows),
         min_count=min_count,
         decimal="." if marks == {"."} else "," if marks == {","} else None,
         assumed=sorted({column.assumed for column in scanned.values() if column.assumed}),
@@ -184,7 +184,8 @@ def in_words(column: Column) -> str:
 
 def about_the_file(description: TableDescription) -> str:
     """Say all that a description has beside its columns."""
-    parts = [f"the file's name, {description.file}", f"a size of about {description.rows:,} rows"]
+    parts = [f"the file's name, {description.file}"]
+    parts.append(f"a size of about {rough(description.rows):,} rows")
     marks = {*description.assumed, *filter(None, [description.decimal])}
     parts += [f"the decimal mark {mark!r}" for mark in sorted(marks)]
     parts.append(f"--min-count {description.min_count}")
@@ -201,9 +202,8 @@ def write_description(description: TableDescription, out: Path) -> None:
             read_description(out)
         except UserError:
             raise UserError(f"{out} exists and is no description. Choose another --out.") from None
-    content = json.dumps(
-        description.model_dump(exclude_defaults=True), indent=1, ensure_ascii=False
-    )
+    told = description.model_dump(exclude_defaults=True) | {"rows": rough(description.rows)}
+    content = json.dumps(told, indent=1, ensure_ascii=False)
     out.parent.mkdir(parents=True, exist_ok=True)
     out.write_text(content + "\n", encoding="utf-8")
 
