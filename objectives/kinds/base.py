@@ -100,7 +100,10 @@ class ObjectiveKind:
 
     def sampling_variances(self, sums: Floats) -> Floats:
         """Say how much each sum would vary between sets of test rows. By default, as a count."""
-        return sums.clip(0)
+        variances = sums.clip(0)
+        if not self.counts_rows:  # the first sum is then the number of rows, which is given
+            variances[0] = 0
+        return variances
 
     def noisy_score(self, sums: Floats) -> Score | None:
         """Return the nearest possible counts, if a report can draw any."""

@@ -173,9 +173,8 @@ def test_the_walk_meets_every_request_that_a_private_site_answers():
     met = set()
     for name, (privacy, settings) in JOBS.items():
         experiment = private(privacy, **TABULAR | settings)
-        sites, passed = recorded(
-            experiment, real_sites(experiment, f"{name}-state", budget=60), out=name
-        )
+        handlers = real_sites(experiment, f"{name}-state", budget=60 if experiment.noisy else None)
+        sites, passed = recorded(experiment, handlers, out=name)
         met |= {type(request) for _, request, _ in passed}
         join, finish = last(passed, messages.Join), last(passed, messages.Finish)
         about = {key: getattr(finish, key) for key in messages.AboutModel.model_fields}
