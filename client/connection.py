@@ -23,13 +23,11 @@ from .site_handler import SiteHandler
 
 log = logging.getLogger(__name__)
 
-REDIAL_SECONDS = 0.5
+FIRST_PAUSE, LONGEST_PAUSE = 0.2, 5.0
 PROBE_SECONDS = 5
 _PROCESS = secrets.token_hex(8)
 _OPTIONS = [
     *framing.KEEP_ALIVE,
-    ("grpc.initial_reconnect_backoff_ms", 200),
-    ("grpc.max_reconnect_backoff_ms", 5_000),
     ("grpc.use_local_subchannel_pool", 1),
 ]
 _REFUSALS = (
@@ -80,27 +78,31 @@ def take_part(address: str, handler: SiteHandler, credentials: Credentials | Non
             log.warning("%s", text)
 
     reasons: set[str] = set()  # why calls have failed since the server last answered
-    with _channel(address, _tls(credentials)) as channel:
-        while not handler.finished:
+    pause = FIRST_PAUSE
+    while not handler.finished:
+        # Some releases of gRPC never get through on a channel that has failed, so each try is new.
+        with _channel(address, _tls(credentials)) as channel:
             ending = _serve_stream(channel, handler)
-            if handler.refusal:
-                raise handler.refusal
-            if ending.failed and ending.failed.code() in _REFUSALS:
-                raise _refused(address, handler.name, ending.failed)
-            if handler.finished:
-                return
+        if handler.refusal:
+            raise handler.refusal
+        if ending.failed and ending.failed.code() in _REFUSALS:
+            raise _refused(address, handler.name, ending.failed)
+        if handler.finished:
+            return
 
-            if ending.answered:
-                reasons.clear()
-            if not reasons:
-                log.info("Waiting for the server at %s.", address)
-            reason = _reason(ending)
-            if reason:
-                _raise_if_hopeless(address, credentials, reason)
-                if reason not in reasons:
-                    log.info("It cannot be reached: %s", reason)
-            reasons.add(reason)
-            time.sleep(REDIAL_SECONDS)
+        if ending.answered:
+            reasons.clear()
+            pause = FIRST_PAUSE
+        if not reasons:
+            log.info("Waiting for the server at %s.", address)
+        reason = _reason(ending)
+        if reason:
+            _raise_if_hopeless(address, credentials, reason)
+            if reason not in reasons:
+                log.info("It cannot be reached: %s", reason)
+        reasons.add(reason)
+        time.sleep(pause)
+        pause = min(1.5 * pause, LONGEST_PAUSE)
 
 
 def _reason(ending: _Ending) -> str:
