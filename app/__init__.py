@@ -7,6 +7,7 @@
     run.predict("new.csv")
 
 `load` opens a finished run again. `Objective` and `Metric` describe an objective of your own.
+`compare`, `front` and `search` are studies of many runs.
 """
 
 import os
@@ -28,8 +29,9 @@ if TYPE_CHECKING:
 
     from .loading import load
     from .running import run
+    from .studies.api import compare, front, search
 
-__all__ = ["Experiment", "Metric", "Objective", "load", "run"]
+__all__ = ["Experiment", "Metric", "Objective", "compare", "front", "load", "run", "search"]
 
 # The settings copy a model that is given as an object, with code from a higher folder than theirs.
 _registry.register("model", {"copy": "training.models.copying:copy_of"})
@@ -48,6 +50,9 @@ __getattr__ = on_first_use(
         "Objective": ".core.objective",
         "load": ".loading",
         "run": ".running",
+        "compare": ".studies.api",
+        "front": ".studies.api",
+        "search": ".studies.api",
     },
 )
 

@@ -27,6 +27,8 @@ from fedpareto.training.models.additive import refitted_model
 from fedpareto.training.state import RECORD, StateFolder
 
 if TYPE_CHECKING:
+    import pandas
+
     from fedpareto.predicting.tables import Predictor
 
 
@@ -103,6 +105,24 @@ class Run:
     def history(self) -> list[dict[str, Any]]:
         """The lines of metrics.jsonl, a dict for each round; empty for a state folder."""
         return RunFolder(self.path).history()
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """Return the summary's figures as a table. This needs pandas.
+
+        There is a row for each `model`, `objective`, `split` and `metric`, baselines included.
+        The figures are `pooled`, `mean`, `std` and `worst`, and with noise `low` and `high`.
+        """
+        from fedpareto.report.frames import data_frame, rows_of
+
+        return data_frame(rows_of(self.summary))
+
+    def __repr__(self) -> str:
+        return f"<Run {self.path}>"
+
+    def _repr_html_(self) -> str | None:
+        from fedpareto.report.frames import summary_html
+
+        return summary_html(self.summary, table=self._task.features is not None)
 
     @cached_property
     def model(self) -> nn.Module:

@@ -16,6 +16,8 @@ from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.export import flatten
 from fedpareto.core.settings.relevance import unused_keys
 from fedpareto.core.stored_settings import with_stored
+from fedpareto.federation.queries.base import SPARE_EVALUATIONS
+from fedpareto.privacy.choice import protection_of
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +35,7 @@ _FOLLOWS_FROM = {
     "work.weigh_every": "strategy.weigh_every",
     "work.schedule": "strategy.schedule",
     "work.true_stationarity": "strategy.true_stationarity",
+    "work.front_points": "the number of the front's points",
     "global_model": "strategy.name",
 }
 
@@ -113,6 +116,8 @@ def differences(job: ClientJob, agreed: Experiment) -> list[str]:
         free += ["strategy.weigh_every", "strategy.sketch"]
         if {job.work.returns, ours["work.returns"]} == {"gradients", "mixture"}:
             ours["work.returns"] = job.work.returns
+    if _may_score_a_front(job, agreed):
+        ours["work.front_points"] = job.work.front_points
     found = []
     for key in sorted(ours.keys() | theirs.keys()):
         origin = _FOLLOWS_FROM.get(key, key.replace("work.update_settings.", "strategy."))
@@ -126,6 +131,15 @@ def differences(job: ClientJob, agreed: Experiment) -> list[str]:
             name = key if origin == key else f"{origin} ({key.removeprefix('work.')})"
             found.append(printable(f"{name} is {_change(theirs.get(key), ours.get(key))}", 200))
     return found
+
+
+def _may_score_a_front(job: ClientJob, agreed: Experiment) -> bool:
+    """A front's points may take the place of the agreed evaluations, but not add to them."""
+    if not protection_of(ClientJob.of(agreed)).gives_exact_figures:
+        return True  # they share the one release of the test rows
+    if {"rounds", "evaluate_every"} & set(agreed.may_vary):
+        return True
+    return job.work.front_points < agreed.rounds // agreed.evaluate_every + SPARE_EVALUATIONS
 
 
 def _keys(job: ClientJob) -> dict[str, Any]:

@@ -19,7 +19,8 @@ def content_of(reply: messages.Reply) -> dict[str, Any]:
             content[key] = f"{value.numel()} numbers"
     if isinstance(reply, messages.Ready) and reply.card:
         return {"blocks": len(reply.card.blocks), "key": reply.card.key}
-    for by_objective in content.get("scores", {}).values():
+    evaluations = content.get("points", [content])
+    for by_objective in (own for each in evaluations for own in each.get("scores", {}).values()):
         for score in (score for by_split in by_objective.values() for score in by_split.values()):
             binned = score.keys() & {"negatives", "positives", "follow_up"}
             score |= {key: f"{len(score[key])} bins" for key in binned}
@@ -54,7 +55,11 @@ def disclose(job: ClientJob) -> Iterator[str]:
         yield f"Before training it sends {holds}."
     if work.weigh_every:
         yield f"Every {work.weigh_every} rounds it sends a sketch of each objective's gradient."
+    if "single" in job.baselines:
+        yield "It then plays the rounds again for each objective alone, and scores those models."
     when = "At the end" if job.noisy else f"Every {job.evaluate_every} rounds"
+    if work.front_points:
+        when = f"At the end, for each of {work.front_points} models along the trade-off,"
     yield f"{when} it sends metrics, with counts by class and by risk."
     if job.event_columns:
         yield "For a time to an event, those count events and censored rows by risk and by period."

@@ -6,6 +6,9 @@ from fedpareto.training.updates.base import update_of
 from .algorithm import PlaysRounds
 from .state import RunSetup
 
+SCORES_BYTES = 2**17
+"""Room for one objective's scores at one point of a front, histograms included."""
+
 
 def upload_bytes(algorithm: PlaysRounds, protection: Protection, setup: RunSetup, held: int) -> int:
     """What a client that holds this many objectives sends in a round, on average."""
@@ -32,6 +35,7 @@ def largest_message(
     if update_of(algorithm.plan()).broadcasts:
         sent += setup.initial.parameters.nbytes
     return max(
+        algorithm.plan().front_points * held * SCORES_BYTES,
         upload_bytes(algorithm, protection, setup, held),
         _reply_bytes(protection, setup, held * widest),
         sent,

@@ -1,7 +1,7 @@
 """The clients' scores, gathered into the figures of a summary."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fedpareto.core.protocol.messages import Evaluation, Split, Which
@@ -62,6 +62,31 @@ def collect(
             "sites": {name: figures_of(gain) for name, gain in gains[objective].items()},
         }
     return results
+
+
+def with_clients_as_objectives(results: Results) -> Results:
+    """Give each client's figures as an objective's. The label's own move to `by_label`."""
+    summary = dict(results.summary)
+    models = [which for which in ("global", "personal") if which in summary]
+    summary["by_label"] = {which: summary[which] for which in models}
+    for which in models:
+        summary[which] = {}
+        for name, scores in results.by_client.items():
+            for by_split in scores.get(which, {}).values():
+                summary[which][name] = {
+                    split: {metric: _of_one_client(value) for metric, value in by_metric.items()}
+                    for split, by_metric in by_split.items()
+                }
+    return replace(results, summary=summary)
+
+
+def by_label(figures: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a summary or a round's line with its results by label, also if clients have theirs."""
+    return {**figures, **figures.get("by_label", {})}
+
+
+def _of_one_client(value: float) -> dict[str, float]:
+    return {"pooled": value, "mean": value, "std": 0.0, "worst": value}
 
 
 def collect_pooled(task: Task, pooled: Evaluation) -> Results:

@@ -75,4 +75,5 @@ def _deviation(
         for site in sites
     ]
     squares = sum(len(own) for own in released if objective in own)
-    return protection.noise_at_one_site("scores") * math.sqrt(squares)
+    models = protection.job.work.front_points or 1
+    return protection.noise_at_one_site("scores") * math.sqrt(models * squares)

@@ -114,7 +114,7 @@ class Participant:
 
     def with_own_closing(self, finish: Finish) -> Finish:
         """A guarded site works its offsets and its constant baseline out from its own rows."""
-        if self.guard is None or not (self.job.fits_at_close or self.job.baselines):
+        if self.guard is None or not (self.job.fits_at_close or self.job.site_baselines):
             return finish
         client = self.client(finish)
         residuals = client.closing_evaluator.residuals(finish)

@@ -121,7 +121,7 @@ class RoundPoll(Poll):
             federation.require_enough_left()
             raise UnreadableSum(text)
         others = len(self.journal.sites(self.round, self.phase) or ()) - len(lost)
-        is_last = self.phase == "evaluate" and self.round == federation.job.rounds
+        is_last = self.phase in ("evaluate", "front") and self.round == federation.job.rounds
         if others >= self.quorum and not (is_last or federation.needs_everyone):
             raise UnreadableSum(text)
         raise NoQuorum(f"{text}.")

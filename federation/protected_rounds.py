@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fedpareto.core.errors import FedparetoError, UserError
-from fedpareto.core.protocol.messages import Closing, Evaluate
+from fedpareto.core.protocol.messages import Closing, Evaluate, Request
+from fedpareto.core.sums import Sums
 from fedpareto.privacy.protection import pooled
 from fedpareto.privacy.secure_sum.unmasking import UnreadableSum, reading_a_sum
 
-from .algorithm import Metrics
+from .algorithm import Front, Metrics
 from .cohorts.base import Failure
 from .cohorts.drawn import DrawnCohort
 from .cohorts.protected import ProtectedCohort, ProtectedSketchCohort
@@ -21,7 +22,8 @@ from .exchange import Exchange
 from .federation import Federation
 from .noisy_evaluation import noisy_results
 from .poll import RoundPoll
-from .queries.table import COMBINE, EVALUATE
+from .queries.base import SummedQuery
+from .queries.table import COMBINE, EVALUATE, FRONT
 from .rounds import Rounds
 from .state import ServerState
 from .sum_journal import SumJournal
@@ -89,13 +91,32 @@ class ProtectedRounds(Rounds):
             return Results()
         names, absent = self._await_last_rounds_sites(state)
         try:
-            results = self._pooled_results(state, names, absent)
+            sums, sites = self._sum(
+                EVALUATE,
+                state,
+                lambda name: Evaluate(**federation.about_model(state, name)),
+                names=names,
+                absent=absent,
+            )
+            results = self._results(sums, sites)
             cohort = self._cohort(state, names, absent, federation.quorum)
             measured = self.algorithm.evaluate(state, cohort)
         except UnreadableSum as error:
             federation.warnings.add(f"Round {state.round} has no figures: {error}.")
             return Results()
         return replace(results, summary=results.summary | measured)
+
+    def evaluate_front(self, state: ServerState, front: Front) -> list[Results]:
+        names, absent = self._await_last_rounds_sites(state)
+        request = self._front_request(state, front)
+        try:
+            sums, sites = self._sum(FRONT, state, lambda _: request, names=names, absent=absent)
+            with reading_a_sum():
+                points = FRONT.by_point(sums, len(front.mixes))
+            return [self._results(point, sites) for point in points]
+        except UnreadableSum as error:
+            self.federation.warnings.add(f"The front has no figures: {error}.")
+            return [Results()] * len(front.mixes)
 
     def _await_last_rounds_sites(self, state: ServerState) -> tuple[list[str], dict[str, Failure]]:
         """Wait for as many sites as the last round had, so that a restart changes nothing."""
@@ -106,28 +127,37 @@ class ProtectedRounds(Rounds):
         ]
         return self.federation.gather(max(len(last), self.federation.awaited))
 
-    def _pooled_results(
-        self, state: ServerState, names: list[str], absent: dict[str, Failure]
-    ) -> Results:
+    def _sum(
+        self,
+        query: SummedQuery[Any],
+        state: ServerState,
+        request_for: Callable[[str], Request],
+        *,
+        names: list[str],
+        absent: dict[str, Failure],
+    ) -> tuple[Sums, list[str]]:
+        """Return the sites' scores together, and the sites that are in them."""
         federation = self.federation
         poll = RoundPoll(
             federation=federation,
             journal=self._journal,
-            query=EVALUATE,
+            query=query,
             round=state.round,
-            phase="evaluate",
+            phase=query.phases[0],
             sites=names,
-            request_for=lambda name: Evaluate(**federation.about_model(state, name)),
+            request_for=request_for,
             failures=dict(absent),
             quorum=federation.quorum,
         )
         contributions = poll.collect(by_rows=True)
-        sums = pooled(contributions)
-        setup, protection = federation.setup, federation.protection
+        sites = [site for contribution in contributions for site in contribution.sites]
+        return pooled(contributions), sites
+
+    def _results(self, sums: Sums, sites: list[str]) -> Results:
+        setup, protection = self.federation.setup, self.federation.protection
         with reading_a_sum():
             if protection.gives_exact_figures:
                 return collect_pooled(setup.task, EVALUATE.read(sums, setup.task))
-            sites = [site for contribution in contributions for site in contribution.sites]
             return noisy_results(sums, setup, protection, sites)
 
     def _cohort(

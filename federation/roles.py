@@ -14,7 +14,7 @@ def assign(
     rule, size = experiment.data.assignment, len(objectives)
     if isinstance(rule, dict):
         chosen = [rule.get(client, []) for client in clients]
-    elif rule == "all":
+    elif rule in ("all", "per-client"):
         chosen = [list(objectives)] * len(clients)
     elif rule == "identity":
         chosen = [[objectives[at % size]] for at in range(len(clients))]

@@ -13,9 +13,11 @@ from fedpareto.core.protocol.messages import (
     Closing,
     Doubts,
     Evaluate,
+    EvaluateFront,
     Evaluation,
     Finish,
     Finished,
+    FrontScores,
     Residuals,
     SumResiduals,
     Thresholds,
@@ -27,10 +29,10 @@ from fedpareto.federation.cohorts.grid import GridCohort
 from fedpareto.federation.cohorts.sampling import ClientSampler
 from fedpareto.objectives.offsets import closing_of
 
-from .algorithm import Metrics, algorithm_in
+from .algorithm import Front, Metrics, algorithm_in
 from .cohorts.drawn import DrawnCohort
 from .cohorts.protected import ProtectedCohort
-from .evaluation import Results, collect
+from .evaluation import Results, collect, with_clients_as_objectives
 from .exchange import Exchange
 from .federation import OFFLINE, Federation
 from .queries.residuals import RESIDUALS
@@ -93,7 +95,7 @@ class Rounds:
             accepted={**state.accepted, **dict.fromkeys(record.answered, state.round)},
             first_loss=record.typical_loss if before.first_loss is None else before.first_loss,
         )
-        self._require_sound(before, state, record.typical_loss)
+        self.require_sound(before, state, record.typical_loss)
         missed = {name: failure.reason for name, failure in cohort.failures.items()}
         figures = {
             "clients": len(record.answered),
@@ -141,7 +143,42 @@ class Rounds:
         if self._is_closing and thresholds and self.experiment.data.min_count > 1:
             results = collect(federation.setup.task, replies, self._recount(exchange, thresholds))
         cohort = self._cohort(state, self._honest(0, state), {}, quorum=1)
+        results = self._by_objective(results)
         return replace(results, summary=results.summary | self.algorithm.evaluate(state, cohort))
+
+    def evaluate_front(self, state: ServerState, front: Front) -> list[Results]:
+        """Score each point. They are compared with each other, so all have the same clients."""
+        federation, failures = self.federation, dict[str, Failure]()
+        request = self._front_request(state, front)
+        exchange = federation.prepare(
+            dict.fromkeys(self._honest(federation.awaited, state), request)
+        )
+        replies = dict(federation.receive(exchange, FrontScores, failures))
+        honest = federation.honest_holders()
+        absent = {name: failures.get(name, OFFLINE) for name in honest if name not in replies}
+        if any(failure.kind == "not finite" for failure in absent.values()):
+            raise Diverged("the losses of some points of the front are not finite")
+        names = listing(f"{name} ({failure.reason})" for name, failure in absent.items())
+        if len(replies) < min(federation.quorum, len(honest)) or federation.lacks_someone(absent):
+            raise short_of_quorum(f"the scores of its front lack {names}.", absent)
+        if absent:
+            federation.warnings.add(f"The scores of the front lack {names}.")
+        points = zip(*(reply.points for reply in replies.values()), strict=True)
+        task = federation.setup.task
+        return [self._by_objective(collect(task, zip(replies, own, strict=True))) for own in points]
+
+    def _front_request(self, state: ServerState, front: Front) -> EvaluateFront:
+        return EvaluateFront(
+            run=self.federation.run,
+            round=state.round,
+            mixes=front.mixes,
+            controls=front.controls,
+            buffers=state.buffers,
+        )
+
+    def _by_objective(self, results: Results) -> Results:
+        is_per_client = self.experiment.data.is_per_client
+        return with_clients_as_objectives(results) if is_per_client else results
 
     def _recount(self, exchange: Exchange, thresholds: Thresholds) -> dict[str, Evaluation]:
         """Coarse histograms find a threshold, but only the sites can count exactly at it."""
@@ -245,7 +282,7 @@ class Rounds:
         present, _ = self.federation.gather(least, state.round)
         return [name for name in present if not self.federation.setup.clients[name].corrupt]
 
-    def _require_sound(self, before: ServerState, state: ServerState, loss: float | None) -> None:
+    def require_sound(self, before: ServerState, state: ServerState, loss: float | None) -> None:
         """`loss` is that of the model before the step. Under an attack, a bad one is a result."""
         if not state.parameters.sum().isfinite():
             raise Diverged(f"the model of round {state.round} is not finite")

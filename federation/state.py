@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,14 @@ if TYPE_CHECKING:
 
     from fedpareto.core.layout import ModelState
     from fedpareto.core.task import Task
+
+
+CONTROL_POINTS = "control_points"
+
+
+def mixed(controls: Tensor, mix: Sequence[float]) -> Tensor:
+    """Return Σ mix_j θ_j. The server and the sites all work a point of a front out by this."""
+    return (controls.double().new_tensor(mix) @ controls.double()).to(controls.dtype)
 
 
 class ClientInfo(Record):
@@ -65,7 +73,8 @@ class ServerState:
     `accepted` gives each client's last round that counted. `first_loss` is the typical loss of
     round 1, by which divergence is judged. `moments` is the server's optimiser's state, and
     `loss_means` the running mean of each regression's loss. `weighing` is what a weights-first
-    run keeps between its weighings.
+    run keeps between its weighings. A run that learns the whole front keeps its control points
+    among the `moments`, and `parameters` are the model for its `preference`.
     """
 
     round: int
@@ -77,3 +86,4 @@ class ServerState:
     moments: Mapping[str, Tensor] = field(default_factory=dict)
     loss_means: Mapping[str, float] = field(default_factory=dict)
     weighing: Mapping[str, Any] = field(default_factory=dict)
+    preference: Mapping[str, float] = field(default_factory=dict)

@@ -34,6 +34,11 @@ class Terms:
     def has_round(self, round: int) -> bool:
         return 1 <= round <= self.job.rounds
 
+    @property
+    def has_singles(self) -> bool:
+        """Whether the job has a model for each objective alone. No protection covers those."""
+        return "single" in self.job.baselines and not self.protection.is_binding
+
     def require_schema(self, schema: Schema, *, thresholds: bool) -> None:
         """Raise unless the job implies this schema. Other sources than tables check it further."""
         parts = list(departures(self.job, schema, thresholds=thresholds))

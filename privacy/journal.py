@@ -33,7 +33,7 @@ from fedpareto.training.state import StateFolder
 FOLDER, _SECRET = "privacy", "secret.json"
 TAKEN_NAMES = ("secret", "steps", "scores", "histograms")
 """A statistic's name is also that of its files and of its release, so none may have these."""
-_ROUND_PHASES = ("weigh", "train", "gradients", "calibration", "evaluate", "measure")
+_ROUND_PHASES = ("weigh", "train", "gradients", "calibration", "evaluate", "measure", "front")
 NEW_RUN = "To go on from its model, start a new run with start_from, in a new folder."
 
 

@@ -15,7 +15,11 @@ def require_shapes(request: messages.Request, task: Task) -> None:
         return vector.shape == (segment.size,) and vector.dtype == segment.dtype
 
     for key, value in vars(request).items():
-        segment = "parameters" if key == "broadcast" else key
+        if key == "controls" and value.dim() == 2 and len(value):  # a model in each row
+            value = value[0]
+        elif key == "controls":
+            raise NotAgreed("The server's controls do not fit the run's model.")
+        segment = "parameters" if key in ("broadcast", "controls") else key
         if isinstance(value, Tensor) and not fits(value, getattr(task.layout, segment)):
             raise NotAgreed(f"The server's {key} do not fit the run's model.")
     flags = getattr(request, "task_specific", [])

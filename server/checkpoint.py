@@ -75,7 +75,7 @@ class Checkpoints:
         tensors, notes = read_tensors(place / STATE)
         with blaming(place / STATE):
             state, proven, best = (
-                _unpack(role, tensors, notes) for role in ("progress", "proven", "best")
+                unpack(role, tensors, notes) for role in ("progress", "proven", "best")
             )
         assert state is not None
         if (
@@ -105,27 +105,34 @@ class Checkpoints:
             task = setup.task.model_dump(mode="json")
             opened = {"clients": clients, "reach": setup.reach, "statistics": setup.statistics}
             write_json(self._folder.path / TASK, {"task": task, **opened})
-        tensors: dict[str, Tensor] = {}
-        notes: dict[str, Any] = {"warnings": checkpoint.warnings, "traffic": checkpoint.traffic}
-        notes["metrics"] = metrics
         proven = None if checkpoint.proven is checkpoint.state else checkpoint.proven
-        for role, state in (
-            ("progress", checkpoint.state),
-            ("proven", proven),
-            ("best", checkpoint.best),
-        ):
-            if state is not None:
-                notes[role] = fields = dict(vars(state))
-                vectors = {name: fields.pop(name) for name in _VECTORS} | fields.pop("moments")
-                tensors |= {_prefix(role) + name: vector for name, vector in vectors.items()}
+        states = {"progress": checkpoint.state, "proven": proven, "best": checkpoint.best}
+        tensors, notes = pack(states)
+        notes |= {
+            "warnings": checkpoint.warnings,
+            "traffic": checkpoint.traffic,
+            "metrics": metrics,
+        }
         write_atomic(place / STATE, tensor_bytes(tensors, notes))
+
+
+def pack(states: Mapping[str, ServerState | None]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Split some states, by their roles, into tensors and what fits JSON."""
+    tensors: dict[str, Tensor] = {}
+    notes: dict[str, Any] = {}
+    for role, state in states.items():
+        if state is not None:
+            notes[role] = fields = dict(vars(state))
+            vectors = {name: fields.pop(name) for name in _VECTORS} | fields.pop("moments")
+            tensors |= {_prefix(role) + name: vector for name, vector in vectors.items()}
+    return tensors, notes
 
 
 def _prefix(role: str) -> str:
     return "" if role == "progress" else f"{role}/"
 
 
-def _unpack(
+def unpack(
     role: str, tensors: Mapping[str, Tensor], notes: Mapping[str, Any]
 ) -> ServerState | None:
     if role not in notes:

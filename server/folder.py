@@ -32,6 +32,7 @@ from .metrics_file import as_line, read_lines, too_short
 
 METRICS, SUMMARY = "metrics.jsonl", "summary.json"
 MODEL, TASK, SCORES = "model.safetensors", "task.json", "scores.json"
+POINTS = "points.json"
 CHECKPOINT, CLIENTS = "checkpoint", "clients"
 INITIAL, STATE, JOURNAL = "initial.safetensors", "state.safetensors", "journal.json"
 
@@ -193,6 +194,8 @@ class RunFolder:
         for file in (self.path / TASK, self.path / SCORES, self.checkpoint / JOURNAL):
             if file.exists() or file.name == TASK:
                 read_json(file)
+        for file in self.checkpoint.glob("single-*.safetensors"):
+            read_tensors(file)
         round = self._saved_round()
         with blaming(self.path / METRICS):
             lines = len({line["round"] for line in self.history()} & set(range(1, round + 1)))

@@ -17,13 +17,14 @@ from fedpareto.federation.state import ServerState
 from fedpareto.privacy.guarantee import guarantee_of
 
 from .checkpoint import Checkpoint, Checkpoints
-from .folder import METRICS, MODEL, SCORES, SUMMARY, RunFolder
+from .folder import METRICS, MODEL, POINTS, SCORES, SUMMARY, RunFolder
 from .hosting import Hosting
 from .metrics_file import Checksums, as_line
+from .single import SingleBaselines, delta_m
 from .summary import latest_figures, summarise
 from .waiting import Waiting
 
-_CLOSING = ("personal", "baselines", "gains", "thresholds")
+_CLOSING = ("personal", "baselines", "gains", "thresholds", "by_label")
 _SCORED = {"global", "personal", "noisy_releases"}
 
 
@@ -128,17 +129,46 @@ class Loop:
     def _finish(self) -> None:
         """Close the run on the kept model. Clients also keep what more rounds would start from."""
         kept, self.rounds.federation.retained = self.best or self.state, [self.state]
-        unscored = self.rounds.federation.protection.is_binding and not self.scored
-        evaluate = kept.round != self.state.round or unscored
+        evaluate = kept.round != self.state.round or not self.scored
         close = partial(self.rounds.close, kept, evaluate=evaluate)
         closing, results = self.waiting.until_done(kept.round, close)
         if results:
             self.closing_figures = self._record(kept, results)
+        self._score_front(kept)
+        if "single" in self.rounds.experiment.baselines:
+            self._add_single_baselines(kept.round)
         lasting = list(self.warnings.texts)  # what the closing warns of may be mended by a resume
         figures = self.closing_figures or self.folder.history()[kept.round - 1]
         self.rounds.finish(kept, closing, results, figures.get("doubts"))
         self.proven = self.state
         self._store(self._checkpoint(lasting))
+
+    def _score_front(self, state: ServerState) -> None:
+        front = self.rounds.algorithm.front(state, self.setup)
+        if front is None or state.round < self.rounds.experiment.rounds:
+            return
+        evaluate = partial(self.rounds.evaluate_front, state, front)
+        scored = zip(front.preferences, self.waiting.until_done(state.round, evaluate), strict=True)
+        points = [
+            {
+                "preference": preference,
+                "figures": results.summary,
+                "scores": _scores_of(state, results),
+            }
+            for preference, results in scored
+        ]
+        write_json(self.folder.path / POINTS, {"round": state.round, "points": points})
+
+    def _add_single_baselines(self, rounds: int) -> None:
+        singles = SingleBaselines(
+            rounds=self.rounds,
+            waiting=self.waiting,
+            folder=self.folder.checkpoint,
+            checkpoint_seconds=self.hosting.checkpoint_seconds,
+        )
+        others = self.closing_figures.get("baselines", {})
+        baselines = others | {"single": singles.figures(rounds)}
+        self.closing_figures = self.closing_figures | {"baselines": baselines}
 
     def _hand_out(self) -> None:
         """Give the sites that remain the model so far, when no further round can be played."""
@@ -147,8 +177,7 @@ class Loop:
             self.rounds.finish(self.best or self.state, None, None)
 
     def _record(self, state: ServerState, results: Results) -> dict[str, Any]:
-        scores = {"round": state.round, "clients": results.by_client, "curves": results.curves}
-        write_json(self.folder.path / SCORES, scores)
+        write_json(self.folder.path / SCORES, _scores_of(state, results))
         return results.summary
 
     def _heed(self, verdicts: Iterable[Verdict]) -> Verdict:
@@ -184,6 +213,8 @@ class Loop:
         if status != "finished" and earlier.get("rounds") == self.state.round:
             summary |= {key: earlier[key] for key in _CLOSING if key in earlier}
         summary |= self.closing_figures
+        if "single" in summary.get("baselines", {}):
+            summary["delta_m"] = delta_m(summary)
         if self.setup.statistics:
             summary["statistics"] = self.setup.statistics
         if self.rounds.federation.protection.is_binding:
@@ -194,10 +225,15 @@ class Loop:
             )
         if not self.hosting.is_simulated:
             summary["received_bytes"] = dict(sorted(self._checkpoint([]).traffic.items()))
-        verdicts = [callback.on_end(history, summary) for callback in self.callbacks]
-        for verdict in verdicts:
-            summary |= verdict.summary
+        verdicts = []
+        for callback in self.callbacks:  # each sees what the earlier ones have added
+            verdicts.append(callback.on_end(history, summary))
+            summary |= verdicts[-1].summary
         if status == "finished":
             self._heed(verdicts)
         warnings = self.warnings.texts + self.divergence
         write_json(path / SUMMARY, {"status": status, **summary, "warnings": warnings})
+
+
+def _scores_of(state: ServerState, results: Results) -> dict[str, Any]:
+    return {"round": state.round, "clients": results.by_client, "curves": results.curves}

@@ -11,6 +11,7 @@ from fedpareto.core.settings import Experiment
 from fedpareto.core.storage import read_json
 from fedpareto.core.task import Task
 from fedpareto.data.policy import DataPolicy
+from fedpareto.federation.evaluation import by_label
 from fedpareto.objectives.doubts import doubts_in_words
 from fedpareto.objectives.kinds import label_kind_of
 
@@ -31,7 +32,9 @@ class ResultReview(Callback):
     scores: Path
 
     def on_end(self, history: Sequence[Line], summary: Mapping[str, Any]) -> Verdict:
-        trial = len(history) < TRIAL_ROUNDS and not self.experiment.baselines
+        history = [by_label(line) for line in history]
+        summary = by_label(summary)
+        trial = len(history) < TRIAL_ROUNDS and not self.experiment.site_baselines
         attacked = self.experiment.attack and self.experiment.attack.fraction
         if trial or attacked:
             return Verdict()
@@ -42,7 +45,7 @@ class ResultReview(Callback):
         warnings = list(self._trends(history, model, summary.get("kept_round")))
         if self.task.features is not None and self.scores.exists():
             curves = read_json(self.scores).get("curves", {}).get(model, {})
-            warnings += self._uses(summary[model], curves)
+            warnings += self._uses(summary[model], curves, summary.get("starved", ()))
         return Verdict(warnings=warnings)
 
     def _hardly_predicted(self) -> Iterator[str]:
@@ -93,7 +96,9 @@ class ResultReview(Callback):
         if falling and can_go_on:
             yield f"The model is still improving at the end, for {listing(falling)}. Raise rounds."
 
-    def _uses(self, figures: Mapping[str, Any], curves: Mapping[str, Any]) -> Iterator[str]:
+    def _uses(
+        self, figures: Mapping[str, Any], curves: Mapping[str, Any], starved: Sequence[str]
+    ) -> Iterator[str]:
         useless = []
         partial = []
         uncounted = []
@@ -127,14 +132,24 @@ class ResultReview(Callback):
                 f"No site has enough rows to count some classes of {listing(uncounted)}. So there "
                 "is no balanced accuracy, and the model may never predict those classes."
             )
-        if useless:
-            yield (
-                f"The model is no better than a constant for {listing(useless, 50)}, as far as "
-                "these rows can show. Do not use those predictions. Add features that bear on the "
-                "label, or more rows, or leave it out."
-            )
+        yield from _no_better_than_a_constant(
+            [name for name in useless if name in starved],
+            "The rule gave that label too little weight, so the data may not be at fault.",
+        )
+        yield from _no_better_than_a_constant(
+            [name for name in useless if name not in starved],
+            "Add features that bear on the label, or more rows, or leave it out.",
+        )
         for mend, classes in unpredicted_by_mend.items():
             yield f"The model never predicts the class {listing(classes, 20)}. {mend}"
+
+
+def _no_better_than_a_constant(labels: Sequence[str], cause: str) -> Iterator[str]:
+    if labels:
+        yield (
+            f"The model is no better than a constant for {listing(labels, 50)}, as far as these "
+            f"rows can show. Do not use those predictions. {cause}"
+        )
 
 
 def _losses(history: Sequence[Line], model: str, name: str, split: str) -> dict[int, float]:

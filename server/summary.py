@@ -5,11 +5,11 @@ from typing import Any
 
 from fedpareto.core.errors import listing
 from fedpareto.core.settings import Experiment
-from fedpareto.core.settings.parts import strategy_of
+from fedpareto.strategies.base import algorithm_of
 
 _LATEST = (
     *("weights", "stationarity", "true_stationarity"),
-    *("global", "personal", "thresholds", "doubts"),
+    *("global", "personal", "by_label", "thresholds", "doubts"),
 )
 
 
@@ -30,7 +30,9 @@ def summarise(experiment: Experiment, history: Iterable[Mapping[str, Any]]) -> d
     }
     if experiment.model.is_additive:
         summary["strategy"] = "additive"
-    if strategy_of(experiment).plan().returns == "mixture":
+    algorithm = algorithm_of(experiment)
+    summary |= algorithm.summary()
+    if algorithm.plan().returns == "mixture":
         summary["variant"] = "weights-first"
     for line in history:
         summary["rounds"] = line["round"]

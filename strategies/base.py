@@ -14,8 +14,9 @@ from fedpareto.core.settings.parts import Part, StrategyPart, part_of, strategy_
 from fedpareto.core.settings.sections import Settings
 from fedpareto.core.settings.values import NotNegative, Positive, one_of
 from fedpareto.core.tensors import Tensor
+from fedpareto.federation.algorithm import Front
 from fedpareto.federation.cohorts.accumulators import Accumulator
-from fedpareto.federation.cohorts.base import Cohort
+from fedpareto.federation.cohorts.base import Aggregate, Cohort
 from fedpareto.federation.state import RunSetup, ServerState
 from fedpareto.strategies.aggregators.base import Aggregator
 from fedpareto.strategies.maths.optimizers import Optimizer, precondition
@@ -43,6 +44,29 @@ class Algorithm(StrategyPart):
     def play(self, state: ServerState, cohort: Cohort) -> tuple[ServerState, Metrics]:
         """Play `round`, or a variant of it that the settings choose."""
         return self.round(state, cohort)
+
+    def play_single(self, state: ServerState, cohort: Cohort, objective: str) -> ServerState:
+        """Play a round of the baseline "single": the same steps and rates, on one objective."""
+        rates = self.rates(state.round)
+        work = LocalWork(
+            returns="gradients",
+            steps=self.steps,
+            lr=rates.local,
+            full_batch=self.plan().full_batch,
+            exact_losses=self.averaging.reads_losses,
+            only=objective,
+        )
+        aggregate = cohort.aggregate(work, self.averaging.accumulator([objective]))
+        direction = self._single_direction(state, cohort, aggregate)
+        return self.descend(state, direction, rates.server, cohort.setup)
+
+    def _single_direction(self, state: ServerState, cohort: Cohort, found: Aggregate) -> Tensor:
+        """Summed gradients times η_L are minus the difference that this strategy steps by."""
+        return found.means[0] * self.rates(state.round).local
+
+    def front(self, state: ServerState, setup: RunSetup) -> Front | None:
+        """Return the points to score, if the run has learnt a whole front."""
+        return None
 
     def local_work(self, round: int, setup: RunSetup | None) -> LocalWork:
         """By default, clients take K steps on the mean of their losses and return the change."""
@@ -93,6 +117,10 @@ class Algorithm(StrategyPart):
 
     def callbacks(self, setup: RunSetup) -> list[Callback]:
         return []
+
+    def summary(self) -> Metrics:
+        """Return what a run's summary says of these settings, beside the strategy's name."""
+        return {}
 
     def warnings(self, setup: RunSetup) -> Iterator[str]:
         """Yield what the user should know of these settings with this model and these clients."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, cast
 
+import numpy as np
 from pydantic import Field
 
 from fedpareto.core import registry
@@ -16,13 +17,15 @@ from fedpareto.core.settings.parts import Part
 from fedpareto.core.settings.values import one_of
 from fedpareto.core.tensors import Tensor
 from fedpareto.federation.cohorts.accumulators import RunningMean
-from fedpareto.federation.cohorts.base import Cohort
+from fedpareto.federation.cohorts.base import Aggregate, Cohort
+from fedpareto.federation.cohorts.per_client import PerClientCohort
 from fedpareto.federation.state import RunSetup, ServerState
 from fedpareto.objectives.kinds import kind_of
 from fedpareto.strategies.rules.base import Rule, RuleContext, Weighting
 
 from .base import Algorithm, Metrics
 from .jacobian import Jacobian, SketchedJacobian
+from .starvation import Starvation
 from .stationarity import StopBelow, stationarity
 
 MIN_SKETCH = 16
@@ -67,6 +70,21 @@ class MultiGradient(Algorithm):
             cohort, aggregate, factors=factors, own_heads=self.own_heads(setup), head_rate=head_rate
         )
 
+    def _single_direction(self, state: ServerState, cohort: Cohort, found: Aggregate) -> Tensor:
+        rates = self.rates(state.round)
+        jacobian = Jacobian(
+            cohort,
+            found,
+            factors=[1.0],
+            own_heads=self.own_heads(self.view_of(cohort).setup),
+            head_rate=rates.local / rates.server if self.optimizer == "sgd" else 1.0,
+        )
+        return jacobian.combine(np.ones(1))
+
+    def view_of(self, cohort: Cohort) -> Cohort:
+        """Return the cohort with the objectives that the rule weighs."""
+        return PerClientCohort(cohort) if self.experiment.data.is_per_client else cohort
+
     def with_loss_means(
         self, state: ServerState, losses: Mapping[str, float], setup: RunSetup
     ) -> ServerState:
@@ -82,10 +100,24 @@ class MultiGradient(Algorithm):
         return [0.5 / state.loss_means.get(name, 0.5) for name in objectives]
 
     def weigh(self, state: ServerState, jacobian: Jacobian) -> Weighting:
-        step = self.rates(state.round).server * self.steps
-        elapsed = (state.round - 1) / self.experiment.rounds
-        context = RuleContext(jacobian.cohort.setup.objectives, step, elapsed)
-        return self.weighting.weigh(jacobian, self.steps, state.rule_state, context)
+        context = self.rule_context(state, jacobian.cohort.setup)
+        return self.rule_at(state).weigh(jacobian, self.steps, state.rule_state, context)
+
+    def rule_context(self, state: ServerState, setup: RunSetup, ahead: int = 1) -> RuleContext:
+        """Describe the round to a rule whose weights will hold for so many rounds `ahead`."""
+        return RuleContext(
+            objectives=setup.objectives,
+            step=self.rates(state.round).server * self.steps * ahead,
+            elapsed=(state.round - 1) / self.experiment.rounds,
+            seed=self.experiment.seed,
+            round=state.round,
+        )
+
+    def rule_at(self, state: ServerState) -> Rule:
+        """In a run that learns the whole front, each round has its own preference."""
+        if not state.preference:
+            return self.weighting
+        return self.weighting.model_copy(update={"preference": dict(state.preference)})
 
     def step_size(
         self, state: ServerState, jacobian: Jacobian, weighting: Weighting, direction: Tensor
@@ -105,6 +137,7 @@ class MultiGradient(Algorithm):
         """Measure stationarity on full gradients. There is no figure if an objective lacks one."""
         if (work := self.evaluation_work()) is None:
             return {}
+        cohort = self.view_of(cohort)
         objectives = cohort.setup.objectives
         try:
             gradients = cohort.aggregate(work, RunningMean(objectives, self.averaging.by_rows))
@@ -133,7 +166,17 @@ class MultiGradient(Algorithm):
     def callbacks(self, setup: RunSetup) -> list[Callback]:
         measure = "true_stationarity" if self.true_stationarity else "stationarity"
         stop = StopBelow(measure, self.experiment.stop_below)
-        return [stop, *self.weighting.callbacks(self.averaging.by_rows)]
+        rule = self.weighting
+        starvation = Starvation(
+            rule.mend_for_starvation, paced=rule.paced, by_weight_alone=rule.slights_long_updates
+        )
+        return [stop, starvation, *rule.callbacks(self.averaging.by_rows)]
+
+    def summary(self) -> Metrics:
+        name = self.rule
+        if not isinstance(self.rule, str):
+            name = getattr(self.rule, "__name__", type(self.rule).__name__)
+        return {"rule": name, "normalize": self.weighting.normalizes}
 
     def paced_by(self) -> str | None:
         return super().paced_by() or (self.weighting.label if self.weighting.paced else None)
@@ -150,10 +193,29 @@ class MultiGradient(Algorithm):
                 f"strategy.sketch cannot be used with {self.averaging.label}, which needs whole "
                 "updates; set sketch = 0."
             )
+        if self.experiment.data.is_per_client:
+            yield from self._per_client_conflicts()
         if 0 < self.sketch < MIN_SKETCH:
             yield f"strategy.sketch must be 0, or at least {MIN_SKETCH}."
 
+    def _per_client_conflicts(self) -> Iterator[str]:
+        unfit = {
+            "strategy.sketch or weights_first": self._asks_for_sketch or self._asks_for_mixture,
+            self.averaging.label: not self.averaging.linear,
+            f"the line search of {self.label}": self.line_search,
+        }
+        for key in (key for key, used in unfit.items() if used):
+            yield (
+                'With data.assignment = "per-client", each objective is one whole update of one '
+                f"client, so there is no use for {key}."
+            )
+
+    @property
+    def _asks_for_mixture(self) -> bool:
+        return self.plan().returns == "mixture" and not self.experiment.noisy
+
     def warnings(self, setup: RunSetup) -> Iterator[str]:
+        yield from self.weighting.warnings()
         least = SKETCH_PER_OBJECTIVE * len(setup.objectives)
         if self._asks_for_sketch and self.sketch < least:
             yield (

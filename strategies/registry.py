@@ -19,6 +19,8 @@ STRATEGIES = {
 
 RULES = {
     "min-norm": "strategies.rules.minnorm:MinNormRule",
+    "nash": "strategies.rules.fairgrad:Nash",
+    "fairgrad": "strategies.rules.fairgrad:FairGrad",
     "linear": "strategies.rules.scalarising:Linear",
     "chebyshev": "strategies.rules.chebyshev:Chebyshev",
     "wc-mgda": "strategies.rules.chebyshev:WCMGDA",
@@ -26,6 +28,11 @@ RULES = {
     "lexicographic": "strategies.rules.constrained:Lexicographic",
     "global-criterion": "strategies.rules.scalarising:GlobalCriterion",
     "utility": "strategies.rules.scalarising:Utility",
+    "upgrad": "strategies.rules.torchjd:UPGrad",
+    "cagrad": "strategies.rules.torchjd:CAGrad",
+    "pcgrad": "strategies.rules.torchjd:PCGrad",
+    "imtl-g": "strategies.rules.torchjd:IMTLG",
+    "aligned-mtl": "strategies.rules.torchjd:AlignedMTL",
 }
 
 

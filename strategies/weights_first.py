@@ -14,7 +14,7 @@ from fedpareto.core.tensors import Tensor
 from fedpareto.federation.cohorts.base import MODEL, Cohort, KnowsHolders
 from fedpareto.federation.state import RunSetup, ServerState
 from fedpareto.strategies.maths.gram import denoised, smoothed
-from fedpareto.strategies.rules.base import RuleContext, Weighting
+from fedpareto.strategies.rules.base import Weighting
 
 from .base import Metrics
 from .jacobian import Jacobian, SketchedJacobian
@@ -141,16 +141,15 @@ class WeightsFirst:
     def _apply_rule(self, state: ServerState, jacobian: Jacobian) -> Weighting:
         """The weights hold until the next weighing, so the rule looks that far ahead."""
         algorithm = self.algorithm
-        step = algorithm.rates(state.round).server * algorithm.steps * self.weigh_every
-        elapsed = (state.round - 1) / algorithm.experiment.rounds
-        context = RuleContext(jacobian.cohort.setup.objectives, step, elapsed)
-        return algorithm.weighting.weigh(jacobian, 1, state.rule_state, context)
+        context = algorithm.rule_context(state, jacobian.cohort.setup, self.weigh_every)
+        return algorithm.rule_at(state).weigh(jacobian, 1, state.rule_state, context)
 
     def _last_weighed(self, state: ServerState, setup: RunSetup, key: str) -> dict[str, float]:
         """Return the weights or the coefficients. An objective that was not weighed has none."""
         names = setup.objectives
         if not state.weighing:
-            return dict(zip(names, self.algorithm.weighting.blind(names).tolist(), strict=True))
+            blind = self.algorithm.rule_at(state).blind(names)
+            return dict(zip(names, blind.tolist(), strict=True))
         return {name: state.weighing[key].get(name, 0.0) for name in names}
 
     def _heads_of(self, vector: Tensor, setup: RunSetup) -> list[tuple[str, Tensor]]:

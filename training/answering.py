@@ -34,7 +34,13 @@ class ClientWave(Wave):
     """
 
     def __init__(self, clients: Sequence[Client], requests: Sequence[Train]) -> None:
-        super().__init__(requests[0], holdings_of(clients), clients[0])
+        holdings = holdings_of(clients)
+        only = requests[0].only
+        if only is not None:
+            for client in clients:
+                client.require_held(only)
+            holdings = holdings.only(only)
+        super().__init__(requests[0], holdings, clients[0])
         self._clients = clients
         self._requests = requests
         self._global_outcomes: list[Outcome] = []
@@ -54,12 +60,17 @@ class ClientWave(Wave):
             buffers = torch.stack([outcome.buffers for outcome in outcomes]).mean(0)
         chosen = float(replies.lambdas[place])
         return Update(
-            losses={name: losses[name] for name in client.splits.objectives},
+            losses={
+                name: losses[name] for name in client.splits.objectives if self._is_asked(name)
+            },
             updates=replies.updates[rows] if outcomes else torch.zeros(0),
             buffers=buffers,
             chosen_lambda=None if math.isnan(chosen) else chosen,
             warnings=client.take_warnings(),
         )
+
+    def _is_asked(self, objective: str) -> bool:
+        return self.request.only in (None, objective)
 
     def _train(self, plan: Plan) -> tuple[Tensor, Floats]:
         lanes = [lane for place in range(len(self._clients)) for lane in self._lanes(plan, place)]

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedpareto.core.errors import EXPLOSION, UserError
+from fedpareto.core.errors import EXPLOSION, NotAgreed, UserError
 from fedpareto.core.layout import ModelState
 from fedpareto.core.protocol import messages
 from fedpareto.core.protocol.messages import AboutModel, Join
@@ -96,6 +96,10 @@ class Client:
             reach=self.reach,
             warnings=(self.take_warnings() + about_rows + self._remarks)[:100],
         )
+
+    def require_held(self, objective: str) -> None:
+        if objective not in self.splits.objectives:
+            raise NotAgreed("The server asks for an objective that this site does not hold.")
 
     def combine(self, request: messages.Combine) -> messages.Combination:
         updates = self.state.stashed(request.round)

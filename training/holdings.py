@@ -65,6 +65,13 @@ class Holdings:
         """Which client holds which objective: the matrix A of the paper."""
         return self.coverage > 0
 
+    def only(self, objective: str) -> Self:
+        """Return the holdings of the same clients, as if they held no other objective."""
+        coverage = self.coverage * [name == objective for name in self.objectives]
+        return self.of(
+            self.objectives, reach=self.reach, coverage=coverage, candidates=self.candidates
+        )
+
     def coverage_of(self, client: int) -> dict[str, float]:
         """Return one client's coverage of the objectives that it holds."""
         pairs = zip(self.objectives, self.coverage[client].tolist(), strict=True)

@@ -44,6 +44,8 @@ for _command in (
     site.runs,
     studying.compare,
     studying.front,
+    studying.pick,
+    studying.search,
     studying.report,
 ):
     app.command(cls=_Command)(_command)

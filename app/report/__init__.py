@@ -19,6 +19,7 @@ def write_report(folder: Path) -> Path:
     from .front import FRONT, front_page
     from .page import render
     from .run import run_page
+    from .search import SEARCH, search_page
     from .site import site_page
     from .tabulation import COMPARISON
 
@@ -26,6 +27,7 @@ def write_report(folder: Path) -> Path:
         TASK: run_page,
         COMPARISON: comparison_page,
         FRONT: front_page,
+        SEARCH: search_page,
         EVALUATION: evaluation_page,
         RECORD: site_page,
     }
@@ -33,7 +35,7 @@ def write_report(folder: Path) -> Path:
         if (folder / manifest).is_file():
             write_atomic(folder / "report.html", render(build, folder).encode(), sync=False)
             return folder / "report.html"
-    raise UserError(f"{folder} holds no comparison, no front and no run that has started.")
+    raise UserError(f"{folder} holds no comparison, front or search, and no run that has started.")
 
 
 @contextmanager

@@ -15,8 +15,8 @@ from .drawing import Series, legend, over_rounds, thinned
 from .gains import metric_name
 from .outcome import MODELS, Result, number
 from .page import COLOURS, Chart, Grid, Page, canvas
-from .run import History, evaluated, series_by_name, shareable_settings
-from .tabulation import Cell, read_cells, table_of
+from .run import History, evaluated, rules_of, series_by_name, shareable_settings
+from .tabulation import Cell, further_tables, read_cells, table_of
 
 DASHES, MARKERS = ("-", "--", ":", "-."), "os^DvP"
 
@@ -44,7 +44,8 @@ def comparison_page(folder: Path) -> Page:
     if diverged := sum(cell.diverged for cell in cells):
         warnings.insert(0, f"{diverged} runs diverged, and are left out of the figures.")
     page = Page(f"comparison {folder.resolve().name}", "No run has finished.", warnings[:20])
-    page.tables = [Grid("Results", header, rows, len(header) - 3, note)]
+    page.tables = [Grid("Results", header, rows, len(header) - 3, note), *_further_tables(cells)]
+    page.notes = rules_of(next(iter(cell.summaries)) for cell in cells if cell.summaries)
     tops = Counter((result.split, result.metric) for cell in cells for result in cell.telling())
     if not tops:
         return page
@@ -88,6 +89,11 @@ def comparison_page(folder: Path) -> Page:
     ]
     page.settings = "# The first run's settings.\n" + shareable_settings(next(iter(summaries)))
     return page
+
+
+def _further_tables(cells: Sequence[Cell]) -> Iterator[Grid]:
+    for title, header, rows in further_tables(cells):
+        yield Grid(title, header, rows, len(header) - 1)
 
 
 def _entries(

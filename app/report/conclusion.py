@@ -7,7 +7,7 @@ from fedpareto.core.storage import read_json
 from fedpareto.server.folder import SUMMARY
 from fedpareto.server.summary import absences_in_words
 
-from .outcome import headlines, privacy_notes, results, sentence
+from .outcome import delta_m_notes, headlines, privacy_notes, results, rule_notes, sentence
 from .tabulation import on_tables
 from .terminal import say, show_summary, show_table
 from .worth import Worth, read_worth
@@ -25,7 +25,7 @@ def show_conclusion(folder: Path) -> None:
         say(sentence(summary))
     else:
         show_summary(summary, headlines(results(summary), table=on_tables(folder)))
-    for note in privacy_notes(summary):
+    for note in (*delta_m_notes(summary), *rule_notes(summary), *privacy_notes(summary)):
         say(printable(note))
 
 

@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 
 from fedpareto.core.storage import read_json
+from fedpareto.privacy.words import in_words
 from fedpareto.server.folder import SUMMARY
+from fedpareto.strategies.starvation import is_about_starvation
 
 from .drawing import legend, name_ticks, short
+from .front_control import stops_of
 from .outcome import number
 from .page import COLOURS, Chart, Grid, Page, canvas
-from .run import shareable_settings
+from .run import rules_of, shareable_settings
 
 FRONT = "front.json"
 FEW_OBJECTIVES, FEW_POINTS = 4, 25
@@ -54,12 +57,24 @@ def front_page(folder: Path) -> Page:
     page.sentence += "."
     runs = sorted(file.parent for file in folder.glob(f"point-*/{SUMMARY}"))
     warnings = (text for run in runs for text in read_json(run / SUMMARY)["warnings"])
-    page.warnings = list(dict.fromkeys(warnings))[:20]
+    page.warnings = [text for text in dict.fromkeys(warnings) if not is_about_starvation(text)][:20]
+    page.notes = rules_of(runs[:1])
+    if front.get("one_run"):
+        page.notes.append(
+            "One run learnt the whole front, so `pick` takes any other preference too."
+        )
+    privacy = read_json(runs[0] / SUMMARY).get("privacy") if runs else None
+    page.notes += [" ".join(in_words(privacy))] if privacy else []
+    page.stops = stops_of(folder, front)
     page.charts = [_plane(front) if len(front["ideal"]) == 2 else _parallel(front)]
-    note = "Training losses. To go on from a point, name its run folder in start_from."
+    note = f"Each figure is a {_losses_in_words(front)}. Each point is a run folder."
     page.appendix = [Grid("Points", *table_of(front), text_columns=2, caption=note)]
     page.settings = "# The first point's settings.\n" + shareable_settings(runs[0]) if runs else ""
     return page
+
+
+def _losses_in_words(front: Mapping[str, Any]) -> str:
+    return "noisy test loss" if front.get("split") == "test" else "training loss"
 
 
 def _plane(front: Mapping[str, Any]) -> Chart:
@@ -100,7 +115,7 @@ def _parallel(front: Mapping[str, Any]) -> Chart:
         )
     name_ticks(axes.xaxis, names)
     axes.tick_params("x", labelrotation=90 if len(names) > 8 else 0)
-    axes.set_ylabel("training loss")
+    axes.set_ylabel(_losses_in_words(front))
     if len(lines) <= FEW_POINTS:
         legend(figure, list(lines.values()), list(lines))
     return Chart("The front", "Each line is a trained model; dominated ones are grey.", figure)

@@ -61,6 +61,10 @@ def headlines(found: Iterable[Result], *, table: bool) -> list[Result]:
     return list(chosen.values())
 
 
+def has_site_baselines(summary: Mapping[str, Any]) -> bool:
+    return bool(summary.get("baselines", {}).keys() - {"single"})
+
+
 def sentence(summary: Mapping[str, Any], top: Sequence[Result] = ()) -> str:
     """Say in one sentence how a run stands, with these results."""
     verb = summary.get("status", "is in progress")
@@ -71,7 +75,7 @@ def sentence(summary: Mapping[str, Any], top: Sequence[Result] = ()) -> str:
         opening += ", at a Pareto-stationary point"
     if kept := summary.get("kept_round"):
         opening += f", and kept the model of round {kept:,}, which had the least validation loss"
-    elif verb == "finished" and summary.get("baselines") and summary["strategy"] != "additive":
+    elif verb == "finished" and has_site_baselines(summary) and summary["strategy"] != "additive":
         opening += ", and kept the last round's model"
     clauses = []
     for model in MODELS:
@@ -80,6 +84,28 @@ def sentence(summary: Mapping[str, Any], top: Sequence[Result] = ()) -> str:
             subject = "the global model has" if model == "global" else "personal models have"
             clauses.append(f"{subject} {_describe(chosen)}")
     return opening + (f": {'; '.join(clauses)}." if clauses else ".")
+
+
+def rule_notes(summary: Mapping[str, Any]) -> Iterator[str]:
+    """Say which weighting rule ran, if the strategy has one."""
+    rule = summary.get("rule")
+    if rule is None:
+        return
+    how = ""
+    if summary["normalize"]:
+        how = ", on updates brought to one length (normalize)"
+    elif rule == "min-norm":
+        how = ", as in the papers (normalize = false)"
+    yield f"The weighting rule is {rule}{how}."
+
+
+def delta_m_notes(summary: Mapping[str, Any]) -> Iterator[str]:
+    percent = summary.get("delta_m")
+    if percent is not None:
+        yield (
+            f"Δm% is {percent:+.1f}: that is the mean change in loss against a model for each "
+            "objective alone, and lower is better."
+        )
 
 
 def privacy_notes(summary: Mapping[str, Any]) -> Iterator[str]:

@@ -1,10 +1,12 @@
 """The parts of a page, and their HTML."""
 
 import base64
+import hashlib
 import io
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from importlib import resources
 from pathlib import Path
 
 import jinja2
@@ -84,6 +86,8 @@ class Page:
     """An additive model's `feature_curves`."""
     bars: dict[str, dict[str, float]] = field(default_factory=dict)
     """For each label, how much its metric falls when a feature is shuffled."""
+    stops: Sequence[object] = ()
+    """The `Stop`s of the control that moves along a front."""
 
 
 def canvas(*, wide: bool = False, height: float = 3.2) -> tuple[Figure, Axes]:
@@ -94,6 +98,10 @@ def canvas(*, wide: bool = False, height: float = 3.2) -> tuple[Figure, Axes]:
 def render(build: Callable[[Path], Page], folder: Path) -> str:
     pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
     pages.filters |= {"gain_text": gain_text, "metric_name": metric_name, "fixed": fixed}
+    # The one script that a page may run is this file, which holds nothing of the user's.
+    script = resources.files(__package__).joinpath("control.js").read_text("utf-8")
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    pages.globals |= {"script": script, "script_hash": f"sha256-{digest}"}
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type,unused-ignore]
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text
         return pages.get_template("page.html").render(page=build(folder))

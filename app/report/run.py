@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,12 @@ from fedpareto.core.settings.export import to_toml
 from fedpareto.core.storage import read_json
 from fedpareto.core.stored_settings import read_stored
 from fedpareto.core.task import Task
+from fedpareto.federation.evaluation import by_label
 from fedpareto.server.checkpoint import saved_warnings
 from fedpareto.server.folder import MODEL, SCORES, SUMMARY, TASK, RunFolder
+from fedpareto.server.single import changes_in_loss
 from fedpareto.server.summary import absences_in_words, summarise
+from fedpareto.strategies.base import algorithm_of
 
 from . import clients
 from .cards import MOST_CARDS, ScoreCard
@@ -25,10 +28,13 @@ from .outcome import (
     MODELS,
     Result,
     byte_size,
+    delta_m_notes,
     figure_columns,
     headlines,
+    number,
     privacy_notes,
     results,
+    rule_notes,
     sentence,
 )
 from .page import COLOURS, Chart, Grid, Page
@@ -48,6 +54,7 @@ def run_page(folder: Path) -> Page:
     if summary.get("rounds") != len(history):
         summary = summarise(read_stored(folder), history)
         summary["warnings"] = saved_warnings(RunFolder(folder))
+    summary = algorithm_of(read_stored(folder)).summary() | summary
     stored = read_json(folder / TASK)
     objectives = [spec["name"] for spec in stored["task"]["objectives"]]
     last = read_json(folder / SCORES) if (folder / SCORES).exists() else {}
@@ -63,11 +70,14 @@ def run_page(folder: Path) -> Page:
         page.notes = list(privacy_notes(summary))
     elif table and summary["global"]:
         page.notes = [UNANSWERED]
+    page.notes += [*delta_m_notes(summary), *rule_notes(summary)]
+    labelled = by_label(summary)
+    top_by_label = headlines(results(labelled), table=table)
     # After a stop, the last evaluation may be of another model than the summary's.
     if last.get("round") == summary.get("kept_round", last.get("round")):
-        cards = _cards(Task.model_validate(stored["task"]), summary, last.get("curves", {}))
+        cards = _cards(Task.model_validate(stored["task"]), labelled, last.get("curves", {}))
         page.cards = {"Right and wrong answers, at all sites together": list(cards)[:MOST_CARDS]}
-        page.charts = list(_risk_groups(objectives, summary, last.get("curves", {})))
+        page.charts = list(_risk_groups(objectives, labelled, last.get("curves", {})))
     is_shared = not all(spec.get("unscaled") for spec in stored["task"]["objectives"])
     if is_shared and (folder / MODEL).exists() and read_stored(folder).model.is_additive:
         page.curves = feature_curves(folder)
@@ -75,9 +85,9 @@ def run_page(folder: Path) -> Page:
     page.charts += [
         *_losses(history),
         *_metrics(history, top),
-        *_weights(history, objectives),
+        *_weights(history),
         *_stationarity(history),
-        *clients.spread(scores, top),
+        *clients.spread(scores, top_by_label),
         clients.holdings(stored["clients"], objectives),
         *clients.lambdas(Counter(summary.get("lambdas", {}).values())),
         *clients.absences(history),
@@ -89,8 +99,15 @@ def run_page(folder: Path) -> Page:
             note = "Over all sites' rows together."
         page.tables = [_grid("Results", top, note, folded=bool(page.worth))]
         page.appendix = [_grid("Every metric", list(results(summary)), "", folded=True)]
-    page.appendix.append(clients.table(stored["clients"], scores, top, history))
+    page.tables += _against_singles(summary)
+    page.appendix.append(clients.table(stored["clients"], scores, top_by_label, history))
     return page
+
+
+def rules_of(runs: Iterable[Path]) -> list[str]:
+    """Say which weighting rules a study's runs had, each once."""
+    summaries = (algorithm_of(read_stored(run)).summary() for run in runs)
+    return list(dict.fromkeys(note for summary in summaries for note in rule_notes(summary)))
 
 
 def shareable_settings(folder: Path) -> str:
@@ -147,6 +164,17 @@ def _grid(title: str, shown: Sequence[Result], caption: str, *, folded: bool) ->
     )
 
 
+def _against_singles(summary: Mapping[str, Any]) -> Iterator[Grid]:
+    rows = [
+        [name, f"{own.split} loss", number(own.alone), number(own.together), f"{own.percent:+.1f}"]
+        for name, own in changes_in_loss(summary).items()
+    ]
+    if rows:
+        header = ["objective", "metric", "single", "together", "Δm%"]
+        caption = "Each single model had the same clients, rounds and rates, and one objective."
+        yield Grid("Against a model for each objective", header, rows, 2, caption)
+
+
 def _losses(history: History) -> Iterator[Chart]:
     if named := series_by_name(history, "losses"):
         caption = "What the honest clients of each round measured before their first step."
@@ -176,8 +204,9 @@ def _metrics(history: History, top: Sequence[Result]) -> Iterator[Chart]:
             yield Chart(f"{split.capitalize()} {name}", caption, curves(named, name))
 
 
-def _weights(history: History, objectives: list[str]) -> Iterator[Chart]:
+def _weights(history: History) -> Iterator[Chart]:
     named = series_by_name(history, "weights")
+    objectives = list(named)
     if len(named) < 2:
         return
     if len(named) <= len(COLOURS):

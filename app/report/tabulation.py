@@ -1,7 +1,7 @@
 """A comparison's runs, averaged over seeds."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,12 +19,23 @@ MOST_OBJECTIVES = 4
 
 @dataclass(frozen=True)
 class Cell:
-    """One setting of the grid, with the runs that have finished."""
+    """One setting of the grid, with the runs that have finished.
+
+    `tuned` has a tuned key's chosen value for each seed.
+    """
 
     settings: dict[str, str]
     summaries: dict[Path, dict[str, Any]]
     diverged: int
     table: bool
+    tuned: dict[str, list[str]]
+
+    @property
+    def delta_m(self) -> float | None:
+        """The mean over the seeds, if each has the baseline "single"."""
+        found = [summary.get("delta_m") for summary in self.summaries.values()]
+        known = [percent for percent in found if percent is not None]
+        return statistics.fmean(known) if known and known == found else None
 
     @property
     def label(self) -> str:
@@ -75,7 +86,7 @@ def read_cells(folder: Path) -> list[Cell]:
         }
         diverged = sum(summary["status"] == "diverged" for summary in ended.values())
         table = any(map(on_tables, list(finished)[:1]))
-        cells.append(Cell(cell["settings"], finished, diverged, table))
+        cells.append(Cell(cell["settings"], finished, diverged, table, cell.get("tuned", {})))
     return cells
 
 
@@ -99,6 +110,16 @@ def table_of(cells: Sequence[Cell]) -> tuple[list[str], list[list[str]]]:
             rows.append([*values, *"-----", seeds])
     titles = ["model", "objective", "metric", "mean (std)", "worst client", "seeds"]
     return [*cells[0].settings, *titles], rows
+
+
+def further_tables(cells: Sequence[Cell]) -> Iterator[tuple[str, list[str], list[list[str]]]]:
+    """Yield the title, the header and the rows of each table that has one figure for a setting."""
+    changes = [[cell.label, f"{cell.delta_m:+.1f}"] for cell in cells if cell.delta_m is not None]
+    if changes:
+        yield "Against a model for each objective", ["setting", "Δm%"], changes
+    for key in cells[0].tuned:
+        rows = [[cell.label, ", ".join(cell.tuned[key])] for cell in cells]
+        yield "Chosen on validation rows", ["setting", f"{key}, for each seed"], rows
 
 
 def _words(key: str, value: object) -> str:

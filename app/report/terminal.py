@@ -35,6 +35,17 @@ def complain(label: str, text: str) -> None:
     _err.print(Text.assemble((f"{label}: ", style), _as_text(text)), soft_wrap=True)
 
 
+@contextmanager
+def silenced(quiet: bool = True) -> Iterator[None]:
+    """Print nothing while the block runs."""
+    before = _out.quiet
+    _out.quiet = _err.quiet = before or quiet
+    try:
+        yield
+    finally:
+        _out.quiet = _err.quiet = before
+
+
 def _as_text(text: str) -> str:
     """Blank out whatever a terminal would act on, but for the ends of lines."""
     return "\n".join(printable(line, len(line)) for line in text.split("\n"))
@@ -53,7 +64,7 @@ def show_table(
         table.add_row(*(printable(str(cell)) for cell in row))
     console = (
         _out
-        if _out.is_terminal
+        if _out.is_terminal or _out.quiet
         else Console(markup=False, highlight=False, emoji=False, width=PIPE_WIDTH)
     )
     console.print(table)

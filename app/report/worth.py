@@ -11,6 +11,7 @@ from fedpareto.core.schema import ObjectiveSpec
 from fedpareto.core.storage import read_json
 from fedpareto.core.stored_settings import read_stored
 from fedpareto.core.task import Task
+from fedpareto.federation.evaluation import by_label
 from fedpareto.objectives.gains import HEADLINE
 from fedpareto.objectives.kinds import label_kind_of
 from fedpareto.server.folder import SCORES, TASK
@@ -27,6 +28,7 @@ from .gains import (
     gain_text,
     metric_name,
 )
+from .outcome import has_site_baselines
 
 MOST_SITES, FAR = 40, 0.15
 GROUPS = {
@@ -232,7 +234,8 @@ def _stands_out(gain: Gain, labels: int) -> bool:
 
 def read_worth(folder: Path, summary: Mapping[str, Any]) -> Worth | None:
     """Return None unless the run has a global model and has scored a baseline."""
-    if not (summary.get("baselines") and summary["global"] and (folder / SCORES).exists()):
+    summary = by_label(summary)
+    if not (has_site_baselines(summary) and summary["global"] and (folder / SCORES).exists()):
         return None
     stored, personal = read_json(folder / TASK), read_stored(folder).personal
     # Offsets alone beat a constant wherever the sites' levels differ, so they are not asked.

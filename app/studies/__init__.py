@@ -1,1 +1,1 @@
-"""Studies of many runs: comparisons and fronts."""
+"""Studies of many runs: comparisons, fronts and searches."""

@@ -3,15 +3,18 @@
 import multiprocessing
 import os
 import signal
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from fedpareto.backends.inspection import with_clients
+from fedpareto.backends.memory import run_in_memory
 from fedpareto.backends.remote import Listener
 from fedpareto.backends.stopping import Stopped, stop_after, stop_on_signals
 from fedpareto.core.errors import Diverged, FedparetoError, UserError
@@ -19,8 +22,8 @@ from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.export import filled_in, flatten, given
 from fedpareto.core.storage import draft_of, is_vacant, read_json
 from fedpareto.core.stored_settings import with_stored
-from fedpareto.report.terminal import complain, say
-from fedpareto.running import run
+from fedpareto.report import reporting
+from fedpareto.report.terminal import complain, say, silenced, speaking
 from fedpareto.server.folder import SUMMARY, TASK, RunFolder
 
 MAX_RUNS = 10_000
@@ -79,53 +82,90 @@ def unfinished(runs: Mapping[Path, Experiment]) -> dict[Path, Experiment]:
     return left
 
 
-def run_all(runs: Mapping[Path, Experiment], out: Path, listener: Listener | None) -> None:
-    """Run on this machine's cores, or with a listener on the real sites, one run after another."""
+@dataclass(frozen=True)
+class Venue:
+    """Where a study's runs take place: at real sites with a `listener`, and else on this machine.
+
+    There, `on_all_cores` starts a process for each. The Python API does not, since a script's own
+    objects could not go there.
+    """
+
+    listener: Listener | None = None
+    on_all_cores: bool = False
+    is_expected: Callable[[str], bool] = lambda warning: False
+    """Which warnings go without saying in this study."""
+    _told: set[str] = field(default_factory=set)
+
+    @property
+    def is_remote(self) -> bool:
+        return self.listener is not None
+
+    def ready(self, experiment: Experiment) -> Experiment:
+        """On this machine, name the clients that only the data knows."""
+        return experiment if self.listener else with_clients(experiment)
+
+    def run_all(self, runs: Mapping[Path, Experiment], out: Path, *, reports: bool = True) -> None:
+        ended = (self.run_one(own, path, report=reports) for path, own in runs.items())
+        if runs and self.on_all_cores and not self.listener:
+            ended = self._run_on_cores(runs, reports=reports)
+        with closing(ended):  # which ends the workers, whatever stops the study
+            for done, path in enumerate(ended, 1):
+                status = read_json(path / SUMMARY)["status"]
+                say(f"run {done}/{len(runs)} {status}: {path.relative_to(out)}")
+
+    def run_one(self, experiment: Experiment, path: Path, *, report: bool) -> Path:
+        """A run that diverges says so in its summary, and the study goes on."""
+        with _resumable(), suppress(Diverged):
+            if self.listener:
+                self.listener.run(experiment, path, path.exists(), [])
+                return path
+            with silenced():
+                _train(experiment, path, report=report)
+        self._tell_warnings(path)
+        return path
+
+    def _run_on_cores(
+        self, runs: Mapping[Path, Experiment], *, reports: bool
+    ) -> Generator[Path, None, None]:
+        """Give each core a run at a time. With one thread each, results ignore the core count."""
+        workers = min(torch.get_num_threads(), len(runs))
+        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
+        others = set(multiprocessing.active_children())
+        try:
+            with _resumable():
+                jobs = [pool.submit(_work, given(own), path, reports) for path, own in runs.items()]
+                for job in as_completed(jobs):
+                    yield job.result()
+                    self._tell_warnings(job.result())
+        except BrokenProcessPool as error:
+            raise FedparetoError(
+                "A run's process was killed, perhaps for lack of memory. The same command goes "
+                "on; OMP_NUM_THREADS=N limits how many run at once."
+            ) from error
+        finally:
+            for worker in set(multiprocessing.active_children()) - others:
+                worker.terminate()
+            pool.shutdown(cancel_futures=True)
+
+    def _tell_warnings(self, run: Path) -> None:
+        for warning in read_json(run / SUMMARY)["warnings"]:
+            if warning not in self._told and not self.is_expected(warning):
+                self._told.add(warning)
+                complain("warning", warning)
+
+
+@contextmanager
+def _resumable() -> Iterator[None]:
     try:
-        if listener:
-            _run_on_sites(runs, out, listener)
-        elif runs:
-            _run_on_cores(runs, out)
+        yield
     except Stopped:
         say("Stopped. The same command goes on from here.")
         raise
 
 
-def _run_on_sites(runs: Mapping[Path, Experiment], out: Path, listener: Listener) -> None:
-    for done, (path, experiment) in enumerate(runs.items(), 1):
-        with suppress(Diverged):  # the summary says so, and the study goes on
-            listener.run(experiment, path, path.exists(), [])
-        say(
-            f"run {done}/{len(runs)} {read_json(path / SUMMARY)['status']}: {path.relative_to(out)}"
-        )
-
-
-def _run_on_cores(runs: Mapping[Path, Experiment], out: Path) -> None:
-    """Give each core a run at a time. With one thread each, results ignore the core count."""
-    workers = min(torch.get_num_threads(), len(runs))
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
-    others = set(multiprocessing.active_children())
-    told: set[str] = set()
-    try:
-        jobs = {
-            pool.submit(_work, given(experiment), path): path for path, experiment in runs.items()
-        }
-        for done, job in enumerate(as_completed(jobs), 1):
-            summary = job.result()
-            say(f"run {done}/{len(jobs)} {summary['status']}: {jobs[job].relative_to(out)}")
-            for warning in summary["warnings"]:
-                if warning not in told:
-                    told.add(warning)
-                    complain("warning", warning)
-    except BrokenProcessPool as error:
-        raise FedparetoError(
-            "A run's process was killed, perhaps for lack of memory. The same command goes on; "
-            "OMP_NUM_THREADS=N limits how many run at once."
-        ) from error
-    finally:
-        for worker in set(multiprocessing.active_children()) - others:
-            worker.terminate()
-        pool.shutdown(cancel_futures=True)
+def _train(experiment: Experiment, path: Path, *, report: bool) -> None:
+    with speaking(quiet=True), reporting(path) if report else nullcontext():
+        run_in_memory(experiment, path, path.exists(), [])
 
 
 def _start_worker() -> None:
@@ -135,14 +175,14 @@ def _start_worker() -> None:
         stop_after(parent.join)
 
 
-def _work(settings: Mapping[str, Any], path: Path) -> dict[str, Any]:
+def _work(settings: Mapping[str, Any], path: Path, report: bool) -> Path:
     stop_on_signals(signal.SIGTERM)
     try:
-        run(Experiment(**settings), path, resume=path.exists(), quiet=True)
+        _train(Experiment(**settings), path, report=report)
     except Diverged:
         pass  # the summary says so, and the study goes on
     except Stopped:
         os._exit(0)  # the run is saved, and the pool must not hand this worker another
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    return read_json(path / SUMMARY)
+    return path

@@ -1,139 +1,165 @@
-"""A sweep of preferences along the Pareto front."""
+"""The Pareto front: from a run for each preference, or from one run for all of them."""
 
 import math
 import shlex
-from collections.abc import Mapping, Sequence
+import shutil
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fedpareto import pareto
-from fedpareto.backends.inspection import inspect, with_clients
-from fedpareto.backends.remote import Listener
-from fedpareto.core import registry
+from fedpareto.backends.inspection import inspect
 from fedpareto.core.callback import training_losses
 from fedpareto.core.errors import UserError, listing
 from fedpareto.core.protocol.job import ClientJob
-from fedpareto.core.seeds import generator
+from fedpareto.core.protocol.work import MOST_FRONT_POINTS
 from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.export import changed
-from fedpareto.core.settings.overrides import parse_value, split_assignment
 from fedpareto.core.storage import make_folder, read_json, write_json
+from fedpareto.core.stored_settings import read_stored
 from fedpareto.privacy.choice import protection_of
 from fedpareto.report import write_report
 from fedpareto.report.front import FRONT, table_of
+from fedpareto.report.front_control import pick_command
 from fedpareto.report.outcome import number
 from fedpareto.report.terminal import say, show_table
-from fedpareto.server.folder import EXPERIMENT, SUMMARY
+from fedpareto.server.folder import EXPERIMENT, POINTS, SUMMARY
 from fedpareto.strategies.base import algorithm_of
-from fedpareto.strategies.maths.minnorm import Floats
+from fedpareto.strategies.maths.preferences import spread_preferences
 from fedpareto.strategies.multigradient import MultiGradient
 from fedpareto.strategies.rules.minnorm import MinNormRule
+from fedpareto.strategies.starvation import is_about_starvation
 
-from .batch import claim_study, run_all, unfinished, with_studys_settings
+from .batch import Venue, claim_study, unfinished, with_studys_settings
+from .picking import ONE_RUN, write_point
+from .template import Assignments, pairs_of, value_of
 
-MARGIN = 0.1
-"""The share of a preference that is spread evenly, so that no objective is given up wholly."""
+DEFAULT_POINTS, MOST_POINTS = 11, 1000
 MOST_FOR_HYPERVOLUME = 10
 
 
 def front(
     experiment: Experiment,
     out: Path,
-    count: int,
-    reference: Sequence[str],
-    listener: Listener | None,
+    venue: Venue,
+    *,
+    points: int,
+    reference: Assignments,
+    one_run: bool,
 ) -> None:
-    if not protection_of(ClientJob.of(experiment)).gives_exact_figures:
+    most = MOST_FRONT_POINTS if one_run else MOST_POINTS
+    if not 2 <= points <= most:
+        raise UserError(f"This front takes from 2 to {most:,} points.")
+    is_exact = protection_of(ClientJob.of(experiment)).gives_exact_figures
+    if not (is_exact or one_run):
         raise UserError(
-            "A front is drawn from training losses, which privacy.epsilon withholds. Use compare, "
-            "with --vary on strategy.preference."
+            "With privacy.epsilon, a run for each point would spend ε again and again. Add "
+            "--one-run."
         )
-    rule = _rule_to_sweep(experiment)
+    experiment = changed(experiment, strategy={"rule": _rule_to_sweep(experiment, is_exact)})
     claim_study(out, FRONT)
-    if listener and (experiment.data.is_table or experiment.data.source == "python"):
+    if any(out.glob("point-*")) and one_run != (out / ONE_RUN).exists():
+        other = "without" if one_run else "with"
+        raise UserError(f"{out} holds a front made {other} --one-run. Choose another --out.")
+    if venue.is_remote and (experiment.data.is_table or experiment.data.source == "python"):
         names = list(experiment.objectives)  # the data is at the sites
     else:
-        experiment = with_clients(experiment)
+        experiment = Venue().ready(experiment)
         names = inspect(experiment).objectives
+    if experiment.data.is_per_client:
+        names = sorted(experiment.client_names or ())
     if len(names) < 2:
         raise UserError(f"A front needs two objectives, and this experiment has only {names[0]}.")
     corner = _given_corner(reference, names, experiment)
+
+    venue = replace(venue, is_expected=is_about_starvation)  # as each end of a front is
+    folders = [out / f"point-{at:0{len(str(points))}}" for at in range(1, points + 1)]
+    if one_run:
+        _learn_in_one_run(experiment, folders, out, venue)
+    else:
+        _learn_each_point(experiment, folders, out, venue, names)
+    found = _measure(folders, names, corner, split="train" if is_exact else "test")
+    write_json(out / FRONT, found | {"one_run": one_run})
+    _conclude(found, out)
+
+
+def _rule_to_sweep(experiment: Experiment, is_exact: bool) -> Any:
+    algorithm = algorithm_of(experiment)
+    if isinstance(algorithm, MultiGradient):
+        if isinstance(algorithm.weighting, MinNormRule):
+            rule = "chebyshev" if is_exact else "linear"
+            say(f"Rule min-norm takes no preference, so the front uses {rule}.")
+            return rule
+        if algorithm.weighting.reads_preference:
+            return algorithm.rule
+    raise UserError(
+        "front needs a strategy that weighs objectives, such as fsmgda, with a strategy.rule that "
+        "reads a preference: linear, chebyshev, wc-mgda, global-criterion, or your own with the "
+        "parameter `preference`."
+    )
+
+
+def _learn_each_point(
+    experiment: Experiment, folders: list[Path], out: Path, venue: Venue, names: list[str]
+) -> None:
+    preferences = spread_preferences(len(names), len(folders)).tolist()
     runs = {
-        out / f"point-{at:0{len(str(count))}}": changed(
-            experiment, strategy={"rule": rule, "preference": dict(zip(names, row, strict=True))}
+        folder: changed(
+            experiment,
+            strategy={"preference": dict(zip(names, row, strict=True)), "front_points": 0},
         )
-        for at, row in enumerate(preferences(len(names), count).tolist(), 1)
+        for folder, row in zip(folders, preferences, strict=True)
     }
-    runs = with_studys_settings(runs, out.glob("point-*"))
-    left = unfinished(runs)
+    _run(unfinished(with_studys_settings(runs, out.glob("point-*"))), out, venue)
+
+
+def _learn_in_one_run(experiment: Experiment, folders: list[Path], out: Path, venue: Venue) -> None:
+    """The points' folders follow from that run, so they are written again whenever it has run."""
+    strategy = {"front_points": len(folders), "preference": {}}
+    runs = {out / ONE_RUN: changed(experiment, rounds=2 * experiment.rounds, strategy=strategy)}
+    left = unfinished(with_studys_settings(runs, runs))
+    _run(left, out, venue)
+    if read_json(out / ONE_RUN / SUMMARY)["status"] != "finished":
+        raise UserError("The front's run diverged. Lower local.lr or strategy.lr, in a new --out.")
+    scored = read_json(out / ONE_RUN / POINTS)
+    for folder, point in zip(folders, scored["points"], strict=True):
+        if (folder / SUMMARY).exists() and read_json(folder / SUMMARY)["rounds"] >= scored["round"]:
+            continue
+        shutil.rmtree(folder, ignore_errors=True)
+        write_point(out / ONE_RUN, point, folder)
+
+
+def _run(left: dict[Path, Experiment], out: Path, venue: Venue) -> None:
     make_folder(out)
     if left:
         write_json(out / FRONT, {"points": []})
-    run_all(left, out, listener)
+    replace(venue, on_all_cores=venue.on_all_cores and len(left) > 1).run_all(left, out)
 
-    found = _measure(runs, names, corner)
-    write_json(out / FRONT, found)
+
+def _conclude(found: dict[str, Any], out: Path) -> None:
     show_table(*table_of(found))
     if found["hypervolume"] is not None:
         say(f"Hypervolume {number(found['hypervolume'])}.")
     say(f"The report is {write_report(out)}")
-    middle = out / Path(found["points"][len(found["points"]) // 2]["run"]).name
-    command = [
-        "fedpareto",
-        "run",
-        middle / EXPERIMENT,
-        "--out",
-        "DIR",
-        "--set",
-        f"start_from={middle}",
-    ]
+    point = found["points"][len(found["points"]) // 2]
+    say(f"To take a point: {pick_command(out, point['preference'])}")
+    middle = out / Path(point["run"]).name
+    command = ["fedpareto", "run", str(middle / EXPERIMENT), "--out", "DIR"]
     say(
-        f"To go on from a point: {shlex.join(map(str, command))} "
+        f"To go on from a point: {shlex.join([*command, '--set', f'start_from={middle}'])} "
         "--set strategy.preference.NAME=WEIGHT, for each weight to change. Only their ratios count."
     )
 
 
-def _rule_to_sweep(experiment: Experiment) -> str:
-    if isinstance(algorithm := algorithm_of(experiment), MultiGradient):
-        if isinstance(algorithm.weighting, MinNormRule):
-            say("Rule min-norm takes no preference, so the sweep uses chebyshev.")
-            return "chebyshev"
-        if algorithm.weighting.sweepable:
-            return str(algorithm.rule)
-    rules = (
-        name for name, code in registry.TABLES["rule"].items() if registry.load(code).sweepable
-    )
-    raise UserError(
-        f"front needs a strategy that weighs objectives, such as fsmgda, with a strategy.rule "
-        f"among {listing(rules)}."
-    )
-
-
-def preferences(objectives: int, count: int) -> Floats:
-    """Spread preferences over the simplex: evenly for two, and else each far from the earlier."""
-    if objectives == 2:
-        first = np.linspace(0, 1, count)
-        chosen = np.c_[first, 1 - first]
-    else:
-        draws = generator("preferences").dirichlet(np.ones(objectives), 20 * count + 1000)
-        pool = np.r_[np.full((1, objectives), 1 / objectives), np.eye(objectives), draws]
-        distances, places = np.full(len(pool), np.inf), []
-        for _ in range(count):
-            places.append(distances.argmax())
-            distances = np.minimum(distances, np.square(pool - pool[places[-1]]).sum(1))
-        chosen = pool[places]
-    spread: Floats = np.round(MARGIN / objectives + (1 - MARGIN) * chosen, 6)
-    return spread
-
-
 def _given_corner(
-    reference: Sequence[str], names: list[str], experiment: Experiment
+    reference: Assignments, names: list[str], experiment: Experiment
 ) -> list[float] | None:
     if not reference:
         return [1.0, 1.0] if experiment.data.source == "fonseca-fleming" else None
-    given = {name: parse_value(text) for name, text in map(split_assignment, reference)}
+    given = {name: value_of(loss) for name, loss in pairs_of(reference)}
     numeric = all(isinstance(loss, int | float) and math.isfinite(loss) for loss in given.values())
     if set(given) != set(names) or not numeric:
         raise UserError(
@@ -142,22 +168,35 @@ def _given_corner(
     return [given[name] for name in names]
 
 
+def _losses_of(folder: Path, split: str) -> dict[str, float]:
+    summary = read_json(folder / SUMMARY)
+    if summary["status"] != "finished":
+        return {}
+    if split == "train":
+        return training_losses(summary, algorithm_of(read_stored(folder)).averaging.by_rows)
+    figures = {name: by_split[split] for name, by_split in summary["global"].items()}
+    return {name: own["loss"]["pooled"] for name, own in figures.items() if "loss" in own}
+
+
 def _measure(
-    runs: Mapping[Path, Experiment], names: list[str], corner: list[float] | None
+    folders: Iterable[Path], names: list[str], corner: list[float] | None, *, split: str
 ) -> dict[str, Any]:
     points: list[dict[str, Any]] = []
-    for path, experiment in runs.items():
-        summary = read_json(path / SUMMARY)
-        losses = training_losses(summary, algorithm_of(experiment).averaging.by_rows)
-        if summary["status"] == "finished" and losses.keys() == set(names):
-            preference = dict(experiment.strategy)["preference"]
+    for folder in folders:
+        losses = _losses_of(folder, split)
+        if losses.keys() == set(names):
             points.append(
                 {
-                    "preference": preference,
+                    "preference": dict(read_stored(folder).strategy)["preference"],
                     "losses": {name: losses[name] for name in names},
-                    "run": str(path.absolute()),
+                    "run": str(folder.absolute()),
                 }
             )
+    if not points and split == "test":
+        raise UserError(
+            "The noise hides the losses of every point. Their models are in the folders point-N. "
+            "Another front needs fewer --points, or more test rows."
+        )
     if not points:
         raise UserError("Every point of the front diverged. Lower local.lr or strategy.lr.")
     rows = np.array([list(point["losses"].values()) for point in points])
@@ -169,6 +208,7 @@ def _measure(
     marks = {"ideal": ideal.tolist(), "nadir": nadir.tolist(), "reference": corner}
     return {
         "points": points,
+        "split": split,
         **{key: dict(zip(names, values, strict=True)) for key, values in marks.items()},
         "hypervolume": pareto.hypervolume(rows, corner) if exact else None,
     }

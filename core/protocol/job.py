@@ -61,7 +61,8 @@ class ClientJob(Shared):
         return tables if self.global_model else tables | _NO_GLOBAL_MODEL
 
     def evaluates(self, round: int) -> bool:
-        return round % self.evaluate_every == 0 or round == self.rounds
+        is_due = round % self.evaluate_every == 0 and not self.work.front_points
+        return is_due or round == self.rounds
 
     @property
     def fits_at_close(self) -> bool:

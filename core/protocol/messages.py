@@ -227,9 +227,11 @@ class Closing(Record):
 class Evaluate(AboutModel):
     """Score the global model and the personal one. A `closing` one adds offsets and baselines.
 
-    With `thresholds`, right answers are counted at those, and no baseline is scored.
+    With `thresholds`, right answers are counted at those, and no baseline is scored. The model of
+    the baseline "single" is scored on its `only` objective.
     """
 
+    only: str | None = None
     closing: Closing | None = None
     thresholds: Thresholds = Field(default_factory=dict)
 
@@ -239,6 +241,19 @@ class Evaluation(Reply):
 
     scores: Scores
     gains: dict[str, Gain] = Field(default_factory=dict)
+
+
+class EvaluateFront(Request):
+    """Score a model for each of the `mixes`: that mix of the `controls`, which have a row each."""
+
+    round: int
+    mixes: list[list[FiniteFloat]]
+    controls: Vector
+    buffers: Vector
+
+
+class FrontScores(Reply):
+    points: list[Evaluation]
 
 
 class Finish(AboutModel):
@@ -266,6 +281,10 @@ class NoisyScores(Reply):
     """Answers the last `Evaluate` under differential privacy: a short vector for each objective."""
 
     sums: dict[str, list[FiniteFloat]]
+
+
+class NoisyFrontScores(Reply):
+    points: list[NoisyScores]
 
 
 class Card(Record):

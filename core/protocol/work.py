@@ -14,6 +14,7 @@ LOSS_CAP = 4.0
 """In a noisy release, a row's loss counts as at most this."""
 MARGIN = 1 - 1e-6
 """Clipping stays this far inside its bound, which rounding could otherwise cross."""
+MOST_FRONT_POINTS = 101
 MOST_PROBES = 25
 """How many step sizes a line search may try in one round."""
 
@@ -53,6 +54,7 @@ class LocalWork(Record):
         task_specific: Flags the parameter tensors that count as one objective's own head.
         mix: What a mixture is made of.
         broadcast: A vector like the parameters, for the job's local update, if it reads one.
+        only: The one objective that this model learns, if it is the baseline "single".
     """
 
     returns: Returns
@@ -66,6 +68,7 @@ class LocalWork(Record):
     task_specific: list[bool] = []
     mix: Mix | None = None
     broadcast: Annotated[Tensor | None, Field(exclude=True)] = None
+    only: str | None = None
 
     @property
     def by_objective(self) -> bool:
@@ -105,6 +108,8 @@ class WorkPlan(Record):
     """The name of what a client does around its steps on the global model, if anything."""
     update_settings: dict[str, JsonValue] = {}
     """That update's keys of [strategy]."""
+    front_points: Annotated[int, Field(ge=0, le=MOST_FRONT_POINTS)] = 0
+    """So many models are scored at the end, in place of the evaluations on the way."""
 
     def releases(self, rounds: int) -> int:
         """Count the steps and weighings whose results leave a site in so many rounds."""

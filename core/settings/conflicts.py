@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from fedpareto.core.errors import suggest
+from fedpareto.core.errors import listing, suggest
 
 from .declared import declaration_conflicts
 from .parts import strategy_of
@@ -10,9 +10,14 @@ from .private import privacy_conflicts
 from .sections import BY_OBJECTIVE, Settings
 from .variation import variation_conflicts
 
+MOST_CLIENTS_AS_OBJECTIVES = 1000
+
 
 def conflicts(experiment: Settings, objectives: Sequence[str] | None = None) -> Iterator[str]:
     """Yield a sentence for each conflict. Some show only once the data's objectives are known."""
+    if experiment.data.is_per_client:
+        yield from _per_client(experiment, objectives)
+        objectives = objectives and experiment.client_names
     yield from _clients(experiment)
     yield from _objectives(experiment)
     yield from _judging(experiment)
@@ -38,6 +43,17 @@ def _unjoined(experiment: Settings, objectives: Sequence[str]) -> Iterator[str]:
     for key, names in named.items():
         for name in (name for name in names if name not in objectives):
             yield f"{key} names {name!r}, which is no objective.{suggest(name, objectives)}"
+
+
+def _per_client(experiment: Settings, objectives: Sequence[str] | None) -> Iterator[str]:
+    key = 'data.assignment = "per-client"'
+    count = experiment.client_count or 0
+    if count > MOST_CLIENTS_AS_OBJECTIVES:
+        yield f"{key} takes at most {MOST_CLIENTS_AS_OBJECTIVES:,} clients, and not {count:,}."
+    if count and experiment.client_names is None:
+        yield f"{key} names the objectives after the clients, so list them in data.clients."
+    if objectives and len(objectives) > 1:
+        yield f"{key} needs one objective, and this experiment has {listing(objectives)}."
 
 
 def _clients(experiment: Settings) -> Iterator[str]:
@@ -90,10 +106,17 @@ def _judging(experiment: Settings) -> Iterator[str]:
             yield 'personal.kind = "offsets" shifts the heads of a built-in model; use "ditto".'
         if data.source == "python":
             yield 'personal.kind = "offsets" cannot see the labels of your datasets; use "ditto".'
-    if experiment.baselines and (
+    if "single" in experiment.baselines and strategy_of(experiment).plan().returns == "nothing":
+        yield 'The baseline "single" is held against a global model, and this strategy has none.'
+    if "single" in experiment.baselines and model.is_additive:
+        yield 'Model additive learns each label by itself, so it needs no baseline "single".'
+    if experiment.site_baselines and (
         data.source in ("python", "celeba") or experiment.model.name == "point"
     ):
-        yield f"baselines need rows of numbers with labels, which source {data.source} lacks."
+        yield (
+            'The baselines "constant" and "alone" need rows of numbers with labels, which source '
+            f"{data.source} lacks."
+        )
     chooses = experiment.keep == "best" or experiment.patience
     if chooses and not data.validation_fraction and data.source != "python":
         yield 'keep = "best" and patience go by validation rows. Set data.validation_fraction.'

@@ -42,9 +42,14 @@ def split_values(text: str) -> list[str]:
 
 def apply(settings: Mapping[str, Any], assignments: Iterable[str]) -> dict[str, Any]:
     """Return the settings with each dotted `KEY=VALUE` put in place."""
+    pairs = map(split_assignment, assignments)
+    return with_values(settings, ((key, parse_value(text)) for key, text in pairs))
+
+
+def with_values(settings: Mapping[str, Any], values: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Return the settings with each value put under its dotted key."""
     changed = dict(settings)
-    for assignment in assignments:
-        key, text = split_assignment(assignment)
+    for key, value in values:
         *path, last = key.split(".")
         table = changed
         for part in path:
@@ -54,7 +59,7 @@ def apply(settings: Mapping[str, Any], assignments: Iterable[str]) -> dict[str, 
             if not isinstance(inner, dict):
                 raise UserError(f"Cannot set {key}: {part} is a value and has no keys.")
             table[part] = table = dict(inner)
-        table[last] = value = parse_value(text)
+        table[last] = value
         is_path = key in ("start_from", "data.path") or path == ["data", "files"]
         if is_path and isinstance(value, str) and Path(value).exists():
             table[last] = str(Path(value).absolute())  # a path typed in a shell starts from there

@@ -96,11 +96,14 @@ def _storable(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
+Options = Annotated[dict[str, Any], AfterValidator(_storable)]
+
+
 class UsersFunction(Part):
     """A part that calls the user's function, which the `key` of [strategy] names."""
 
     key: ClassVar[str]
-    options: Annotated[dict[str, Any], AfterValidator(_storable)] = {}
+    options: Options = {}
 
     @cached_property
     def function(self) -> Any:

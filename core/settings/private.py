@@ -16,6 +16,16 @@ def privacy_conflicts(experiment: Settings) -> Iterator[str]:
         return
     if not experiment.private and privacy.model_fields_set - {"secure_sum", "trusted_server"}:
         yield "[privacy] protects nothing without epsilon or secure_sum = true."
+    if experiment.private and "single" in experiment.baselines:
+        yield (
+            'The baseline "single" trains one more model for each objective, and a private site '
+            "answers each round only once. Leave it out."
+        )
+    if experiment.private and experiment.data.is_per_client:
+        yield (
+            'data.assignment = "per-client" weighs each site by its own exact update and loss, '
+            "which privacy.epsilon and privacy.secure_sum hide. Leave one of them out."
+        )
     if experiment.masked:
         yield from _masked(experiment, privacy)
     if experiment.noisy:
@@ -132,6 +142,8 @@ def _noisy(experiment: Settings, privacy: Privacy) -> Iterator[str]:
     strategy = strategy_of(experiment)
     for reader in strategy.readers_of_exact_figures():
         yield f"{reader} needs exact figures, which privacy.epsilon withholds."
+    if strategy.plan().front_points and data.is_table and not data.test_fraction:
+        yield "With privacy.epsilon, a front is scored on test rows. Raise data.test_fraction."
     steps = strategy.plan().releases(experiment.rounds)
     if steps > MOST_RELEASES:
         yield f"The run has {steps:,} noisy steps, and the limit is {MOST_RELEASES:,}."

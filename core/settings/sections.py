@@ -64,7 +64,9 @@ class Data(Section):
     source: Annotated[str, one_of(registry.SOURCES)] = "multi-digits"
     clients: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] | list[Name] | None = None
     assignment: (
-        Literal["all", "identity"] | Annotated[float, Field(gt=0, le=1)] | dict[Name, list[str]]
+        Literal["all", "identity", "per-client"]
+        | Annotated[float, Field(gt=0, le=1)]
+        | dict[Name, list[str]]
     ) = "all"
     min_count: Count = 1
 
@@ -110,6 +112,11 @@ class Data(Section):
     def is_own(self) -> bool:
         """Whether the rows are a site's own, and not those of a built-in public source."""
         return self.source in ("table", "python", "leaf", "celeba")
+
+    @property
+    def is_per_client(self) -> bool:
+        """Whether the server takes each client for an objective."""
+        return self.assignment == "per-client"
 
     def range_of(self, column: str) -> list[float] | None:
         return self._entry(self.ranges, column)
@@ -251,7 +258,7 @@ class Shared(Section):
     seed: Annotated[int, Field(ge=0)] = 0
     evaluate_every: Count = 10
     device: Device = "auto"
-    baselines: list[Literal["constant", "alone"]] = []
+    baselines: list[Literal["constant", "alone", "single"]] = []
 
     data: Data = Data()
     objectives: dict[str, ObjectiveSettings] = Field(default_factory=dict)
@@ -279,6 +286,11 @@ class Shared(Section):
     @property
     def private(self) -> bool:
         return self.noisy or self.masked
+
+    @property
+    def site_baselines(self) -> list[str]:
+        """The baselines that each site works out by itself, at the end of a run."""
+        return [name for name in self.baselines if name != "single"]
 
     @property
     def event_columns(self) -> dict[str, str]:

@@ -41,10 +41,13 @@ class EvaluateQuery(SummedQuery[Evaluate], UnderMasks, UnderNoise):
             "round": terms.has_round(request.round) and protection.may_evaluate(request.round),
             "closing": request.closing is None or RESIDUALS.is_asked(protection),
             "thresholds": not (request.thresholds and protection.is_binding),
+            "only": request.only is None or terms.has_singles,
         }
 
     def quota(self, request: Evaluate, job: ClientJob) -> Quota:
         is_last = request.round == job.rounds
+        if request.only is not None:
+            return Quota(f"the scores of {request.only} alone", due=is_last)
         if request.thresholds:
             return Quota("a count at the thresholds", due=is_last)
         if request.closing:

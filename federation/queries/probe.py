@@ -31,4 +31,4 @@ class ProbeQuery(Query[Probe]):
 
     def check(self, request: Probe, reply: Losses, sender: Sender) -> None:
         """A trial may overflow, so its losses need not be finite."""
-        check_losses(reply.losses, sender)
+        check_losses(reply.losses, sender.objectives)

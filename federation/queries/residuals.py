@@ -23,7 +23,7 @@ class ResidualsQuery(Query[SumResiduals]):
     )
 
     def is_planned_by(self, job: ClientJob, protection: Protection) -> bool:
-        return job.fits_at_close or bool(job.baselines)
+        return job.fits_at_close or bool(job.site_baselines)
 
     def verdicts(self, request: SumResiduals, terms: Terms) -> Verdicts:
         return {"round": terms.has_round(request.round)}

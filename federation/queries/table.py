@@ -17,6 +17,7 @@ from .count import CountQuery
 from .describe import DescribeQuery
 from .evaluate import EvaluateQuery
 from .finish import FinishQuery
+from .front import EvaluateFrontQuery
 from .join import JoinQuery
 from .probe import ProbeQuery
 from .residuals import RESIDUALS
@@ -30,6 +31,7 @@ BINS = BinsQuery()
 TRAIN = TrainQuery()
 COMBINE = CombineQuery()
 EVALUATE = EvaluateQuery()
+FRONT = EvaluateFrontQuery()
 ROUND_SUMS = {"gradients": GradientsQuery(), "calibration": CalibrationQuery()}
 STATISTICS: dict[str, Statistic] = {
     name: registry.load(code)(name) for name, code in registry.TABLES["statistic"].items()
@@ -47,6 +49,7 @@ QUERIES: list[Query[Any]] = [
     ProbeQuery(),
     RESIDUALS,
     EVALUATE,
+    FRONT,
     FinishQuery(),
 ]
 

@@ -59,11 +59,14 @@ class TrainQuery(SummedQuery[Train], UnderMasks, UnderNoise):
         verdicts["lr"] = math.isclose(request.lr, due["lr"])
         verdicts["batch_size"] = request.batch_size <= (terms.job.local.round_rows or 0)
         verdicts["round"] = terms.has_round(request.round)
+        verdicts["only"] = request.only is None or terms.has_singles
         if request.measures and not terms.protection.gives_exact_figures:
             verdicts["returns"] = False
         return verdicts
 
     def quota(self, request: Train, job: ClientJob) -> Quota:
+        if request.only is not None:
+            return Quota(f"{request.only} alone", due=True, spare=spare_rounds(job))
         if request.measures:
             return Quota("measurement", due=job.evaluates(request.round))
         kind = "weighing" if request.phase == "weigh" else "Train"
@@ -87,10 +90,11 @@ class TrainQuery(SummedQuery[Train], UnderMasks, UnderNoise):
         return NoisyUpdate(updates=tampered(updates, request, client))
 
     def check(self, request: Train, reply: Update | NoisyUpdate, sender: Sender) -> None:
-        rows = len(sender.objectives) if request.by_objective else 1
+        objectives = sender.objectives if request.only is None else [request.only]
+        rows = len(objectives) if request.by_objective else 1
         width = request.update_width(len(request.parameters), noisy=isinstance(reply, NoisyUpdate))
         if isinstance(reply, Update):
-            check_losses(reply.losses, sender)
+            check_losses(reply.losses, objectives)
             check_vector(reply.buffers, request.buffers.shape, request.buffers.dtype)
             check_finite([*reply.losses.values(), reply.chosen_lambda or 0])
         if request.returns == "nothing":
@@ -140,8 +144,7 @@ def spare_rounds(job: ClientJob) -> int:
     return SPARE_ROUNDS + job.rounds // 10
 
 
-def check_losses(objectives: Iterable[str], sender: Sender) -> None:
-    held = sender.objectives
+def check_losses(objectives: Iterable[str], held: list[str]) -> None:
     if list(objectives) != held:
         text = f"it answers for {listing(objectives)}, and holds {listing(held)}"
         raise BadMessage(printable(text))
@@ -151,14 +154,15 @@ def _due(request: Train, job: ClientJob) -> dict[str, Any]:
     """Return the work that the job implies for the request's round and phase."""
     plan = job.work
     one_gradient = {"steps": 1, "lr": 0.0, "personal": False}
-    if request.returns == "sketches" and plan.weighs(request.round):
+    is_single = request.only is not None
+    if request.returns == "sketches" and plan.weighs(request.round) and not is_single:
         sketches = {"returns": "sketches", "full_batch": plan.full_batch, "sketch": plan.sketch}
         return one_gradient | sketches
-    if request.measures and plan.true_stationarity:
+    if request.measures and plan.true_stationarity and not is_single:
         return one_gradient | {"returns": "gradients", "full_batch": True, "sketch": 0}
     round = min(max(request.round, 1), job.rounds)
     factors = decay(plan.schedule, round, job.rounds, steps=1, exact=plan.full_batch)
-    return {
+    due = {
         "returns": plan.returns,
         "steps": plan.steps,
         "lr": job.local.lr * factors.local,
@@ -166,3 +170,4 @@ def _due(request: Train, job: ClientJob) -> dict[str, Any]:
         "sketch": 0 if plan.returns == "mixture" else plan.sketch,
         "personal": bool(job.ditto_lambdas),
     }
+    return due | {"returns": "gradients", "sketch": 0, "personal": False} if is_single else due

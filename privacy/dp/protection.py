@@ -32,8 +32,8 @@ class Noise(Protection):
         return query.discloses_noisy
 
     def may_evaluate(self, round: int) -> bool:
-        """The test rows are released once."""
-        return round == self.job.rounds
+        """The test rows are released once: for the last model, or else for a front's points."""
+        return round == self.job.rounds and not self.job.work.front_points
 
     def open(self, context: SiteContext, token: str) -> None:
         ledger = self._ledger(context)

@@ -87,13 +87,13 @@ class NoisyClient:
             self._client.keep_update_state(request, plan.next_states(updates)[0])
         return updates
 
-    def scores(self, request: Evaluate, noise: SecretNoise) -> NoisyScores:
-        """Test units never train, so this one release has the run's whole ε to itself."""
+    def scores(self, request: Evaluate, noise: SecretNoise, *, models: int = 1) -> NoisyScores:
+        """Test units never train, so one release, of so many `models`, has the run's whole ε."""
         test, sums = self._client.splits.test, {}
         released = list(self._runtime.task.specs) if self._shares_noise else self._held
         if not self._client.site.job.global_model:
             released = []
-        deviation = self._mechanism.at_one_site("scores") * math.sqrt(len(released))
+        deviation = self._mechanism.at_one_site("scores") * math.sqrt(models * len(released))
         rows = (
             self._rows if test.store is self._rows.store or not len(test) else self._per_row(test)
         )

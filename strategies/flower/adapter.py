@@ -13,6 +13,7 @@ from flwr.serverapp.strategy import Result, Strategy
 
 from fedpareto.core.callback import numbers_in
 from fedpareto.core.errors import NoQuorum, UserError
+from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.export import changed, given
 from fedpareto.federation.cohorts.drawn import DrawnCohort
@@ -46,6 +47,11 @@ class FlowerStrategy(Strategy):
             raise UserError(
                 'Flower\'s loop plays every round and keeps the last. For keep = "best" and '
                 "patience, use fedpareto.server.server_app."
+            )
+        if "single" in experiment.baselines or ClientJob.of(self.experiment).work.front_points:
+            raise UserError(
+                'Flower\'s loop returns one model. For the baseline "single" and for a whole '
+                "front, use fedpareto.server.server_app."
             )
 
     def start(

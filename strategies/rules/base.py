@@ -26,12 +26,15 @@ class RuleContext:
     """What a rule may know of the round, beside the Gram matrix and the losses.
 
     `step` is ηK: to first order, weights λ lower the losses by step · gram · λ. `elapsed` is the
-    share of the run's rounds that lie before this one.
+    share of the run's rounds that lie before this one. A rule's random draws must follow from the
+    `seed` and the `round`.
     """
 
     objectives: Sequence[str]
     step: float
     elapsed: float = 0.0
+    seed: int = 0
+    round: int = 1
 
 
 @dataclass(frozen=True)
@@ -46,12 +49,11 @@ class Weighting:
 class Rule(Part):
     """A weighting rule. Its fields are its keys in [strategy].
 
-    A rule is `paced` if it goes by the share of the rounds played. `front` can sweep the
-    preference of a `sweepable` one. One that does not `reads_gram` needs no weighing.
+    A rule is `paced` if it goes by the share of the rounds played. One that does not `reads_gram`
+    needs no weighing.
     """
 
     paced: ClassVar[bool] = False
-    sweepable: ClassVar[bool] = False
     reads_gram: ClassVar[bool] = True
 
     @abstractmethod
@@ -71,9 +73,28 @@ class Rule(Part):
     def callbacks(self, by_rows: bool) -> list[Callback]:
         return []
 
+    def warnings(self) -> Iterator[str]:
+        yield from ()
+
     @property
     def normalizes(self) -> bool:
         return False
+
+    @property
+    def reads_preference(self) -> bool:
+        """Whether each preference leads to its own point of the front, so that it can be swept."""
+        return False
+
+    @property
+    def slights_long_updates(self) -> bool:
+        """Whether the least weight goes to the objectives that have the most to learn."""
+        return False
+
+    @property
+    def mend_for_starvation(self) -> str:
+        if self.reads_preference:
+            return "Unless you want that, raise its number in strategy.preference."
+        return 'Unless you want that, choose another strategy.rule, such as "nash".'
 
     @property
     def lowers_every_objective(self) -> bool:
@@ -105,7 +126,7 @@ class Rule(Part):
 class ByLength(Rule):
     """A rule that goes by the updates' lengths. The others aim at the losses as they are."""
 
-    normalize: bool | Literal["convex"] = False
+    normalize: bool | Literal["convex"] = True
     min_length: Share = 0.0
 
     @property
@@ -115,7 +136,10 @@ class ByLength(Rule):
     def _coefficients(self, scaled: Floats, gram: Floats) -> Floats:
         """A vanishing update would take all of a convex sum, and stop the others from training."""
         lengths = np.sqrt(np.diag(gram))
-        if self.normalize and (floor := self.min_length * lengths.mean()):
+        if not self.normalizes:
+            return scaled
+        floor = self.min_length * lengths.mean()
+        if floor:
             scaled = scaled * np.minimum(lengths / floor, 1)
         return shares(scaled) if self.normalize == "convex" else scaled
 
@@ -128,12 +152,16 @@ class ByLength(Rule):
 class Preferring(Rule):
     """A rule with a preference r."""
 
-    sweepable = True
     preference: Annotated[dict[str, NotNegative], BY_OBJECTIVE] = {}
+
+    @property
+    def reads_preference(self) -> bool:
+        return True
 
     def r(self, names: Iterable[str]) -> Floats:
         """Return the preference for these objectives, scaled to sum to 1."""
-        return shares(np.array([self.preference[n] if self.preference else 1.0 for n in names]))
+        unnamed = 0.0 if self.preference else 1.0
+        return shares(np.array([self.preference.get(name, unnamed) for name in names]))
 
     def blind(self, objectives: Sequence[str]) -> Floats:
         return self.r(objectives)

@@ -21,8 +21,15 @@ LARGEST_MULTIPLIER = 1e3
 class EpsilonConstraint(Preferring):
     """min f_j with f_s ≤ ε_s. Several objectives without a limit are mixed by the preference."""
 
-    sweepable = False
     limits: Annotated[dict[str, float], BY_OBJECTIVE] = {}
+
+    @property
+    def reads_preference(self) -> bool:
+        return False
+
+    @property
+    def mend_for_starvation(self) -> str:
+        return "Unless you want that, change strategy.limits."
 
     def weights(
         self, gram: Floats, losses: Losses, state: State, context: RuleContext

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fedpareto import Experiment
-from fedpareto.studies.sweep import preferences
+from fedpareto.strategies.maths.preferences import spread_preferences
 from tests.deployment import dying_before_rename
 from tests.problems import as_file, figure, summary_of, train
 from tests.processes import wait_until
@@ -87,6 +87,6 @@ def test_a_sweep_traces_the_fonseca_fleming_front(cli, rule):
 
 @pytest.mark.parametrize(("objectives", "count"), [(2, 11), (3, 4), (3, 20), (40, 5)])
 def test_preferences_are_distinct_points_inside_the_simplex(objectives, count):
-    found = preferences(objectives, count)
+    found = spread_preferences(objectives, count)
     assert len(np.unique(found, axis=0)) == count and found.min() > 0
     assert found.sum(1) == pytest.approx(1, abs=1e-4)

@@ -13,7 +13,7 @@ from tests.problems import FOLDERS, ROOT
 
 MATHS = ["*.py", "maths/*.py", "rules/*.py", "aggregators/*.py"]
 PUBLIC = {
-    "fedpareto": "Experiment Metric Objective load run",
+    "fedpareto": "Experiment Metric Objective compare front load run search",
     "fedpareto.strategies": "FMGDA FSMGDA Ditto best_lambda min_norm",
     "fedpareto.client": "client_app proximal",
     "fedpareto.server": "server_app",

@@ -13,6 +13,8 @@ def evaluate(
     client: Client, request: messages.Evaluate | messages.Finish, also: Sequence[str] = ()
 ) -> messages.Evaluation:
     """Score the models. A closing evaluation adds the job's baselines, and `also` others."""
+    if isinstance(request, messages.Evaluate) and request.only is not None:
+        return _evaluate_single(client, request, request.only)
     models: dict[messages.Which, AboutModel | PersonalModel] = {}
     if client.site.job.global_model:
         models["global"] = request
@@ -23,7 +25,8 @@ def evaluate(
     found = messages.Evaluation(scores={})
     recount = isinstance(request, messages.Evaluate) and request.thresholds
     if (request.closing or also) and not recount:
-        shared, wanted = models.get("personal", request), [*client.site.job.baselines, *also]
+        shared = models.get("personal", request)
+        wanted = [*client.site.job.site_baselines, *also]
         found = client.closing_evaluator.baselines(
             shared, request.closing or messages.Closing(), wanted
         )
@@ -38,3 +41,10 @@ def evaluate(
                 place = bin_of(threshold)
                 by_split |= {split: decided_at(own, place) for split, own in by_split.items()}
     return found
+
+
+def _evaluate_single(client: Client, model: AboutModel, objective: str) -> messages.Evaluation:
+    client.require_held(objective)
+    scored = {split: client.score(model, rows) for split, rows in client.splits.sides().items()}
+    by_split = {split: own[objective] for split, own in scored.items() if objective in own}
+    return messages.Evaluation(scores={"global": {objective: by_split}} if by_split else {})
