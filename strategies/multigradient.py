@@ -212,7 +212,8 @@ class MultiGradient(Algorithm):
 
     @property
     def _asks_for_mixture(self) -> bool:
-        return self.plan().returns == "mixture" and not self.experiment.noisy
+        is_own_choice = self.set_by("weights_first") == "strategy.weights_first"
+        return self.plan().returns == "mixture" and is_own_choice
 
     def warnings(self, setup: RunSetup) -> Iterator[str]:
         yield from self.weighting.warnings()

@@ -83,7 +83,17 @@ def validation_losses(summary: Mapping[str, Any]) -> dict[str, float] | None:
 
 
 def least_of(candidates: Mapping[str, Mapping[str, float]]) -> str:
-    """Name the best losses. By their geometric mean, no objective's scale decides."""
-    is_positive = all(min(losses.values()) > 0 for losses in candidates.values())
-    mean = statistics.geometric_mean if is_positive else statistics.fmean
-    return min(candidates, key=lambda name: mean(candidates[name].values()))
+    """Name the candidate whose losses are lowest, each as a share of its median over them all.
+
+    So no objective's scale decides, and no loss near 0 makes up for one that is far too high.
+    """
+    names = next(iter(candidates.values()))
+    scales = {
+        name: abs(statistics.median(losses[name] for losses in candidates.values())) or 1.0
+        for name in names
+    }
+    totals = {
+        candidate: sum(losses[name] / scales[name] for name in names)
+        for candidate, losses in candidates.items()
+    }
+    return min(totals, key=totals.__getitem__)

@@ -13,7 +13,7 @@ app = ServerApp()
 @app.main()
 def main(grid: Grid, context: Context) -> None:
     torch.manual_seed(0)
-    strategy = FSMGDA(objectives=["digit", "odd"], normalize=True)
+    strategy = FSMGDA(objectives=["digit", "odd"])
     result = strategy.start(
         grid=grid,
         initial_arrays=ArrayRecord(Net().state_dict()),

@@ -22,7 +22,7 @@ experiment = fedpareto.Experiment(
     data={"north": (site(0), site(0)), "south": (site(0.3), site(0.3))},  # (train, test)
     objectives={"grade": grade, "dose": dose},
     local={"lr": 0.05},
-    strategy={"name": "fsmgda", "normalize": True},
+    strategy={"name": "fsmgda"},
 )
 result = fedpareto.run(experiment)
 print(result.summary["global"]["grade"]["test"]["accuracy"]["pooled"])

@@ -59,7 +59,7 @@ def mnist(epsilon, seeds, scratch):
             objectives=dict.fromkeys(labels, "binary"),
             model={"hidden": [32]},
             local={"steps": 5, "lr": MNIST_RATES[epsilon]},
-            strategy={"normalize": True, "heads": "own", "weigh_every": 1},
+            strategy={"heads": "own", "weigh_every": 1},
             privacy={"epsilon": epsilon, "rate": 0.05, "clip": 2.0, "rows": size} | SEEDED,
         )
         found = fedpareto.run(experiment, quiet=True).predict(test)

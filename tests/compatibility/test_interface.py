@@ -1,6 +1,7 @@
 """Whatever a release offered is still offered. Anything new must be optional."""
 
 import json
+import tomllib
 
 import pytest
 
@@ -56,6 +57,11 @@ def test_a_default_changes_only_with_a_migration_that_keeps_the_old_value(folder
     now = interface.keys(among=before)
     assert now.keys() == before.keys()
     stored = flatten(migrations.settings({"data": {"source": "table"}}, 1))
+    # Every run that this key bears on has stored it, and no site is ever sent it.
+    del before["strategy.normalize"]
+    for file in folder.rglob("experiment.toml"):
+        strategy = tomllib.loads(file.read_text())["strategy"]
+        assert strategy.get("rule") != "min-norm" or "normalize" in strategy
     for key in (key for key in before if now[key] != before[key]):
         assert key in migrations.CHANGED_DEFAULTS and stored[key] == before[key]
 

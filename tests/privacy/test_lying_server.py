@@ -27,6 +27,7 @@ TABULAR = {"model": {"name": "tabular", "hidden": [2]}, "rounds": 1, "timeout": 
 JOBS = {
     "noise": (NOISY | MASKED, {"strategy": {"heads": "own"}, "personal": {}}),
     "masks": (MASKED, {"strategy": {"sketch": 16, "heads": "own"}}),
+    "front": (NOISY | MASKED, {"strategy": {"rule": "linear", "front_points": 2}}),
     "additive": (
         MASKED | {"epsilon": 50.0, "rows": 60},
         ADDITIVE | {"rounds": 4, "data": {"ranges": {}}},
@@ -123,6 +124,11 @@ def is_listed(request, path, listed):
     return bool({dotted, type(request).__name__} & listed)
 
 
+def points_of(folder):
+    file = Path(folder, "points.json")
+    return json.loads(file.read_text())["points"] if file.exists() else []
+
+
 def gets_through(experiment, request, path):
     """Lie to one site about one field, and say whether every sum could still be read."""
     for folder in ("state", "run"):
@@ -141,7 +147,8 @@ def gets_through(experiment, request, path):
     except FedparetoError as error:
         assert "do not cancel" in str(error)
         return False
-    return bool(summary["global"]) and not any("void" in line for line in history_of("run"))
+    is_scored = summary["global"] or any(point["figures"] for point in points_of("run"))
+    return bool(is_scored) and not any("void" in line for line in history_of("run"))
 
 
 @pytest.mark.parametrize("share", [0.02, pytest.param(1, marks=pytest.mark.slow)])
@@ -153,6 +160,9 @@ def test_a_lie_in_any_one_field_is_refused_or_spoils_the_masks_or_is_listed(job,
         share = min(share, 0.4)
     _, passed = recorded(experiment, real_sites(experiment))
     requests = {kind_of(request): request for name, request, _ in passed if name == "b"}
+    if job == "front":  # its other requests are those of "noise"
+        requests = {kind: own for kind, own in requests.items() if "ront" in str(kind)}
+        share = min(5 * share, 1)
     listed, tried, through = choices_in_the_manual(), 0, []
     for request in requests.values():
         vectors = [(key,) for key, own in vars(request).items() if isinstance(own, torch.Tensor)]
@@ -166,7 +176,7 @@ def test_a_lie_in_any_one_field_is_refused_or_spoils_the_masks_or_is_listed(job,
                 if not is_listed(request, path, listed) and gets_through(experiment, request, path):
                     through.append((kind_of(request), path))
     assert not through, str(through)
-    assert tried > 150 * share
+    assert tried > (10 if job == "front" else 150) * share
 
 
 def test_the_walk_meets_every_request_that_a_private_site_answers():

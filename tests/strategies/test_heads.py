@@ -31,7 +31,7 @@ def one_round(a, b, curvature=1, **strategy):
         data={"p": TensorDataset(torch.zeros(1, 1).double())},
         objectives={"a": bowl("a", a), "b": bowl("b", b)},
         local={"steps": 1, "lr": 0.25},
-        strategy={"heads": "own", **strategy},
+        strategy={"heads": "own", "normalize": False, **strategy},
     )
     return run.history[0], torch.cat(list(run.model.parameters())).tolist()
 

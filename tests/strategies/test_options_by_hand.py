@@ -10,7 +10,6 @@ from fedpareto.core.errors import UserError
 from fedpareto.federation.cohorts.accumulators import RunningMean
 from fedpareto.federation.cohorts.sampling import ClientSampler
 from fedpareto.strategies import best_lambda, min_norm
-from fedpareto.strategies.rules.minnorm import LopsidedWeights
 from tests.problems import bowls, half_square, position, train
 
 ONE_FULL_STEP = {"steps": 1, "lr": 1}
@@ -134,19 +133,13 @@ def test_a_sample_too_small_to_cover_every_objective_covers_the_most():
         ) == ["p", "r"]
 
 
-@pytest.mark.parametrize(("share", "told"), [(0.89, []), (0.91, [20])])
-def test_a_lopsided_weight_is_announced_once_after_20_rounds(share, told):
-    watch, line = LopsidedWeights(), {"weights": {"a": share, "b": 1 - share}}
-    assert [round for round in range(1, 30) if watch.on_round(line).warnings] == told
-
-
 def test_mgda_goes_by_the_objective_that_falls_least():
     # The weights are (1, 0). A step of 1 solves a, but leaves b at ½.
     def bowl(output, batch):
         return half_square(output, batch) * (4 if batch[0].mean() < 1 else 1)
 
     clients = {"p": ("a", [[1]]), "q": ("b", [[0.5]])}
-    run = train(bowls(clients, loss=bowl, strategy={"name": "mgda"}))
+    run = train(bowls(clients, loss=bowl, strategy={"name": "mgda", "normalize": False}))
     assert run.history[0]["step_size"] == 0.5
 
 

@@ -28,6 +28,7 @@ from fedpareto.strategies import FMGDA, FSMGDA, Ditto
 from tests.plain import PlainGrid
 
 AB = ["a", "b"]
+PAPERS = {"normalize": False}
 
 
 def record(**arrays):
@@ -74,11 +75,11 @@ TWO = [
 @pytest.mark.parametrize(
     ("keywords", "expected"),
     [
-        ({}, [-0.4, -0.8]),
-        ({"lr": 0.5}, [-0.2, -0.4]),
-        ({"normalize": True}, [-0.75, -0.75]),  # both are scaled to the median length, 1.5
+        (PAPERS, [-0.4, -0.8]),
+        ({"lr": 0.5, **PAPERS}, [-0.2, -0.4]),
+        ({}, [-0.75, -0.75]),  # both are scaled to the median length, 1.5
         ({"normalize": "convex"}, [-2 / 3, -2 / 3]),
-        ({"average": "rows"}, [-1.5 * 4 / 13, -9 / 13]),  # Δ_a = (1.5, 0)
+        ({"average": "rows", **PAPERS}, [-1.5 * 4 / 13, -9 / 13]),  # Δ_a = (1.5, 0)
         ({"rule": "linear", "preference": {"a": 3, "b": 1}}, [-1.5, -0.25]),
         ({"rule": "global-criterion"}, [-2 / 3, -2 / 3]),  # λ follows the losses, 2 and 4
         ({"rule": lambda gram, losses, state: (gram.diagonal() / 10, state)}, [-0.8, -0.1]),
@@ -89,7 +90,7 @@ def test_one_round_by_hand(kind, keywords, expected):
 
 
 def test_a_rounds_metrics():
-    metrics = play(FSMGDA(objectives=AB), *TWO).train_metrics_clientapp[1]
+    metrics = play(FSMGDA(objectives=AB, **PAPERS), *TWO).train_metrics_clientapp[1]
     ours = {"weights/a": 0.2, "weights/b": 0.8, "stationarity": 0.8, "step_size": 1}
     assert dict(metrics) == pytest.approx({"loss": 2.8, "loss/a": 2.5, "loss/b": 4, **ours})
 
@@ -175,7 +176,7 @@ def test_buffers_are_averaged_and_every_array_keeps_its_type_and_place():
         moved = {k: start[k] + d for k, d in moves[message.content["config"]["objective"]].items()}
         return answer(message, record(**dict(reversed((start | moved).items()))))
 
-    strategy = FSMGDA(objectives=AB, lr=2.5, buffers=["ema"])
+    strategy = FSMGDA(objectives=AB, lr=2.5, buffers=["ema"], **PAPERS)
     arrays = play(strategy, handle, handle, start=record(**start)).arrays
     assert [(k, a.dtype) for k, a in arrays.items()] == [(k, a.dtype) for k, a in start.items()]
     assert [array.numpy().tolist() for array in arrays.values()] == [
@@ -231,14 +232,14 @@ FAULTS = {
 
 @pytest.mark.parametrize("reason", FAULTS)
 def test_a_bad_reply_is_left_out_with_its_reason(reason, caplog):
-    assert w(play(FSMGDA(objectives=AB), *TWO, FAULTS[reason])) == [-0.4, -0.8]
+    assert w(play(FSMGDA(objectives=AB, **PAPERS), *TWO, FAULTS[reason])) == [-0.4, -0.8]
     assert w(play(Ditto(), node(model=[1, 2]), FAULTS[reason])) == [-1, -2]
     for who in ("node 4 for a", "node 4 for b", "node 3"):
         assert any(f"leaves out {who}:" in text and reason in text for text in caplog.messages)
 
 
 def test_replies_are_matched_without_message_ids_and_count_once_and_only_in_their_round():
-    strategy, grid, start = FSMGDA(objectives=AB), PlainGrid(TWO), record(w=[0.0, 0])
+    strategy, grid, start = FSMGDA(objectives=AB, **PAPERS), PlainGrid(TWO), record(w=[0.0, 0])
     stale = [answer(m, FAR) for m in strategy.configure_train(1, start, ConfigRecord(), grid)]
     asked = strategy.configure_train(2, start, ConfigRecord(), grid)
     replies = [TWO[m.metadata.dst_node_id - 2](m) for m in asked]
@@ -247,7 +248,7 @@ def test_replies_are_matched_without_message_ids_and_count_once_and_only_in_thei
 
 
 def test_an_objective_that_nobody_holds_sits_out(caplog):
-    assert w(play(FSMGDA(objectives=["c", *AB]), *TWO)) == [-0.4, -0.8]
+    assert w(play(FSMGDA(objectives=["c", *AB], **PAPERS), *TWO)) == [-0.4, -0.8]
     assert "No node trained objective c in round 1." in caplog.messages
 
 
@@ -268,8 +269,8 @@ def test_a_rule_that_reads_losses_needs_them():
 
 
 def test_lopsided_weights_are_pointed_out(caplog):
-    play(FSMGDA(objectives=AB), node(a=[9, 0]), node(b=[0, 0.1]), rounds=20)
-    assert "Objective b has taken 100% of the weight" in caplog.text
+    play(FSMGDA(objectives=AB, **PAPERS), node(a=[9, 0]), node(b=[0, 0.1]), rounds=20)
+    assert "a (0.0%) is starved" in caplog.text and "strategy.normalize" in caplog.text
 
 
 def test_evaluation_averages_each_metric_over_the_nodes_that_report_it():
@@ -321,7 +322,7 @@ def test_flowers_keywords_choose_the_nodes_the_keys_and_the_metrics():
 def test_a_subclass_may_change_the_arrays_and_the_config():
     class Doubling(FSMGDA):
         def __init__(self):
-            super().__init__(objectives=AB)
+            super().__init__(objectives=AB, **PAPERS)
 
         def configure_train(self, server_round, arrays, config, grid):
             config["lr"] = 1 / server_round

@@ -29,7 +29,7 @@ def test_a_small_sketch_cannot_pass_for_convergence(options):
 
 
 def test_a_sketched_run_measures_the_direction_that_it_took():
-    run = train(bowls(TWO, local={"steps": 1}, strategy={"sketch": 4096}))
+    run = train(bowls(TWO, local={"steps": 1}, strategy={"sketch": 4096, "normalize": False}))
     assert run.history[0]["stationarity"] == pytest.approx(2.4**2) and not run.summary["warnings"]
 
 

@@ -24,7 +24,7 @@ HALVES = {"steps": 2, "lr": 0.5}
 
 @pytest.mark.parametrize("name", ["fmgda", "fsmgda"])
 def test_a_round_worked_by_hand(name):
-    run = train(bowls(THREE, local=HALVES, strategy={"name": name}))
+    run = train(bowls(THREE, local=HALVES, strategy={"name": name, "normalize": False}))
     assert run.summary["weights"] == pytest.approx({"a": 0.64, "b": 0.36})
     assert position(run.model) == pytest.approx([1.44, 1.08])
     assert run.history[0]["stationarity"] == pytest.approx((2.88**2 + 2.16**2) / 4)
@@ -68,7 +68,9 @@ def test_clients_that_were_never_drawn_are_announced():
 
 
 def test_the_true_measure_comes_from_full_gradients_at_the_new_model():
-    run = train(bowls(THREE, local=HALVES, strategy={"true_stationarity": True}))
+    run = train(
+        bowls(THREE, local=HALVES, strategy={"true_stationarity": True, "normalize": False})
+    )
     # It is the squared distance from (1.44, 1.08) to the line through (3, 0) and (0, 4).
     assert run.summary["true_stationarity"] == pytest.approx(((12 - 4 * 1.44 - 3 * 1.08) / 5) ** 2)
 

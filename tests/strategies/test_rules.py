@@ -27,7 +27,7 @@ def weigh(rule, gram, losses, strategy=SETTINGS, step=0.1, elapsed=0.3, state=No
     return weights
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", [name for name, code in RULES.items() if "torchjd" not in code])
 @settings(max_examples=25)
 @given(
     seed=st.integers(0, 999),

@@ -55,7 +55,9 @@ class LosingQ(MemoryGrid):
 
 def test_losing_a_client_between_the_exchanges_gives_the_survivors_step(tmp_path):
     clients = {"p": ("a", [[3, 0]]), "q": ("a", [[40, 9]]), "r": ("b", [[0, 4]])}
-    experiment = bowls(clients, local={"steps": 2, "lr": 0.5}, strategy={"sketch": 4096})
+    experiment = bowls(
+        clients, local={"steps": 2, "lr": 0.5}, strategy={"sketch": 4096, "normalize": False}
+    )
     result = FSMGDA(experiment).start(LosingQ(experiment, tmp_path), ArrayRecord(), 1)
     assert result.arrays["x"].numpy() == pytest.approx([1.44, 1.08])
     assert result.train_metrics_clientapp[1]["clients"] == 2

@@ -110,6 +110,7 @@ def test_the_true_measure_falls_at_the_corollaries_rates(name, rate):
     least = []
     for rounds in (16, 64, 256):
         strategy = {"name": name, "schedule": "corollary", "lr": 0.5, "true_stationarity": True}
+        strategy["normalize"] = False
         local = {"steps": 4, "lr": 0.2, "batch_size": 4}
         experiment = bowls(
             clients,

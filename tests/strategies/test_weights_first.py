@@ -25,7 +25,7 @@ def uneven_sites():
 
 def test_steps_follow_the_weighted_loss_whoever_holds_what():
     """The gradients at 0 are (−1, 0) and (0, −2), so λ = (0.8, 0.2), and p = (1/3, 2/3)."""
-    strategy = {"name": "fmgda", "weights_first": True}
+    strategy = {"name": "fmgda", "weights_first": True, "normalize": False}
     run = train(bowls(BOWLS, strategy=strategy, local={"steps": 2, "lr": 0.1}))
     assert run.summary["weights"] == pytest.approx({"f": 0.8, "g": 0.2})
     by_a, by_others = 1 - (1 - 0.1 * 2.4) ** 2, 2 * (1 - (1 - 0.1 * 0.3) ** 2)
