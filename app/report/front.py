@@ -51,9 +51,7 @@ def front_page(folder: Path) -> Page:
     page.sentence = f"{optimal} of {len(points)} points are not dominated"
     if front["hypervolume"] is not None:
         corner = ", ".join(map(number, front["reference"].values()))
-        page.sentence += (
-            f", with a hypervolume of {number(front['hypervolume'])} against ({corner})"
-        )
+        page.sentence += f", with a hypervolume of {front['hypervolume']:.3g} against ({corner})"
     page.sentence += "."
     runs = sorted(file.parent for file in folder.glob(f"point-*/{SUMMARY}"))
     warnings = (text for run in runs for text in read_json(run / SUMMARY)["warnings"])

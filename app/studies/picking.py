@@ -26,6 +26,7 @@ from fedpareto.report.terminal import say, silenced
 from fedpareto.server.checkpoint import Checkpoint, Checkpoints
 from fedpareto.server.folder import METRICS, MODEL, POINTS, SCORES, SUMMARY, RunFolder
 from fedpareto.server.metrics_file import Checksums, as_line
+from fedpareto.server.review import ResultReview
 from fedpareto.server.summary import summarise
 from fedpareto.strategies.maths.preferences import bernstein
 
@@ -98,6 +99,8 @@ def write_point(source: Path, point: Mapping[str, Any], out: Path) -> None:
         write_atomic(out / MODEL, tensor_bytes(model, {"round": state.round}))
         if "scores" in point:
             write_json(out / SCORES, point["scores"])
+            review = ResultReview(experiment, saved.setup.task, out / SCORES)
+            summary["warnings"] = [*saved.warnings, *review.on_end(history, summary).warnings]
         write_json(out / SUMMARY, {"status": "finished", **summary})
 
 

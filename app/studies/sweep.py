@@ -24,7 +24,6 @@ from fedpareto.privacy.choice import protection_of
 from fedpareto.report import write_report
 from fedpareto.report.front import FRONT, table_of
 from fedpareto.report.front_control import pick_command
-from fedpareto.report.outcome import number
 from fedpareto.report.terminal import say, show_table
 from fedpareto.server.folder import EXPERIMENT, POINTS, SUMMARY
 from fedpareto.strategies.base import algorithm_of
@@ -142,7 +141,7 @@ def _run(left: dict[Path, Experiment], out: Path, venue: Venue) -> None:
 def _conclude(found: dict[str, Any], out: Path) -> None:
     show_table(*table_of(found))
     if found["hypervolume"] is not None:
-        say(f"Hypervolume {number(found['hypervolume'])}.")
+        say(f"Hypervolume {found['hypervolume']:.3g}.")
     say(f"The report is {write_report(out)}")
     point = found["points"][len(found["points"]) // 2]
     say(f"To take a point: {pick_command(out, point['preference'])}")

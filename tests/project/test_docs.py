@@ -27,7 +27,10 @@ def _the_readers_files():
 @pytest.mark.slow
 def test_the_commands_pages_studies(processes):
     run_commands("".join(blocks(ROOT / "docs/commands.md", "sh")), processes)
-    assert all(Path(f"runs/{study}/report.html").exists() for study in ("attack", "front"))
+    assert all(
+        Path(f"runs/{study}/report.html").exists()
+        for study in ("attack", "front", "rules", "search")
+    )
 
 
 @pytest.mark.slow

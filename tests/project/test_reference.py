@@ -1,5 +1,7 @@
 """The examples against the accuracy that they should reach."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -33,6 +35,35 @@ def test_river_flow(data_file):
     )
     assert summary["warnings"] == []
     assert "NASI2 has taken" in example("river-flow", strategy={"normalize": False})["warnings"][0]
+
+
+def test_the_weighting_wins_on_unlike_scales_and_for_the_worst_client(data_file):
+    data_file("fashion-mnist")
+
+    def losses(name, **strategy):
+        summary = example(f"trade-offs/{name}", strategy=strategy)
+        return np.array([figure(summary, own, "loss") for own in summary["global"]])
+
+    assert np.mean(losses("scales") / losses("scales", rule="linear")) < 0.8
+    assert losses("clients").max() <= 0.6 < 0.7 < losses("clients", rule="linear").max()
+
+
+def test_the_default_rule_starves_none_of_fourteen_labels(data_file):
+    folder = data_file("consortia/rivers")
+    meta = json.loads((folder / "meta.json").read_text())
+    files = {file.stem: file for file in sorted((folder / "sites").iterdir())}
+    data = {"source": "table", "files": files, "features": meta["features"]}
+    default, equal, papers = (
+        train(data=data, objectives=meta["labels"], strategy=strategy, evaluate_every=100).summary
+        for strategy in ({}, {"rule": "linear"}, {"normalize": False})
+    )
+    aucs = [
+        [figure(own, s, "auc", of="pooled") for s in meta["labels"]] for own in (default, equal)
+    ]
+    assert np.mean(aucs[0]) > np.mean(aucs[1]) - 0.005 and "starved" not in default
+    worst = min(meta["labels"], key=lambda name: figure(papers, name, "auc", of="pooled"))
+    assert worst in papers["starved"]
+    assert not any(worst in text and "Add features" in text for text in papers["warnings"])
 
 
 def test_ditto_beats_both_of_its_halves(data_file):
