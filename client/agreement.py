@@ -116,8 +116,10 @@ def differences(job: ClientJob, agreed: Experiment) -> list[str]:
         free += ["strategy.weigh_every", "strategy.sketch"]
         if {job.work.returns, ours["work.returns"]} == {"gradients", "mixture"}:
             ours["work.returns"] = job.work.returns
-    if _may_score_a_front(job, agreed):
+    if not agreed_job.work.front_points and _may_score_a_front(job, agreed):
         ours["work.front_points"] = job.work.front_points
+    if "single" in job.baselines and "single" not in agreed.baselines:
+        free = [key for key in free if key != "baselines"]  # this one is more training
     found = []
     for key in sorted(ours.keys() | theirs.keys()):
         origin = _FOLLOWS_FROM.get(key, key.replace("work.update_settings.", "strategy."))
@@ -139,7 +141,8 @@ def _may_score_a_front(job: ClientJob, agreed: Experiment) -> bool:
         return True  # they share the one release of the test rows
     if {"rounds", "evaluate_every"} & set(agreed.may_vary):
         return True
-    return job.work.front_points < agreed.rounds // agreed.evaluate_every + SPARE_EVALUATIONS
+    allowed = agreed.rounds // agreed.evaluate_every + SPARE_EVALUATIONS
+    return job.work.front_points + 2 <= allowed  # the last model has its evaluation and a spare
 
 
 def _keys(job: ClientJob) -> dict[str, Any]:

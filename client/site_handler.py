@@ -13,6 +13,7 @@ from fedpareto.core.names import valid_name
 from fedpareto.core.protocol import digests, encoding, messages
 from fedpareto.core.protocol.flower import REFUSAL, error_reply
 from fedpareto.core.protocol.job import ClientJob
+from fedpareto.core.protocol.work import WorkPlan
 from fedpareto.core.settings import Experiment
 from fedpareto.core.task import Task
 from fedpareto.federation.answering import answer
@@ -163,6 +164,8 @@ class SiteHandler:
         record = _record_of(opening.run, state)
         joined = record["settings"] if record else None
         agreed = self.agreement.match(job, joined) if self.agreement else []
+        if record and not state.is_free() and _front_points(record) != job.work.front_points:
+            raise NotAgreed("A run that has begun cannot change the points of its front.")
         self.safeguards.admit(job, agreed)
         protection = protection_of(job)
         if agreed:
@@ -242,6 +245,10 @@ class SiteHandler:
 def _record_of(run: str, state: StateFolder) -> dict[str, Any] | None:
     record = state.record()
     return record if record and record["run"] == run else None
+
+
+def _front_points(record: dict[str, Any]) -> int:
+    return WorkPlan.model_validate(record["work"]).front_points
 
 
 def _widened(permissions: Permissions, agreed: Experiment) -> Permissions:

@@ -54,6 +54,13 @@ def noisy_results(
     return results
 
 
+def unscored_results(setup: RunSetup, job: ClientJob) -> Results:
+    """A front's points take the one release, so nothing speaks for any other model of it."""
+    labels = [spec.name for spec in setup.task.objectives if has_labels(spec)]
+    doubts = dict.fromkeys(labels if job.data.is_table else (), "unproven")
+    return Results({"noisy_releases": 1} | ({"doubts": doubts} if doubts else {}))
+
+
 def _doubt_about(found: NoisyEstimate | None, job: ClientJob) -> Doubt | None:
     if found is None or found.lead is None:
         return "unproven"

@@ -20,7 +20,7 @@ from .cohorts.shared_noise import SharedNoiseCohort
 from .evaluation import Results, collect_pooled
 from .exchange import Exchange
 from .federation import Federation
-from .noisy_evaluation import noisy_results
+from .noisy_evaluation import noisy_results, unscored_results
 from .poll import RoundPoll
 from .queries.base import SummedQuery
 from .queries.table import COMBINE, EVALUATE, FRONT
@@ -88,7 +88,8 @@ class ProtectedRounds(Rounds):
     ) -> Results:
         federation = self.federation
         if not federation.protection.may_evaluate(state.round):
-            return Results()
+            has_ended = state.round == federation.job.rounds
+            return unscored_results(federation.setup, federation.job) if has_ended else Results()
         names, absent = self._await_last_rounds_sites(state)
         try:
             sums, sites = self._sum(

@@ -26,6 +26,8 @@ class RunDiagnostics(Callback):
 
     def on_end(self, history: Sequence[Line], summary: Mapping[str, Any]) -> Verdict:
         scored = not summary.get("privacy", {}).get("epsilon")
+        if summary["global"] and not any("global" in line for line in history):
+            scored = False  # its figures are those of its closing, as for a picked model
         warnings = list(_warnings(history, scored)) if history else []
         absent = absences_in_words(summary)
         return Verdict(warnings=[absent, *warnings] if absent else warnings)

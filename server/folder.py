@@ -211,7 +211,7 @@ class RunFolder:
         """The run keeps any id that it has, so that the sites' state folders still belong to it."""
         for path in (
             self.checkpoint / STATE,
-            *(self.path / name for name in (TASK, MODEL, SUMMARY)),
+            *(self.path / name for name in (TASK, MODEL, SUMMARY, POINTS)),
         ):
             path.unlink(missing_ok=True)
         if not self._identity.exists():

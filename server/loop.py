@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 from fedpareto.core.callback import Callback, Verdict
 from fedpareto.core.errors import Diverged, SitesGone
-from fedpareto.core.storage import owners_only, tensor_bytes, write_atomic, write_json
+from fedpareto.core.storage import owners_only, read_json, tensor_bytes, write_atomic, write_json
 from fedpareto.federation.evaluation import Results
 from fedpareto.federation.rounds import Rounds
 from fedpareto.federation.state import ServerState
@@ -147,6 +147,9 @@ class Loop:
         front = self.rounds.algorithm.front(state, self.setup)
         if front is None or state.round < self.rounds.experiment.rounds:
             return
+        file = self.folder.path / POINTS
+        if file.exists() and read_json(file)["round"] == state.round:
+            return  # with noise, a second release would cost ε again
         evaluate = partial(self.rounds.evaluate_front, state, front)
         scored = zip(front.preferences, self.waiting.until_done(state.round, evaluate), strict=True)
         points = [
@@ -157,7 +160,7 @@ class Loop:
             }
             for preference, results in scored
         ]
-        write_json(self.folder.path / POINTS, {"round": state.round, "points": points})
+        write_json(file, {"round": state.round, "points": points})
 
     def _add_single_baselines(self, rounds: int) -> None:
         singles = SingleBaselines(

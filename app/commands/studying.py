@@ -26,7 +26,7 @@ def compare(
     ] = None,
     seeds: Annotated[int, typer.Option(min=1, metavar="N", help="Runs for each setting.")] = 1,
     tune: Annotated[
-        str | None,
+        list[str] | None,
         typer.Option(
             metavar="KEY[=A,B|=LOW:HIGH]", help="Each run first chooses this on validation rows."
         ),

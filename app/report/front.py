@@ -18,6 +18,10 @@ from .page import COLOURS, Chart, Grid, Page, canvas
 from .run import rules_of, shareable_settings
 
 FRONT = "front.json"
+NOISY = (
+    "These are test losses with noise. So chance may decide which points are dominated, and the "
+    "hypervolume. Each point's own report has its intervals."
+)
 FEW_OBJECTIVES, FEW_POINTS = 4, 25
 
 
@@ -63,6 +67,7 @@ def front_page(folder: Path) -> Page:
         )
     privacy = read_json(runs[0] / SUMMARY).get("privacy") if runs else None
     page.notes += [" ".join(in_words(privacy))] if privacy else []
+    page.notes += [NOISY] * (front.get("split") == "test")
     page.stops = stops_of(folder, front)
     page.charts = [_plane(front) if len(front["ideal"]) == 2 else _parallel(front)]
     note = f"Each figure is a {_losses_in_words(front)}. Each point is a run folder."

@@ -42,7 +42,7 @@ def stops_of(folder: Path, front: Mapping[str, Any]) -> list[Stop]:
     stops = []
     for point in points:
         run = folder / Path(point["run"]).name
-        found = list(results(read_json(run / SUMMARY))) if (run / SUMMARY).exists() else []
+        found = list(results({"global": point["figures"]} if "figures" in point else _summary(run)))
         objectives = [
             ObjectiveAtStop(
                 name=name,
@@ -69,6 +69,10 @@ def pick_command(folder: Path, preference: Mapping[str, float]) -> str:
     pairs = ",".join(f"{_quoted(name)}={share:g}" for name, share in preference.items())
     words = ["fedpareto", "pick", str(folder.absolute()), "--preference", pairs, "--out", "picked"]
     return shlex.join(words)
+
+
+def _summary(run: Path) -> dict[str, Any]:
+    return read_json(run / SUMMARY) if (run / SUMMARY).exists() else {}
 
 
 def _quoted(name: str) -> str:

@@ -112,7 +112,7 @@ def privacy_notes(summary: Mapping[str, Any]) -> Iterator[str]:
     if privacy := summary.get("privacy"):
         yield " ".join(in_words(privacy))
         noisy = "The scores here have noise, and their intervals allow for it. "
-        yield noisy * bool(privacy["epsilon"]) + (
+        yield noisy * bool(privacy["epsilon"] and summary["global"]) + (
             "Each site's exact scores, and whether it gains over training alone, are in its own "
             "report."
         )

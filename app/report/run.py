@@ -106,7 +106,9 @@ def run_page(folder: Path) -> Page:
 
 def rules_of(runs: Iterable[Path]) -> list[str]:
     """Say which weighting rules a study's runs had, each once."""
-    summaries = (algorithm_of(read_stored(run)).summary() for run in runs)
+    summaries = (
+        algorithm_of(read_stored(run)).summary() | read_json(run / SUMMARY) for run in runs
+    )
     return list(dict.fromkeys(note for summary in summaries for note in rule_notes(summary)))
 
 

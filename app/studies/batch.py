@@ -1,5 +1,6 @@
 """Running many experiments side by side, each in a folder of its own."""
 
+import math
 import multiprocessing
 import os
 import signal
@@ -18,12 +19,14 @@ from fedpareto.backends.memory import run_in_memory
 from fedpareto.backends.remote import Listener
 from fedpareto.backends.stopping import Stopped, stop_after, stop_on_signals
 from fedpareto.core.errors import Diverged, FedparetoError, UserError
+from fedpareto.core.imports import LIVE_OBJECT
 from fedpareto.core.settings import Experiment
-from fedpareto.core.settings.export import filled_in, flatten, given
+from fedpareto.core.settings.export import changed, filled_in, flatten, given, to_toml
 from fedpareto.core.storage import draft_of, is_vacant, read_json
 from fedpareto.core.stored_settings import with_stored
 from fedpareto.report import reporting
 from fedpareto.report.terminal import complain, say, silenced, speaking
+from fedpareto.running import run
 from fedpareto.server.folder import SUMMARY, TASK, RunFolder
 
 MAX_RUNS = 10_000
@@ -69,17 +72,34 @@ def _shared(settings: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     }
 
 
-def unfinished(runs: Mapping[Path, Experiment]) -> dict[Path, Experiment]:
-    """Keep the runs that have work left; raise if a folder holds a run with other settings."""
-    left = {}
-    for path, experiment in runs.items():
-        folder = RunFolder(path)
-        is_new = folder.require_usable(experiment, resume=path.exists(), paths_may_change=False)
-        status = None if is_new else folder.summary().get("status")
-        complete = status == "finished" and folder.settings()["rounds"] == experiment.rounds
-        if not complete and status != "diverged":
-            left[path] = experiment
-    return left
+def _has_work_left(path: Path, experiment: Experiment) -> bool:
+    folder = RunFolder(path)
+    is_new = folder.require_usable(experiment, resume=path.exists(), paths_may_change=False)
+    status = None if is_new else folder.summary().get("status")
+    complete = status == "finished" and folder.settings()["rounds"] == experiment.rounds
+    return not complete and status != "diverged"
+
+
+@silenced()
+def _require_same_objects(path: Path, experiment: Experiment) -> None:
+    """A folder cannot hold Python objects. Playing its first round again shows a change."""
+    if LIVE_OBJECT not in to_toml(experiment):
+        return
+    stored = RunFolder(path).history()[:1]
+    if not stored or "losses" not in stored[0]:
+        return
+    first = run(changed(experiment, baselines=[]), quiet=True, on_round=lambda line: True).history[
+        0
+    ]
+    for key in ("losses", "weights"):
+        before, now = stored[0].get(key, {}), first.get(key, {})
+        if before.keys() != now.keys() or not all(
+            math.isclose(before[name], now[name], rel_tol=1e-4, abs_tol=1e-6) for name in now
+        ):
+            raise UserError(
+                f"{path} was made with another model, data, loss or rule: its first round had "
+                f"other {key}. Choose another folder for this study."
+            )
 
 
 @dataclass(frozen=True)
@@ -103,6 +123,14 @@ class Venue:
     def ready(self, experiment: Experiment) -> Experiment:
         """On this machine, name the clients that only the data knows."""
         return experiment if self.listener else with_clients(experiment)
+
+    def unfinished(self, runs: Mapping[Path, Experiment]) -> dict[Path, Experiment]:
+        """Keep the runs that have work left; raise if a folder holds a run with other settings."""
+        left = {path: own for path, own in runs.items() if _has_work_left(path, own)}
+        for path, experiment in runs.items():
+            if not self.is_remote and (path / TASK).exists():
+                _require_same_objects(path, experiment)
+        return left
 
     def run_all(self, runs: Mapping[Path, Experiment], out: Path, *, reports: bool = True) -> None:
         ended = (self.run_one(own, path, report=reports) for path, own in runs.items())
@@ -147,8 +175,8 @@ class Venue:
                 worker.terminate()
             pool.shutdown(cancel_futures=True)
 
-    def _tell_warnings(self, run: Path) -> None:
-        for warning in read_json(run / SUMMARY)["warnings"]:
+    def _tell_warnings(self, path: Path) -> None:
+        for warning in read_json(path / SUMMARY)["warnings"]:
             if warning not in self._told and not self.is_expected(warning):
                 self._told.add(warning)
                 complain("warning", warning)

@@ -12,6 +12,7 @@ from typing import Any
 from fedpareto.core.errors import UserError
 from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.export import changed
+from fedpareto.core.settings.overrides import parse_value
 from fedpareto.core.storage import make_folder, read_json, write_json
 from fedpareto.predicting.spreadsheets import write_csv
 from fedpareto.report import write_report
@@ -26,9 +27,9 @@ from fedpareto.report.tabulation import (
 from fedpareto.report.terminal import complain, say, show_table
 from fedpareto.server.folder import SUMMARY
 
-from .batch import MAX_RUNS, Venue, claim_study, unfinished, with_studys_settings
+from .batch import MAX_RUNS, Venue, claim_study, with_studys_settings
 from .space import tuning_choices
-from .template import Assignments, Choices, Template, choices_of, pairs_of
+from .template import Assignments, Choices, Template, choices_of, pairs_of, require_count
 from .validation import (
     least_of,
     require_exact_losses,
@@ -52,6 +53,7 @@ def compare(
     grid = _grid(vary, seeds)
     key, given = _tuned(tune, grid)
     claim_study(out, COMPARISON)
+    _require_same_tuning(out, key)
     if key:
         template = with_validation_rows(template, [key], on_sites=venue.is_remote)
     runs: dict[Path, Experiment] = {}
@@ -70,20 +72,20 @@ def compare(
         _require_few(len(runs))
         settings.append(setting)
 
-    left = unfinished(with_studys_settings(runs, out.glob("runs/*/*")))
+    left = venue.unfinished(with_studys_settings(runs, out.glob("runs/*/*")))
     make_folder(out)
     cells = [{"settings": own.texts, "runs": [] if key else _untuned(own)} for own in settings]
-    write_json(out / COMPARISON, {"cells": cells})
+    write_json(out / COMPARISON, {"cells": cells, "tune": key})
     say(f"{len(runs)} runs, of which {len(runs) - len(left)} are done.")
     venue.run_all(left, out, reports=not key)
     if key:
-        write_json(out / COMPARISON, {"cells": [_choose(own, key, out) for own in settings]})
+        cells = [_choose(own, key, out) for own in settings]
+        write_json(out / COMPARISON, {"cells": cells, "tune": key})
     _conclude(out)
 
 
 def _grid(vary: Assignments, seeds: int) -> dict[str, Choices]:
-    if seeds < 1:
-        raise UserError("seeds must be at least 1.")
+    require_count("seeds", seeds, 1, MAX_RUNS)
     grid: dict[str, Choices] = {}
     for key, listed in pairs_of(vary):
         if key in grid:
@@ -100,8 +102,10 @@ def _require_few(runs: int) -> None:
 
 def _tuned(tune: Assignments, grid: Mapping[str, Choices]) -> tuple[str, Any]:
     """Return the key to tune, which may be empty, and any values that were given for it."""
-    is_bare = isinstance(tune, str) and "=" not in tune
-    pairs = [(str(tune).strip(), None)] if is_bare else pairs_of(tune)
+    pairs: list[tuple[str, Any]] = list(tune.items()) if isinstance(tune, Mapping) else []
+    if not isinstance(tune, Mapping):
+        for text in [tune] if isinstance(tune, str) else tune or ():
+            pairs += pairs_of(text) if "=" in text else [(text.strip(), None)]
     if len(pairs) > 1:
         raise UserError("compare tunes one key. For more, use search.")
     key, given = pairs[0] if pairs else ("", None)
@@ -110,10 +114,24 @@ def _tuned(tune: Assignments, grid: Mapping[str, Choices]) -> tuple[str, Any]:
     return key, given
 
 
+def _require_same_tuning(out: Path, key: str) -> None:
+    """A tuned study sets validation rows aside, so its runs are not those of another."""
+    before = read_json(out / COMPARISON).get("tune", "") if (out / COMPARISON).exists() else key
+    if before != key:
+        how = f"with --tune {before}" if before else "without --tune"
+        raise UserError(f"{out} holds a comparison made {how}. Choose another --out.")
+
+
 def _tries(cell: Template, key: str, given: Any, venue: Venue) -> dict[str, Experiment]:
     base = cell.experiment()
     choices = tuning_choices(key, given, base)
-    tries = {text: cell.changed([(key, value)]).experiment() for text, value in choices.items()}
+    tries = {}
+    for text, value in choices.items():
+        try:
+            tries[text] = cell.changed([(key, value)]).experiment()
+        except UserError:
+            if given is not None:  # else the default range only reaches past the key's limits
+                raise
     for experiment in tries.values():
         require_exact_losses(experiment)
     if venue.is_remote:
@@ -136,7 +154,9 @@ def _choose(setting: _Setting, key: str, out: Path) -> dict[str, Any]:
     for run in runs:
         write_report(out / run)
     tried = list(setting.seeds[0])
-    if len(tried) > 2 and {tried[0], tried[-1]} & set(chosen):
+    is_range = all(type(parse_value(text)) in (int, float) for text in tried)
+    tried.sort(key=float if is_range else lambda text: 0)
+    if is_range and len(tried) > 2 and {tried[0], tried[-1]} & set(chosen):
         where = "".join(f" with {name}={text}" for name, text in setting.texts.items())
         complain(
             "warning",
@@ -177,7 +197,10 @@ def rows_of(cells: Sequence[Cell]) -> list[dict[str, Any]]:
         ]
         common: dict[str, Any] = {"seeds": len(cell.summaries), "diverged": cell.diverged}
         common |= {"delta_m": cell.delta_m} if has_delta_m else {}
-        common |= {key: " ".join(chosen) for key, chosen in cell.tuned.items()}
+        common |= {
+            key: " ".join(chosen if len(set(chosen)) > 1 else chosen[:1])
+            for key, chosen in cell.tuned.items()
+        }
         for figures in found or [dict.fromkeys((*names, *FIGURES))]:
             rows.append(cell.settings | figures | common)
     return rows

@@ -55,7 +55,7 @@ class Comparison(Study):
         return list(read_json(self.path / tabulation.COMPARISON)["cells"])
 
     def _rows(self) -> list[dict[str, Any]]:
-        keys = self.cells[0]["settings"]
+        keys = [*self.cells[0]["settings"], *self.cells[0].get("tuned", ())]
         rows = rows_of(tabulation.read_cells(self.path))
         return [row | {key: _as_cell(row[key]) for key in keys} for row in rows]
 

@@ -18,15 +18,17 @@ from fedpareto.core.settings.export import changed, given
 from fedpareto.core.settings.overrides import parse_value, split_values
 from fedpareto.core.storage import is_vacant, read_json, tensor_bytes, write_atomic, write_json
 from fedpareto.core.stored_settings import read_stored
+from fedpareto.federation.noisy_evaluation import unscored_results
 from fedpareto.federation.state import CONTROL_POINTS, mixed
 from fedpareto.privacy.choice import protection_of
 from fedpareto.report import write_report
 from fedpareto.report.front import FRONT
-from fedpareto.report.terminal import say, silenced
+from fedpareto.report.terminal import complain, say, silenced
 from fedpareto.server.checkpoint import Checkpoint, Checkpoints
 from fedpareto.server.folder import METRICS, MODEL, POINTS, SCORES, SUMMARY, RunFolder
 from fedpareto.server.metrics_file import Checksums, as_line
 from fedpareto.server.review import ResultReview
+from fedpareto.server.single import delta_m
 from fedpareto.server.summary import summarise
 from fedpareto.strategies.maths.preferences import bernstein
 
@@ -46,20 +48,24 @@ def pick(
     """
     if not (front / FRONT).is_file():
         raise UserError(f"{front} holds no front. `fedpareto front` writes one.")
-    found = read_json(front / FRONT)
-    if not found["points"]:
+    source = front / ONE_RUN
+    is_one_run = (source / POINTS).exists()
+    points = read_json(source / POINTS if is_one_run else front / FRONT)["points"]
+    if not points or (is_one_run and RunFolder(source).summary().get("status") != "finished"):
         raise UserError(f"The front in {front} has not finished. Give its command again.")
-    shares = _shares(preference, list(found["points"][0]["preference"]))
+    shares = _shares(preference, list(points[0]["preference"]))
     if not is_vacant(out):
         raise UserError(f"{out} already exists, and is never overwritten. Choose another --out.")
-    if not found.get("one_run"):
-        _copy_point(front, _matching(found["points"], shares), out)
+    scored = _matching(points, shares)
+    if not is_one_run:
+        _copy_point(front, scored, out)
         return _with_objects(read_stored(out), code)
-    scored = _matching(read_json(front / ONE_RUN / POINTS)["points"], shares)
-    write_point(front / ONE_RUN, scored or {"preference": shares}, out)
+    write_point(source, scored or {"preference": shares}, out)
     experiment = _with_objects(read_stored(out), code)
     if not scored:
-        _score_here(experiment, out)
+        _close_here(experiment, source, out, lacking="scores")
+    elif experiment.personal or experiment.baselines:
+        _close_here(experiment, source, out, lacking="offsets or baselines")
     write_report(out)
     return experiment
 
@@ -85,11 +91,14 @@ def write_point(source: Path, point: Mapping[str, Any], out: Path) -> None:
         {key: line[key] for key in _OF_THE_WHOLE_FRONT if key in line}
         for line in RunFolder(source).history()
     ]
-    history[-1] |= point.get("figures", {})
+    if "figures" in point:
+        history[-1] |= point["figures"]
+    job = ClientJob.of(whole)
+    if not protection_of(job).gives_exact_figures and not point.get("figures"):
+        history[-1] |= unscored_results(saved.setup, job).summary  # so no resume scores it
     lines = list(map(as_line, history))
-    outcome = read_json(source / SUMMARY)
-    summary = summarise(experiment, history) | {"warnings": saved.warnings}
-    summary |= {key: outcome[key] for key in ("privacy", "received_bytes") if key in outcome}
+    summary = _with_outcome_of(source, summarise(experiment, history))
+    summary["warnings"] = saved.warnings
 
     with RunFolder.claim(out, experiment, resume=False) as folder:
         write_atomic(out / METRICS, b"".join(lines))
@@ -99,13 +108,28 @@ def write_point(source: Path, point: Mapping[str, Any], out: Path) -> None:
         write_atomic(out / MODEL, tensor_bytes(model, {"round": state.round}))
         if "scores" in point:
             write_json(out / SCORES, point["scores"])
-            review = ResultReview(experiment, saved.setup.task, out / SCORES)
-            summary["warnings"] = [*saved.warnings, *review.on_end(history, summary).warnings]
+        review = ResultReview(experiment, saved.setup.task, out / SCORES)
+        summary["warnings"] = [*saved.warnings, *review.on_end(history, summary).warnings]
         write_json(out / SUMMARY, {"status": "finished", **summary})
+
+
+def _with_outcome_of(source: Path, summary: Mapping[str, Any]) -> dict[str, Any]:
+    """Add what holds for every point: how it was trained, and the models for single objectives."""
+    outcome = read_json(source / SUMMARY)
+    common = {key: outcome[key] for key in ("rule", "privacy", "received_bytes") if key in outcome}
+    joined: dict[str, Any] = dict(summary)
+    joined.update(common)
+    singles = outcome.get("baselines", {}).get("single")
+    if singles:
+        joined["baselines"] = summary.get("baselines", {}) | {"single": singles}
+        joined["delta_m"] = delta_m(joined)
+    return joined
 
 
 def _shares(wish: Mapping[str, float] | str, names: Sequence[str]) -> dict[str, float]:
     """Return the preference in the order of the objectives, and scaled to sum to 1."""
+    if not isinstance(wish, Mapping | str):
+        raise UserError(f"A preference is a dict, with a number for each of {listing(names)}.")
     pairs = list(map(_pair, split_values(wish)) if isinstance(wish, str) else wish.items())
     for name in (name for name, _ in pairs if name not in names):
         raise UserError(f"The front has no objective {name!r}.{suggest(name, names)}")
@@ -157,13 +181,17 @@ def _with_objects(stored: Experiment, code: Experiment | None) -> Experiment:
     return Experiment(**restored(given(stored), given(code))) if code else stored
 
 
-def _score_here(experiment: Experiment, out: Path) -> None:
-    """A finished run that lacks its scores gets them when it is resumed."""
+def _close_here(experiment: Experiment, source: Path, out: Path, *, lacking: str) -> None:
+    """Resume the finished run, which gives it any scores, offsets and baselines that it lacks."""
     if not protection_of(ClientJob.of(experiment)).gives_exact_figures:
-        say("This model has no scores, since the test rows have had their one noisy release.")
+        say(f"This folder has no {lacking}, since the test rows have had their one noisy release.")
         return
     try:
         with silenced():
             run_in_memory(experiment, out, True, [])
     except UserError as error:
-        say(f"This model has no scores, since they cannot be worked out here: {error}")
+        say(f"This folder has no {lacking}, since they cannot be worked out here: {error}")
+    summary = _with_outcome_of(source, read_json(out / SUMMARY))
+    write_json(out / SUMMARY, summary)
+    for warning in summary["warnings"]:
+        complain("warning", warning)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from fedpareto.core.seeds import derive
+from fedpareto.core.settings.export import portable
 
 from .space import Range
 from .template import Choices
@@ -100,4 +101,4 @@ def _shown(dimension: Range | Choices, proposed: Any) -> Any:
     if isinstance(dimension, Range):
         return proposed
     value = dimension[proposed]
-    return proposed if callable(value) else value
+    return value if portable(value) == value else proposed

@@ -13,10 +13,10 @@ from fedpareto.report.search import SEARCH, table_of
 from fedpareto.report.terminal import complain, say, show_table
 from fedpareto.server.folder import SUMMARY
 
-from .batch import MAX_RUNS, Venue, claim_study, unfinished, with_studys_settings
+from .batch import MAX_RUNS, Venue, claim_study, with_studys_settings
 from .sampling import SAMPLERS, Space, Trial, propose
 from .space import Range, dimension_of
-from .template import Assignments, Template, pairs_of
+from .template import Assignments, Template, pairs_of, require_count
 from .validation import (
     require_exact_losses,
     validation_losses,
@@ -37,8 +37,7 @@ def search(
     """Trials run one after another, since each is proposed from those before it."""
     if sampler not in (None, *SAMPLERS):
         raise UserError(f"There is no sampler {sampler!r}.{suggest(str(sampler), SAMPLERS)}")
-    if not 1 <= trials <= MAX_RUNS:
-        raise UserError(f"A search takes from 1 to {MAX_RUNS:,} trials.")
+    require_count("trials", trials, 1, MAX_RUNS)
     claim_study(out, SEARCH)
     dimensions = _space(space, template.experiment())
     template = with_validation_rows(template, dimensions, on_sites=venue.is_remote)
@@ -50,21 +49,26 @@ def search(
     done: list[Trial] = record["trials"]
     seed = template.experiment().seed
     for trial in (trial for trial in done if trial["status"] != "refused"):
-        _run_of(trial, template, dimensions, out, venue)  # raises if the settings have changed
+        if _run_of(trial, template, dimensions, out, venue):
+            raise UserError(f"The trials in {out} had other rounds. Choose another --out.")
     make_folder(out)
     write_json(out / SEARCH, record)
     say(f"{trials} trials, of which {min(len(done), trials)} are done.")
     while len(done) < trials:
         trial = propose(dimensions, done, sampler=record["sampler"], seed=seed)
         trial["run"] = str((out / f"trial-{len(done) + 1}").absolute())
-        done.append(trial | _outcome(trial, template, dimensions, out, venue))
+        same = next((own for own in done if own["proposal"] == trial["proposal"]), None)
+        if same:  # it would be the very same run
+            done.append(same | {"generation": trial["generation"]})
+        else:
+            done.append(trial | _outcome(trial, template, dimensions, out, venue))
         _mark_dominated(done)
         write_json(out / SEARCH, record)
         say(f"trial {len(done)}/{trials} {done[-1]['status']}")
 
     show_table(*table_of(record), text_columns=1 + len(dimensions))
     best = [out / Path(trial["run"]).name for trial in done if not trial["dominated"]]
-    for run in best:
+    for run in dict.fromkeys(best):
         write_report(run)
     say(f"The report is {write_report(out)}")
     if not best:
@@ -80,28 +84,31 @@ def _space(space: Assignments, experiment: Experiment) -> Space:
 
 
 def _require_valid_values(template: Template, space: Space, venue: Venue) -> None:
-    """Try each end of a range and each choice by itself, so that a slip costs no run."""
-    for key, dimension in space.items():
-        values = (
-            [dimension.low, dimension.high] if isinstance(dimension, Range) else dimension.values()
-        )
-        for value in values:
+    """Try each choice and each end of a range, so that a slip costs no run."""
+    values = {
+        key: [own.low, own.high] if isinstance(own, Range) else list(own.values())
+        for key, own in space.items()
+    }
+    others = template.changed((key, own[-1]) for key, own in values.items())
+    for key, value in ((key, value) for key, own in values.items() for value in own):
+        try:
             experiment = template.changed([(key, value)]).experiment()
-            require_exact_losses(experiment)
-            if venue.is_remote:
-                warn_of_the_agreement(template.experiment(), experiment)
+        except UserError:  # it may need the other keys, as a preference of 0 does
+            experiment = others.changed([(key, value)]).experiment()
+        require_exact_losses(experiment)
+        if venue.is_remote:
+            warn_of_the_agreement(template.experiment(), experiment)
 
 
 def _record(out: Path, space: Space, sampler: str | None) -> dict[str, Any]:
-    """Return the search so far. One that goes on must have the same space and sampler."""
+    """Return the search so far. One that goes on must have the same space."""
     texts = {key: own.text if isinstance(own, Range) else list(own) for key, own in space.items()}
     if not (out / SEARCH).exists():
         return {"space": texts, "sampler": sampler, "trials": []}
     stored = read_json(out / SEARCH)
-    if stored["space"] != texts or sampler not in (None, stored["sampler"]):
-        raise UserError(
-            f"{out} holds a search with another --space or --sampler. Choose another --out."
-        )
+    if stored["space"] != texts:
+        raise UserError(f"{out} holds a search with another --space. Choose another --out.")
+    stored["sampler"] = sampler or stored["sampler"]
     for trial in stored["trials"]:  # the folder may have moved
         trial["run"] = str((out / Path(trial["run"]).name).absolute())
     return stored
@@ -122,7 +129,7 @@ def _run_of(
     """Return the trial's run by its folder, unless that has ended."""
     runs = {out / Path(trial["run"]).name: venue.ready(_experiment_of(trial, template, space))}
     own = [path for path in runs if path.exists()]
-    return unfinished(with_studys_settings(runs, own or out.glob("trial-*")))
+    return venue.unfinished(with_studys_settings(runs, own or out.glob("trial-*")))
 
 
 def _outcome(

@@ -3,12 +3,14 @@
 import math
 import re
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
 
-from fedpareto.core.errors import UserError
+from fedpareto.core.errors import UserError, suggest
 from fedpareto.core.settings import Experiment
+from fedpareto.core.settings.explain import keys_of
 from fedpareto.core.settings.export import filled_in, flatten
 from fedpareto.core.settings.overrides import parse_value
 
@@ -49,7 +51,7 @@ def dimension_of(key: str, given: Any, experiment: Experiment) -> Range | Choice
         ends = tuple(map(parse_value, given.split(":")))
     if not (isinstance(ends, tuple) and len(ends) == 2 and all(map(_is_number, ends))):
         return choices_of(key, given)
-    low, high = ends
+    low, high = ends = tuple(end.item() if isinstance(end, np.generic) else end for end in ends)
     if not (math.isfinite(low) and math.isfinite(high) and low < high):
         raise UserError(f"The range of {key} should be LOW:HIGH, with LOW below HIGH.")
     is_whole = all(isinstance(end, int) for end in ends)
@@ -64,6 +66,9 @@ def tuning_choices(key: str, given: Any, experiment: Experiment) -> Choices:
         dimension = dimension_of(key, given, experiment)
         return dimension.steps() if isinstance(dimension, Range) else dimension
     value = _value_in(experiment, key)
+    known = [".".join(path) for path in keys_of(Experiment)]
+    if not any(fnmatchcase(key, pattern) for pattern in known) and key.count(".") < 2:
+        raise UserError(f"There is no key {key} to tune.{suggest(key, known)}")
     if not _is_number(value) or value <= 0:
         raise UserError(
             f"{key} is no number above 0 in this experiment, so name what to try: "
@@ -79,4 +84,4 @@ def _value_in(experiment: Experiment, key: str) -> Any:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
+    return isinstance(value, int | float | np.number) and not isinstance(value, bool)

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,12 +17,12 @@ from fedpareto.core.errors import UserError, listing
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.work import MOST_FRONT_POINTS
 from fedpareto.core.settings import Experiment
-from fedpareto.core.settings.export import changed
-from fedpareto.core.storage import make_folder, read_json, write_json
+from fedpareto.core.settings.export import changed, given
+from fedpareto.core.storage import draft_of, make_folder, read_json, write_json
 from fedpareto.core.stored_settings import read_stored
 from fedpareto.privacy.choice import protection_of
 from fedpareto.report import write_report
-from fedpareto.report.front import FRONT, table_of
+from fedpareto.report.front import FRONT, NOISY, table_of
 from fedpareto.report.front_control import pick_command
 from fedpareto.report.terminal import say, show_table
 from fedpareto.server.folder import EXPERIMENT, POINTS, SUMMARY
@@ -32,12 +32,20 @@ from fedpareto.strategies.multigradient import MultiGradient
 from fedpareto.strategies.rules.minnorm import MinNormRule
 from fedpareto.strategies.starvation import is_about_starvation
 
-from .batch import Venue, claim_study, unfinished, with_studys_settings
+from .batch import Venue, claim_study, with_studys_settings
 from .picking import ONE_RUN, write_point
-from .template import Assignments, pairs_of, value_of
+from .template import Assignments, pairs_of, require_count, value_of
 
 DEFAULT_POINTS, MOST_POINTS = 11, 1000
 MOST_FOR_HYPERVOLUME = 10
+
+
+class _Point(NamedTuple):
+    """A trained point. Its `figures` are nested by objective, split and metric."""
+
+    folder: Path
+    preference: dict[str, float]
+    figures: dict[str, Any]
 
 
 def front(
@@ -49,16 +57,14 @@ def front(
     reference: Assignments,
     one_run: bool,
 ) -> None:
-    most = MOST_FRONT_POINTS if one_run else MOST_POINTS
-    if not 2 <= points <= most:
-        raise UserError(f"This front takes from 2 to {most:,} points.")
+    require_count("points", points, 2, MOST_FRONT_POINTS if one_run else MOST_POINTS)
     is_exact = protection_of(ClientJob.of(experiment)).gives_exact_figures
     if not (is_exact or one_run):
         raise UserError(
             "With privacy.epsilon, a run for each point would spend ε again and again. Add "
             "--one-run."
         )
-    experiment = changed(experiment, strategy={"rule": _rule_to_sweep(experiment, is_exact)})
+    experiment = _with_a_rule_to_sweep(experiment, is_exact)
     claim_study(out, FRONT)
     if any(out.glob("point-*")) and one_run != (out / ONE_RUN).exists():
         other = "without" if one_run else "with"
@@ -77,23 +83,32 @@ def front(
     venue = replace(venue, is_expected=is_about_starvation)  # as each end of a front is
     folders = [out / f"point-{at:0{len(str(points))}}" for at in range(1, points + 1)]
     if one_run:
-        _learn_in_one_run(experiment, folders, out, venue)
+        learnt = _learn_in_one_run(experiment, folders, out, venue)
     else:
-        _learn_each_point(experiment, folders, out, venue, names)
-    found = _measure(folders, names, corner, split="train" if is_exact else "test")
+        learnt = _learn_each_point(experiment, folders, out, venue, names)
+    by_rows = algorithm_of(experiment).averaging.by_rows
+    found = _measure(learnt, names, corner, split="train" if is_exact else "test", by_rows=by_rows)
     write_json(out / FRONT, found | {"one_run": one_run})
     _conclude(found, out)
 
 
-def _rule_to_sweep(experiment: Experiment, is_exact: bool) -> Any:
+def _with_a_rule_to_sweep(experiment: Experiment, is_exact: bool) -> Experiment:
     algorithm = algorithm_of(experiment)
+    if experiment.model.is_additive:
+        raise UserError(
+            "Model additive learns each label by itself, so it has no trade-off and no front. "
+            "Choose a model with shared layers, such as mlp."
+        )
     if isinstance(algorithm, MultiGradient):
         if isinstance(algorithm.weighting, MinNormRule):
             rule = "chebyshev" if is_exact else "linear"
             say(f"Rule min-norm takes no preference, so the front uses {rule}.")
-            return rule
+            settings = given(experiment)
+            table = settings.get("strategy", {})
+            kept = {key: own for key, own in table.items() if key not in MinNormRule.model_fields}
+            return Experiment(**settings | {"strategy": kept | {"rule": rule}})
         if algorithm.weighting.reads_preference:
-            return algorithm.rule
+            return experiment
     raise UserError(
         "front needs a strategy that weighs objectives, such as fsmgda, with a strategy.rule that "
         "reads a preference: linear, chebyshev, wc-mgda, global-criterion, or your own with the "
@@ -103,7 +118,7 @@ def _rule_to_sweep(experiment: Experiment, is_exact: bool) -> Any:
 
 def _learn_each_point(
     experiment: Experiment, folders: list[Path], out: Path, venue: Venue, names: list[str]
-) -> None:
+) -> list[_Point]:
     preferences = spread_preferences(len(names), len(folders)).tolist()
     runs = {
         folder: changed(
@@ -112,23 +127,39 @@ def _learn_each_point(
         )
         for folder, row in zip(folders, preferences, strict=True)
     }
-    _run(unfinished(with_studys_settings(runs, out.glob("point-*"))), out, venue)
+    _run(venue.unfinished(with_studys_settings(runs, out.glob("point-*"))), out, venue)
+    summaries = {folder: read_json(folder / SUMMARY) for folder in runs}
+    return [
+        _Point(folder, dict(runs[folder].strategy)["preference"], summary["global"])
+        for folder, summary in summaries.items()
+        if summary["status"] == "finished"
+    ]
 
 
-def _learn_in_one_run(experiment: Experiment, folders: list[Path], out: Path, venue: Venue) -> None:
-    """The points' folders follow from that run, so they are written again whenever it has run."""
+def _learn_in_one_run(
+    experiment: Experiment, folders: list[Path], out: Path, venue: Venue
+) -> list[_Point]:
+    """The figures are that run's. A point's folder is written once, and is then the user's."""
+    source = out / ONE_RUN
+    rounds = 2 * experiment.rounds
+    if (source / POINTS).exists() and read_stored(source).rounds != rounds:
+        raise UserError(
+            f"{out} holds a front with rounds = {read_stored(source).rounds // 2}, whose steps "
+            "have died down. For other rounds, choose another --out."
+        )
     strategy = {"front_points": len(folders), "preference": {}}
-    runs = {out / ONE_RUN: changed(experiment, rounds=2 * experiment.rounds, strategy=strategy)}
-    left = unfinished(with_studys_settings(runs, runs))
-    _run(left, out, venue)
-    if read_json(out / ONE_RUN / SUMMARY)["status"] != "finished":
-        raise UserError("The front's run diverged. Lower local.lr or strategy.lr, in a new --out.")
-    scored = read_json(out / ONE_RUN / POINTS)
-    for folder, point in zip(folders, scored["points"], strict=True):
-        if (folder / SUMMARY).exists() and read_json(folder / SUMMARY)["rounds"] >= scored["round"]:
-            continue
-        shutil.rmtree(folder, ignore_errors=True)
-        write_point(out / ONE_RUN, point, folder)
+    runs = {source: changed(experiment, rounds=rounds, strategy=strategy)}
+    _run(venue.unfinished(with_studys_settings(runs, runs)), out, venue)
+    if read_json(source / SUMMARY)["status"] != "finished":
+        raise UserError("The front's run diverged. Lower local.lr or strategy.lr.")
+    learnt = []
+    for folder, point in zip(folders, read_json(source / POINTS)["points"], strict=True):
+        if not folder.exists():
+            shutil.rmtree(draft_of(folder), ignore_errors=True)
+            write_point(source, point, draft_of(folder))
+            draft_of(folder).rename(folder)
+        learnt.append(_Point(folder, point["preference"], point["figures"].get("global", {})))
+    return learnt
 
 
 def _run(left: dict[Path, Experiment], out: Path, venue: Venue) -> None:
@@ -142,6 +173,8 @@ def _conclude(found: dict[str, Any], out: Path) -> None:
     show_table(*table_of(found))
     if found["hypervolume"] is not None:
         say(f"Hypervolume {found['hypervolume']:.3g}.")
+    if found["split"] == "test":
+        say(NOISY)
     say(f"The report is {write_report(out)}")
     point = found["points"][len(found["points"]) // 2]
     say(f"To take a point: {pick_command(out, point['preference'])}")
@@ -167,33 +200,36 @@ def _given_corner(
     return [given[name] for name in names]
 
 
-def _losses_of(folder: Path, split: str) -> dict[str, float]:
-    summary = read_json(folder / SUMMARY)
-    if summary["status"] != "finished":
-        return {}
+def _losses_of(point: _Point, split: str, by_rows: bool) -> dict[str, float]:
     if split == "train":
-        return training_losses(summary, algorithm_of(read_stored(folder)).averaging.by_rows)
-    figures = {name: by_split[split] for name, by_split in summary["global"].items()}
+        return training_losses({"global": point.figures}, by_rows)
+    figures = {name: by_split[split] for name, by_split in point.figures.items()}
     return {name: own["loss"]["pooled"] for name, own in figures.items() if "loss" in own}
 
 
 def _measure(
-    folders: Iterable[Path], names: list[str], corner: list[float] | None, *, split: str
+    learnt: Iterable[_Point],
+    names: list[str],
+    corner: list[float] | None,
+    *,
+    split: str,
+    by_rows: bool,
 ) -> dict[str, Any]:
     points: list[dict[str, Any]] = []
-    for folder in folders:
-        losses = _losses_of(folder, split)
+    for own in learnt:
+        losses = _losses_of(own, split, by_rows)
         if losses.keys() == set(names):
             points.append(
                 {
-                    "preference": dict(read_stored(folder).strategy)["preference"],
+                    "preference": own.preference,
                     "losses": {name: losses[name] for name in names},
-                    "run": str(folder.absolute()),
+                    "run": str(own.folder.absolute()),
+                    "figures": own.figures,
                 }
             )
     if not points and split == "test":
         raise UserError(
-            "The noise hides the losses of every point. Their models are in the folders point-N. "
+            "The noise hides the losses of every point. `pick` still gives their models. "
             "Another front needs fewer --points, or more test rows."
         )
     if not points:

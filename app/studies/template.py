@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import tomlkit
 
 from fedpareto.core.errors import UserError
@@ -62,6 +63,11 @@ def pairs_of(assignments: Assignments) -> list[tuple[str, Any]]:
     return [(key, Text(text)) for key, text in map(split_assignment, texts)]
 
 
+def require_count(name: str, count: object, least: int, most: int) -> None:
+    if not isinstance(count, int | np.integer) or not least <= count <= most:
+        raise UserError(f"{name} should be a whole number from {least} to {most:,}, not {count!r}.")
+
+
 def value_of(given: Any) -> Any:
     return parse_value(given) if isinstance(given, Text) else given
 
@@ -97,6 +103,7 @@ def _named(values: Iterable[Any]) -> Choices:
     choices: Choices = {}
     objects: Counter[str] = Counter()
     for value in values:
+        value = value.item() if isinstance(value, np.generic) else value
         text = text_of(value)
         objects[text] += callable(value)
         choices[f"{text}-{objects[text]}" if objects[text] > 1 else text] = value

@@ -108,6 +108,8 @@ def _judging(experiment: Settings) -> Iterator[str]:
             yield 'personal.kind = "offsets" cannot see the labels of your datasets; use "ditto".'
     if "single" in experiment.baselines and strategy_of(experiment).plan().returns == "nothing":
         yield 'The baseline "single" is held against a global model, and this strategy has none.'
+    if "single" in experiment.baselines and strategy_of(experiment).plan().line_search:
+        yield 'The baseline "single" has no line search. In place of "mgda", use "fmgda".'
     if "single" in experiment.baselines and model.is_additive:
         yield 'Model additive learns each label by itself, so it needs no baseline "single".'
     if experiment.site_baselines and (

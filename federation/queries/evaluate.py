@@ -52,6 +52,8 @@ class EvaluateQuery(SummedQuery[Evaluate], UnderMasks, UnderNoise):
             return Quota("a count at the thresholds", due=is_last)
         if request.closing:
             return Quota("closing Evaluate", due=is_last)
+        if job.work.front_points:  # those have taken the spare evaluations
+            return Quota("Evaluate", due=is_last, spare=1)
         return Quota("Evaluate", due=job.evaluates(request.round))
 
     def answer(self, request: Evaluate, site: Participant) -> Evaluation:

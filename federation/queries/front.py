@@ -17,6 +17,7 @@ from fedpareto.federation.participant import Participant
 from fedpareto.federation.state import mixed
 from fedpareto.federation.terms import Terms
 from fedpareto.privacy.answers import Disclosure, UnderMasks, UnderNoise
+from fedpareto.privacy.choice import protection_of
 from fedpareto.privacy.dp.noise import SecretNoise
 from fedpareto.privacy.protection import Protection
 
@@ -50,7 +51,9 @@ class EvaluateFrontQuery(SummedQuery[EvaluateFront], UnderMasks, UnderNoise):
             "mixes": is_planned and {(width,) for width in widths} == {request.controls.shape[:1]},
         }
 
-    def quota(self, request: EvaluateFront, job: ClientJob) -> Quota:
+    def quota(self, request: EvaluateFront, job: ClientJob) -> Quota | None:
+        if protection_of(job).is_binding:
+            return None  # the journal has one answer, and repeats it
         return Quota("the scores of the front", due=True, spare=0)
 
     def answer(self, request: EvaluateFront, site: Participant) -> FrontScores:

@@ -46,7 +46,7 @@ class TorchJDRule(Rule):
         from torchjd import aggregation
 
         with blamed_on(f"{self.label.capitalize()}, made with strategy.options,"):
-            return getattr(aggregation, self.class_name)(**self.keywords | self.options)
+            return getattr(aggregation, self.class_name)(**self.keywords | _tensors(self.options))
 
 
 class UPGrad(TorchJDRule):
@@ -86,7 +86,7 @@ def as_weighting(own: Any, options: dict[str, Any]) -> Any:
     if aggregation is None:
         return None
     if isinstance(own, type) and issubclass(own, aggregation.Weighting | aggregation.Aggregator):
-        own = own(**options)
+        own = own(**_tensors(options))
     if isinstance(own, aggregation.GramianWeightedAggregator):
         own = own.gramian_weighting
     if isinstance(own, aggregation.Aggregator | aggregation.ExcessMTLWeighting):
@@ -114,6 +114,16 @@ def apply_weighting(
         weights = weighting(torch.from_numpy(gram))
     next_state = {path: _attributes_of(module) for path, module in modules.items()}
     return np.asarray(weights, float).reshape(len(gram)), next_state
+
+
+def _tensors(options: dict[str, Any]) -> dict[str, Any]:
+    """A file writes a vector, such as `pref_vector`, as a list."""
+    import torch
+
+    return {
+        key: torch.tensor(value, dtype=torch.float64) if isinstance(value, list) else value
+        for key, value in options.items()
+    }
 
 
 def _attributes_of(module: Any) -> State:

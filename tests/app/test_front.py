@@ -40,12 +40,15 @@ def test_a_picked_model_has_the_fronts_losses_and_any_preference_can_be_picked()
     assert position(run.model) == pytest.approx([1.5, 1], abs=0.05)
     scored = {name: figure(run.summary, name, "loss", split="train") for name in "ab"}
     assert scored == pytest.approx(losses_at(position(run.model)))
+    assert not run.summary["warnings"]
     assert "preference.a" in front.to_pandas() and Path("picked/report.html").exists()
 
 
 def test_a_picked_table_model_predicts_resumes_and_can_be_started_from():
     experiment = clinic({"a": patients(), "b": patients(60, 1)}, personal={"kind": "offsets"})
-    one_run(experiment, points=4)
+    front = one_run(changed(experiment, baselines=["single"]), points=4)
+    shown = front.pick(front.points[1]["preference"])
+    assert shown.summary["personal"] and shown.summary["delta_m"] is not None
     pick(Path("front"), "sick=1, grade=.5,days=2", Path("picked"))
     run = fedpareto.load("picked")
     assert "predicted_sick" in run.predict("site-0.csv", "a")
@@ -100,7 +103,20 @@ def test_a_private_front_has_noisy_test_losses_and_spends_epsilon_once():
     summary = front.pick(front.points[0]["preference"]).summary
     assert summary["rule"] == "linear" and summary["privacy"]["epsilon"] == 200
     assert front.points[0]["losses"]["sick"] == figure(summary, "sick", "loss", of="pooled")
-    assert front.pick({"sick": 1, "grade": 2, "days": 9}).summary["global"] == {}
+    unscored = front.pick({"sick": 1, "grade": 2, "days": 9}, "picked")
+    summary = train(unscored.experiment, "picked", resume=True).summary
+    assert summary["global"] == {} and summary["doubts"]["sick"] == "unproven"
+
+
+def test_a_front_neither_adopts_nor_deletes_what_was_done_in_a_points_folder():
+    experiment = bowls(TWO, **LINEAR | {"rounds": 2})
+    before = one_run(experiment).points
+    more = changed(experiment, rounds=9, strategy={"preference": before[0]["preference"]})
+    train(more, "front/point-1", resume=True)
+    assert one_run(experiment).points == before
+    with pytest.raises(UserError, match="rounds = 2"):
+        one_run(changed(experiment, rounds=5))
+    assert summary_of("front/point-1")["rounds"] == 9
 
 
 @pytest.mark.slow

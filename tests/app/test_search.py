@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -12,6 +13,7 @@ from torch.utils.data import TensorDataset
 import fedpareto
 from fedpareto import Experiment
 from fedpareto.core.errors import UserError
+from fedpareto.core.settings.export import changed
 from fedpareto.core.settings.overrides import parse_value
 from fedpareto.studies.sampling import propose
 from fedpareto.studies.space import Range, dimension_of, tuning_choices
@@ -54,6 +56,8 @@ def test_tuning_goes_by_the_validation_rows_and_reports_the_test_rows():
     ]
     table = study.to_pandas().set_index(["local.steps", "objective", "split"])
     assert table.loc[(1, "fit", "test"), "pooled"] == (8 - 2) ** 2 / 2
+    with pytest.raises(UserError, match=r"--tune strategy\.lr"):
+        fedpareto.compare(apart(), "study")
     assert "Chosen on validation rows" in Path("study/report.html").read_text("utf-8")
 
 
@@ -104,6 +108,19 @@ def test_a_search_does_not_go_on_with_other_settings():
         search(space={"strategy.lr": (0.01, 2.0)})
     with pytest.raises(UserError, match="other settings"):
         search(set={"local.steps": 2})
+    with pytest.raises(UserError, match="other rounds"):
+        search(set={"rounds": 2})
+    with pytest.raises(UserError, match="another model, data, loss or rule"):
+        search(experiment=changed(apart(), model=Point([1.0])))
+
+
+def test_a_search_takes_numpys_numbers_and_preferences_from_zero_and_runs_nothing_twice():
+    space = {
+        f"strategy.preference.{name}": (np.float32(0), np.float32(1)) for name in ("fit", "far")
+    }
+    assert search(space=space, trials=1).trials[0]["status"] == "finished"
+    trials = search("few", space={"local.steps": (np.int64(1), np.int64(2))}, trials=4).trials
+    assert len(trials) == 4 and len(list(Path("few").glob("trial-*"))) <= 2
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,10 @@ import torch
 from torch.utils.data import TensorDataset
 
 from fedpareto import Experiment
+from fedpareto.client.agreement import differences
 from fedpareto.core.errors import UserError
 from fedpareto.core.protocol import messages
+from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings.export import changed
 from tests.privacy.jobs import last, private, real_sites, recorded
 from tests.problems import (
@@ -146,7 +148,21 @@ def test_real_sites_train_the_single_models_only_if_they_have_agreed():
         assert "only" in ask(sites["a"], mine)
 
 
-@pytest.mark.parametrize("privacy", [{"secure_sum": True}, {"epsilon": 1, "rows": 9}])
-def test_a_private_run_has_no_single_models(privacy):
+def test_leave_to_vary_the_baselines_is_no_leave_to_train_more():
+    agreed = Experiment(may_vary=["baselines"])
+    assert not differences(ClientJob.of(Experiment(baselines=["alone"])), agreed)
+    assert differences(ClientJob.of(Experiment(baselines=["single"])), agreed)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"privacy": {"secure_sum": True}},
+        {"privacy": {"epsilon": 1, "rows": 9}},
+        {"strategy": {"name": "mgda"}},
+        {"strategy": {"name": "local"}},
+    ],
+)
+def test_some_runs_have_no_single_models(settings):
     with pytest.raises(UserError, match="single"):
-        Experiment(baselines=["single"], privacy=privacy)
+        Experiment(baselines=["single"], **settings)

@@ -124,6 +124,24 @@ def test_with_epsilon_the_test_rows_are_released_once(privacy):
         assert isinstance(ask(sites["a"], other), str)
 
 
+def test_a_resume_releases_nothing_again_and_the_sites_model_is_unproven():
+    experiment = private(NOISY, sites=1, strategy=FRONT)
+    _, passed = recorded(experiment, real_sites(experiment))
+    assert set(last(passed, messages.Finish).doubts.values()) == {"unproven"}
+    train(experiment, "simulated")
+    first = points_of("simulated")
+    train(experiment, "simulated", resume=True)
+    assert points_of("simulated") == first
+
+
+def test_a_run_that_has_had_its_evaluations_cannot_become_a_front():
+    experiment = private(None, sites=1)
+    sites, passed = recorded(experiment, real_sites(experiment))
+    join = last(passed, messages.Join)
+    work = join.work.model_copy(update={"front_points": 2})
+    assert "front" in ask(sites["a"], join.model_copy(update={"work": work}))
+
+
 def test_each_of_n_points_has_the_root_of_n_times_the_noise():
     experiment = private(NOISY, sites=1, rounds=1, strategy=FRONT | {"front_points": 100})
     _, passed = recorded(experiment, real_sites(experiment))
@@ -133,7 +151,7 @@ def test_each_of_n_points_has_the_root_of_n_times_the_noise():
     assert (vectors - vectors.mean(0)).std() == pytest.approx(due, rel=0.06)
 
 
-@pytest.mark.parametrize("controls", [torch.zeros(4), torch.zeros(4, 3), torch.zeros(0, 3)])
+@pytest.mark.parametrize("controls", [torch.zeros(6), torch.zeros(6, 3), torch.zeros(0, 3)])
 def test_control_points_of_another_shape_are_refused(controls):
     experiment = private(NOISY, sites=1, rounds=1, strategy=FRONT)
     _, passed = recorded(experiment, real_sites(experiment))
@@ -148,8 +166,9 @@ def test_control_points_of_another_shape_are_refused(controls):
 @pytest.mark.parametrize(
     ("points", "agreed", "is_taken"),
     [
-        (14, {}, True),
-        (15, {}, False),
+        (13, {}, True),
+        (14, {}, False),
+        (4, {"strategy": FRONT}, False),
         (15, {"may_vary": ["strategy"]}, False),
         (101, {"may_vary": ["rounds"]}, True),
         (101, {"strategy": FRONT | {"front_points": 101}}, True),
