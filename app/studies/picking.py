@@ -116,9 +116,10 @@ def write_point(source: Path, point: Mapping[str, Any], out: Path) -> None:
 def _with_outcome_of(source: Path, summary: Mapping[str, Any]) -> dict[str, Any]:
     """Add what holds for every point: how it was trained, and the models for single objectives."""
     outcome = read_json(source / SUMMARY)
-    common = {key: outcome[key] for key in ("rule", "privacy", "received_bytes") if key in outcome}
-    joined: dict[str, Any] = dict(summary)
-    joined.update(common)
+    joined = dict(summary)
+    for key in ("rule", "privacy", "received_bytes"):
+        if key in outcome:
+            joined[key] = outcome[key]
     singles = outcome.get("baselines", {}).get("single")
     if singles:
         joined["baselines"] = summary.get("baselines", {}) | {"single": singles}

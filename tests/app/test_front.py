@@ -151,7 +151,8 @@ def test_the_control_moves_in_a_browser_and_its_command_picks_what_it_shows(cli)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("problem", ["fonseca-fleming", "fairness"])
-def test_one_run_reaches_the_hypervolume_of_eleven(problem, data_file):
+def test_one_run_reaches_the_hypervolume_of_eleven(problem, data_file, monkeypatch):
+    monkeypatch.setattr("fedpareto.report.write_report", lambda folder: None)  # the points' own
     experiment = Experiment(data={"source": "fonseca-fleming"}, evaluate_every=1000)
     if problem == "fairness":
         data_file("heart-disease")
