@@ -57,12 +57,14 @@ class Algorithm(StrategyPart):
             only=objective,
         )
         aggregate = cohort.aggregate(work, self.averaging.accumulator([objective]))
-        direction = self._single_direction(state, cohort, aggregate)
+        state, direction = self._single_direction(state, cohort, aggregate)
         return self.descend(state, direction, rates.server, cohort.setup)
 
-    def _single_direction(self, state: ServerState, cohort: Cohort, found: Aggregate) -> Tensor:
+    def _single_direction(
+        self, state: ServerState, cohort: Cohort, found: Aggregate
+    ) -> tuple[ServerState, Tensor]:
         """Summed gradients times η_L are minus the difference that this strategy steps by."""
-        return found.means[0] * self.rates(state.round).local
+        return state, found.means[0] * self.rates(state.round).local
 
     def front(self, state: ServerState, setup: RunSetup) -> Front | None:
         """Return the points to score, if the run has learnt a whole front."""

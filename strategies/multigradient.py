@@ -70,16 +70,19 @@ class MultiGradient(Algorithm):
             cohort, aggregate, factors=factors, own_heads=self.own_heads(setup), head_rate=head_rate
         )
 
-    def _single_direction(self, state: ServerState, cohort: Cohort, found: Aggregate) -> Tensor:
+    def _single_direction(
+        self, state: ServerState, cohort: Cohort, found: Aggregate
+    ) -> tuple[ServerState, Tensor]:
         rates = self.rates(state.round)
+        state = self.with_loss_means(state, found.losses, cohort.setup)
         jacobian = Jacobian(
             cohort,
             found,
-            factors=[1.0],
+            factors=self.loss_factors(state, found.keys),
             own_heads=self.own_heads(self.view_of(cohort).setup),
             head_rate=rates.local / rates.server if self.optimizer == "sgd" else 1.0,
         )
-        return jacobian.combine(np.ones(1))
+        return state, jacobian.combine(np.ones(1))
 
     def view_of(self, cohort: Cohort) -> Cohort:
         """Return the cohort with the objectives that the rule weighs."""
@@ -199,8 +202,10 @@ class MultiGradient(Algorithm):
             yield f"strategy.sketch must be 0, or at least {MIN_SKETCH}."
 
     def _per_client_conflicts(self) -> Iterator[str]:
+        mixes = self.plan().returns == "mixture"
         unfit = {
-            "strategy.sketch or weights_first": self._asks_for_sketch or self._asks_for_mixture,
+            "strategy.sketch": self._asks_for_sketch,
+            self.set_by("weights_first"): mixes,
             self.averaging.label: not self.averaging.linear,
             f"the line search of {self.label}": self.line_search,
         }
@@ -209,11 +214,6 @@ class MultiGradient(Algorithm):
                 'With data.assignment = "per-client", each objective is one whole update of one '
                 f"client, so there is no use for {key}."
             )
-
-    @property
-    def _asks_for_mixture(self) -> bool:
-        is_own_choice = self.set_by("weights_first") == "strategy.weights_first"
-        return self.plan().returns == "mixture" and is_own_choice
 
     def warnings(self, setup: RunSetup) -> Iterator[str]:
         yield from self.weighting.warnings()

@@ -66,8 +66,9 @@ def stops_of(folder: Path, front: Mapping[str, Any]) -> list[Stop]:
 
 
 def pick_command(folder: Path, preference: Mapping[str, float]) -> str:
+    """The folder stands as it was typed, so that a shared report shows no more of its machine."""
     pairs = ",".join(f"{_quoted(name)}={share:g}" for name, share in preference.items())
-    words = ["fedpareto", "pick", str(folder.absolute()), "--preference", pairs, "--out", "picked"]
+    words = ["fedpareto", "pick", str(folder), "--preference", pairs, "--out", "picked"]
     return shlex.join(words)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from fedpareto.backends.inspection import inspect
 from fedpareto.backends.memory import run_in_memory
 from fedpareto.core.errors import UserError, listing, suggest
 from fedpareto.core.imports import LIVE_OBJECT
@@ -25,7 +26,7 @@ from fedpareto.report import write_report
 from fedpareto.report.front import FRONT
 from fedpareto.report.terminal import complain, say, silenced
 from fedpareto.server.checkpoint import Checkpoint, Checkpoints
-from fedpareto.server.folder import METRICS, MODEL, POINTS, SCORES, SUMMARY, RunFolder
+from fedpareto.server.folder import METRICS, MODEL, POINTS, SCORES, SUMMARY, TASK, RunFolder
 from fedpareto.server.metrics_file import Checksums, as_line
 from fedpareto.server.review import ResultReview
 from fedpareto.server.single import delta_m
@@ -189,6 +190,9 @@ def _close_here(experiment: Experiment, source: Path, out: Path, *, lacking: str
         return
     try:
         with silenced():
+            sites = {name: own.model_dump() for name, own in inspect(experiment).clients.items()}
+            if sites != read_json(source / TASK)["clients"]:
+                raise UserError("The sites have other rows than those that the front learnt from.")
             run_in_memory(experiment, out, True, [])
     except UserError as error:
         say(f"This folder has no {lacking}, since they cannot be worked out here: {error}")

@@ -15,7 +15,17 @@ from fedpareto.studies.picking import pick
 from tests.browser import browser_at
 from tests.deployment import Deployment
 from tests.privacy.jobs import NOISY, private
-from tests.problems import EXAMPLES, bowls, clinic, figure, patients, position, summary_of, train
+from tests.problems import (
+    EXAMPLES,
+    bowls,
+    clinic,
+    figure,
+    patients,
+    position,
+    summary_of,
+    train,
+    write_rows,
+)
 
 TWO = {"p": ("a", [[2, 0]]), "q": ("b", [[0, 4]])}
 LINEAR = {"rounds": 60, "local": {"steps": 1, "lr": 0.5}, "strategy": {"rule": "linear"}}
@@ -54,6 +64,14 @@ def test_a_picked_table_model_predicts_resumes_and_can_be_started_from():
     assert "predicted_sick" in run.predict("site-0.csv", "a")
     assert train(changed(run.experiment, rounds=5), "picked", resume=True).summary["rounds"] == 5
     assert train(changed(experiment, start_from="front/point-2")).summary["status"] == "finished"
+
+
+def test_a_pick_is_not_scored_on_other_rows_and_the_report_names_no_more_of_its_path():
+    front = one_run(clinic({"a": patients(), "b": patients(60, 1)}, baselines=["constant"]))
+    assert str(Path.cwd()) not in Path("front/report.html").read_text("utf-8")
+    write_rows("site-0.csv", patients(40, 2))
+    assert front.pick(front.points[0]["preference"]).summary["global"] == front.points[0]["figures"]
+    assert front.pick({"sick": 1, "grade": 2, "days": 9}).summary["global"] == {}
 
 
 def test_an_own_rule_gets_each_rounds_preference():

@@ -119,6 +119,14 @@ def test_a_single_model_is_that_of_a_run_with_no_weight_on_the_others():
     assert figure(summary["baselines"], "right", "loss", "single") == pytest.approx(expected, 1e-5)
 
 
+@pytest.mark.parametrize("strategy", [{"scale_regression": True}, {"heads": "own", "lr": 0.3}])
+def test_with_one_objective_the_single_model_is_the_runs(strategy):
+    files = {"a": patients(), "b": patients(60, 1)}
+    settings = {"objectives": {"days": "regression"}, "baselines": ["single"], "rounds": 4}
+    summary = train(clinic(files, strategy=strategy, **settings)).summary
+    assert summary["delta_m"] == pytest.approx(0, abs=1e-3)
+
+
 def test_single_models_go_on_with_the_run_and_a_damaged_one_is_named():
     whole = bowls(TWO, rounds=4, baselines=["single"], strategy={"optimizer": "adam"})
     train(changed(whole, rounds=2), "run")
