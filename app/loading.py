@@ -167,7 +167,9 @@ class Run:
                 return refitted_model(self._task, personal.parameters, personal.buffers)
         return self._build(ModelState(**vars(personal), frozen=self._global_state().frozen))
 
-    def predict(self, rows: Any, client: str | None = None) -> dict[str, NDArray[Any]]:
+    def predict(
+        self, rows: Any, client: str | None = None, *, force: bool = False
+    ) -> dict[str, NDArray[Any]]:
         """Predict every objective, and return the columns that `fedpareto predict` adds.
 
         Args:
@@ -175,16 +177,18 @@ class Run:
                 (rows, ...), or for your own model and data also a nest of tensors, or a dataset.
             client: Whose personal model to use. By default a run folder uses the global model,
                 and a state folder its personal model if it has one.
+            force: Go on even if a column of the table seems to be in another unit.
 
         Returns:
             An array of shape (rows,) for each column, by name. `predicted_NAME` is an objective's
             class, its number in the label's unit, or its risk of an event. Classes add
             `probability_NAME_CLASS`, and a time to an event adds `survival_NAME_TIME`. Your own
-            objective gives the model's raw output, which may have more axes.
+            objective gives the model's raw output, which may have more axes. A table's row
+            without any feature gets None and NaN.
         """
         from fedpareto.predicting.inputs import predict_own
 
-        predictor = self._predictor(client or self._default_client())
+        predictor = self._predictor(client or self._default_client(), force=force)
         data, local = self.experiment.data, self.experiment.local
         own = data.source == "python" and self.experiment.model.factory is not None
         if not own or isinstance(rows, str | os.PathLike):
@@ -196,7 +200,7 @@ class Run:
     def _default_client(self) -> str | None:
         return self._owner if self._job.personal else None
 
-    def _predictor(self, client: str | None) -> "Predictor":
+    def _predictor(self, client: str | None, *, force: bool = False) -> "Predictor":
         from fedpareto.predicting.tables import Predictor
 
         model = self.model if client is None else self.personal_model(client)
@@ -212,8 +216,16 @@ class Run:
         cautions = self._cautions(own=() if client is None else held)
         if not (held or shared):
             raise UserError(f"{' '.join(cautions)} Use a site's own model, with --client.")
-        data = self.experiment.data
-        return Predictor(model, self._task, data, thresholds, held, fallback, cautions)
+        return Predictor(
+            model=model,
+            task=self._task,
+            data=self.experiment.data,
+            thresholds=thresholds,
+            held=held,
+            fallback=fallback,
+            cautions=cautions,
+            force=force,
+        )
 
     @property
     def _doubts(self) -> dict[str, str]:
@@ -258,20 +270,22 @@ def _require_finite(parameters: Tensor, file: Path) -> None:
         raise unreadable(file, ValueError("it holds numbers that are not finite"))
 
 
-def predict_file(path: Path, file: Path, out: Path, client: str | None, *, use_global: bool) -> str:
+def predict_file(
+    path: Path, file: Path, out: Path, client: str | None, *, use_global: bool, force: bool = False
+) -> str:
     """Write a table's rows with their predictions, and say which model made them."""
     if use_global and client:
         raise UserError("Give either --client or --global, and not both.")
-    predictor, name = choose_model(load(path), client, use_global=use_global)
+    predictor, name = choose_model(load(path), client, use_global=use_global, force=force)
     predictor.annotate(file, out)
     return name
 
 
 def choose_model(
-    run: Run, client: str | None, *, use_global: bool = False
+    run: Run, client: str | None, *, use_global: bool = False, force: bool = False
 ) -> tuple["Predictor", str]:
     """Return the model that a command uses, and its name in words."""
     client = None if use_global else client or run._default_client()
     name = f"the personal model of {client}" if client else "the global model"
     which = f" from run {run.path.name}" * (run._owner is not None and run.path.parent.name == RUNS)
-    return run._predictor(client), name + which
+    return run._predictor(client, force=force), name + which

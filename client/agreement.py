@@ -124,6 +124,8 @@ def differences(job: ClientJob, agreed: Experiment) -> list[str]:
     for key in sorted(ours.keys() | theirs.keys()):
         origin = _FOLLOWS_FROM.get(key, key.replace("work.update_settings.", "strategy."))
         varies = any(fnmatchcase(origin, p) or origin.startswith(f"{p}.") for p in free)
+        if key == "rounds":  # with none, every row is a test row
+            varies &= job.only_scores == agreed.only_scores
         if key == "work.steps":
             varies &= job.work.steps == job.local.steps
         if key.startswith("objectives."):  # an objective's name may hold dots, and so pose as a key

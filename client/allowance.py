@@ -5,7 +5,7 @@ from pathlib import Path
 from fedpareto.core.errors import NotAgreed
 from fedpareto.core.protocol import digests
 from fedpareto.core.protocol.job import ClientJob
-from fedpareto.core.protocol.messages import Request
+from fedpareto.core.protocol.messages import Request, fold_of
 from fedpareto.core.storage import json_bytes, read_json, write_atomic
 from fedpareto.federation.queries.table import query_of
 from fedpareto.privacy.answers import round_of
@@ -24,7 +24,8 @@ def spend(folder: Path, job: ClientJob, request: Request, joined: str) -> None:
     if quota is None:
         return
     asked = read_json(folder / ASKED) if (folder / ASKED).exists() else {}
-    last = asked.get(quota.kind, _NEVER_ASKED)
+    kind = f"{quota.kind} in fold {fold_of(request)}" if fold_of(request) else quota.kind
+    last = asked.get(kind, _NEVER_ASKED)
     ignored = ["keep", "participants"]
     if job.work.update is None:  # else the answer may follow from the state of that round
         ignored.append("accepted")
@@ -38,9 +39,9 @@ def spend(folder: Path, job: ClientJob, request: Request, joined: str) -> None:
     extra = last["extra"] if is_planned else last["extra"] + 1
     if extra > quota.spare:
         raise NotAgreed(
-            f"The server has asked for {quota.kind} more often than the agreed rounds and "
+            f"The server has asked for {kind} more often than the agreed rounds and "
             "evaluate_every imply. To go on, start a new run with start_from."
         )
     latest = max(round, last["round"])
-    asked[quota.kind] = {"round": latest, "times": times, "extra": extra, "digest": digest}
+    asked[kind] = {"round": latest, "times": times, "extra": extra, "digest": digest}
     write_atomic(folder / ASKED, json_bytes(asked), sync=False)

@@ -24,6 +24,8 @@ def content_of(reply: messages.Reply) -> dict[str, Any]:
         for score in (score for by_split in by_objective.values() for score in by_split.values()):
             binned = score.keys() & {"negatives", "positives", "follow_up"}
             score |= {key: f"{len(score[key])} bins" for key in binned}
+            if "by_time" in score:
+                score["by_time"] = f"{sum(map(len, score['by_time']))} bins"
     return content
 
 
@@ -34,12 +36,15 @@ def disclose(job: ClientJob) -> Iterator[str]:
         labels = [table.column or name for name, table in job.objectives.items() if table.kind]
         labels += job.event_columns.values()
         keys = [column for column in (data.group, data.split_by) if column]
+        keys += [column for column in job.subgroups if column not in data.features]
         yield f"It reads the columns {listing([*data.features, *keys], 500)}."
         yield f"It reads the labels {listing(labels, 500) or 'of no column'}."
         counts = job.model.is_tabular or job.model.is_additive
         moments = f"It sends each column's mean and spread{' and a histogram' * counts}"
         names = f"the names of the categories and classes that cover {data.min_count} rows or more"
-        if not job.noisy:
+        if job.only_scores:
+            yield "It trains nothing, and scores the server's model on all rows."
+        elif not job.noisy:
             yield f"{moments}, masked." if job.masked else f"{moments}, and {names}."
         elif job.model.is_additive:
             yield "It sends three histograms of each column."
@@ -48,7 +53,10 @@ def disclose(job: ClientJob) -> Iterator[str]:
         yield f"It reads the data source {data.source}, and sends the rows' shape{count}."
     if code := list(map(str, job.client_code.values())):
         yield f"It runs this code here: {listing(code, 50)}."
-    yield _each_round(job)
+    if job.rounds:
+        yield _each_round(job)
+    if job.fold_count:
+        yield f"It does so for {job.fold_count} more models, which each leave out one fold."
     for name in work.statistics:
         statistic = registry.TABLES["statistic"].get(name)
         holds = registry.load(statistic).holds if statistic else printable(name)
@@ -57,10 +65,12 @@ def disclose(job: ClientJob) -> Iterator[str]:
         yield f"Every {work.weigh_every} rounds it sends a sketch of each objective's gradient."
     if "single" in job.baselines:
         yield "It then plays the rounds again for each objective alone, and scores those models."
-    when = "At the end" if job.noisy else f"Every {job.evaluate_every} rounds"
+    when = "At the end" if job.noisy or job.only_scores else f"Every {job.evaluate_every} rounds"
     if work.front_points:
         when = f"At the end, for each of {work.front_points} models along the trade-off,"
     yield f"{when} it sends metrics, with counts by class and by risk."
+    if job.subgroups and not job.private:
+        yield f"At the end it sends the same for each subgroup by {listing(job.subgroups)}."
     if job.event_columns:
         yield "For a time to an event, those count events and censored rows by risk and by period."
     if job.noisy and job.privacy:

@@ -1,5 +1,6 @@
 """The folder that a site's operator names with `--state`: its runs, and its audit log."""
 
+import logging
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -11,11 +12,13 @@ from filelock import Timeout
 
 from fedpareto.core.errors import UserError, cannot_write
 from fedpareto.core.names import folder_name
-from fedpareto.core.storage import lock_on, make_folder
+from fedpareto.core.storage import lock_on, make_folder, read_json, write_json
 from fedpareto.privacy import journal
 from fedpareto.training.state import MODEL, RECORD, StateFolder
 
 from .audit import AuditLog
+
+log = logging.getLogger(__name__)
 
 RUNS = "runs"
 
@@ -73,6 +76,23 @@ class SiteFolder:
             key=lambda pair: ((pair[1].path / MODEL).exists(), pair[0].get("finished", ""))
         )
         return {record["run"]: state for record, state in records}
+
+    def with_those_in(self, listed: Path | None) -> list[Path]:
+        """Return this folder, and the site's others that a file has `listed`."""
+        others = read_json(listed)["folders"] if listed and listed.exists() else []
+        return list(dict.fromkeys([*map(Path, others), self.path.absolute()]))
+
+    def enter_in(self, listed: Path | None) -> None:
+        """Add this folder to the list. Only a later run with `start_from` reads that."""
+        if listed is None:
+            return
+        folders = [str(path) for path in self.with_those_in(listed) if path.exists()]
+        try:
+            make_folder(listed.parent)
+            with lock_on(listed.with_name(f"{listed.name}.lock")):
+                write_json(listed, {"folders": folders})
+        except OSError as error:
+            log.warning("%s", cannot_write(str(listed), error))
 
     def forget(self, run: str) -> None:
         """Delete what is stored of a run. The audit log stays, and says so."""

@@ -172,7 +172,9 @@ class SiteHandler:
             stands = record and not (protection.is_binding or state.is_free())
             trained = Task.model_validate(record["task"]) if record and stands else None
             self._terms = Terms(job, agreed, self.name, trained)
-            host = Host(_widened(host.permissions, agreed[0]))
+            host = Host(self._with_earlier_states(_widened(host.permissions, agreed[0])))
+        if agreed and job.data.is_table and isinstance(opening, messages.Join) and offered:
+            self.folder.enter_in(self.safeguards.list_of_folders)
         if offered:
             self._count_opening(opening, job)
         if offered and (is_new or isinstance(opening, messages.Describe)):
@@ -188,6 +190,12 @@ class SiteHandler:
             self._participant = Participant(self.name, host, state, self.safeguards)
         self._offered = (opening.run, job)
         self._protection = protection
+
+    def _with_earlier_states(self, permissions: Permissions) -> Permissions:
+        """Let a run find the rows that this site's earlier runs have trained on."""
+        folders = self.folder.with_those_in(self.safeguards.list_of_folders)
+        access = permissions.access
+        return replace(permissions, access=replace(access, earlier=[*access.earlier, *folders]))
 
     def _count_opening(self, opening: messages.Opening, job: ClientJob) -> None:
         """Count what decides an opening's answer: the job's view of the data, and any task."""

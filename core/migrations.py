@@ -114,8 +114,8 @@ def description(stored: Stored) -> Stored:
 
 
 def run_setup(stored: Stored) -> Stored:
-    """Format 1 summed no statistics."""
-    return {"statistics": {}, **stored}
+    """Format 1 summed no statistics, and did not say which runs it went on from."""
+    return {"statistics": {}, "origin": {}, **stored}
 
 
 def checkpoint_notes(notes: Stored) -> Stored:

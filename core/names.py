@@ -9,6 +9,8 @@ from urllib.parse import quote
 
 MAX_BYTES = 64  # the longest common name that a certificate can hold
 _RESERVED_ON_WINDOWS = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?|.*\.", re.IGNORECASE)
+CLIENTS = "clients"
+"""The folder of a run on one machine that holds its clients' state folders."""
 
 
 def valid_name(name: str) -> str:

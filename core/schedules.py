@@ -15,6 +15,7 @@ class Rates(NamedTuple):
 
 def decay(schedule: Schedule, round: int, rounds: int, *, steps: int, exact: bool) -> Rates:
     """Return the factors of both rates. Rounds count from 1; `exact` means full gradients."""
+    rounds = max(rounds, 1)
     if schedule == "corollary":
         # Corollaries 1 and 2 of Yang et al. (2023), with η divided by K since Δ sums K gradients.
         local, server = (rounds**-0.5, 1.0) if exact else (rounds**-0.25, rounds**-0.5)

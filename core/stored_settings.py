@@ -11,6 +11,7 @@ from fedpareto.core.settings.export import filled_in, flatten, given, to_toml
 from . import migrations
 from .errors import UserError
 from .settings import Experiment
+from .settings.sections import Settings
 from .storage import FORMAT, checksum, require_known_format, unreadable
 
 EXPERIMENT = "experiment.toml"
@@ -36,6 +37,18 @@ def read_stored(folder: Path) -> Experiment:
         raise unreadable(file, error) from error
     except UserError as error:
         raise UserError(f"{file}: {str(error).removeprefix(f'{file} ')}") from error
+
+
+def started_from(experiment: Settings) -> list[Path]:
+    """Follow `start_from` back from run to run, as far as their folders are still there."""
+    folders: list[Path] = []
+    while experiment.start_from:
+        folder = experiment.locate(experiment.start_from)
+        if folder in folders or not (folder / EXPERIMENT).is_file():
+            break
+        folders.append(folder)
+        experiment = read_stored(folder)
+    return folders
 
 
 def _checked_version(file: Path) -> int:

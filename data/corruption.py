@@ -32,5 +32,7 @@ def corrupt_labels(
             kind = label_kind_of(schema.specs[name])
             labels[known] = kind.corrupted(labels[known], rng, by_row=by_row)
     people = None if store.people is None else rows.people
-    corrupt = replace(store, x=store.x[rows.index], y=torch.from_numpy(y), people=people)
+    folds = None if store.folds is None else store.folds[rows.index]
+    x = store.x[rows.index]
+    corrupt = replace(store, x=x, y=torch.from_numpy(y), people=people, folds=folds)
     return whole(corrupt, len(rows))

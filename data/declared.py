@@ -17,7 +17,7 @@ from fedpareto.core.schema import (
     middle_and_reach,
 )
 from fedpareto.core.settings.sections import Settings, Shared
-from fedpareto.core.spelling import normalized_name
+from fedpareto.core.spelling import matching, normalized_name
 from fedpareto.data.tables.ramps import QUANTILES, even_knots
 from fedpareto.objectives.arrays import normal_quantiles
 from fedpareto.objectives.kinds import has_labels, kind_of, label_kind_named
@@ -77,6 +77,9 @@ def with_threshold(job: Shared, spec: ObjectiveSpec) -> ObjectiveSpec:
     chosen = table.threshold if table else None
     balanced = chosen == "balanced"
     threshold = chosen if isinstance(chosen, float) else 0.5
+    if balanced and job.only_scores:  # the run that trained the model has found it
+        balanced = False
+        threshold = spec.threshold
     if balanced and not DataPolicy.of(job).tells_exact_figures:
         # No evaluation could find it. For a calibrated model, it is the share of yes.
         balanced = False
@@ -138,7 +141,10 @@ def _is_implied_objective(job: Shared, spec: ObjectiveSpec) -> bool:
     """The sites' counts, if there are any, give the classes' shares."""
     due = declared_objective(job, spec.name)
     if due is None:
-        return _fits_its_kind(spec)
+        positive = job.objectives[spec.name].positive
+        return _fits_its_kind(spec) and (
+            not positive or bool(matching([positive], spec.classes[1:]))
+        )
     counted = DataPolicy.of(job).tells_exact_figures or job.model.is_additive
     classes = 2 if spec.name in job.event_columns else len(spec.classes)
     if spec.shares and not (counted and len(spec.shares) == classes):

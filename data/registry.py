@@ -5,7 +5,10 @@ from fedpareto.core.registry import SourceEntry, register_sources
 DEALT = "partition sizes classes_per_client alpha min_rows"
 
 
-TABULAR = "features categorical standardize test_fraction split fold_punctuation ranges categories"
+TABULAR = (
+    "features categorical standardize test_fraction folds split fold_punctuation ranges categories "
+    "known_in_advance"
+)
 
 
 SOURCES = {

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -13,6 +13,9 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 
 from fedpareto.core.errors import DataError, UserError
 
+if TYPE_CHECKING:
+    from .tables.columns import Table
+
 Index = NDArray[np.int64]
 
 
@@ -21,7 +24,7 @@ class Labelled:
     """Inputs with one column of labels per objective, NaN where a label is missing.
 
     Many clients may share one. `decode` turns stored inputs, such as file numbers, into real ones.
-    `people` numbers each row's person, if one may have several.
+    `people` numbers each row's person, if one may have several, and `folds` its fold from 0.
     """
 
     x: Tensor
@@ -29,6 +32,7 @@ class Labelled:
     names: Sequence[str]
     decode: Callable[[Tensor], Tensor] | None = None
     people: Index | None = None
+    folds: Index | None = None
 
     @property
     def stackable(self) -> bool:
@@ -159,12 +163,17 @@ def labelled_store(x: NDArray[Any], labels: Mapping[str, NDArray[Any]]) -> Label
 
 @dataclass(frozen=True)
 class ClientData:
-    """A client's rows. Without `validation` rows, any are taken from the training rows."""
+    """A client's rows. Without `validation` rows, any are taken from the training rows.
+
+    A table also has each row's `fingerprints`, and the columns of its `subgroups`.
+    """
 
     train: Rows
     test: Rows
     warnings: list[str] = field(default_factory=list)
     validation: Rows | None = None
+    fingerprints: NDArray[np.uint32] | None = None
+    subgroups: "Table | None" = None
 
 
 def person_weights(people: Index) -> NDArray[np.float64]:

@@ -21,13 +21,14 @@ def upload_bytes(algorithm: PlaysRounds, protection: Protection, setup: RunSetup
     plan = algorithm.plan()
     if plan.weigh_every:
         numbers += held * plan.sketch // plan.weigh_every
-    return _reply_bytes(protection, setup, numbers)
+    return _reply_bytes(protection, setup, numbers) * (1 + protection.job.fold_count)
 
 
 def largest_message(
     algorithm: PlaysRounds, protection: Protection, setup: RunSetup, held: int
 ) -> int:
     """The largest vectors that travel either way, if no client holds more objectives."""
+    job = protection.job
     widest = algorithm.plan().sketch
     if algorithm.evaluation_work() is not None:
         widest = max(widest, len(setup.initial.parameters))
@@ -35,10 +36,10 @@ def largest_message(
     if update_of(algorithm.plan()).broadcasts:
         sent += setup.initial.parameters.nbytes
     return max(
-        algorithm.plan().front_points * held * SCORES_BYTES,
+        (algorithm.plan().front_points + 4 * len(job.subgroups)) * held * SCORES_BYTES,
         upload_bytes(algorithm, protection, setup, held),
         _reply_bytes(protection, setup, held * widest),
-        sent,
+        sent * (1 + job.fold_count),
     )
 
 

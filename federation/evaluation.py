@@ -8,8 +8,8 @@ from fedpareto.core.protocol.messages import Evaluation, Split, Which
 from fedpareto.core.protocol.scores import Gain, Score
 from fedpareto.core.schema import ObjectiveSpec
 from fedpareto.core.task import Task
-from fedpareto.objectives.curves import balanced_bin, chance_at, decided_at
-from fedpareto.objectives.gains import HEADLINE, figures_of, over_sites
+from fedpareto.objectives.curves import balanced_bin, calibrated_bin, chance_at, decided_at
+from fedpareto.objectives.gains import HEADLINE, figures_over_sites
 from fedpareto.objectives.scores import curves, metrics, pool, summarise
 
 BySplit = dict[Split, dict[str, Score]]
@@ -33,8 +33,12 @@ def collect(
     task: Task,
     replies: Iterable[tuple[str, Evaluation]],
     recounted: Mapping[str, Evaluation] | None = None,
+    cross_validated: Split | None = None,
 ) -> Results:
-    """`recounted` has the clients' exact right answers at the thresholds that the replies give."""
+    """`recounted` has the clients' exact right answers at the thresholds that the replies give.
+
+    The scores of the `cross_validated` split are of training rows, by models that never saw them.
+    """
     results, scores = Results(), dict[tuple[Which, str], BySplit]()
     gains: dict[str, dict[str, Gain]] = {}
     for name, reply in replies:
@@ -47,20 +51,19 @@ def collect(
             gains.setdefault(objective, {})[name] = gain
     order = list(task.specs)
     for which, objective in sorted(scores, key=lambda key: (key[0], order.index(key[1]))):
-        _add(
-            results,
-            which,
-            task.specs[objective],
-            scores[which, objective],
-            task.features is not None,
-            recounted or {},
-        )
+        spec, own = task.specs[objective], scores[which, objective]
+        place = _threshold_bin(own, cross_validated) if spec.balanced else None
+        if place is not None:
+            thresholds = results.summary.setdefault("thresholds", {}).setdefault(which, {})
+            thresholds[objective] = float(chance_at(place))
+            exact = {
+                n: r.scores.get(which, {}).get(objective, {}) for n, r in (recounted or {}).items()
+            }
+            own = _decided(own, place, exact)
+        _add(results, which, spec, own, table=task.features is not None)
     for objective in filter(gains.__contains__, order):
-        results.summary.setdefault("gains", {})[objective] = {
-            "metric": HEADLINE[task.specs[objective].kind],
-            "overall": figures_of(over_sites(list(gains[objective].values()))),
-            "sites": {name: figures_of(gain) for name, gain in gains[objective].items()},
-        }
+        figures = figures_over_sites(task.specs[objective], gains[objective])
+        results.summary.setdefault("gains", {})[objective] = figures
     return results
 
 
@@ -99,28 +102,31 @@ def collect_pooled(task: Task, pooled: Evaluation) -> Results:
     return Results(results.summary, {}, results.curves)
 
 
+def _threshold_bin(scores: BySplit, cross_validated: Split | None) -> int | None:
+    """Go by rows that the model has not seen, if there are any beside the held-out test rows."""
+    pooled = {split: pool(list(by_client.values())) for split, by_client in scores.items()}
+    for split in (cross_validated, "validation"):
+        if split in pooled and all(pooled[split].totals):
+            return calibrated_bin(pooled[split])
+    return balanced_bin(pooled["train"]) if "train" in pooled else None
+
+
+def _decided(scores: BySplit, place: int, exact: Mapping[str, Mapping[Split, Score]]) -> BySplit:
+    """Count the right answers at a threshold's bin, unless a client has the `exact` count."""
+
+    def decided(name: str, split: Split, score: Score) -> Score:
+        found = exact.get(name, {}).get(split)
+        return found if found and found.totals == score.totals else decided_at(score, place)
+
+    return {
+        split: {name: decided(name, split, score) for name, score in by_client.items()}
+        for split, by_client in scores.items()
+    }
+
+
 def _add(
-    results: Results,
-    which: Which,
-    spec: ObjectiveSpec,
-    scores: BySplit,
-    table: bool,
-    recounted: Mapping[str, Evaluation],
+    results: Results, which: Which, spec: ObjectiveSpec, scores: BySplit, *, table: bool
 ) -> None:
-    if spec.balanced and "train" in scores:
-        place = balanced_bin(pool(list(scores["train"].values())))
-        thresholds = results.summary.setdefault("thresholds", {}).setdefault(which, {})
-        thresholds[spec.name] = float(chance_at(place))
-
-        def decided(name: str, split: Split, score: Score) -> Score:
-            exact = recounted[name].scores.get(which, {}) if name in recounted else {}
-            found = exact.get(spec.name, {}).get(split)
-            return found if found and found.totals == score.totals else decided_at(score, place)
-
-        scores = {
-            split: {name: decided(name, split, score) for name, score in by_client.items()}
-            for split, by_client in scores.items()
-        }
     trained = which in ("global", "personal")
     top = results.summary if trained else results.summary.setdefault("baselines", {})
     for split, by_client in scores.items():

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fedpareto.core.errors import SitesGone, listing
 from fedpareto.core.protocol.job import ClientJob
-from fedpareto.core.protocol.messages import Masked, NoisyUpdate, Request, Update
+from fedpareto.core.protocol.messages import FoldUpdates, Masked, NoisyUpdate, Request, Update
 from fedpareto.core.protocol.nodes import NamedNodes, OwnNodes
 from fedpareto.core.settings import Experiment
 from fedpareto.core.warning_log import WarningLog
@@ -198,13 +198,19 @@ class Federation:
     def honest_holders(self) -> list[str]:
         return [name for name in self._holders() if not self.setup.clients[name].corrupt]
 
+    def honest_at_hand(self, least: int, round: int) -> list[str]:
+        present, _ = self.gather(least, round)
+        return [name for name in present if not self.setup.clients[name].corrupt]
+
     def idle_clients(self) -> list[str]:
         """The clients that have joined and hold no objective."""
         return [name for name in self._registry.nodes if not self.setup.clients[name].labelled]
 
     def about_model(self, state: ServerState, client: str) -> dict[str, Any]:
         """Return the fields that every request with the global model has."""
-        model = {"parameters": state.parameters, "buffers": state.buffers}
+        model: dict[str, Any] = {"parameters": state.parameters, "buffers": state.buffers}
+        if state.fold:
+            model["fold"] = state.fold
         return {
             "run": self.run,
             "round": state.round,
@@ -235,7 +241,7 @@ class Federation:
         for node, outcome in exchange.replies(kind, arrived):
             name = exchange.names[node]
             if not isinstance(outcome, Failure):
-                if isinstance(outcome, Update | NoisyUpdate | Masked):
+                if isinstance(outcome, Update | FoldUpdates | NoisyUpdate | Masked):
                     self._strikes.pop(name, None)
                     self._back_in.pop(name, None)
                 yield name, outcome

@@ -27,7 +27,7 @@ def noisy_results(
     results = Results({"noisy_releases": 1})  # also if the noise leaves no figure
     doubts: Doubts = {}
     data = protection.job.data
-    has_test_rows = bool(data.test_fraction) or not data.is_table
+    has_test_rows = bool(data.test_fraction) or not data.is_table or protection.job.only_scores
     for name, vector in pooled.of_kind("scores").items():
         spec = setup.task.specs[name]
         if spec.unscaled:

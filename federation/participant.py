@@ -17,6 +17,7 @@ from fedpareto.core.protocol.messages import (
     Opening,
     Request,
     Update,
+    fold_of,
 )
 from fedpareto.core.storage import write_json
 from fedpareto.data.sources import Source
@@ -91,14 +92,14 @@ class Participant:
         return client
 
     def client(self, request: Request) -> Client:
-        """Return the joined client. In a new process, join again from the state folder."""
+        """Return the joined client, in the request's fold. A new process joins from the folder."""
         if self.joined is None:
             join = self.state.recall()
             if join:
                 self.joined = Client(self.name, self._host.site(join), join, self.state)
         if self.joined is None or self.joined.join.run != request.run:
             raise UserError(f"{self.name} has not joined this run.")
-        return self.joined
+        return self.joined.in_fold(fold_of(request))
 
     def noisy_client(self) -> NoisyClient:
         assert self.joined is not None

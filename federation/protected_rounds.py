@@ -101,7 +101,7 @@ class ProtectedRounds(Rounds):
             )
             results = self._results(sums, sites)
             cohort = self._cohort(state, names, absent, federation.quorum)
-            measured = self.algorithm.evaluate(state, cohort)
+            measured = self.algorithm.evaluate(state, cohort) if state.round else {}
         except UnreadableSum as error:
             federation.warnings.add(f"Round {state.round} has no figures: {error}.")
             return Results()

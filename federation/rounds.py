@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from fedpareto.core.errors import EXPLOSION, Diverged, NoQuorum, listing, printable
+from fedpareto.core.errors import EXPLOSION, Diverged, listing, printable
 from fedpareto.core.protocol.messages import (
-    AboutModel,
     Closing,
     Doubts,
     Evaluate,
@@ -18,24 +17,22 @@ from fedpareto.core.protocol.messages import (
     Finish,
     Finished,
     FrontScores,
-    Residuals,
-    SumResiduals,
     Thresholds,
 )
-from fedpareto.core.protocol.scores import ResidualSums
 from fedpareto.core.seeds import generator
 from fedpareto.federation.cohorts.base import ClientsLost, Failure, short_of_quorum
 from fedpareto.federation.cohorts.grid import GridCohort
 from fedpareto.federation.cohorts.sampling import ClientSampler
-from fedpareto.objectives.offsets import closing_of
 
 from .algorithm import Front, Metrics, algorithm_in
-from .cohorts.drawn import DrawnCohort
+from .closing import Closed, ask_honest, closing_for, recalibrated_run, subgroup_results
+from .cohorts.drawn import DrawnCohort, RoundRecord
 from .cohorts.protected import ProtectedCohort
 from .evaluation import Results, collect, with_clients_as_objectives
 from .exchange import Exchange
 from .federation import OFFLINE, Federation
-from .queries.residuals import RESIDUALS
+from .folds import fold_models, play_folds
+from .queries.subgroups import SUBGROUPS
 from .state import ServerState
 from .sum_journal import SumJournal
 
@@ -78,24 +75,14 @@ class Rounds:
         """Play the round out. Return where the run then stands, and the round's figures."""
         federation = self.federation
         received = federation.received_bytes
-        played = None
         cohort.require_present()
-        while played is None:
-            with suppress(ClientsLost):
-                played = self.algorithm.play(replace(before, round=before.round + 1), cohort)
-        state, metrics = played
-        outcome = cohort.outcome
-        assert outcome is not None, "an algorithm's round must call cohort.aggregate"
-        federation.warnings.add(*outcome.warnings)
-        record = cohort.record()
-        state = replace(
-            state,
-            parameters=state.parameters.to(before.parameters.dtype),
-            buffers=outcome.buffers,
-            accepted={**state.accepted, **dict.fromkeys(record.answered, state.round)},
-            first_loss=record.typical_loss if before.first_loss is None else before.first_loss,
-        )
-        self.require_sound(before, state, record.typical_loss)
+        folds: tuple[ServerState, ...] = ()
+        if self._job.fold_count:
+            work = self.algorithm.local_work(before.round + 1, federation.setup)
+            folds = play_folds(before, cohort, job=self._job, work=work, play=self._play_fold)
+        state, metrics, record = self._play(before, cohort)
+        accepted = {**state.accepted, **dict.fromkeys(record.answered, state.round)}
+        state = replace(state, accepted=accepted, folds=folds)
         missed = {name: failure.reason for name, failure in cohort.failures.items()}
         figures = {
             "clients": len(record.answered),
@@ -109,18 +96,43 @@ class Rounds:
             figures["lambdas"] = cohort.lambdas
         return state, figures
 
+    def _play(
+        self, before: ServerState, cohort: DrawnCohort
+    ) -> tuple[ServerState, Metrics, RoundRecord]:
+        played = None
+        while played is None:
+            with suppress(ClientsLost):
+                played = self.algorithm.play(replace(before, round=before.round + 1), cohort)
+        state, metrics = played
+        outcome = cohort.outcome
+        assert outcome is not None, "an algorithm's round must call cohort.aggregate"
+        self.federation.warnings.add(*outcome.warnings)
+        record = cohort.record()
+        state = replace(
+            state,
+            parameters=state.parameters.to(before.parameters.dtype),
+            buffers=outcome.buffers,
+            first_loss=record.typical_loss if before.first_loss is None else before.first_loss,
+        )
+        self.require_sound(before, state, record.typical_loss)
+        return state, metrics, record
+
+    def _play_fold(self, before: ServerState, cohort: DrawnCohort) -> ServerState:
+        return self._play(before, cohort)[0]
+
     def evaluates(self, round: int) -> bool:
         return self._job.evaluates(round) and self.federation.protection.may_evaluate(round)
 
     def configure_evaluate(self, state: ServerState, closing: Closing | None = None) -> Exchange:
-        return self._ask_honest(Evaluate, state, closing=closing)
+        return ask_honest(self.federation, Evaluate, state, closing=closing)
 
     def aggregate_evaluate(
         self, state: ServerState, exchange: Exchange, arrived: Iterable[Message] | None = None
     ) -> Results:
         federation, failures = self.federation, dict[str, Failure]()
         replies = list(federation.receive(exchange, Evaluation, failures, arrived))
-        results = collect(federation.setup.task, replies)
+        task, cross_validated = federation.setup.task, self._job.cross_validated
+        results = collect(task, replies, cross_validated=cross_validated)
         honest, scored = federation.honest_holders(), len(results.by_client)
         quorum = min(federation.quorum, len(honest))
         broken = sum(failure.kind == "not finite" for failure in failures.values())
@@ -141,17 +153,18 @@ class Rounds:
                 )
         thresholds = results.summary.get("thresholds")
         if self._is_closing and thresholds and self.experiment.data.min_count > 1:
-            results = collect(federation.setup.task, replies, self._recount(exchange, thresholds))
-        cohort = self._cohort(state, self._honest(0, state), {}, quorum=1)
+            results = collect(task, replies, self._recount(exchange, thresholds), cross_validated)
+        cohort = self._cohort(state, federation.honest_at_hand(0, state.round), {}, quorum=1)
         results = self._by_objective(results)
-        return replace(results, summary=results.summary | self.algorithm.evaluate(state, cohort))
+        measured = self.algorithm.evaluate(state, cohort) if state.round else {}
+        return replace(results, summary=results.summary | measured)
 
     def evaluate_front(self, state: ServerState, front: Front) -> list[Results]:
         """Score each point. They are compared with each other, so all have the same clients."""
         federation, failures = self.federation, dict[str, Failure]()
         request = self._front_request(state, front)
         exchange = federation.prepare(
-            dict.fromkeys(self._honest(federation.awaited, state), request)
+            dict.fromkeys(federation.honest_at_hand(federation.awaited, state.round), request)
         )
         replies = dict(federation.receive(exchange, FrontScores, failures))
         honest = federation.honest_holders()
@@ -188,45 +201,34 @@ class Rounds:
         }
         return dict(self.federation.receive(self.federation.prepare(requests), Evaluation, {}))
 
-    def close(self, state: ServerState, *, evaluate: bool) -> tuple[Closing | None, Results | None]:
-        """Work out the job's offsets, baselines and thresholds, and evaluate with them."""
-        task = self.federation.setup.task
-        closing = None
-        if RESIDUALS.is_asked(self.federation.protection):
-            constants, priors = closing_of(task.objectives, self._residual_sums(state))
-            closing = Closing(constants=constants, priors=priors)
-        if not (evaluate or closing or any(spec.balanced for spec in task.objectives)):
-            return None, None
+    def close(self, state: ServerState, *, evaluate: bool) -> Closed:
+        """Recalibrate, work out the job's offsets, baselines and thresholds, and evaluate."""
+        federation = self.federation
+        state, figures = recalibrated_run(federation, state)
+        closing = closing_for(federation, state)
+        is_balanced = any(spec.balanced for spec in federation.setup.task.objectives)
+        has_subgroups = SUBGROUPS.is_asked(federation.protection)
+        if not (evaluate or closing or is_balanced or has_subgroups):
+            return Closed(state)
         self._is_closing = True
-        return closing, self.aggregate_evaluate(state, self.configure_evaluate(state, closing))
+        results = self.aggregate_evaluate(state, self.configure_evaluate(state, closing))
+        if has_subgroups:
+            thresholds = results.summary.get("thresholds", {})
+            figures["subgroups"] = subgroup_results(federation, state, closing, thresholds)
+        return Closed(state, closing, replace(results, summary=results.summary | figures))
 
-    def _residual_sums(self, state: ServerState) -> list[dict[str, ResidualSums]]:
-        federation, failures = self.federation, dict[str, Failure]()
-        exchange = self._ask_honest(SumResiduals, state)
-        replies = dict(federation.receive(exchange, Residuals, failures))
-        absent = {
-            n: failures.get(n, OFFLINE) for n in federation.honest_holders() if n not in replies
-        }
-        if federation.lacks_someone(absent):
-            names = listing(f"{name} ({failure.reason})" for name, failure in absent.items())
-            raise NoQuorum(f"its closing needs all clients. Absent: {names}.")
-        return [reply.sums for reply in replies.values()]
-
-    def finish(
-        self,
-        state: ServerState,
-        closing: Closing | None,
-        results: Results | None,
-        doubts: Doubts | None = None,
-    ) -> None:
+    def finish(self, closed: Closed, doubts: Doubts | None = None) -> None:
         """Hand every client the final model."""
         federation = self.federation
+        state, closing, results = closed
+        folds_for = fold_models(state, self._job, federation.setup)
         federation.await_joining(self.experiment.timeout)
         present, failures = federation.gather(0)
         thresholds = results.summary.get("thresholds", {}) if results else {}
         requests = {
             name: Finish(
                 **federation.about_model(state, name),
+                **folds_for(name),
                 closing=closing,
                 thresholds=thresholds,
                 doubts=dict(doubts or {}),
@@ -270,17 +272,6 @@ class Rounds:
                 present, [c.labelled for c in clients], sizes if by_size else None
             )
         return self._sampler
-
-    def _ask_honest(self, kind: type[AboutModel], state: ServerState, **more: Any) -> Exchange:
-        federation = self.federation
-        names = self._honest(federation.awaited, state)
-        return federation.prepare(
-            {n: kind(**federation.about_model(state, n), **more) for n in names}
-        )
-
-    def _honest(self, least: int, state: ServerState) -> list[str]:
-        present, _ = self.federation.gather(least, state.round)
-        return [name for name in present if not self.federation.setup.clients[name].corrupt]
 
     def require_sound(self, before: ServerState, state: ServerState, loss: float | None) -> None:
         """`loss` is that of the model before the step. Under an attack, a bad one is a result."""

@@ -9,6 +9,7 @@ import numpy as np
 from fedpareto.core.protocol.messages import Evaluation
 from fedpareto.core.protocol.scores import AUC_BINS, Score
 from fedpareto.core.sums import Label, Sums, Weighted
+from fedpareto.objectives import horizons
 from fedpareto.objectives.follow_up import CELLS
 
 _HISTOGRAMS = ("negatives", "positives")
@@ -39,6 +40,13 @@ def scores_from(means: Sums) -> Evaluation:
             fields[kind] = float(centre), float(max(square - centre**2, 0))
         elif kind == "ranking_lost":
             fields[kind] = float(block.values[0]) * block.weight
+        elif kind == "people":
+            fields[kind] = block.counts[0]
+        elif kind == "by_time":
+            cells = {at: count for at, count in enumerate(block.counts) if count}
+            by_time = fields.setdefault(kind, [])
+            by_time += [{}] * (int(rest[0]) + 1 - len(by_time))
+            by_time[int(rest[0])] = cells
         elif kind in (*_HISTOGRAMS, "follow_up"):
             fields[kind] = {at: count for at, count in enumerate(block.counts) if count}
         elif kind == "confusion":
@@ -51,6 +59,10 @@ def scores_from(means: Sums) -> Evaluation:
 def _parts(score: Score) -> Iterator[tuple[Label, Any]]:
     """Counts go as shares of the rows, so that their mean by rows is the pooled share."""
     yield from ((("mean", name), [value]) for name, value in score.means.items())
+    if score.people:
+        yield ("people",), [score.people / score.rows]
+    for place, cells in enumerate(score.by_time):
+        yield ("by_time", str(place)), _dense(cells, horizons.CELLS) / score.rows
     if score.labels:
         centre, variance = map(Fraction, score.labels)
         yield ("labels",), [centre, variance + centre**2]

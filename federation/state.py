@@ -31,6 +31,17 @@ class ClientInfo(Record):
     corrupt: bool
 
 
+class Origin(Record):
+    """The `runs` that trained the first model, and the `sites` that it trained at.
+
+    Those that are `resplit` trained there on rows that this run's split would test on.
+    """
+
+    runs: list[str] = []
+    sites: list[str] = []
+    resplit: list[str] = []
+
+
 @dataclass
 class RunSetup:
     """What the opening of a run fixes.
@@ -45,6 +56,7 @@ class RunSetup:
     clients: dict[str, ClientInfo] = field(default_factory=dict)
     reach: dict[str, list[int]] = field(default_factory=dict)
     statistics: dict[str, Any] = field(default_factory=dict)
+    origin: Origin = field(default_factory=Origin)
 
     @property
     def objectives(self) -> list[str]:
@@ -74,7 +86,8 @@ class ServerState:
     round 1, by which divergence is judged. `moments` is the server's optimiser's state, and
     `loss_means` the running mean of each regression's loss. `weighing` is what a weights-first
     run keeps between its weighings. A run that learns the whole front keeps its control points
-    among the `moments`, and `parameters` are the model for its `preference`.
+    among the `moments`, and `parameters` are the model for its `preference`. A cross-validated run
+    has the states of its `folds`, each with its number as its `fold`.
     """
 
     round: int
@@ -87,3 +100,5 @@ class ServerState:
     loss_means: Mapping[str, float] = field(default_factory=dict)
     weighing: Mapping[str, Any] = field(default_factory=dict)
     preference: Mapping[str, float] = field(default_factory=dict)
+    fold: int = 0
+    folds: tuple[ServerState, ...] = ()

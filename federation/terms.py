@@ -32,7 +32,7 @@ class Terms:
         return protection_of(self.job)
 
     def has_round(self, round: int) -> bool:
-        return 1 <= round <= self.job.rounds
+        return min(1, self.job.rounds) <= round <= self.job.rounds
 
     @property
     def has_singles(self) -> bool:

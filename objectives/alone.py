@@ -1,4 +1,4 @@
-"""The model that a site could fit without the others: linear, with a ridge penalty.
+"""The model that a site could fit without the others: linear in its inputs, with a ridge penalty.
 
 scikit-learn has no leave-one-out choice of the penalty but for a squared error, and importing it
 takes longer than these fits do.
@@ -7,14 +7,25 @@ takes longer than these fits do.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from fedpareto.core.schema import Feature
 
-from .arrays import Flags, Floats, sigmoid
+from .arrays import Flags, Floats, Index, sigmoid
+from .leaving_out import changes_if_left_out
 
 PENALTIES = (1e3, 300.0, 100.0, 30.0, 10.0, 3.0, 1.0, 0.1)
+SETTLED = 0.02
+"""Newton's method stops once a step moves no row's output by more than this."""
+
+
+class Fit(NamedTuple):
+    """A map from inputs to a head's outputs, and its estimated `loss` on people it has not seen."""
+
+    predict: Callable[[Floats], Floats]
+    loss: float
 
 
 @dataclass(frozen=True)
@@ -71,42 +82,64 @@ def scales_of(x: Floats) -> Floats:
     return np.where(is_flag | (spreads < 1e-9), 1, spreads)
 
 
-def fit_linear(
-    x: Floats, targets: Sequence[Floats], likelihood: Likelihood
-) -> Callable[[Floats], Floats]:
-    """Fit each of the targets by itself, and return the map from inputs to an output for each."""
+def fit_linear(x: Floats, targets: Sequence[Floats], likelihood: Likelihood, people: Index) -> Fit:
+    """Fit each of the targets by itself. The result has an output for each."""
     centre = x.mean(0)
-    scales = scales_of(x)
+    directions = spanning_directions(x - centre)
 
     def design_of(rows: Floats) -> Floats:
-        return np.column_stack([np.ones(len(rows)), (rows - centre) / scales])
+        return np.column_stack([np.ones(len(rows)), (rows - centre) @ directions])
 
     design = design_of(x)
-    weights = np.column_stack([_best_fit(design, own, likelihood) for own in targets])
-    return lambda rows: design_of(rows) @ weights
+    _, people = np.unique(people, return_inverse=True)
+    losses, fits = zip(
+        *(_best_fit(design, own, likelihood, people) for own in targets), strict=True
+    )
+    weights = np.column_stack(fits)
+    return Fit(lambda rows: design_of(rows) @ weights, sum(losses))
 
 
-def _best_fit(x: Floats, targets: Floats, likelihood: Likelihood) -> Floats:
-    """Choose the penalty by leave-one-out loss, which follows from one fit by the rows' leverages.
+def spanning_directions(x: Floats) -> Floats:
+    """Return orthonormal directions that hold all rows. A ridge fit has no weight in any other."""
+    if len(x) < x.shape[1]:
+        directions: Floats = np.linalg.qr(x.T)[0]
+    else:
+        sizes, vectors = np.linalg.eigh(x.T @ x)
+        directions = vectors[:, sizes > 1e-9 * sizes.max(initial=0)]
+    return directions
 
-    That is exact for a squared error, and a Newton step's estimate for any other loss.
-    """
+
+def has_passed_the_best(fits: Sequence[tuple[float, Floats]]) -> bool:
+    """Whether the loss has risen with each of the last two penalties."""
+    return len(fits) > 2 and fits[-3][0] < fits[-2][0] < fits[-1][0]
+
+
+def _best_fit(
+    x: Floats, targets: Floats, likelihood: Likelihood, people: Index
+) -> tuple[float, Floats]:
+    """Lower the penalty while that helps the people who are left out. Return their loss too."""
     weights = np.zeros(x.shape[1])
     weights[0] = likelihood.first_intercept
-    fits = []
+    fits: list[tuple[float, Floats]] = []
     for penalty in PENALTIES:
         ridge = np.full(x.shape[1], penalty)
         ridge[0] = likelihood.intercept_penalty
         for _ in range(likelihood.steps):
             slopes, curvatures = likelihood.derivatives(x @ weights, targets)
-            hessian = (x.T * curvatures) @ x + np.diag(ridge)
+            rooted = x * np.sqrt(curvatures)[:, None]
+            hessian = rooted.T @ rooted + np.diag(ridge)
             step = np.linalg.solve(hessian, x.T @ slopes - ridge * weights)
-            weights = weights + step / max(abs(x @ step).max() / likelihood.longest_step, 1)
-            if abs(step).max() < 1e-3:
+            reach = abs(x @ step).max()
+            weights = weights + step / max(reach / likelihood.longest_step, 1)
+            if reach < SETTLED:
                 break
         outputs = x @ weights
         slopes, curvatures = likelihood.derivatives(outputs, targets)
-        reach = np.einsum("ij,ij->i", x @ np.linalg.inv(hessian), x)
-        left_out = outputs - slopes * reach / (1 - reach * curvatures).clip(1e-9)
-        fits.append((likelihood.losses(left_out, targets).sum(), weights))
-    return min(fits, key=lambda fit: fit[0])[1]
+        outputs += changes_if_left_out(
+            x, hessian, slopes=slopes, curvatures=curvatures, people=people
+        )
+        loss = np.nan_to_num(likelihood.losses(outputs, targets).sum(), nan=np.inf)
+        fits.append((float(loss), weights))
+        if has_passed_the_best(fits):
+            break
+    return min(fits, key=lambda fit: fit[0])

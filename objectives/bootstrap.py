@@ -30,7 +30,7 @@ def estimates(
         if not math.isfinite(value):
             continue
         low, high = np.quantile(values[np.isfinite(values)], [0.025, 0.975]).tolist()
-        trials = kind.trials(metric, labels, unvaried=low == high)
+        trials = kind.trials(metric, outputs, labels, unvaried=low == high)
         ends = [low, value, high, *_wilson(value, trials)]
         intervals[metric] = {"value": value, "low": min(ends), "high": max(ends)}
     return intervals

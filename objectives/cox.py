@@ -1,10 +1,11 @@
 """Cox's proportional hazards on one site's rows, with a ridge penalty and Breslow's ties."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from .arrays import Floats
+from .alone import Fit, has_passed_the_best, spanning_directions
+from .arrays import Floats, Index
 from .hazards import INTERVALS, outputs_for
 
 NEWTON_STEPS, LONGEST_STEP = 50, 2.0
@@ -33,8 +34,11 @@ class PartialLikelihood:
             (x.T * expected) @ x - centres.T @ centres,
         )
 
-    def fit(self, penalty: float, weights: Floats) -> tuple[Floats, float]:
-        """Go on from some weights to the best ones, and return those with Akaike's criterion."""
+    def fit(self, penalty: float, weights: Floats, rows_each: float) -> tuple[Floats, float]:
+        """Go on from some weights to the best ones, and return those with Akaike's criterion.
+
+        Where people have several `rows_each`, a parameter fits so much more of their noise.
+        """
         ridge = penalty * np.eye(len(weights))
         for _ in range(NEWTON_STEPS):
             likelihood, slope, curvature = self.derivatives(weights)
@@ -43,7 +47,8 @@ class PartialLikelihood:
             weights = weights + step / max(reach / LONGEST_STEP, 1)
             if reach < 1e-3:
                 break
-        return weights, float(np.trace(np.linalg.solve(curvature + ridge, curvature)) - likelihood)
+        parameters = np.trace(np.linalg.solve(curvature + ridge, curvature))
+        return weights, float(rows_each * parameters - likelihood)
 
     def baseline(self, weights: Floats) -> Floats:
         """Return Breslow's hazard within each interval. It is at least a tenth of an event's."""
@@ -54,16 +59,22 @@ class PartialLikelihood:
         return hazards
 
 
-def fit_cox(x: Floats, labels: Floats, penalties: Sequence[float]) -> Callable[[Floats], Floats]:
+def fit_cox(x: Floats, labels: Floats, penalties: Sequence[float], people: Index) -> Fit:
     """Fit with the penalty that Akaike's criterion prefers, and return a survival head."""
     centre = x.mean(0)
-    likelihood, weights, fits = PartialLikelihood(x - centre, labels), np.zeros(x.shape[1]), []
+    directions = spanning_directions(x - centre)
+    likelihood = PartialLikelihood((x - centre) @ directions, labels)
+    weights = np.zeros(directions.shape[1])
+    fits: list[tuple[float, Floats]] = []
     for penalty in penalties:
-        weights, criterion = likelihood.fit(penalty, weights)
+        weights, criterion = likelihood.fit(penalty, weights, len(x) / len(np.unique(people)))
         fits.append((criterion, weights))
-    best = min(fits, key=lambda fit: fit[0])[1]
+        if has_passed_the_best(fits):
+            break
+    loss, best = min(fits, key=lambda fit: fit[0])
     baseline = likelihood.baseline(best)
-    return lambda rows: outputs_for(_ratios(rows - centre, best)[:, None] * baseline)
+    by_input = directions @ best
+    return Fit(lambda rows: outputs_for(_ratios(rows - centre, by_input)[:, None] * baseline), loss)
 
 
 def _ratios(x: Floats, weights: Floats) -> Floats:

@@ -14,6 +14,7 @@ from fedpareto.core.schema import ObjectiveSpec
 
 from .arrays import Floats, Index, softmax
 from .kinds import LabelKind, label_kind_of
+from .leaving_out import changes_if_left_out
 from .typical import Typical
 
 NEAR_THE_SHARED = (0.0, 0.5, 1.0, 3.0)
@@ -171,15 +172,10 @@ class _Rows:
         return slopes[:, at] * weights, curvatures[:, at] * weights, hessian
 
     def _if_left_out(self, outputs: Floats, at: int, design: Floats, prior: _Prior) -> Floats:
-        """Estimate by one Newton step how each row's output would change without its person."""
         slopes, curvatures, hessian = self._derivatives(outputs, at, design, prior)
-        solved = design @ np.linalg.inv(hessian)
-        leverages = np.bincount(self._people, curvatures * (solved * design).sum(1))
-        pulls = np.zeros((len(leverages), design.shape[1]))
-        np.add.at(pulls, self._people, design * slopes[:, None])
-        remaining = (1 - leverages[self._people]).clip(1e-9)
-        changes: Floats = -(solved * pulls[self._people]).sum(1) / remaining
-        return changes
+        return changes_if_left_out(
+            design, hessian, slopes=slopes, curvatures=curvatures, people=self._people
+        )
 
     def _loss(self, outputs: Floats) -> float:
         total = float(self._kind.row_losses(outputs, self._labels) @ self._shares)

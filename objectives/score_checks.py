@@ -14,6 +14,7 @@ _PARTS = {
     "negatives": "histograms",
     "positives": "histograms",
     "follow_up": "histograms",
+    "by_time": "histograms",
     "ranking_lost": "histograms",
     "close_pairs": "pairs",
     "labels": "metrics",
@@ -31,6 +32,7 @@ def check_score(score: Score, spec: ObjectiveSpec, *, partly: bool = False) -> N
     for field, part in _PARTS.items():
         require(field in kind.score_fields or getattr(score, field) == getattr(_BLANK, field), part)
     require(score.counted <= score.rows, "class counts")
+    require(score.people <= score.rows, "row counts")
     require(partly or score.counted in (0, score.rows), "class counts")
     require(abs(score.ranking_lost) <= score.counted, "histograms")
     require("loss" in score.means and score.means.keys() <= {"loss", *kind.mean_names()}, "metrics")

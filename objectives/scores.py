@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,11 @@ from fedpareto.core.protocol.scores import Score
 from fedpareto.core.schema import ObjectiveSpec
 
 from .arrays import Floats
+from .follow_up import dense
 from .kinds import has_labels, kind_of, label_kind_of
+from .kinds.label import FEW_OF_A_CLASS
 
+FEW_ROWS = 30
 ERRORS = ("loss", "rmse", "mae", "brier")
 """The built-in metrics for which lower is better."""
 
@@ -42,15 +46,38 @@ def coarsened(score: Score, spec: ObjectiveSpec, least: int) -> Score:
 def curves(score: Score, spec: ObjectiveSpec) -> dict[str, Any]:
     """Return a score's rows and counts, with the curves that its kind draws from them.
 
-    `withheld` rows are in none of the counts.
+    `withheld` rows are in none of the counts. `people` is there if some have several rows.
     """
     kind = label_kind_of(spec)
     found: dict[str, Any] = {"rows": score.rows, "totals": score.totals, "hits": score.hits}
+    if 0 < score.people < score.rows:
+        found["people"] = score.people
     if kind.counts_rows and score.counted < score.rows:
         found["withheld"] = score.rows - score.counted
         if not score.counted:
             return found
     return found | kind.curves(score)
+
+
+def is_few(score: Score) -> bool:
+    """Whether the rows, one of two classes or the events are too few for figures to go by."""
+    scarce = score.totals if len(score.totals) == 2 else []
+    if score.follow_up:
+        scarce = [int(dense(score.follow_up)[..., 1].sum())]
+    return (score.people or score.rows) < FEW_ROWS or any(rows < FEW_OF_A_CLASS for rows in scarce)
+
+
+def beats_a_constant(
+    spec: ObjectiveSpec, metrics: Mapping[str, float], curves: Mapping[str, Any]
+) -> bool:
+    """Hold a model against the best constant. All rows of one person are as much proof as one."""
+    share = curves.get("people", curves["rows"]) / curves["rows"]
+    counts = {key: share * curves[key] for key in ("rows", "withheld") if key in curves}
+    counts["totals"] = [share * rows for rows in curves["totals"]]
+    counts["risk_groups"] = [
+        {"events": share * group["events"]} for group in curves.get("risk_groups", ())
+    ]
+    return label_kind_of(spec).beats_a_constant(metrics, {**curves, **counts})
 
 
 def pool(scores: Sequence[Score]) -> Score:
@@ -76,6 +103,8 @@ def pool(scores: Sequence[Score]) -> Score:
         labels=labels,
         close_pairs=list(map(sum, zip(*(score.close_pairs for score in scores), strict=True))),
         follow_up=_summed(score.follow_up for score in scores),
+        by_time=list(map(_summed, zip(*(score.by_time for score in scores), strict=True))),
+        people=sum(s.people or s.rows for s in scores) * any(s.people for s in scores),
         merged=(sum(s.merged[0] for s in scores), sum(s.merged[1] for s in scores)),
         ranking_lost=sum(score.ranking_lost for score in scores),
     )
@@ -97,7 +126,9 @@ def summarise(scores: Sequence[Score], spec: ObjectiveSpec) -> dict[str, dict[st
     summary = {}
     for metric, pooled in metrics(pool(scores), spec).items():
         values = [client[metric] for client in by_client if metric in client]
-        worst = max if lower_is_better(metric, spec) else min
+        worst: Any = max if lower_is_better(metric, spec) else min
+        if metric.startswith("calibration_") and has_labels(spec):
+            worst = partial(max, key=lambda value: abs(value - 1))
         summary[metric] = {
             "pooled": pooled,
             "mean": float(np.mean(values)) if values else None,

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedpareto.core.protocol.scores import AUC_BINS, Score
 
-from .arrays import Counts
+from .arrays import Counts, Index
 
 
 def sparse(counts: Counts) -> dict[int, int]:
@@ -65,3 +65,14 @@ def with_ranking_lost(
 def restored(ranking: float, score: Score) -> float:
     """Add back what the merging took off the AUC or the concordance of a score's counts."""
     return min(max(ranking + score.ranking_lost / score.counted, 0), 1)
+
+
+def tellable_groups(groups: Mapping[str, Index], covers: Callable[[Index], bool]) -> list[str]:
+    """Leave out the small groups, and the next smallest while the whole gives them away."""
+    kept = [name for name, rows in groups.items() if len(rows) and covers(rows)]
+    while kept:
+        left_out = [rows for name, rows in groups.items() if name not in kept and len(rows)]
+        if not left_out or covers(np.concatenate(left_out)):
+            break
+        kept.remove(min(kept, key=lambda name: len(groups[name])))
+    return kept

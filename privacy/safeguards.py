@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from fedpareto.core.credentials import Credentials, fingerprint, name_in
 from fedpareto.core.errors import NotAgreed
@@ -23,6 +24,11 @@ class Safeguards:
     ledger: Ledger | None = None
     own_machine: bool = False
     code_from_server: bool = False
+
+    @property
+    def list_of_folders(self) -> Path | None:
+        """The file, beside the ledger, that lists the state folders which the site has used."""
+        return self.ledger.path.with_suffix(".folders") if self.ledger else None
 
     def admit(self, job: ClientJob, agreed: Sequence[Experiment]) -> None:
         """Raise unless the site may take the job, which matches these `agreed` experiments."""

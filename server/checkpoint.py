@@ -1,5 +1,6 @@
 """What `--resume` needs. Each file is replaced in one step, so a kill leaves the old or the new."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,7 +23,7 @@ from fedpareto.core.storage import (
 )
 from fedpareto.core.task import Task
 from fedpareto.data.declared import own_objective
-from fedpareto.federation.state import ClientInfo, RunSetup, ServerState
+from fedpareto.federation.state import ClientInfo, Origin, RunSetup, ServerState
 
 from .folder import INITIAL, MODEL, STATE, TASK, RunFolder
 
@@ -70,6 +71,7 @@ class Checkpoints:
                 clients=clients,
                 reach=stored["reach"],
                 statistics=stored["statistics"],
+                origin=Origin.model_validate(stored["origin"]),
             )
         self._saved_clients = dict(clients)
         tensors, notes = read_tensors(place / STATE)
@@ -104,6 +106,7 @@ class Checkpoints:
             clients = {name: client.model_dump() for name, client in setup.clients.items()}
             task = setup.task.model_dump(mode="json")
             opened = {"clients": clients, "reach": setup.reach, "statistics": setup.statistics}
+            opened["origin"] = setup.origin.model_dump()
             write_json(self._folder.path / TASK, {"task": task, **opened})
         proven = None if checkpoint.proven is checkpoint.state else checkpoint.proven
         states = {"progress": checkpoint.state, "proven": proven, "best": checkpoint.best}
@@ -125,11 +128,19 @@ def pack(states: Mapping[str, ServerState | None]) -> tuple[dict[str, Tensor], d
             notes[role] = fields = dict(vars(state))
             vectors = {name: fields.pop(name) for name in _VECTORS} | fields.pop("moments")
             tensors |= {_prefix(role) + name: vector for name, vector in vectors.items()}
+            folds = {_fold_role(role, own.fold): own for own in fields.pop("folds")}
+            fold_tensors, fold_notes = pack(folds)
+            tensors |= fold_tensors
+            notes |= fold_notes
     return tensors, notes
 
 
 def _prefix(role: str) -> str:
     return "" if role == "progress" else f"{role}/"
+
+
+def _fold_role(role: str, fold: int) -> str:
+    return f"{role} fold {fold}"
 
 
 def unpack(
@@ -140,7 +151,9 @@ def unpack(
     names = (name.rpartition("/") for name in tensors)
     moments = {last: tensors[a + b + last] for a, b, last in names if a + b == _prefix(role)}
     vectors = {name: moments.pop(name) for name in _VECTORS}
-    return ServerState(**notes[role] | vectors, moments=moments)
+    stored = (unpack(_fold_role(role, fold), tensors, notes) for fold in itertools.count(1))
+    folds = tuple(filter(None, itertools.takewhile(bool, stored)))
+    return ServerState(**notes[role] | vectors, moments=moments, folds=folds)
 
 
 def saved_warnings(folder: RunFolder) -> list[str]:

@@ -11,6 +11,7 @@ from filelock import Timeout
 
 from fedpareto.core import migrations
 from fedpareto.core.errors import UserError, cannot_write, listing
+from fedpareto.core.names import CLIENTS as CLIENTS
 from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.export import filled_in, flatten
 from fedpareto.core.storage import (
@@ -33,13 +34,13 @@ from .metrics_file import as_line, read_lines, too_short
 METRICS, SUMMARY = "metrics.jsonl", "summary.json"
 MODEL, TASK, SCORES = "model.safetensors", "task.json", "scores.json"
 POINTS = "points.json"
-CHECKPOINT, CLIENTS = "checkpoint", "clients"
+CHECKPOINT = "checkpoint"
 INITIAL, STATE, JOURNAL = "initial.safetensors", "state.safetensors", "journal.json"
 
 _MAY_CHANGE = {
     *("rounds", "evaluate_every", "timeout", "min_clients", "stop_below", "device", "tensorboard"),
     *("base_dir", "local.stack", "strategy.true_stationarity", "patience", "baselines", "may_vary"),
-    *("give_up_after", "privacy.trusted_server"),
+    *("give_up_after", "privacy.trusted_server", "subgroups", "data.known_in_advance"),
 }
 _LIMITS = {"stop_below", "patience", "min_clients", "give_up_after"}
 """Only leaving these out can lift them, so a resumed run does not take them over."""
@@ -166,13 +167,16 @@ class RunFolder:
         mend = "To go on from its model, start a new run with start_from."
         if experiment.private and self.summary().get("status") == "diverged":
             raise UserError(f"A private run cannot go back to a round before it diverged. {mend}")
+        if experiment.rounds and not self.settings()["rounds"]:
+            raise UserError(f"This run only scored a model, so it cannot go on to train. {mend}")
         if experiment.noisy and experiment.rounds != (planned := self.settings()["rounds"]):
             raise UserError(f"The noise of this run is fixed for its {planned} rounds. {mend}")
 
     def _holds_training(self) -> bool:
         """Any one sign of a finished round counts, and so does a checkpoint that cannot be read."""
         metrics, state = self.path / METRICS, self.checkpoint / STATE
-        if (metrics.exists() and metrics.stat().st_size) or self._model_round():
+        is_finished = self.summary().get("status") == "finished"  # a run that only scores has none
+        if (metrics.exists() and metrics.stat().st_size) or self._model_round() or is_finished:
             return True
         with suppress(UserError):
             return state.exists() and bool(self._saved_round())
@@ -216,6 +220,11 @@ class RunFolder:
             path.unlink(missing_ok=True)
         if not self._identity.exists():
             write_json(self._identity, {"run": uuid.uuid4().hex})
+
+    @property
+    def has_an_id(self) -> bool:
+        """A folder that was copied without its checkpoint has none."""
+        return self._identity.is_file()
 
     @property
     def run(self) -> str:

@@ -5,12 +5,15 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any, BinaryIO
 
 from fedpareto.core.callback import Callback, Verdict
 from fedpareto.core.errors import Diverged, SitesGone
+from fedpareto.core.release import release
 from fedpareto.core.storage import owners_only, read_json, tensor_bytes, write_atomic, write_json
+from fedpareto.federation.closing import Closed
 from fedpareto.federation.evaluation import Results
 from fedpareto.federation.rounds import Rounds
 from fedpareto.federation.state import ServerState
@@ -24,7 +27,10 @@ from .single import SingleBaselines, delta_m
 from .summary import latest_figures, summarise
 from .waiting import Waiting
 
-_CLOSING = ("personal", "baselines", "gains", "thresholds", "by_label")
+_CLOSING = (
+    *("global", "personal", "baselines", "gains", "thresholds", "by_label"),
+    *("recalibration", "subgroups"),
+)
 _SCORED = {"global", "personal", "noisy_releases"}
 
 
@@ -49,6 +55,8 @@ class Loop:
         self.best = self.start.best
         self.divergence: list[str] = []
         self.closing_figures: dict[str, Any] = {}
+        self.final: ServerState | None = None
+        """The kept state as the closing has left it, which may be recalibrated."""
         history = self.folder.history()[: self.state.round]
         self.checksums = Checksums(map(as_line, history))
         self.scored = any(line.keys() & _SCORED for line in history[-1:])
@@ -66,6 +74,7 @@ class Loop:
             self.state = self.proven = max(
                 self.proven, self.best or self.proven, key=lambda s: s.round
             )
+            self.final = None
             status, kept = "diverged", (self.best or self.proven).round
             error.args = (f"{error} A run folder keeps the model of round {kept}.",)
             self.divergence = [str(error)]
@@ -131,15 +140,18 @@ class Loop:
         kept, self.rounds.federation.retained = self.best or self.state, [self.state]
         evaluate = kept.round != self.state.round or not self.scored
         close = partial(self.rounds.close, kept, evaluate=evaluate)
-        closing, results = self.waiting.until_done(kept.round, close)
-        if results:
-            self.closing_figures = self._record(kept, results)
+        closed = self.waiting.until_done(kept.round, close)
+        self.final = closed.state
+        if closed.results:
+            self.closing_figures = self._record(kept, closed.results)
         self._score_front(kept)
         if "single" in self.rounds.experiment.baselines:
             self._add_single_baselines(kept.round)
         lasting = list(self.warnings.texts)  # what the closing warns of may be mended by a resume
-        figures = self.closing_figures or self.folder.history()[kept.round - 1]
-        self.rounds.finish(kept, closing, results, figures.get("doubts"))
+        figures = self.closing_figures
+        if not figures and kept.round:
+            figures = self.folder.history()[kept.round - 1]
+        self.rounds.finish(closed, figures.get("doubts"))
         self.proven = self.state
         self._store(self._checkpoint(lasting))
 
@@ -177,7 +189,7 @@ class Loop:
         """Give the sites that remain the model so far, when no further round can be played."""
         if self.state.round:
             self.rounds.federation.retained = [self.state]
-            self.rounds.finish(self.best or self.state, None, None)
+            self.rounds.finish(Closed(self.best or self.state))
 
     def _record(self, state: ServerState, results: Results) -> dict[str, Any]:
         write_json(self.folder.path / SCORES, _scores_of(state, results))
@@ -206,14 +218,18 @@ class Loop:
         kept, path = self.best or self.state, self.folder.path
         if status == "stopped":
             self._save()
-        write_atomic(path / MODEL, tensor_bytes(self.setup.state_dict(kept), {"round": kept.round}))
+        earlier = self.folder.summary()
+        is_closed = status != "finished" and earlier.get("rounds") == self.state.round
+        if self.final or not (is_closed and "recalibration" in earlier):
+            model = self.setup.state_dict(self.final or kept)
+            write_atomic(path / MODEL, tensor_bytes(model, {"round": kept.round}))
         if status == "diverged":
             self._save()
-        history, earlier = self.folder.rewind(self.state.round), self.folder.summary()
+        history = self.folder.rewind(self.state.round)
         summary = summarise(self.rounds.experiment, history)
         if self.best:
             summary |= latest_figures(history[kept.round - 1]) | {"kept_round": kept.round}
-        if status != "finished" and earlier.get("rounds") == self.state.round:
+        if is_closed:
             summary |= {key: earlier[key] for key in _CLOSING if key in earlier}
         summary |= self.closing_figures
         if "single" in summary.get("baselines", {}):
@@ -235,7 +251,8 @@ class Loop:
         if status == "finished":
             self._heed(verdicts)
         warnings = self.warnings.texts + self.divergence
-        write_json(path / SUMMARY, {"status": status, **summary, "warnings": warnings})
+        when = {"version": release(), "date": datetime.now(UTC).date().isoformat()}
+        write_json(path / SUMMARY, {"status": status, **when, **summary, "warnings": warnings})
 
 
 def _scores_of(state: ServerState, results: Results) -> dict[str, Any]:

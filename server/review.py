@@ -14,6 +14,7 @@ from fedpareto.data.policy import DataPolicy
 from fedpareto.federation.evaluation import by_label
 from fedpareto.objectives.doubts import doubts_in_words
 from fedpareto.objectives.kinds import label_kind_of
+from fedpareto.objectives.scores import beats_a_constant
 
 TRIAL_ROUNDS = 10
 """A shorter run only tries the set-up, so it goes unjudged unless it has baselines."""
@@ -21,6 +22,7 @@ RISE, FALL = 0.03, 0.01
 JITTER = 0.1
 """A loss that is still improving may end this much above a lucky round just before."""
 CLEAR_OF_NOISE, HARDLY = 5, 0.05
+NEARLY_PERFECT = 0.999
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class ResultReview(Callback):
         summary = by_label(summary)
         trial = len(history) < TRIAL_ROUNDS and not self.experiment.site_baselines
         attacked = self.experiment.attack and self.experiment.attack.fraction
-        if trial or attacked:
+        if (trial and not self.experiment.only_scores) or attacked:
             return Verdict()
         if not DataPolicy.of(self.experiment).tells_exact_figures:
             doubts = doubts_in_words(summary.get("doubts", {}))
@@ -100,6 +102,7 @@ class ResultReview(Callback):
         self, figures: Mapping[str, Any], curves: Mapping[str, Any], starved: Sequence[str]
     ) -> Iterator[str]:
         useless = []
+        perfect = []
         partial = []
         uncounted = []
         unpredicted_by_mend: dict[str, list[str]] = {}
@@ -108,8 +111,14 @@ class ResultReview(Callback):
             kind = label_kind_of(spec)
             split = counts["split"]
             pooled = {metric: of["pooled"] for metric, of in figures[name][split].items()}
-            if not kind.beats_a_constant(pooled, counts):
+            if not beats_a_constant(spec, pooled, counts):
                 useless.append(name)
+            if (
+                split == "test"
+                and pooled.get(kind.headline, 0) > NEARLY_PERFECT
+                and name not in useless
+            ):
+                perfect.append(name)
             if counts.get("withheld"):
                 partial.append(f"{name} ({counts['withheld']:,} of {counts['rows']:,} rows)")
             told = counts["rows"] - counts.get("withheld", 0)
@@ -121,6 +130,12 @@ class ResultReview(Callback):
                 if rows and not guessed:
                     mend = kind.mend_for_unpredicted_class
                     unpredicted_by_mend.setdefault(mend, []).append(f"{label!r} for {name}")
+        if perfect and not self.experiment.data.known_in_advance:
+            yield (
+                f"The model is nearly never wrong about {listing(perfect)}. Make sure that no "
+                "feature is only known after the outcome. `fedpareto check` at each site looks "
+                "for such a feature."
+            )
         if partial:
             yield (
                 "The figures that count classes or events leave out some sites for "

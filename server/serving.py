@@ -65,7 +65,7 @@ def serve(
     journal = hosting.journal(folder)
     journal.require_ahead(played)
 
-    if saved is None and real_sites and experiment.model.is_additive:
+    if saved is None and real_sites and experiment.model.is_additive and experiment.rounds:
         journal.fix(0, "opening", ())  # so the folder stays, whatever ends the opening
     setup = saved.setup if saved else None
     federation = Federation(experiment, grid, folder.run, warnings, setup=setup)

@@ -28,6 +28,8 @@ def summarise(experiment: Experiment, history: Iterable[Mapping[str, Any]]) -> d
         "global": {},
         "personal": {},
     }
+    if experiment.only_scores:
+        return summary | {"strategy": "scoring"}
     if experiment.model.is_additive:
         summary["strategy"] = "additive"
     algorithm = algorithm_of(experiment)

@@ -1,5 +1,6 @@
 """A client that has joined a run: its rows, and the models that it keeps and scores on them."""
 
+import copy
 import logging
 import math
 from collections.abc import Sequence
@@ -16,16 +17,18 @@ from fedpareto.core.protocol.messages import AboutModel, Join
 from fedpareto.core.protocol.scores import Score
 from fedpareto.data.policy import DataPolicy
 from fedpareto.data.rows import Rows
+from fedpareto.data.tables.splitting import folds_at_a_site
 from fedpareto.training.additive.rows import AdditiveRows
 from fedpareto.training.evaluation.closing import ClosingEvaluator
 from fedpareto.training.evaluation.scoring import losses_of, score
 
 from .data_watch import watch_data
+from .earlier_rows import ROWS, note_of
 from .failures import objectives_to_drop, on_own_rows
 from .holdings import Holdings
 from .round_store import PersonalModel, RoundStore
 from .site import Site
-from .splits import hold
+from .splits import ClientSplits, hold
 from .state import StateFolder
 
 log = logging.getLogger(__name__)
@@ -51,6 +54,49 @@ class Client:
         self._untold = watch_data(site.job, join, self.splits.train.store, state)
         """Warnings that the next reply carries."""
         self.closing_evaluator = ClosingEvaluator(self.trainer.runtime, self.splits)
+        self._folds: dict[int, Client] = {}
+        self._note_rows()
+
+    def in_fold(self, fold: int) -> "Client":
+        """Return this client as it trains a fold's model: with that model's rows and state."""
+        if not fold:
+            return self
+        if fold not in self._folds:
+            by_site = self.site.job.data.folds == "sites"
+            splits = self.splits if by_site else self.splits.without_fold(fold - 1)
+            self._folds[fold] = self._with(splits, self.state.of_fold(fold))
+        return self._folds[fold]
+
+    def held_out_folds(self) -> list["Client"]:
+        """Return this client once for each fold of its rows, with that fold as its test rows."""
+        job = self.site.job
+        if job.data.folds == "sites" or job.only_scores:
+            return self._own_folds
+        return [self.in_fold(fold) for fold in range(1, job.fold_count + 1)]
+
+    @cached_property
+    def _own_folds(self) -> list["Client"]:
+        folds = range(folds_at_a_site(self.site.job))
+        return [self._with(self.splits.without_fold(fold), self.state) for fold in folds]
+
+    def _with(self, splits: ClientSplits, state: StateFolder) -> "Client":
+        other = copy.copy(self)
+        vars(other).pop("additive_rows", None)
+        other.splits = splits
+        other.state = state
+        other.closing_evaluator = ClosingEvaluator(self.trainer.runtime, splits)
+        other._untold = []
+        return other
+
+    def _note_rows(self) -> None:
+        splits = self.splits
+        if splits.fingerprints is not None and splits.trains:
+            file = self.state.path / ROWS
+            note = note_of(
+                file, splits.fingerprints, splits.train, run=self.join.run, site=self.name
+            )
+            if note:
+                self.state.note_rows(note)
 
     @cached_property
     def additive_rows(self) -> AdditiveRows:
@@ -69,7 +115,7 @@ class Client:
         dropped = objectives_to_drop(self.site.job, unlabelled)
         if dropped:
             self.splits = hold(self.name, self.site, self.join, unlabelled=dropped)
-        scored = (rows.store for rows in self.splits.sides().values())
+        scored = (rows.store for rows in (self.splits.validation, self.splits.test))
         trainer.runtime.size_like(self.splits.train.store, scored)
         traits = {
             objective: trainer.traits(objective, initial, rows)
@@ -129,6 +175,9 @@ class Client:
         if self.site.update.state_name and request.accepted:
             self.update_state(request)  # likewise
             self.state.update_states.close([request.accepted, *request.keep])
+        for fold in self._folds.values():
+            fold.state.personal_models.close([request.accepted, *request.keep])
+            fold.state.update_states.close([request.accepted, *request.keep])
         self.state.personal_models.close([personal_round, *request.keep])
         final = ModelState(request.parameters, request.buffers, self._initial.frozen)
         notes: dict[str, object] = {
@@ -186,10 +235,18 @@ class Client:
         if not objectives:
             return {}
         if self.closing_evaluator.is_refit(model):
-            return self.closing_evaluator.scores(model, rows)
-        return score(
-            runtime, model.parameters, model.buffers, rows, objectives, losses_only=losses_only
-        )
+            scores = self.closing_evaluator.scores(model, rows)
+        else:
+            scores = score(
+                runtime, model.parameters, model.buffers, rows, objectives, losses_only=losses_only
+            )
+        if losses_only or self.site.job.data.group is None:
+            return scores
+        return {name: _with_people(own, rows.labelled([name])) for name, own in scores.items()}
+
+
+def _with_people(score: Score, rows: Rows) -> Score:
+    return score.model_copy(update={"people": min(len(np.unique(rows.people)), score.rows)})
 
 
 def holdings_of(clients: Sequence[Client]) -> Holdings:

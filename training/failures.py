@@ -8,12 +8,13 @@ import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from fedpareto.core.errors import DataError, FedparetoError, NotAgreed, printable
+from fedpareto.core.errors import DataError, FedparetoError, NotAgreed, UserError, printable
 from fedpareto.core.objective import Objective
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.schema import Schema
 from fedpareto.core.task import Task
 from fedpareto.data.declared import spec_of
+from fedpareto.data.reader import Reader
 from fedpareto.training.updates.base import LocalUpdate
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,23 @@ def failing_here(work: str, *, noisy: bool) -> Iterator[None]:
 def on_own_rows(work: str, job: ClientJob) -> AbstractContextManager[None]:
     """Guard some work on a site's rows, whose failure the job may have to hide."""
     return failing_here(work, noisy=job.noisy)
+
+
+def keeps_its_split(job: ClientJob, reader: Reader) -> bool:
+    """A site has found rows to test on that the first model has trained on. Say if they stay.
+
+    In a private run no row may move, for the server could tell. So the site refuses, unless that
+    would itself depend on its rows. A model with ε has learnt next to nothing of any one row.
+    """
+    text = (
+        "The model of start_from has trained on rows that this run would test on, as after an edit "
+        "of the file. Restore the file, set data.test_fraction = 0, or train afresh."
+    )
+    if job.private and not (job.noisy and reader == "site"):
+        raise UserError(text)
+    if job.private:
+        log.warning("%s", text)
+    return job.private
 
 
 def objectives_to_drop(job: ClientJob, unlabelled: list[str]) -> list[str]:

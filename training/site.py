@@ -13,7 +13,7 @@ from fedpareto.core.errors import DataError, UserError
 from fedpareto.core.imports import LIVE_OBJECT, resolve
 from fedpareto.core.layout import ModelState
 from fedpareto.core.protocol.job import ClientJob
-from fedpareto.core.protocol.messages import Opening, Train
+from fedpareto.core.protocol.messages import Join, Opening, Train
 from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.parts import part_of
 from fedpareto.core.task import Task
@@ -24,6 +24,7 @@ from fedpareto.training.engine.trainer import Trainer
 from fedpareto.training.updates.base import update_of
 
 from .attacks import Attack, OwnAttack
+from .earlier_rows import EarlierRows
 from .failures import require_agreed_objective, require_protected_update
 from .models import build_model
 from .sketch import Sketcher
@@ -80,6 +81,7 @@ class Site:
         self._trainer: Trainer | None = None
         self._frozen: Tensor | None = None
         self._sketcher: tuple[int, Sketcher] | None = None
+        self._earlier: tuple[list[str], EarlierRows] | None = None
 
     @cached_property
     def source(self) -> Source:
@@ -121,6 +123,13 @@ class Site:
         assert self._trainer is not None and self._frozen is not None
         same = self._frozen is initial.frozen or self._frozen.equal(initial.frozen)
         return same and self._trainer.runtime.task == task
+
+    def earlier_rows(self, join: Join) -> EarlierRows:
+        """Return what the runs behind the first model have trained on, on this machine."""
+        runs = join.earlier_runs
+        if self._earlier is None or self._earlier[0] != runs:
+            self._earlier = runs, EarlierRows.found_in(self.access.earlier, runs)
+        return self._earlier[1]
 
     def sketcher(self, request: Train) -> Sketcher:
         if self._sketcher is None or self._sketcher[0] != request.round:

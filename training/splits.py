@@ -11,10 +11,13 @@ from fedpareto.core.protocol.messages import Join, Split
 from fedpareto.core.seeds import generator
 from fedpareto.core.settings.sections import DEFAULT_LAMBDA
 from fedpareto.data.partitions import split
-from fedpareto.data.rows import ClientData, Rows
+from fedpareto.data.rows import ClientData, Index, Rows
+from fedpareto.data.tables.columns import Table
+from fedpareto.data.tables.fingerprints import Fingerprints
 
 from .failures import require_agreed_objectives
 from .site import Site
+from .unseen import NEVER_HELD_OUT, folds_of, without_seen_rows
 
 HELD_BACK_SHARE = 0.1
 LEAST_HELD_BACK = 4
@@ -22,7 +25,12 @@ LEAST_HELD_BACK = 4
 
 @dataclass(frozen=True)
 class ClientSplits:
-    """A client's rows by their use. `held_back` rows choose among `lambdas`, and never train."""
+    """A client's rows by their use. `held_back` rows choose among `lambdas`, and never train.
+
+    `folds` has each training row's fold from 0, if the job has any. Those rows are then scored by
+    the folds' models, as the split that is `cross_validated`. A table has its `fingerprints`, and
+    the columns of its `subgroups`.
+    """
 
     objectives: tuple[str, ...]
     by_objective: dict[str, Rows]
@@ -32,9 +40,39 @@ class ClientSplits:
     test: Rows
     lambdas: tuple[float, ...]
     warnings: list[str]
+    folds: Index | None = None
+    cross_validated: Split | None = None
+    trains: bool = True
+    fingerprints: Fingerprints | None = None
+    subgroups: Table | None = None
 
     def sides(self) -> dict[Split, Rows]:
-        return {"train": self.train, "validation": self.validation, "test": self.test}
+        """Return the rows on which the final model is scored."""
+        sides: dict[Split, Rows] = {"train": self.train} if self.trains else {}
+        sides |= {"validation": self.validation, "test": self.test}
+        return {split: rows for split, rows in sides.items() if split != self.cross_validated}
+
+    def rows_of(self, split: Split) -> Rows:
+        """Return the rows that a split's scores cover."""
+        return self.held_out if split == self.cross_validated else self.sides()[split]
+
+    @property
+    def held_out(self) -> Rows:
+        assert self.folds is not None
+        return self.train.subset(self.folds != NEVER_HELD_OUT)
+
+    def without_fold(self, fold: int) -> "ClientSplits":
+        """Return the splits in which one fold's rows are the test rows, and do not train."""
+        assert self.folds is not None
+        train = self.train.subset(self.folds != fold)
+        return replace(
+            self,
+            train=train,
+            by_objective={objective: train.labelled([objective]) for objective in self.objectives},
+            test=self.train.subset(self.folds == fold),
+            folds=None,
+            cross_validated=None,
+        )
 
 
 def hold(name: str, site: Site, join: Join, *, unlabelled: Collection[str] = ()) -> ClientSplits:
@@ -61,6 +99,8 @@ def hold(name: str, site: Site, join: Join, *, unlabelled: Collection[str] = ())
         data = source.load(name, task)
     if data.validation is None:
         data = _with_validation(data, job, name)
+    if not join.corrupt:
+        data = without_seen_rows(data, site, join, name)
     assert data.validation is not None
     least = job.data.min_count
     assigned = [s for s in join.assigned if s not in unlabelled]
@@ -80,15 +120,24 @@ def hold(name: str, site: Site, join: Join, *, unlabelled: Collection[str] = ())
         "label, so it does not hold that objective."
         for objective in unlabelled
     ]
+    folds = folds_of(train, held, job)
+    test = data.test
+    if job.only_scores and folds is not None:
+        test = train.subset(folds != NEVER_HELD_OUT)
     return ClientSplits(
         objectives=held,
         by_objective=by_objective,
         train=train,
         held_back=held_back,
         validation=data.validation,
-        test=data.test,
+        test=test,
         lambdas=lambdas,
         warnings=warnings,
+        folds=folds,
+        cross_validated=job.cross_validated,
+        trains=not job.only_scores,
+        fingerprints=data.fingerprints,
+        subgroups=data.subgroups,
     )
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from fedpareto.core import migrations
 from fedpareto.core.errors import UserError
 from fedpareto.core.protocol.messages import Join
+from fedpareto.core.release import release
 from fedpareto.core.storage import (
     blaming,
     file_mode,
@@ -21,6 +22,7 @@ from fedpareto.core.storage import (
     write_json,
 )
 
+from .earlier_rows import ROWS
 from .round_store import PersonalModel, RoundStore
 
 RECORD, INITIAL, MODEL = "client.json", "initial.safetensors", "model.safetensors"
@@ -28,17 +30,22 @@ SCORES, REPORT, DATA = "scores.json", "report.html", "data.json"
 _STASH, _STARTED = "sketched.safetensors", "started"
 ASKED = "asked.json"
 PERSONAL, UPDATE_STATE = "personal", "update-state"
-_OTHER_FILES = (INITIAL, SCORES, REPORT, DATA, ASKED, _STASH, ".*.part")
+_OTHER_FILES = (INITIAL, SCORES, REPORT, DATA, ROWS, ASKED, f"*{_STASH}", ".*.part")
 
 
 class StateFolder:
-    """What one client keeps on disk for one run."""
+    """What one client keeps on disk for one run. The files of a `fold` begin with its number."""
 
-    def __init__(self, path: Path, name: str) -> None:
+    def __init__(self, path: Path, name: str, fold: int = 0) -> None:
         self.path = path
         self.name = name
-        self.personal_models = RoundStore(path, PERSONAL)
-        self.update_states = RoundStore(path, UPDATE_STATE)
+        self._prefix = f"fold-{fold}-" if fold else ""
+        self.personal_models = RoundStore(path, self._prefix + PERSONAL)
+        self.update_states = RoundStore(path, self._prefix + UPDATE_STATE)
+
+    def of_fold(self, fold: int) -> "StateFolder":
+        """Return the state in which a fold's model keeps its vectors from round to round."""
+        return StateFolder(self.path, self.name, fold)
 
     def check_owner(self) -> None:
         if record := self.record():
@@ -90,22 +97,28 @@ class StateFolder:
         make_folder(self.path)
         write_json(self.path / DATA, note)
 
+    def note_rows(self, content: bytes) -> None:
+        make_folder(self.path)
+        write_atomic(self.path / ROWS, content)
+
     def stash(self, round: int, updates: Tensor) -> None:
         """Hold a sketched round's whole updates until its second exchange."""
         content = tensor_bytes({"updates": updates}, {"round": round})
-        write_atomic(self.path / _STASH, content, sync=False)
+        write_atomic(self.path / (self._prefix + _STASH), content, sync=False)
 
     def stashed(self, round: int) -> Tensor | None:
-        if not (self.path / _STASH).exists():
+        file = self.path / (self._prefix + _STASH)
+        if not file.exists():
             return None
-        tensors, notes = read_tensors(self.path / _STASH)
+        tensors, notes = read_tensors(file)
         return tensors["updates"] if notes["round"] == round else None
 
     def close(self, model: dict[str, Tensor], round: int, notes: Mapping[str, Any]) -> None:
         """Keep the final global model, and note the round of the personal one that goes with it."""
         write_atomic(self.path / MODEL, tensor_bytes(model, {}))
         write_json(self.path / RECORD, (self.record() or {}) | self._closing_record(round, notes))
-        (self.path / _STASH).unlink(missing_ok=True)
+        for file in self.path.glob(f"*{_STASH}"):
+            file.unlink()
 
     def erase(self) -> None:
         """Delete the run's files. Its record goes last, so that this can be done again."""
@@ -116,7 +129,8 @@ class StateFolder:
                 path.unlink()
 
     def _closing_record(self, round: int, notes: Mapping[str, Any]) -> dict[str, Any]:
-        return {"personal_round": round, "finished": datetime.now(UTC).isoformat(), **notes}
+        when = {"finished": datetime.now(UTC).isoformat(), "version": release()}
+        return {"personal_round": round, **when, **notes}
 
     def _record_of(self, join: Join, code_folder: Path) -> dict[str, Any]:
         return {"name": self.name, "code_folder": str(code_folder), **join.model_dump(mode="json")}

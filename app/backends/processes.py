@@ -48,6 +48,7 @@ def run_over_grpc(
                     *("--server", f"{HOST}:{grid.port}"),
                     *("--credentials", credentials[name], "--state", states[name]),
                     *(f"--allow={code}" for code in experiment.client_code.values()),
+                    *(f"--earlier={folder}" for folder in access.earlier),
                     *(["--allow-attack"] if experiment.attack else []),
                     *([f"--data={path}"] if (path := access.files.get(name, access.path)) else []),
                 ]

@@ -4,7 +4,7 @@ The clients that go together are a wave.
 """
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -45,7 +45,8 @@ class WaveRounds(Rounds):
 
     def __init__(self, federation: Federation, journal: SumJournal, population: Population) -> None:
         super().__init__(federation, journal)
-        self._population = population
+        folds = range(1, federation.job.fold_count + 1)
+        self._populations = [population, *map(population.in_fold, folds)]
         self._places = dict(zip(population.names, itertools.count()))
 
     def _cohort(
@@ -53,25 +54,31 @@ class WaveRounds(Rounds):
     ) -> DrawnCohort:
         places = np.fromiter(map(self._places.__getitem__, names), np.int64, len(names))
         return WaveCohort(
-            self.federation, state, population=self._population, clients=places, quorum=quorum
+            self.federation, state, populations=self._populations, clients=places, quorum=quorum
         )
 
 
 class WaveCohort(DrawnCohort, CombinesUpdates, ProbesLosses):
-    """Gives what a `GridCohort` of the same clients would, and counts what they would upload."""
+    """Gives what a `GridCohort` of the same clients would, and counts what they would upload.
+
+    `populations` has the clients as they train the final model, and then each fold's. They weigh
+    the same in all.
+    """
 
     def __init__(
         self,
         federation: Federation,
         state: ServerState,
         *,
-        population: Population,
+        populations: Sequence[Population],
         clients: Index,
         quorum: int,
     ) -> None:
+        population = populations[0]
         super().__init__(
             federation, state, names=population.names[clients].tolist(), absent={}, quorum=quorum
         )
+        self._populations = populations
         self._population = population
         self._clients = clients
         """Those that have not failed, by their places in the population."""
@@ -80,8 +87,21 @@ class WaveCohort(DrawnCohort, CombinesUpdates, ProbesLosses):
         self._reported: LossTable | None = None
         self._whole: tuple[list[str], Tensor, Tensor] | None = None
 
+    def of_fold(self, state: ServerState, *, without: str | None) -> "WaveCohort":
+        return WaveCohort(
+            self._federation,
+            state,
+            populations=self._populations,
+            clients=self._clients[self._population.names[self._clients] != without],
+            quorum=self._without(without)["quorum"],
+        )
+
     def aggregate(self, work: LocalWork, accumulator: Accumulator) -> Aggregate:
         self._by_rows = accumulator.by_rows
+        if self.failures:  # in another fold
+            names = self._population.names[self._clients]
+            self._clients = self._clients[[name not in self.failures for name in names]]
+            self._require(len(self._clients))
         state = self._state
         about = self._federation.about_model(state, "")
         request = Train(**about, **dict(work), participants=len(self._names))
@@ -129,7 +149,7 @@ class WaveCohort(DrawnCohort, CombinesUpdates, ProbesLosses):
 
     def falls(self, parameters: Tensor) -> dict[str, float]:
         assert self._reported is not None
-        losses = training_losses(self._population, self._clients, parameters)
+        losses = training_losses(self._populations[self._state.fold], self._clients, parameters)
         return self._table(self._reported.losses - losses).means()
 
     def record(self) -> RoundRecord:
@@ -155,7 +175,7 @@ class WaveCohort(DrawnCohort, CombinesUpdates, ProbesLosses):
             accepted = [[state.accepted.get(name, 0) for name in names] for state in states]
             rounds = np.array(accepted, np.int64).T
         return Requests(
-            population=population,
+            population=self._populations[self._state.fold],
             common=request,
             clients=clients,
             batch_sizes=np.rint(share * population.rows[clients]).astype(np.int64),

@@ -34,7 +34,8 @@ def check(experiment: Experiment) -> None:
     setup = inspect(experiment, preview, replace(access, reader="check"))
     for spec in setup.task.objectives if experiment.data.is_table else ():
         if spec.classes:
-            say(f"The classes of {spec.name} are {listing(spec.classes, 20)}.")
+            positive = f" The positive one is {spec.classes[-1]}." * (spec.outputs == 1)
+            say(f"The classes of {spec.name} are {listing(spec.classes, 20)}.{positive}")
         if event := experiment.event_columns.get(spec.name):
             ends = listing((f"{edge:g}" for edge in spec.edges[1:]), 20)
             about = "about " * bool(spec.rows)  # a private opening finds them anew in each run
@@ -42,7 +43,10 @@ def check(experiment: Experiment) -> None:
             if values := experiment.data.categories_of(event):
                 say(printable(f"In {event}, {values[1]} is an event and {values[0]} is censoring."))
     _show_holdings(setup, declared=not protection.gives_exact_figures)
-    _show_costs(experiment, protection, setup)
+    if experiment.fold_count:
+        say(f"{experiment.fold_count} models train beside the final one, each without one fold.")
+    if not experiment.only_scores:
+        _show_costs(experiment, protection, setup)
     show_privacy(experiment)
     say("The experiment is ready to run.")
 

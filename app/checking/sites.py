@@ -9,11 +9,13 @@ from fedpareto.core.errors import UserError, listing, printable
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.schema import ColumnSummary
 from fedpareto.core.settings import Experiment
+from fedpareto.data.drafting.writing import line_for_missing
 from fedpareto.data.policy import DataPolicy
 from fedpareto.data.sources import Access, Source
 from fedpareto.data.sources.table import OwnTables
 from fedpareto.data.tables.arrays import Flags
 from fedpareto.data.tables.columns import UNKNOWN, Table
+from fedpareto.data.tables.giveaways import giveaway_in_words
 from fedpareto.data.tables.labels import follow_up_of, has_label, label_columns
 from fedpareto.data.tables.missing import suspected_code
 from fedpareto.data.tables.site import SiteTable
@@ -22,6 +24,7 @@ from fedpareto.report.guarantee import show_privacy
 from fedpareto.report.terminal import complain, say, show_table
 
 SITES_ABREAST, MOST_SITES = 8, 200
+FEW_ZEROS = 10
 
 
 def check_apart(experiment: Experiment, path: Path) -> None:
@@ -45,12 +48,16 @@ def check_site(experiment: Experiment, file: Path, name: str) -> None:
 def preview_tables(experiment: Experiment, source: Source) -> None:
     """Show the sites' tables side by side, and spare the source the encoding of their rows."""
     assert isinstance(source, OwnTables)
-    source.on_demand, names = True, experiment.client_names or []
+    names = experiment.client_names or []
+    source.on_demand = not experiment.start_from  # else the rows are held against that run's
     for at in range(0, min(len(names), MOST_SITES), SITES_ABREAST):
         abreast = names[at : at + SITES_ABREAST]
         show_tables(experiment, {name: source.site(name) for name in abreast})
     if len(names) > MOST_SITES:
         say(f"These are the first {MOST_SITES} of {len(names):,} sites; all are checked.")
+    shown = {name: source.site(name) for name in names[:MOST_SITES]}
+    _warn_of_zeros(experiment, shown)
+    _require_no_giveaway(shown)
 
 
 def _check_file(experiment: Experiment, file: Path, name: str) -> None:
@@ -62,6 +69,8 @@ def _check_file(experiment: Experiment, file: Path, name: str) -> None:
     for column, flags in unlisted.items():
         text = f"column {column} has {flags.sum()} values that data.categories does not list."
         complain("warning", printable(f"{text} They count as missing."))
+    _warn_of_zeros(experiment, {name: site})
+    _require_no_giveaway({name: site})
     summaries = {}
     if DataPolicy.of(experiment).tells_exact_figures:
         summaries = site.summaries()
@@ -89,6 +98,31 @@ def _check_file(experiment: Experiment, file: Path, name: str) -> None:
     say(f"{file} can be used. It has enough labels for: {listing(held, 50) or 'no objective'}.")
 
 
+def _require_no_giveaway(sites: Mapping[str, SiteTable]) -> None:
+    for name, site in sites.items():
+        for feature, label in site.giveaways.items():
+            raise UserError(printable(f"{name}: {giveaway_in_words(feature, label)}"))
+
+
+def _warn_of_zeros(experiment: Experiment, sites: Mapping[str, SiteTable]) -> None:
+    """Name each number that is 0 throughout a site, unless the other sites show it to be a flag."""
+    for column in experiment.data.features:
+        told = {
+            name: site.table.numbers[column][site.table.known(column)]
+            for name, site in sites.items()
+            if column in site.table.numbers
+        }
+        zeros = [name for name, own in told.items() if len(own) >= FEW_ZEROS and not own.any()]
+        others = [own for own in told.values() if own.any()]
+        if zeros and not (others and all(np.isin(own, (0, 1)).all() for own in others)):
+            text = (
+                f"{listing(zeros)}: column {column} is 0 in every row. If that means "
+                '"not measured", put this line under [data]: '
+                + line_for_missing(experiment.data, column, 0)
+            )
+            complain("warning", printable(text, 5000))
+
+
 def _in_words(summary: ColumnSummary) -> str:
     told = summary.moments
     if told:
@@ -112,10 +146,9 @@ def _suspected_codes(table: Table) -> dict[str, float | None]:
 
 def show_tables(experiment: Experiment, sites: Mapping[str, SiteTable]) -> None:
     tables = [site.table for site in sites.values()]
-    rows: list[list[object]] = [
-        ["rows", *map(len, tables)],
-        ["test rows", *(len(site.test) for site in sites.values())],
-    ]
+    rows: list[list[object]] = [["rows", *map(len, tables)]]
+    if experiment.cross_validated != "test":
+        rows.append(["test rows", *(len(site.test) for site in sites.values())])
     for feature in experiment.data.features:
         missing = [
             "no column" if feature in table.absent else int(np.count_nonzero(~table.known(feature)))
@@ -146,6 +179,7 @@ def show_tables(experiment: Experiment, sites: Mapping[str, SiteTable]) -> None:
             if code is not None:
                 text = (
                     f"{name}: column {column} has {code:.0f}, apart from all its other values. If "
-                    'that means "not measured", add it to data.missing.'
+                    'that means "not measured", add it to data.missing, by this line: '
+                    + line_for_missing(experiment.data, column, int(code))
                 )
                 complain("warning", printable(text))

@@ -53,9 +53,9 @@ for _command in (
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
+        from fedpareto.core.release import release
 
-        say(f"fedpareto {version('fedpareto')}")
+        say(f"fedpareto {release()}")
         raise typer.Exit
 
 

@@ -20,9 +20,13 @@ def evaluate(
     out: Out,
     client: Client = None,
     by: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="Also score each value or quartile of it.")
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="Also score each value or quartile of it; repeatable."),
     ] = None,
     allow: Allow = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Go on with training rows, or with other units.")
+    ] = False,
 ) -> None:
     """Score a run's model on a labelled table that it never saw."""
     from fedpareto.core.storage import read_json
@@ -31,7 +35,7 @@ def evaluate(
     from fedpareto.report.evaluation import EVALUATION, sentence, tables
 
     with importing_only(allow or ()):
-        evaluate_file(load(run), file, out, client, by)
+        evaluate_file(load(run), file, out, client=client, by=by or (), force=force)
     found = read_json(out / EVALUATION)
     for warning in found["warnings"]:
         complain("warning", printable(warning))

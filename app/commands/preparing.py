@@ -66,11 +66,17 @@ def init(
         list[str] | None,
         typer.Option(metavar="TIME:EVENT", help="Two columns of a time to an event; repeatable."),
     ] = None,
+    positive: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="LABEL=CLASS", help="Which of two classes is to be found; repeatable."
+        ),
+    ] = None,
 ) -> None:
     """Write a commented experiment file or, with `sample` or `clinics`, tables to try."""
     if template not in (choices := [*TEMPLATES, *SAMPLES]):
         raise UserError(f"There is no template {template!r}.{suggest(template, choices)}")
-    about_files = label or survival or missing or encoding or sheet or decimal
+    about_files = label or survival or positive or missing or encoding or sheet or decimal
     if (files and template != "table") or (about_files and not files):
         raise UserError("To draft from files: fedpareto init table FILE... [--label COLUMN].")
     if template != "table" and (private or epsilon is not None):
@@ -102,6 +108,7 @@ def init(
                 times_and_events=list(map(_pair, survival or [])),
                 folder=out.parent,
                 rare_values=private is False,
+                positives=positive or [],
             )
         if private is False:
             text = draft(text, found, paths) if files else example(text)

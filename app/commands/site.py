@@ -39,6 +39,7 @@ def client(
         bool, typer.Option("--allow-attack", help="Take part in an experiment with an [attack].")
     ] = False,
     with_parent: Annotated[bool, typer.Option("--with-parent", hidden=True)] = False,
+    earlier: Annotated[list[Path] | None, typer.Option(hidden=True)] = None,
     agreed: Annotated[
         Path | None,
         typer.Option(metavar="PATH", help="Take only this experiment, or those in this folder."),
@@ -93,7 +94,7 @@ def client(
         for experiment in agreement.experiments().values():
             own.require_own_key(experiment)
     folder = SiteFolder(state, name)
-    access = Access(data, reader="owner" if with_parent else "site")
+    access = Access(data, reader="owner" if with_parent else "site", earlier=earlier or ())
     permissions = Permissions(access, allow or (), allow_attack=allow_attack, device=device)
     openings: dict[str, set[str]] = {}
     account = None if with_parent else Ledger.of_site(name, state, ledger, budget)

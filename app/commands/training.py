@@ -64,12 +64,15 @@ def predict(
         bool, typer.Option("--global", help="In a state folder, use the global model.")
     ] = False,
     allow: Allow = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Go on though a column seems to be in another unit.")
+    ] = False,
 ) -> None:
     """Add a run's predictions to a table."""
     from fedpareto.loading import predict_file
 
     with importing_only(allow or ()):
-        model = predict_file(run, file, out, client, use_global=use_global)
+        model = predict_file(run, file, out, client, use_global=use_global, force=force)
     say(f"Wrote {out}, with {model}.")
 
 

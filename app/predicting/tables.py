@@ -6,7 +6,7 @@ import itertools
 import logging
 import math
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,11 +21,13 @@ from fedpareto.core.schema import Feature, ObjectiveSpec
 from fedpareto.core.settings.sections import Data
 from fedpareto.core.spelling import normalized_name
 from fedpareto.core.task import Task
+from fedpareto.data.tables.arrays import Flags
 from fedpareto.data.tables.cells import LONGEST_CELL, Reading, Sheet
 from fedpareto.data.tables.columns import Table, read_columns
 from fedpareto.data.tables.encoding import encode_features, far_values, unknown_categories
 from fedpareto.data.tables.numbers import parse_number
 from fedpareto.data.tables.sheets import PARQUET, WORKBOOKS, open_sheet
+from fedpareto.data.tables.units import OtherUnit, features_in_other_units
 from fedpareto.objectives.kinds import LabelKind, has_labels, label_kind_of
 from fedpareto.objectives.kinds.label import prediction_column
 from fedpareto.objectives.losses import prediction_of
@@ -44,7 +46,8 @@ class Predictor:
 
     A personal `model` answers only for the objectives in `held`. For the others, `fallback` does,
     which is the global model; without one, they get no column. `thresholds` covers every
-    objective. `cautions` say which answers cannot be trusted.
+    objective. `cautions` say which answers cannot be trusted. With `force`, a table that seems to
+    be in other units gets a warning, and is not refused.
     """
 
     model: nn.Module
@@ -54,6 +57,7 @@ class Predictor:
     held: Collection[str]
     fallback: nn.Module | None = None
     cautions: Sequence[str] = ()
+    force: bool = False
 
     def predict(self, rows: Any) -> Columns:
         if isinstance(rows, str | os.PathLike):
@@ -80,11 +84,13 @@ class Predictor:
             raise UserError(f"{file} already has a column {clash[0]}; use the original table.")
         numeric = [(sheet.require(n), table.numbers[n]) for n in {*table.numbers} - table.absent]
 
+        blank = self.blank_rows(table)
+
         def annotated(row: int, cells: list[str]) -> list[object]:
             cells = [cell.lstrip(" ") for cell in cells]
             for at, values in numeric:
                 cells[at] = _with_a_point(cells[at], float(values[row]))
-            return [*cells, *(answers[row] for answers in columns.values())]
+            return [*cells, *("" if blank[row] else answers[row] for answers in columns.values())]
 
         kept = itertools.compress(sheet.rows(), np.isin(sheet.lines, table.lines))
         rows = itertools.starmap(annotated, enumerate(kept))
@@ -130,6 +136,9 @@ class Predictor:
     def encode(self, table: Table) -> tuple[Tensor, list[str]]:
         """Return the model's inputs, and warnings of what it cannot be trusted with."""
         warnings = [*self.cautions, *(f"{table.origin}: {text}" for text in table.warnings)]
+        warnings += self.heed(
+            features_in_other_units(table, self.features, self.data or Data()), table
+        )
         if table.absent:
             lacking = listing(sorted(table.absent))
             warnings.append(f"{table.origin} lacks {lacking}, which counts as missing.")
@@ -142,6 +151,24 @@ class Predictor:
                 for column, rows in find(table, self.features).items()
             ]
         return torch.from_numpy(encode_features(table, self.features)), warnings
+
+    def heed(self, suspects: Iterable[OtherUnit], table: Table) -> list[str]:
+        """Refuse a table with columns in other units, or return the warnings of them."""
+        found = list(suspects)
+        sure = [str(column) for column in found if column.is_sure]
+        if sure and not self.force:
+            raise UserError(
+                f"{table.origin}: {'; '.join(sure[:5])}. Convert the values. If they are right as "
+                "they are, add --force (in Python, force=True)."
+            )
+        return [f"{table.origin}: {column}." for column in found]
+
+    def blank_rows(self, table: Table) -> Flags:
+        """Flag the rows that have no feature at all, and so nothing to predict from."""
+        blank = np.ones(len(table), bool)
+        for feature in self.features:
+            blank &= ~table.known(feature.name)
+        return blank
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         """Return the raw outputs for one batch, each under the name of its first column."""
@@ -181,9 +208,20 @@ class Predictor:
 
     def _from_table(self, table: Table) -> Columns:
         x, warnings = self.encode(table)
+        blank = self.blank_rows(table)
+        if blank.any():
+            lines = listing(table.lines[blank])
+            warnings.append(
+                f"{table.origin}, line {lines}: every feature is blank, so nothing is predicted."
+            )
         for warning in warnings:
             log.warning("%s", warning)
-        return self._from_inputs(x)
+        columns = self._from_inputs(x)
+        return (
+            {name: _without(blank, own) for name, own in columns.items()}
+            if blank.any()
+            else columns
+        )
 
     def _from_inputs(self, x: Tensor) -> Columns:
         specs, columns = {prediction_column(spec.name): spec for spec in self.answered}, Columns()
@@ -194,6 +232,14 @@ class Predictor:
             else:
                 columns[name] = (whole.squeeze(1) if whole.dim() == 2 else whole).numpy()
         return columns
+
+
+def _without(blank: Flags, answers: NDArray[Any]) -> NDArray[Any]:
+    """Put None in place of a class, and NaN in place of a number."""
+    is_class = answers.dtype == object
+    answers = answers.astype(object if is_class else np.float64)
+    answers[blank] = None if is_class else np.nan
+    return answers
 
 
 def _require_finite(outputs: Tensor, objective: str) -> None:

@@ -13,6 +13,7 @@ from fedpareto.server.folder import RunFolder
 
 from .drawing import Series, legend, over_rounds, thinned
 from .gains import metric_name
+from .methods import study_methods
 from .outcome import MODELS, Result, number
 from .page import COLOURS, Chart, Grid, Page, canvas
 from .run import History, evaluated, rules_of, series_by_name, shareable_settings
@@ -46,6 +47,7 @@ def comparison_page(folder: Path) -> Page:
     page = Page(f"comparison {folder.resolve().name}", "No run has finished.", warnings[:20])
     page.tables = [Grid("Results", header, rows, len(header) - 3, note), *_further_tables(cells)]
     page.notes = rules_of(next(iter(cell.summaries)) for cell in cells if cell.summaries)
+    page.methods = study_methods(run for cell in cells for run in cell.summaries)
     tops = Counter((result.split, result.metric) for cell in cells for result in cell.telling())
     if not tops:
         return page

@@ -9,7 +9,8 @@ from fedpareto.core.errors import listing
 from fedpareto.core.storage import read_json
 from fedpareto.objectives.gains import HEADLINE
 
-from .cards import MOST_CARDS, ScoreCard
+from .calibration import FEW, calibration_grid
+from .cards import MOST_CARDS, ScoreCard, has_a_card
 from .gains import MEANINGS, metric_name
 from .outcome import number
 from .page import Grid, Page
@@ -17,7 +18,6 @@ from .risk_groups import risk_group_chart
 
 EVALUATION, KIND = "evaluation.json", "fedpareto evaluation"
 MOST_FEATURES = 12
-FEW = "too few rows to trust"
 
 Figures = Mapping[str, Any]
 
@@ -26,10 +26,16 @@ def evaluation_page(folder: Path) -> Page:
     found = read_json(folder / EVALUATION)
     objectives, by = found["objectives"], found["by"]
     page = Page(f"evaluation of {found['file']}", sentence(found), found["warnings"])
-    page.tables = list(tables(found))
+    page.methods = found.get("methods", "")
+    results, *by_subgroup = tables(found)
+    cells = {
+        name: {metric: _estimate(own) for metric, own in figures["scores"].items()}
+        for name, figures in objectives.items()
+    }
+    page.tables = [results, *calibration_grid(cells), *by_subgroup]
     page.cards["Right and wrong answers"] = list(_cards(objectives))
     for name, figures in objectives.items():
-        parts = {f"{by}: {group}": figures | part for group, part in figures["groups"].items()}
+        parts = {group: figures | part for group, part in figures["groups"].items()}
         page.cards[f"{name}, by {by}"] = list(_cards(parts))
         if "risk_groups" in figures["curves"]:
             page.charts.append(risk_group_chart(name, figures["curves"]))
@@ -98,6 +104,6 @@ def _estimate(found: Mapping[str, float] | None) -> str:
 
 def _cards(named: Mapping[str, Figures]) -> Iterator[ScoreCard]:
     for title, figures in islice(named.items(), MOST_CARDS):
-        if "confusion" in figures["curves"]:
+        if has_a_card(figures["curves"]):
             title += f" ({FEW})" * figures["few"]
             yield ScoreCard(title, figures["classes"], figures["curves"], figures["threshold"])

@@ -13,6 +13,7 @@ from fedpareto.strategies.starvation import is_about_starvation
 
 from .drawing import legend, name_ticks, short
 from .front_control import stops_of
+from .methods import study_methods
 from .outcome import number
 from .page import COLOURS, Chart, Grid, Page, canvas
 from .run import rules_of, shareable_settings
@@ -61,6 +62,7 @@ def front_page(folder: Path) -> Page:
     warnings = (text for run in runs for text in read_json(run / SUMMARY)["warnings"])
     page.warnings = [text for text in dict.fromkeys(warnings) if not is_about_starvation(text)][:20]
     page.notes = rules_of(runs[:1])
+    page.methods = study_methods(runs)
     if front.get("one_run"):
         page.notes.append(
             "One run learnt the whole front, so `pick` takes any other preference too."

@@ -8,12 +8,12 @@ from typing import Any
 Gain = Mapping[str, Any]
 
 FEWEST_ROWS = 10
-"""On fewer test rows than this, an interval is itself too unsure to go by."""
+"""On fewer test rows than this, in all or of one class, an interval is too unsure to go by."""
 AMPLE_ROWS = 150
 """So many rows without one difference put any gain below SMALL, by the rule of three."""
 SMALL = 0.02
 
-METRIC_NAMES = {"auc": "AUC", "r2": "R²", "rmse": "RMSE", "mae": "MAE"}
+METRIC_NAMES = {"auc": "AUC", "r2": "R²", "rmse": "RMSE", "mae": "MAE", "ppv": "PPV", "npv": "NPV"}
 MEANINGS = {
     "auc": "AUC is 0.5 for guessing and 1 for a perfect ranking.",
     "r2": "R² is 1 for exact predictions, 0 for the rows' own average, and below 0 for worse.",
@@ -35,6 +35,8 @@ class Finding(Enum):
 def finding_of(gain: Gain | None) -> Finding:
     if gain is None or gain["rows"] < (AMPLE_ROWS if gain["low"] == gain["high"] else FEWEST_ROWS):
         return Finding.TOO_FEW
+    if gain.get("scarce", FEWEST_ROWS) < FEWEST_ROWS:
+        return Finding.TOO_FEW
     if gain["low"] > 0:
         return Finding.BETTER
     if gain["high"] < 0:
@@ -43,7 +45,8 @@ def finding_of(gain: Gain | None) -> Finding:
 
 
 def metric_name(metric: str) -> str:
-    return METRIC_NAMES.get(metric, metric.replace("_", " "))
+    plain = metric.replace("calibration_ratio_", "calibration ratio at ").replace("_", " ")
+    return METRIC_NAMES.get(metric, plain)
 
 
 def fixed(value: float | None) -> str:

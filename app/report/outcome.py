@@ -71,11 +71,17 @@ def sentence(summary: Mapping[str, Any], top: Sequence[Result] = ()) -> str:
     variant = f", in its {summary['variant']} variant," if "variant" in summary else ""
     name = "The additive model" if summary["strategy"] == "additive" else summary["strategy"]
     opening = f"{name}{variant} {verb} after {summary['rounds']:,} rounds"
+    if summary["strategy"] == "scoring":
+        opening = f"The run, which only scores a model, {'has ' * ('status' in summary)}{verb}"
     if summary.get("pareto_stationary"):
         opening += ", at a Pareto-stationary point"
     if kept := summary.get("kept_round"):
         opening += f", and kept the model of round {kept:,}, which had the least validation loss"
-    elif verb == "finished" and has_site_baselines(summary) and summary["strategy"] != "additive":
+    elif (
+        verb == "finished"
+        and has_site_baselines(summary)
+        and summary["strategy"] not in ("additive", "scoring")
+    ):
         opening += ", and kept the last round's model"
     clauses = []
     for model in MODELS:

@@ -86,6 +86,7 @@ class Page:
     """An additive model's `feature_curves`."""
     bars: dict[str, dict[str, float]] = field(default_factory=dict)
     """For each label, how much its metric falls when a feature is shuffled."""
+    methods: str = ""
     stops: Sequence[object] = ()
     """The `Stop`s of the control that moves along a front."""
 

@@ -1,8 +1,9 @@
 """Survival by risk group."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from .cards import model_in_use
 from .drawing import legend
 from .page import Chart, canvas
 
@@ -12,6 +13,16 @@ _GROUPS = {
     3: ["low risk", "middle risk", "high risk"],
 }
 _COLOURS = ["#0072b2", "#888888", "#d55e00"]
+
+
+def risk_group_charts(
+    labels: Iterable[str], curves: Mapping[str, Any], *, noisy: bool = False
+) -> Iterator[Chart]:
+    """Draw those of the labels that are times to an event. `curves` is by model and by label."""
+    for label in labels:
+        counts = curves.get(model_in_use(curves, label), {}).get(label, {})
+        if "risk_groups" in counts:
+            yield risk_group_chart(label, counts, noisy=noisy)
 
 
 def risk_group_chart(title: str, curves: Mapping[str, Any], *, noisy: bool = False) -> Chart:

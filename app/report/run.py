@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from fedpareto.core.errors import listing
 from fedpareto.core.settings.export import to_toml
 from fedpareto.core.storage import read_json
 from fedpareto.core.stored_settings import read_stored
-from fedpareto.core.task import Task
 from fedpareto.federation.evaluation import by_label
 from fedpareto.server.checkpoint import saved_warnings
 from fedpareto.server.folder import MODEL, SCORES, SUMMARY, TASK, RunFolder
@@ -20,10 +20,12 @@ from fedpareto.server.summary import absences_in_words, summarise
 from fedpareto.strategies.base import algorithm_of
 
 from . import clients
-from .cards import MOST_CARDS, ScoreCard
+from .calibration import as_cells, calibration_grid, subgroup_grids
+from .cards import cards_of
 from .drawing import MOST_POINTS, Series, curves, heat_map, over_rounds
 from .feature_curves import feature_curves
 from .gains import metric_name
+from .methods import run_methods
 from .outcome import (
     MODELS,
     Result,
@@ -38,13 +40,17 @@ from .outcome import (
     sentence,
 )
 from .page import COLOURS, Chart, Grid, Page
-from .risk_groups import risk_group_chart
+from .risk_groups import risk_group_charts
 from .worth import read_worth, shared_model
 
 History = Sequence[Mapping[str, Any]]
 UNANSWERED = (
     'To learn whether it was worth it, a run needs baselines = ["constant", "alone"]. '
     "They are scored when it finishes."
+)
+_OF_SUBGROUPS = (
+    "A site leaves out a group with too few rows, or too few of one class (data.min_count), so the "
+    "groups may not add up to the whole. Small groups differ by chance."
 )
 
 
@@ -54,7 +60,8 @@ def run_page(folder: Path) -> Page:
     if summary.get("rounds") != len(history):
         summary = summarise(read_stored(folder), history)
         summary["warnings"] = saved_warnings(RunFolder(folder))
-    summary = algorithm_of(read_stored(folder)).summary() | summary
+    if read_stored(folder).rounds:
+        summary = algorithm_of(read_stored(folder)).summary() | summary
     stored = read_json(folder / TASK)
     objectives = [spec["name"] for spec in stored["task"]["objectives"]]
     last = read_json(folder / SCORES) if (folder / SCORES).exists() else {}
@@ -70,14 +77,18 @@ def run_page(folder: Path) -> Page:
         page.notes = list(privacy_notes(summary))
     elif table and summary["global"]:
         page.notes = [UNANSWERED]
+    if read_stored(folder).subgroups and "privacy" in summary:
+        page.notes.append("The results by subgroup stay at the sites, each in its own report.")
     page.notes += [*delta_m_notes(summary), *rule_notes(summary)]
     labelled = by_label(summary)
     top_by_label = headlines(results(labelled), table=table)
     # After a stop, the last evaluation may be of another model than the summary's.
     if last.get("round") == summary.get("kept_round", last.get("round")):
-        cards = _cards(Task.model_validate(stored["task"]), labelled, last.get("curves", {}))
-        page.cards = {"Right and wrong answers, at all sites together": list(cards)[:MOST_CARDS]}
-        page.charts = list(_risk_groups(objectives, labelled, last.get("curves", {})))
+        drawn = last.get("curves", {})
+        cards = cards_of(stored["task"]["objectives"], drawn, summary.get("thresholds", {}))
+        page.cards = {"Right and wrong answers, at all sites together": cards}
+        noisy = bool(summary.get("privacy", {}).get("epsilon"))
+        page.charts = list(risk_group_charts(objectives, drawn, noisy=noisy))
     is_shared = not all(spec.get("unscaled") for spec in stored["task"]["objectives"])
     if is_shared and (folder / MODEL).exists() and read_stored(folder).model.is_additive:
         page.curves = feature_curves(folder)
@@ -99,7 +110,11 @@ def run_page(folder: Path) -> Page:
             note = "Over all sites' rows together."
         page.tables = [_grid("Results", top, note, folded=bool(page.worth))]
         page.appendix = [_grid("Every metric", list(results(summary)), "", folded=True)]
+    page.tables += _calibration(labelled, objectives) if table else ()
+    kinds = {spec["name"]: spec["kind"] for spec in stored["task"]["objectives"]}
+    page.tables += subgroup_grids(summary.get("subgroups", {}), kinds, _OF_SUBGROUPS)
     page.tables += _against_singles(summary)
+    page.methods = run_methods(folder, summary)
     page.appendix.append(clients.table(stored["clients"], scores, top_by_label, history))
     return page
 
@@ -136,24 +151,21 @@ def evaluated(history: History, result: Result, figure: str) -> Series:
     return series
 
 
-def _cards(
-    task: Task, summary: Mapping[str, Any], stored: Mapping[str, Any]
-) -> Iterator[ScoreCard]:
-    for spec in task.objectives:
-        model = shared_model(summary, spec.name)
-        if "confusion" in (counts := stored.get(model, {}).get(spec.name, {})):
-            threshold = summary.get("thresholds", {}).get(model, {}).get(spec.name, spec.threshold)
-            alone = stored.get("alone", {}).get(spec.name)
-            yield ScoreCard(spec.name, spec.classes, counts, threshold, alone)
-
-
-def _risk_groups(
-    objectives: Sequence[str], summary: Mapping[str, Any], stored: Mapping[str, Any]
-) -> Iterator[Chart]:
-    noisy = bool(summary.get("privacy", {}).get("epsilon"))
+def _calibration(summary: Mapping[str, Any], objectives: Sequence[str]) -> Iterator[Grid]:
+    cells = {}
     for name in objectives:
-        if "risk_groups" in (counts := stored.get(shared_model(summary, name), {}).get(name, {})):
-            yield risk_group_chart(name, counts, noisy=noisy)
+        tested = summary[shared_model(summary, name)].get(name, {}).get("test", {})
+        cells[name] = as_cells({metric: figures["pooled"] for metric, figures in tested.items()})
+    caption = "The figures are of all sites' test rows."
+    slopes = [
+        f"{name} {own['slope']:.2f}" for name, own in summary.get("recalibration", {}).items()
+    ]
+    if slopes:
+        caption += (
+            " The model was recalibrated on these same sites, so only other sites can show that "
+            f"this holds there. Its outputs were scaled by: {listing(slopes, 20)}."
+        )
+    return calibration_grid(cells, caption)
 
 
 def _grid(title: str, shown: Sequence[Result], caption: str, *, folded: bool) -> Grid:

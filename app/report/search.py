@@ -8,6 +8,7 @@ from typing import Any
 from fedpareto.core.storage import read_json
 
 from .drawing import legend, short
+from .methods import study_methods
 from .outcome import number
 from .page import COLOURS, Chart, Grid, Page, canvas
 from .run import rules_of, shareable_settings
@@ -47,6 +48,7 @@ def search_page(folder: Path) -> Page:
     page.sentence = f"{best} of {len(search['trials'])} trials are not dominated."
     runs = [folder / Path(trial["run"]).name for trial in finished]
     page.notes = rules_of(runs)
+    page.methods = study_methods(runs)
     note = "Validation losses. Choose by these, and then read that one run's test figures."
     page.tables = [Grid("Trials", *table_of(search), 1 + len(search["space"]), note)]
     if len(finished[0]["losses"]) == 2:

@@ -18,10 +18,14 @@ from fedpareto.privacy.guarantee import guarantee_of
 from fedpareto.privacy.words import in_words
 from fedpareto.training.state import MODEL, SCORES, StateFolder
 
+from .calibration import as_cells, calibration_grid, subgroup_grids
+from .cards import cards_of, model_in_use
 from .feature_curves import feature_curves
 from .gains import MEANINGS, Finding, finding_of, gain_text, metric_name
+from .methods import site_methods
 from .outcome import byte_size, number
 from .page import Grid, Page
+from .risk_groups import risk_group_charts
 from .site_runs import bytes_in, sent_among
 from .terminal import say, show_table
 
@@ -41,8 +45,9 @@ def site_page(folder: Path) -> Page:
     page.warnings = list(dict.fromkeys(line["refused"] for line in lines if "refused" in line))
     page.warnings += [*audit.warnings, *doubts_in_words(record.get("doubts", {}))]
     if results:
-        page.tables.append(_results(record, results))
+        _add_results(page, record, results)
     job = ClientJob.decode(record["settings"], WorkPlan.model_validate(record["work"]))
+    figures = None
     if job.private:
         simulated = not (folder / journal.FOLDER).exists()
         shipped = any(line.get("code_from_server") for line in lines)
@@ -53,9 +58,26 @@ def site_page(folder: Path) -> Page:
     if job.model.is_additive and has_curves and (folder / MODEL).exists():
         page.curves = feature_curves(folder)
     did = Grid("What the job did here", [""], [[text] for text in disclose(job)])
-    page.tables += [_sent(sent, job), did]
-    page.appendix = [_every_metric(results)] if results else []
+    page.appendix = [_sent(sent, job), did, *([_every_metric(results)] if results else [])]
+    page.methods = site_methods(folder, record, figures)
     return page
+
+
+def _add_results(page: Page, record: Mapping[str, Any], results: Mapping[str, Any]) -> None:
+    specs = record["task"]["objectives"]
+    kinds = {spec["name"]: spec["kind"] for spec in specs}
+    curves = results.get("curves", {})
+    tested = {
+        name: results["scores"].get(model_in_use(curves, name), {}).get(name, {}).get("test", {})
+        for name in kinds
+    }
+    page.tables = [
+        _results(record, results),
+        *calibration_grid({name: as_cells(own) for name, own in tested.items()}),
+        *subgroup_grids(results.get("subgroups", {}), kinds, "These figures stay at this site."),
+    ]
+    page.cards["Right and wrong answers"] = cards_of(specs, curves, record.get("thresholds", {}))
+    page.charts = list(risk_group_charts(kinds, curves))
 
 
 def show_own_results(folder: Path) -> None:

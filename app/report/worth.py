@@ -13,7 +13,7 @@ from fedpareto.core.stored_settings import read_stored
 from fedpareto.core.task import Task
 from fedpareto.federation.evaluation import by_label
 from fedpareto.objectives.gains import HEADLINE
-from fedpareto.objectives.kinds import label_kind_of
+from fedpareto.objectives.scores import beats_a_constant
 from fedpareto.server.folder import SCORES, TASK
 from fedpareto.server.summary import absences_in_words
 
@@ -75,7 +75,7 @@ class Worth:
             return Answer("Incomplete", Finding.UNCLEAR, reason, advice)
         if self.split != "test":
             reason = "there are no test rows, and training rows flatter every model."
-            return Answer("Unknown", Finding.UNCLEAR, reason, "Raise data.test_fraction.")
+            return Answer("Unknown", Finding.UNCLEAR, reason, "Set data.folds = 5.")
         if all(label.alone is None for label in self.labels):
             reason = "no site's own model was scored."
             return Answer("Unknown", Finding.UNCLEAR, reason, 'Add "alone" to baselines.')
@@ -86,8 +86,9 @@ class Worth:
         metrics = {label.metric for label in self.labels}
         return " ".join(
             [
-                "A constant gives every row the same answer. Alone is a linear model of a site's",
-                "own rows. The gain is shared minus alone, within each site; the truth is likely",
+                "A constant gives every row the same answer. Alone is the better of a linear and",
+                "an additive model of a site's own rows.",
+                "The gain is shared minus alone, within each site; the truth is likely",
                 f'to lie in its 95% interval. "No gain" means less than {SMALL}.',
                 *(text for metric, text in MEANINGS.items() if metric in metrics),
             ]
@@ -152,9 +153,11 @@ class Worth:
         }
         if not label.gain or label.finding is not Finding.BETTER or len(gains) < 2:
             return None
-        weights = {site: gain["rows"] * gain["variance"] for site, gain in gains.items()}
-        top = max(gains, key=lambda site: weights[site] * gains[site]["gain"])
+        weights = {site: _weight(gain) for site, gain in gains.items() if _weight(gain)}
+        top = max(weights, key=lambda site: weights[site] * gains[site]["gain"])
         del weights[top]
+        if not weights:
+            return f"{label.label} (only {top} has enough rows of each class)"
         rest = fmean([gains[site]["gain"] for site in weights], list(weights.values()))
         small = rest < min(SMALL, label.gain["gain"] / 2)
         return f"{label.label} ({rest:+.3f} without {top})" if small else None
@@ -163,7 +166,7 @@ class Worth:
     def caution(self) -> str:
         return (
             "With no real difference, 1 interval in 20 would still look better or worse. "
-            f"Fewer than {FEWEST_ROWS} test rows are never judged."
+            f"A finding needs {FEWEST_ROWS} test rows, and as many of each class."
         )
 
     def label_table(self) -> tuple[list[str], list[list[str]]]:
@@ -176,6 +179,11 @@ class Worth:
 
 
 _TITLES = ("constant", "alone", "shared", "gain (95% interval)", "finding")
+
+
+def _weight(gain: Gain) -> float:
+    """How much a site counts in a label's mean. A summary of format 1 does not say."""
+    return float(gain.get("share", gain["rows"] * gain["variance"]))
 
 
 def _cells(c: Comparison) -> list[str]:
@@ -239,7 +247,8 @@ def read_worth(folder: Path, summary: Mapping[str, Any]) -> Worth | None:
         return None
     stored, personal = read_json(folder / TASK), read_stored(folder).personal
     # Offsets alone beat a constant wherever the sites' levels differ, so they are not asked.
-    judged = ["global", *["personal"] * bool(personal and personal.kind != "offsets")]
+    is_own = personal is not None and personal.kind != "offsets" and bool(summary["personal"])
+    judged = ["global", *["personal"] * is_own]
     figures = _Figures(summary, read_json(folder / SCORES), judged)
     specs = [
         spec
@@ -283,7 +292,7 @@ class _Figures:
             return True  # only tables are judged
         figures = self.summary[model][spec.name][counts["split"]]
         pooled = {metric: figure["pooled"] for metric, figure in figures.items()}
-        return label_kind_of(spec).beats_a_constant(pooled, counts)
+        return beats_a_constant(spec, pooled, counts)
 
     def together(self, spec: ObjectiveSpec, split: str) -> Comparison:
         metric, models = HEADLINE[spec.kind], {**self.summary, **self.summary["baselines"]}
@@ -307,9 +316,9 @@ class _Figures:
         if not (gains := _dig(self.summary, "gains", whole.label)):
             return whole
         known = [
-            (constant, gain["rows"] * gain["variance"])
+            (constant, _weight(gain))
             for site, gain in gains["sites"].items()
-            if (constant := self.at_site(site, whole).constant) is not None
+            if _weight(gain) and (constant := self.at_site(site, whole).constant) is not None
         ]
         constant = fmean([c for c, _ in known], [w for _, w in known]) if known else None
         gain = gains["overall"]
@@ -319,8 +328,9 @@ class _Figures:
 
 
 def shared_model(summary: Mapping[str, Any], label: str) -> str:
-    """Name the model that the sites would use for a label."""
-    return "personal" if label in summary["personal"] else "global"
+    """Name the model that the sites would use for a label, unless that has no test figures."""
+    personal, overall = (summary[model].get(label, {}) for model in ("personal", "global"))
+    return "personal" if personal and ("test" in personal or "test" not in overall) else "global"
 
 
 def _dig(nested: Any, *keys: str) -> Any:

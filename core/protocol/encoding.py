@@ -14,7 +14,7 @@ from fedpareto.core.errors import printable
 from fedpareto.core.record import Record
 
 from .messages import BadMessage as BadMessage
-from .messages import Evaluate, Request, Train
+from .messages import Evaluate, Request, Train, TrainFolds
 from .version import PROTOCOL, mismatch
 
 RecordT = TypeVar("RecordT", bound=Record)
@@ -28,7 +28,7 @@ warnings.filterwarnings("ignore", "The given buffer is not writable", module=__n
 
 def message_type(request: Request) -> str:
     """Return Flower's category for a request."""
-    if isinstance(request, Train):
+    if isinstance(request, Train | TrainFolds):
         return "train"
     return "evaluate" if isinstance(request, Evaluate) else "query"
 

@@ -15,6 +15,7 @@ from .work import WorkPlan
 _NOT_SENT = ("data.files", "data.path", "data.assignment", "privacy.trusted_server")
 """These are the server's own business, or each site's."""
 _NO_GLOBAL_MODEL = {"strategy": {"name": "local"}}  # how the protocol spells it
+_SCORED_MODEL = {"start_from": "the server's model"}
 
 
 class ClientJob(Shared):
@@ -39,7 +40,7 @@ class ClientJob(Shared):
         for objective in tables["objectives"].values():
             objective.pop("clients", None)
         shared = {key: tables[key] for key in Shared.model_fields if key in tables}
-        shared["personal"] = strategy.personal
+        shared["personal"] = None if experiment.only_scores else strategy.personal
         work = strategy.plan().model_copy(update={"statistics": _statistics_of(experiment)})
         return cls(**shared, global_model=strategy.trains_global_model, work=work)
 
@@ -58,11 +59,26 @@ class ClientJob(Shared):
         del tables["global_model"], tables["work"]
         for key in _NOT_SENT:
             remove(tables, key)
+        if self.only_scores:
+            tables |= _SCORED_MODEL
         return tables if self.global_model else tables | _NO_GLOBAL_MODEL
 
     def evaluates(self, round: int) -> bool:
         is_due = round % self.evaluate_every == 0 and not self.work.front_points
         return is_due or round == self.rounds
+
+    @property
+    def trains_folds_together(self) -> bool:
+        """Whether one request asks for all models' work. It can if that work is the same."""
+        is_alike = self.work.returns not in ("mixture", "sums") and self.work.update is None
+        return self.fold_count > 0 and is_alike
+
+    @property
+    def recalibrates(self) -> bool:
+        """Only a built-in model's heads can be scaled, and an own objective may depend on them."""
+        own_objectives = any(table.factory for table in self.objectives.values())
+        is_built_in = self.model.factory is None and not own_objectives
+        return self.fold_count > 0 and self.global_model and is_built_in
 
     @property
     def fits_at_close(self) -> bool:
@@ -80,5 +96,7 @@ class ClientJob(Shared):
 
 def _statistics_of(experiment: Experiment) -> dict[str, float]:
     """Map each statistic that the experiment calls for to its share of the privacy budget."""
+    if experiment.only_scores:
+        return {}
     statistics = {name: registry.load(code) for name, code in registry.TABLES["statistic"].items()}
     return {name: own.share for name, own in statistics.items() if own.is_planned(experiment)}

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from fedpareto.core.record import Record
 from fedpareto.core.schema import ColumnSummary, Schema, Size
+from fedpareto.core.settings.values import MOST_FOLDS, Name
 from fedpareto.core.task import Task
 
-from .scores import Gain, Prior, ResidualSums, Score
+from .scores import Gain, Prior, Recalibration, RecalibrationSums, ResidualSums, Score
 from .work import LocalWork, WorkPlan
 
 Which = Literal["global", "personal", "constant", "alone"]
@@ -25,6 +26,9 @@ Unit = Annotated[float, Field(ge=1e-6, le=1e12)]
 Warnings = Annotated[list[str], Field(max_length=100)]
 Vector = Annotated[Tensor, Field(exclude=True)]
 """A tensor that travels as raw bytes beside the message's JSON."""
+Fold = Annotated[int, Field(ge=0, le=MOST_FOLDS)]
+"""Which of a cross-validated run's models is meant. The final one is 0."""
+MOST_GROUPS = 50
 
 
 class BadMessage(ValueError):
@@ -103,11 +107,17 @@ class CountBins(Opening):
 
 
 class Join(Opening):
-    """Hands over the task, the initial model, and the objectives that the client may hold."""
+    """Hands over the task, the initial model, and the objectives that the client may hold.
+
+    The `earlier_runs` trained that model. With `is_resplit`, this client was in one of them, under
+    a split by which it trained on rows that this run would test on.
+    """
 
     task: Task
     assigned: list[str]
     corrupt: bool
+    earlier_runs: Annotated[list[Name], Field(max_length=1000)] = Field(default_factory=list)
+    is_resplit: bool = False
     parameters: Vector
     buffers: Vector
     frozen: Vector
@@ -149,7 +159,25 @@ class AboutModel(Request):
     buffers: Vector
 
 
-class Train(AboutModel, LocalWork):
+class AboutFold(AboutModel):
+    """A request that may carry a fold's model, and then concerns only that fold's training rows."""
+
+    fold: Fold = 0
+
+
+class WithFolds(AboutModel):
+    """A request that also carries the folds' models, a row for each.
+
+    Where the folds are sites, a client gets only the model that it was left out of. That model is
+    `untrained` on the objectives that nobody else holds.
+    """
+
+    untrained: list[str] = Field(default_factory=list)
+    fold_parameters: Annotated[Tensor | None, Field(exclude=True)] = None
+    fold_buffers: Annotated[Tensor | None, Field(exclude=True)] = None
+
+
+class Train(AboutFold, LocalWork):
     """Do this work from this model, as one of so many `participants`."""
 
     participants: int = 1
@@ -166,7 +194,25 @@ class Update(Reply):
     warnings: Warnings = []
 
 
-class SumGradients(AboutModel):
+class TrainFolds(AboutModel, LocalWork):
+    """One `Train` for each of the `folds`, which each have a row of the vectors."""
+
+    folds: list[Fold]
+    batch_sizes: list[Annotated[int, Field(ge=0)]]
+    participants: list[int]
+
+
+class FoldUpdates(Reply):
+    """One `Update` for each fold. Their rows of `updates` follow each other."""
+
+    losses: list[dict[str, float]]
+    updates: Vector
+    buffers: Vector
+    chosen_lambdas: list[float | None]
+    warnings: Warnings = []
+
+
+class SumGradients(AboutFold):
     """A round of the additive model. Each objective's residuals are divided by one of `sizes`.
 
     A row's gradient is then clipped to the `bound`.
@@ -176,7 +222,7 @@ class SumGradients(AboutModel):
     bound: Unit
 
 
-class SumCalibration(AboutModel):
+class SumCalibration(AboutFold):
     """How far off are the additive model's level and slope? Its scores have about these spreads."""
 
     spreads: list[Unit]
@@ -189,6 +235,7 @@ class Combine(Request):
     """
 
     round: int
+    fold: Fold = 0
     shared: list[float]
     own: list[float]
     task_specific: list[bool]
@@ -198,7 +245,7 @@ class Combination(Reply):
     update: Vector
 
 
-class Probe(AboutModel):
+class Probe(AboutFold):
     """Return each objective's training loss at this model."""
 
 
@@ -214,6 +261,18 @@ class Residuals(Reply):
     sums: dict[str, ResidualSums]
 
 
+class SumUnseen(WithFolds):
+    """How well do the folds' models fit the rows that they never saw, once recalibrated so?"""
+
+    recalibrations: dict[str, Recalibration]
+
+
+class UnseenSums(Reply):
+    """For each model of the request, the sums by objective."""
+
+    folds: list[dict[str, RecalibrationSums]]
+
+
 class Closing(Record):
     """What the clients' residuals came to, by objective.
 
@@ -224,7 +283,7 @@ class Closing(Record):
     priors: dict[str, Prior] = Field(default_factory=dict)
 
 
-class Evaluate(AboutModel):
+class Evaluate(WithFolds):
     """Score the global model and the personal one. A `closing` one adds offsets and baselines.
 
     With `thresholds`, right answers are counted at those, and no baseline is scored. The model of
@@ -243,6 +302,30 @@ class Evaluation(Reply):
     gains: dict[str, Gain] = Field(default_factory=dict)
 
 
+class DescribeSubgroups(Request):
+    """How are the values of the job's `subgroups` spread?"""
+
+
+class Spreads(Reply):
+    """For each column of many numbers: its rows, and the medians of equal blocks of them."""
+
+    columns: dict[str, tuple[Size, Annotated[list[FiniteFloat], Field(max_length=100)]]]
+
+
+class EvaluateSubgroups(WithFolds):
+    """Score each subgroup. A column with `cuts` is divided at those, and any other by value."""
+
+    closing: Closing | None = None
+    thresholds: Thresholds = Field(default_factory=dict)
+    cuts: dict[str, Annotated[list[FiniteFloat], Field(max_length=3)]]
+
+
+class SubgroupScores(Reply):
+    """The scores of the model that the site uses, by column, objective and group."""
+
+    scores: dict[str, dict[str, Annotated[dict[str, Score], Field(max_length=MOST_GROUPS + 1)]]]
+
+
 class EvaluateFront(Request):
     """Score a model for each of the `mixes`: that mix of the `controls`, which have a row each."""
 
@@ -256,7 +339,7 @@ class FrontScores(Reply):
     points: list[Evaluation]
 
 
-class Finish(AboutModel):
+class Finish(WithFolds):
     """Closes a run: keep this model, with the thresholds that were found for each model."""
 
     closing: Closing | None = None
@@ -333,6 +416,11 @@ class Masked(Reply):
     """The blocks of a card that do not sit out, one after another, as 64-bit words."""
 
     words: Vector
+
+
+def fold_of(request: Request) -> int:
+    """Return the fold that a request is about. Most are about the final model."""
+    return request.fold if isinstance(request, AboutFold | Combine) else 0
 
 
 def size_of(reply: Reply) -> int:

@@ -19,7 +19,8 @@ class Score(Record):
     The objective's kind says which fields it fills. `totals` and `hits` count each class's rows
     and right answers, and `confusion` the rows by true and predicted class. `negatives` and
     `positives` are the histograms of two classes' scores. `labels` is the mean and variance of a
-    numeric label. `follow_up` and `close_pairs` count times to an event, as in `follow_up.py`.
+    numeric label. `follow_up` and `close_pairs` count times to an event, as in `follow_up.py`, and
+    `by_time` as in `horizons.py`. `people` is 0 unless one person may have several rows.
 
     The kind withholds or merges what covers few rows. `merged` then has the rows and hits of the
     rare classes together. `ranking_lost` is what the merging of bins took off the AUC or the
@@ -36,6 +37,8 @@ class Score(Record):
     labels: tuple[float, Annotated[float, Field(ge=0)]] | None = None
     follow_up: dict[Size, Size] = Field(default_factory=dict)
     close_pairs: list[Annotated[int, Field(ge=0, le=2**62)]] = Field(default_factory=list)
+    by_time: Annotated[list[dict[Size, Size]], Field(max_length=20)] = Field(default_factory=list)
+    people: Size = 0
     merged: tuple[Size, Size] = (0, 0)
     ranking_lost: Annotated[float, Field(ge=-(2**40), le=2**40)] = 0.0
 
@@ -53,7 +56,8 @@ class Gain(Record):
 
     `shared` is the figure of the run's model as the site uses it: its personal model if it has
     one, and else the global model. `error` is a standard error with `freedom` degrees of freedom.
-    `variance` is that of a numeric label, by which R² divides.
+    That is one less than the people in the rarest class. `variance` is that of a numeric label, by
+    which R² divides.
     """
 
     rows: Annotated[Size, Field(ge=1)]
@@ -80,6 +84,21 @@ class ResidualSums(Record):
     statistics: list[Amount]
     curvatures: list[Amount]
     squares: Amount
+
+
+class Recalibration(Record):
+    """Outputs z become `centre` + `slope` (z − `centre`), and then shift by `level`."""
+
+    centre: list[Figure]
+    level: Annotated[float, Field(ge=-100, le=100)] = 0.0
+    slope: Annotated[float, Field(gt=0, le=100)] = 1.0
+
+
+class RecalibrationSums(Record):
+    """Some rows' log-likelihood: its gradient in the level and the slope, and minus its Hessian."""
+
+    gradient: tuple[Figure, Figure]
+    information: tuple[Amount, Figure, Amount]
 
 
 class Prior(Record):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from fedpareto.core.errors import listing, suggest
 
 from .declared import declaration_conflicts
+from .folds import fold_conflicts, scoring_conflicts
 from .parts import strategy_of
 from .private import privacy_conflicts
 from .sections import BY_OBJECTIVE, Settings
@@ -21,6 +22,8 @@ def conflicts(experiment: Settings, objectives: Sequence[str] | None = None) -> 
     yield from _clients(experiment)
     yield from _objectives(experiment)
     yield from _judging(experiment)
+    yield from fold_conflicts(experiment)
+    yield from scoring_conflicts(experiment)
     yield from privacy_conflicts(experiment)
     yield from variation_conflicts(experiment)
     if experiment.data.is_table:
@@ -119,6 +122,8 @@ def _judging(experiment: Settings) -> Iterator[str]:
             'The baselines "constant" and "alone" need rows of numbers with labels, which source '
             f"{data.source} lacks."
         )
+    if experiment.subgroups and not data.is_table:
+        yield f"subgroups names columns of a table, which source {data.source} lacks."
     chooses = experiment.keep == "best" or experiment.patience
     if chooses and not data.validation_fraction and data.source != "python":
         yield 'keep = "best" and patience go by validation rows. Set data.validation_fraction.'

@@ -1,11 +1,12 @@
 """The ranges and categories that an experiment declares, where it could have measured them."""
 
+import itertools
 from collections.abc import Iterator
 
 from fedpareto.core.errors import listing, suggest
 from fedpareto.core.spelling import matching, normalized_name, tidy
 
-from .sections import Shared
+from .sections import EVERY_COLUMN, Shared
 
 
 def columns_by_kind(job: Shared) -> tuple[list[str], list[str]]:
@@ -32,13 +33,22 @@ def _names(job: Shared) -> Iterator[str]:
     features, keys = set(map(tidy, data.features)), set(map(normalized_name, data.features))
     if not features or len(features) < len(data.features):
         yield "data.features must list the input columns, each once."
-    for key, names in (("categorical", data.categorical), ("optional", data.optional)):
-        for name in names:
+    for key in ("categorical", "optional", "known_in_advance"):
+        for name in getattr(data, key):
             if normalized_name(name) not in keys:
                 yield f"data.{key} names {name!r}, which is not in data.features."
     for name, objective in job.objectives.items():
         if objective.kind and tidy(objective.column or name) in features:
             yield f"The label of objectives.{name} is also in data.features; take it out there."
+    columns = [*itertools.chain(*columns_by_kind(job)), *job.subgroups]
+    columns += filter(None, [data.group, data.split_by])
+    for name in data.missing_by_column.keys() - {EVERY_COLUMN}:
+        if not matching([name], columns):
+            yield f"data.missing names {name!r}, which is no column in use.{suggest(name, columns)}"
+    if len(set(map(normalized_name, job.subgroups))) < len(job.subgroups):
+        yield "subgroups must list each column once."
+    for name in matching(job.subgroups, list(filter(None, [data.group]))):
+        yield f"subgroups cannot hold {name}, which names each person (data.group)."
 
 
 def _declared(job: Shared) -> Iterator[str]:
@@ -66,6 +76,11 @@ def _declared(job: Shared) -> Iterator[str]:
             due = "two" if most == 2 else "at least two"
             count = len(classes)
             yield f"objectives.{name} needs {due} classes, and data.categories lists {count}."
+        if classes and table.positive is not None and not matching([table.positive], classes):
+            yield (
+                f"objectives.{name}.positive is {table.positive!r}, and data.categories lists "
+                f"{listing(classes)}."
+            )
     measured = words[: len(words) - len(job.event_columns)]  # events have fixed spellings
     if job.private and (missing := [name for name in measured if not data.declares(name)]):
         yield (

@@ -17,6 +17,7 @@ from .values import (
     Device,
     Encoding,
     Fingerprint,
+    Folds,
     Name,
     NotNegative,
     Positive,
@@ -31,6 +32,9 @@ BY_OBJECTIVE = "by objective"
 MAX_CLIENTS = 100_000
 DEFAULT_CLIENTS, MNIST_WRITERS = 10, 539
 DEFAULT_LAMBDA = 1.0
+MOST_SUBGROUP_COLUMNS = 10
+EVERY_COLUMN = "*"
+"""In a table of `data.missing`, the key of the marks that hold for every column."""
 LOCAL_OPTIMIZERS = ("sgd", "adamw")
 
 
@@ -84,14 +88,16 @@ class Data(Section):
     group: str | None = None
     test_fraction: Share = 0.3
     validation_fraction: Share = 0.0
+    folds: Folds = 0
     split: Literal["random", "stable"] = "stable"
     fold_punctuation: bool = True
     standardize: bool = True
     decimal: Literal[".", ","] | None = None
-    missing: list[Cell] = []
+    missing: list[Cell] | dict[str, list[Cell]] = []
     encoding: Encoding | None = None
     sheet: str | None = None
     optional: list[str] = []
+    known_in_advance: list[str] = []
     ranges: dict[str, Range] = {}
     categories: dict[str, Annotated[list[Cell], Field(min_length=1)]] = {}
 
@@ -117,6 +123,10 @@ class Data(Section):
     def is_per_client(self) -> bool:
         """Whether the server takes each client for an objective."""
         return self.assignment == "per-client"
+
+    @property
+    def missing_by_column(self) -> dict[str, list[str]]:
+        return self.missing if isinstance(self.missing, dict) else {EVERY_COLUMN: self.missing}
 
     def range_of(self, column: str) -> list[float] | None:
         return self._entry(self.ranges, column)
@@ -150,6 +160,7 @@ class ObjectiveSettings(Section):
     times: Annotated[list[Positive], Field(min_length=1, max_length=20)] | None = None
     clients: list[Name] | None = None
     threshold: Annotated[float, Field(gt=0, lt=1)] | Literal["balanced"] | None = None
+    positive: Cell | None = None
     factory: Code = None
 
     @model_validator(mode="after")
@@ -159,7 +170,7 @@ class ObjectiveSettings(Section):
         taken = self.label_kind.settings if self.label_kind else ()
         if "event" in taken and not self.event:
             raise ValueError("it needs event, the column that tells an event from censoring")
-        for key in ("threshold", "event", "times"):
+        for key in ("threshold", "positive", "event", "times"):
             if getattr(self, key) is not None and key not in taken:
                 kinds = registry.TABLES["label"]
                 takers = [name for name in kinds if key in registry.find("label", name).settings]
@@ -254,11 +265,12 @@ class Privacy(Section):
 class Shared(Section):
     """The settings that the server and its clients both have."""
 
-    rounds: Count = 100
+    rounds: Annotated[int, Field(ge=0)] = 100
     seed: Annotated[int, Field(ge=0)] = 0
     evaluate_every: Count = 10
     device: Device = "auto"
     baselines: list[Literal["constant", "alone", "single"]] = []
+    subgroups: Annotated[list[str], Field(max_length=MOST_SUBGROUP_COLUMNS)] = []
 
     data: Data = Data()
     objectives: dict[str, ObjectiveSettings] = Field(default_factory=dict)
@@ -286,6 +298,34 @@ class Shared(Section):
     @property
     def private(self) -> bool:
         return self.noisy or self.masked
+
+    @property
+    def only_scores(self) -> bool:
+        """Whether the run scores the model of `start_from` on the sites' rows, and trains none."""
+        return self.rounds == 0
+
+    @property
+    def fold_count(self) -> int:
+        """How many models train beside the final one. They are numbered from 1."""
+        if self.only_scores:
+            return 0
+        return len(self.client_names or ()) if self.data.folds == "sites" else self.data.folds
+
+    def left_out_of(self, fold: int) -> str | None:
+        """Name the site that a fold's model never sees, if the folds are sites."""
+        if self.data.folds != "sites" or not fold:
+            return None
+        return sorted(self.client_names or ())[fold - 1]
+
+    @property
+    def cross_validated(self) -> Literal["test", "validation"] | None:
+        """The split under which training rows are scored by models that have not seen them."""
+        data = self.data
+        if self.only_scores and data.is_table:
+            return "test"
+        if not data.folds or (data.test_fraction and data.validation_fraction):
+            return None
+        return "validation" if data.test_fraction else "test"
 
     @property
     def site_baselines(self) -> list[str]:

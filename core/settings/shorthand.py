@@ -58,6 +58,8 @@ def expand(settings: Mapping[str, Any]) -> dict[str, Any]:
         replaced = {key: full[key] for key in ("objectives", "model") if key in full}
         full = merge(defaults, full) | replaced
         full["data"] = _with_declared_categories(full["data"])
+        if full["data"].get("folds"):  # the folds test every row, so none need be held out
+            full["data"] = {"test_fraction": 0.0, **full["data"]}
     if isinstance(model, dict) and model.get("name") == "additive" and "factory" not in model:
         full = merge(_ADDITIVE_DEFAULTS, full)
     if isinstance(objectives := full.get("objectives"), dict):

@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Collection
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from fedpareto.core.imports import LIVE_OBJECT
 from fedpareto.core.names import valid_name
 from fedpareto.core.objective import Objective
+
+MOST_FOLDS = 50
 
 
 def _reference(value: Any) -> Any:
@@ -46,6 +48,12 @@ def _rising(ends: list[float]) -> list[float]:
     return ends
 
 
+def _folds(value: Any) -> Any:
+    if value == "sites" or (type(value) is int and (value == 0 or 2 <= value <= MOST_FOLDS)):
+        return value
+    raise ValueError(f'it should be a number from 2 to {MOST_FOLDS}, or "sites", or 0 for none')
+
+
 def _as_text(value: Any) -> Any:
     """A code or a mark may be written as a number."""
     return str(value) if type(value) in (int, float) else value
@@ -66,6 +74,7 @@ Positive = Annotated[float, Field(gt=0, le=1e30)]
 NotNegative = Annotated[float, Field(ge=0, le=1e30)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Cell = Annotated[str, BeforeValidator(_as_text)]
+Folds = Annotated[int | Literal["sites"], BeforeValidator(_folds)]
 Range = Annotated[list[Annotated[float, Field(ge=-1e30, le=1e30)]], AfterValidator(_rising)]
 Fingerprint = Annotated[str, Field(pattern="^sha256:[0-9a-f]{64}$")]
 Device = Annotated[str, AfterValidator(_device)]

@@ -39,5 +39,6 @@ def free_on_resume(job: Shared) -> list[str]:
 
     Under differential privacy the rounds are binding, since σ was fixed for their number.
     """
-    free = ["device", "evaluate_every", "baselines", "local.stack"]
+    free = ["device", "evaluate_every", "baselines", "subgroups", "local.stack"]
+    free.append("data.known_in_advance")
     return free if job.noisy else [*free, "rounds"]

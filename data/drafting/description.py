@@ -16,7 +16,15 @@ from fedpareto.core.schema import MOST_CATEGORIES
 from fedpareto.core.spelling import rank, tidy
 from fedpareto.data.tables.arrays import Flags, Index
 from fedpareto.data.tables.cells import Reading, Sheet
-from fedpareto.data.tables.columns import FEW_CATEGORIES, Reason, Words, data_rows, read_words
+from fedpareto.data.tables.columns import (
+    FEW_CATEGORIES,
+    Reason,
+    Table,
+    Words,
+    data_rows,
+    read_words,
+)
+from fedpareto.data.tables.giveaways import sample_of
 from fedpareto.data.tables.identifiers import could_number_rows
 from fedpareto.data.tables.missing import suspected_code
 from fedpareto.data.tables.numbers import Numbers, scan, settle
@@ -100,6 +108,18 @@ def describe_file(
     group: str | None = None,
 ) -> TableDescription:
     """Describe a table. `labels` help to find it in a workbook, and `group` names each person."""
+    return examine_file(file, reading, min_count=min_count, labels=labels, group=group)[0]
+
+
+def examine_file(
+    file: Path,
+    reading: Reading,
+    *,
+    min_count: int = MIN_COUNT,
+    labels: tuple[str, ...] = (),
+    group: str | None = None,
+) -> tuple[TableDescription, Table]:
+    """Return a table's description, and a sample of its rows, which must stay on this machine."""
     sheet = open_sheet(file, [], reading, labels)
     counts = Counter(tidy(name) for name in sheet.header if name.strip())
     screenings = {at: screen(sheet, at) for at in readable_columns(sheet)}
@@ -136,8 +156,14 @@ def describe_file(
         if len(np.unique(codes[codes >= 0])) < min_count
     ]
     columns = []
+    picked = sample_of(rows)
+    sample = Table(sheet.origin, sheet.lines[picked], numbers={}, words={})
     for at in named:
         name = tidy(sheet.header[at])
+        if at in scanned:
+            sample.numbers[name] = scanned[at].values[picked]
+        elif not reasons[at]:
+            sample.words[name], _ = read_words(sheet, at, picked)
         if at in scanned:
             column = _of_numbers(sheet, at, scanned[at], rows=rows, cover=cover)
         elif at in numeric:
@@ -150,7 +176,7 @@ def describe_file(
         columns.append(column)
     marks = {mark for column in scanned.values() for mark in column.proven}
     given = {key: getattr(reading, key) for key in OPTIONS}
-    return TableDescription(
+    description = TableDescription(
         format=FORMAT,
         file=file.name,
         rows=len(rows),
@@ -161,6 +187,7 @@ def describe_file(
         columns=columns,
         notes=notes,
     )
+    return description, sample
 
 
 def rough(count: int) -> int:

@@ -18,8 +18,9 @@ from fedpareto.data.tables.events import OUTCOMES
 from fedpareto.objectives.kinds import Content, kind_drafted_for, label_kind_named
 from fedpareto.objectives.registry import LABEL_KINDS
 
-from .description import MIN_COUNT, TableDescription, describe_file, read_description
-from .survey import KIND_WITH_EVENT, Survey, TimeToEvent, survey_of
+from .description import MIN_COUNT, TableDescription, examine_file, read_description
+from .outcomes import choose_positives, without_giveaways
+from .survey import KIND_WITH_EVENT, JointColumn, Survey, TimeToEvent, survey_of
 from .writing import as_text, note, put
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,7 @@ LEAST_ROUND_ROWS = 512
 MOST_ROUND_ROWS = 8192
 MOST_WARNINGS = 20
 FEW_EVENTS = 15
+FOLDS = 5
 _KEEPS_TOGETHER = "keeps a patient's rows on one side of the split"
 _EXAMPLE_LABELS: dict[str, Content] = {"disease": "two values", "thal": "codes", "ca": "numbers"}
 
@@ -43,6 +45,7 @@ def survey_files(
     times_and_events: Sequence[tuple[str, str]],
     folder: Path,
     rare_values: bool,
+    positives: Sequence[str] = (),
 ) -> tuple[Survey, dict[str, str]]:
     """Return the survey, and the paths from `folder` of the tables that are on this machine.
 
@@ -54,6 +57,7 @@ def survey_files(
     wanted = (*labels, *without_kinds, *itertools.chain(*times_and_events))
     sites = {}
     paths = {}
+    samples = []
     for file in files:
         try:
             name = valid_name(file.stem)
@@ -63,7 +67,8 @@ def survey_files(
             sites[name] = read_description(file)
             file = file.parent / Path(sites[name].file).name
         else:
-            sites[name] = describe_file(file, reading, labels=wanted)
+            sites[name], sample = examine_file(file, reading, labels=wanted)
+            samples.append(sample)
             for text in sites[name].notes:
                 log.info("%s: %s", file, printable(text))
             if not rare_values:
@@ -73,7 +78,8 @@ def survey_files(
             paths[name] = os.path.relpath(file, folder)
     if len(set(paths.values())) < len(paths):  # each site described its own export.csv
         paths = {file.stem: paths[file.stem] for file in files if file.suffix.lower() != ".json"}
-    found = survey_of(sites, labels, times_and_events)
+    found = without_giveaways(survey_of(sites, labels, times_and_events), samples)
+    choose_positives(found, samples, positives)
     _announce(found)
     return found, paths
 
@@ -105,7 +111,7 @@ def draft(template: str, found: Survey, paths: Mapping[str, str]) -> str:
         note(ranges, "A site may have too few events to tell their times, so these are declared:")
         put(ranges, {one.time.name: _time_range(one) for one in scarce})
         data.add("ranges", ranges)
-    objectives = {label.name: with_drafted_settings(label.kind) for label in found.labels}
+    objectives = {label.name: label_settings(label) for label in found.labels}
     objectives |= {one.name: event_settings(one) for one in found.times_to_events}
     return as_text(
         _filled(template, data, objectives, rows=found.rows), found.disagreements + found.suspicions
@@ -181,6 +187,11 @@ def objectives_table(objectives: Mapping[str, Mapping[str, Any]]) -> Table:
     return table
 
 
+def label_settings(label: JointColumn) -> dict[str, Any]:
+    positive = {} if label.positive is None else {"positive": label.positive}
+    return {"kind": label.kind, **positive} | with_drafted_settings(label.kind)
+
+
 def with_drafted_settings(kind: str) -> dict[str, Any]:
     return {"kind": kind, **label_kind_named(kind).drafted_settings}
 
@@ -194,8 +205,9 @@ def _columns_table(features: list[str], categorical: list[str]) -> Table:
 
 
 def _put_split(data: Table, min_count: int) -> None:
-    put(data, {"test_fraction": 0.3})
-    put(data, {"split": "stable"}, "new rows move no old row between training and testing")
+    put(data, {"folds": FOLDS}, 'each row is tested by a model that never saw it; or "sites"')
+    put(data, {"test_fraction": 0}, "so the final model can learn from all rows")
+    put(data, {"split": "stable"}, "new rows move no old row to another fold")
     put(data, {"min_count": min_count}, "a client withholds whatever covers fewer rows")
 
 

@@ -17,6 +17,7 @@ from .drafting import (
     data_table,
     event_settings,
     example_columns,
+    label_settings,
     objectives_table,
     put_files,
     put_group,
@@ -152,7 +153,7 @@ def _objectives(found: Survey) -> dict[str, dict[str, Any]]:
         return settings | {"clients": holders} if len(holders) < len(found.sites) else settings
 
     objectives = {
-        label.name: with_holders(with_drafted_settings(label.kind), list(label.filled))
+        label.name: with_holders(label_settings(label), list(label.filled))
         for label in found.labels
     }
     for one in found.times_to_events:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fedpareto.core.errors import UserError, listing, suggest
+from fedpareto.core.settings.sections import Data
 from fedpareto.core.spelling import matching, normalized_name
 from fedpareto.data.tables.events import OUTCOMES, is_plain_outcome
 from fedpareto.data.tables.identifiers import name_parts, names_a_person
@@ -15,6 +16,7 @@ from fedpareto.objectives.kinds import Content, kind_drafted_for, label_kind_nam
 from fedpareto.objectives.registry import LABEL_KINDS
 
 from .description import Column, TableDescription
+from .writing import line_for_missing
 
 MOST_PAIRS = 200
 KIND_WITH_EVENT = "survival"
@@ -27,10 +29,14 @@ _PAIRS = [("no", "yes"), ("0", "1"), ("false", "true"), ("n", "y"), ("negative",
 
 @dataclass
 class JointColumn:
-    """One column at all the sites that have it. The user may have `chosen` its kind of label."""
+    """One column at all the sites that have it. The user may have `chosen` its kind of label.
+
+    A label of two classes has its `positive` one.
+    """
 
     name: str
     chosen: str | None = None
+    positive: str | None = None
     sites: dict[str, Column] = field(default_factory=dict)
     rows: dict[str, int] = field(default_factory=dict)
 
@@ -304,6 +310,14 @@ def _values(column: JointColumn) -> Iterator[str]:
     by_kind = {told.kind: site for site, told in filled.items()}
     codes = _rival_codes(column)
     yield from codes
+    zeros = [
+        site for site, told in filled.items() if told.categories == ["0"] and told.values == "one"
+    ]
+    if zeros and column.is_numeric and any(told.values == "many" for told in filled.values()):
+        yield (
+            f'{title} is 0 in every row at {listing(zeros)}. If that means "not measured", put '
+            f"this line under [data]: {line_for_missing(Data(), column.name, 0)}"
+        )
     if len(by_kind) > 1 and not codes:
         yield f"{title} has numbers at {by_kind['number']} and words at {by_kind['category']}."
     if not codes and column.content == "two values" and len(column.categories) > 2:

@@ -9,6 +9,7 @@ from tomlkit import TOMLDocument
 from tomlkit.items import Item, Table
 
 from fedpareto.core.errors import printable
+from fedpareto.core.settings.sections import Data
 
 
 def put(table: Table, entries: Mapping[str, Any], remark: str = "") -> None:
@@ -37,6 +38,13 @@ def as_text(document: TOMLDocument, disagreements: Iterable[str] = ()) -> str:
     if top.body:
         top.add(tomlkit.nl())
     return top.as_string() + document.as_string()
+
+
+def line_for_missing(data: Data, column: str, code: int) -> str:
+    """Write the line of `data.missing` that adds a code for one column to what the file has."""
+    marks: dict[str, list[Any]] = {key: own for key, own in data.missing_by_column.items() if own}
+    marks[column] = [*marks.get(column, ()), code]
+    return f"missing = {_item(marks).as_string()}"
 
 
 def _item(value: Any) -> Item:

@@ -1,18 +1,20 @@
 """What a client asks of a data source."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from fedpareto.core.errors import UserError, listing
+from fedpareto.core.names import CLIENTS
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.messages import Counts, Description
 from fedpareto.core.schema import Schema
 from fedpareto.core.seeds import generator
 from fedpareto.core.settings.sections import Settings
+from fedpareto.core.stored_settings import started_from
 from fedpareto.data.corruption import corrupt_labels
 from fedpareto.data.policy import DataPolicy
 from fedpareto.data.reader import Reader
@@ -25,6 +27,7 @@ class Access:
     """The files and the code that the machine's operator has handed over.
 
     `read_ahead` holds a table that was read to name the clients, until the run's source takes it.
+    `earlier` has the folders in which earlier runs noted the rows that they trained on.
     """
 
     path: Path | None = None
@@ -32,12 +35,14 @@ class Access:
     factory: Callable[[str], Any] | None = None
     reader: Reader = "site"
     read_ahead: dict[str, Any] = field(default_factory=dict, compare=False)
+    earlier: Sequence[Path] = ()
 
     @classmethod
     def granted_by(cls, experiment: Settings) -> "Access":
         files = {name: experiment.locate(path) for name, path in experiment.data.files.items()}
         path = experiment.locate(experiment.data.path) if experiment.data.path else None
-        return cls(path, files, reader="owner")
+        earlier = [folder / CLIENTS for folder in started_from(experiment)]
+        return cls(path, files, reader="owner", earlier=earlier)
 
     def file_of(self, name: str = "") -> Path:
         if path := self.files.get(name, self.path):

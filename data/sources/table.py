@@ -23,7 +23,7 @@ FEW_ROWS = 100
 
 
 class OwnTables(Source):
-    """With `on_demand`, rows are encoded only as they are taken. That suits a run of no rounds."""
+    """With `on_demand`, rows are encoded only as they are taken. That suits `check`."""
 
     on_demand = False
 
@@ -98,6 +98,7 @@ class OwnTables(Source):
                 data,
                 label_columns(job),
                 columns_by_kind(job),
+                job.subgroups,
                 self.policy.isolates_rows and self.access.reader,
             )
         )

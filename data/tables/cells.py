@@ -1,7 +1,7 @@
 """A table as every kind of file gives it: a header above columns of cells."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedpareto.core.errors import DataError, suggest
-from fedpareto.core.settings.sections import Data
+from fedpareto.core.settings.sections import EVERY_COLUMN, Data
 from fedpareto.core.spelling import normalized_name, tidy
 from fedpareto.data.reader import Reader
 
@@ -40,11 +40,20 @@ class Reading:
     optional: Sequence[str] = ()
     strict: bool = False
     reader: Reader = "owner"
+    missing_by_column: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, data: Data, *, strict: bool = False, reader: Reader = "owner") -> Self:
+        by_column = dict(data.missing_by_column)
         return cls(
-            data.decimal, data.missing, data.encoding, data.sheet, data.optional, strict, reader
+            decimal=data.decimal,
+            missing=by_column.pop(EVERY_COLUMN, []),
+            encoding=data.encoding,
+            sheet=data.sheet,
+            optional=data.optional,
+            strict=strict,
+            reader=reader,
+            missing_by_column=by_column,
         )
 
     @property
@@ -119,6 +128,12 @@ class Sheet:
         if len(found) > 1:
             raise DataError(f"{self.origin} has {len(found)} columns named {name!r}; keep one.")
         return found[0] if found else None
+
+    def missing_marks(self, at: int) -> list[str]:
+        """Return what `data.missing` says stands for a missing value in a column."""
+        by_column = self.reading.missing_by_column.items()
+        own = [mark for name, marks in by_column if self.find(name) == at for mark in marks]
+        return [*self.reading.missing, *own]
 
     def require(self, name: str) -> int:
         if (position := self.find(name)) is None:

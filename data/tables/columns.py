@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -59,7 +59,8 @@ class Table:
     `warnings` quote no value. `notes` say how the
     file was read. `absent` has the optional features that it lacks. `reasons` says which columns
     of numbers are nothing to learn from, and `identifiers` has the columns that name people,
-    whether or not the experiment uses them.
+    whether or not the experiment uses them. `subgroups` has the columns by which results are
+    grouped. They stand apart, so that they move no row in the split.
     """
 
     origin: str
@@ -72,6 +73,7 @@ class Table:
     reading: Reading = field(default_factory=Reading)
     reasons: Mapping[str, Reason] = field(default_factory=dict)
     identifiers: dict[str, Words] = field(default_factory=dict)
+    subgroups: "Table | None" = None
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -95,15 +97,19 @@ class Table:
             numbers=for_each(self.numbers, lambda name: self.numbers[name][rows], len(lines)),
             words={name: own.select(rows) for name, own in self.words.items()},
             identifiers={name: own.select(rows) for name, own in self.identifiers.items()},
+            subgroups=None if self.subgroups is None else self.subgroups.select(rows),
         )
 
     def sort_by(self, column: str) -> None:
         """Bring the rows of each category together, in place and in their order."""
         order = self.words[column].codes.argsort(kind="stable")
-        words = [*self.words.values(), *self.identifiers.values()]
-        every = self.lines, *self.numbers.values(), *(own.codes for own in words)
-        arrays = {id(values): values for values in every}  # two labels may name one column
+        arrays = {id(values): values for values in self._arrays()}  # two labels may name one column
         for_each(arrays, lambda key: np.copyto(arrays[key], arrays[key][order]), len(order))
+
+    def _arrays(self) -> list[NDArray[Any]]:
+        codes = [own.codes for own in (*self.words.values(), *self.identifiers.values())]
+        of_subgroups = [] if self.subgroups is None else self.subgroups._arrays()
+        return [self.lines, *self.numbers.values(), *codes, *of_subgroups]
 
 
 def read_columns(sheet: Sheet, numeric: Sequence[str], categorical: Sequence[str]) -> Table:
@@ -149,7 +155,7 @@ def read_words(sheet: Sheet, at: int, rows: Index) -> tuple[Words, dict[str, Fla
     """
     encoded = sheet.text(at, rows if len(rows) < len(sheet.lines) else None).dictionary_encode()
     cells, indices = encoded.dictionary.to_pylist(), values_of(encoded.indices, np.int32)
-    known = dict.fromkeys([*MISSING, *map(normalized_name, sheet.reading.missing)], ABSENT)
+    known = dict.fromkeys([*MISSING, *map(normalized_name, sheet.missing_marks(at))], ABSENT)
     spellings, codes, errors = list[str](), np.full(len(cells), ABSENT), []
     for index, cell in enumerate(cells):
         if (key := normalized_name(cell)) not in known:

@@ -110,7 +110,7 @@ def _scan(sheet: Sheet, at: int) -> Numbers:
     if at in sheet.marks or (column.type == pa.float64() and is_moderate(column)):
         floats = pa.concat_arrays(column.chunks).cast(pa.float64(), safe=False)
         return Numbers(floats_of(floats), set(sheet.marks.get(at, "")))
-    text, own = sheet.text(at), sheet.reading.missing
+    text, own = sheet.text(at), sheet.missing_marks(at)
     if _holds(text, " "):
         text = pc.utf8_trim_whitespace(text)
     ends = _ends(text)
@@ -225,7 +225,6 @@ def settle(sheet: Sheet, columns: dict[int, Numbers]) -> Iterator[str]:
     Yields a note for each column whose marks are taken to set off thousands, or are in doubt.
     """
     proven = {mark for column in columns.values() for mark in column.proven}
-    codes = _codes(sheet.reading.missing)
     for at, column in columns.items():
         for mark, rows in column.two_ways.items():
             decimal = _decimal_mark(sheet, at, column, mark, proven)
@@ -248,6 +247,7 @@ def settle(sheet: Sheet, columns: dict[int, Numbers]) -> Iterator[str]:
                 MARK_BESIDE.get(sheet.delimiter),
             ):
                 yield f"In column {sheet.header[at]!r}, {mark!r} is taken for a decimal mark."
+        codes = _codes(sheet.missing_marks(at))
         if codes:
             column.values[np.isin(column.values, codes)] = math.nan
 

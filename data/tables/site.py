@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
+from itertools import starmap
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +26,8 @@ from .binning import count_cells
 from .cells import Reading, Sheet
 from .columns import Reason, Table, read_columns, read_words
 from .encoding import encode_features, unknown_categories
+from .fingerprints import fingerprints_of
+from .giveaways import giveaway_in_words, giveaways_in
 from .identifiers import is_numeric, reason_to_leave_out
 from .labels import follow_up_of, has_label, label_columns, labels_of, outcome_columns
 from .off_scale import off_scale
@@ -32,6 +36,7 @@ from .ramps import histogram
 from .screening import NAMING_PEOPLE, is_plain_measurement, readable_columns, repeating, screen
 from .sheets import open_sheet
 from .splitting import split_table
+from .subgroups import read_groupings
 from .threads import for_each
 
 
@@ -42,7 +47,9 @@ def reading_of(job: Shared, reader: Reader) -> Reading:
 def open_table(file: Path, job: ClientJob, reader: Reader = "owner") -> Table:
     numeric, words = columns_by_kind(job)
     as_text = {
-        normalized_name(name) for name in (*words, job.data.group, job.data.split_by) if name
+        normalized_name(name)
+        for name in (*words, *job.subgroups, job.data.group, job.data.split_by)
+        if name
     }
     only_numeric = set(map(normalized_name, numeric)) - as_text
     return read_table(
@@ -72,7 +79,19 @@ def read_table(sheet: Sheet, job: ClientJob) -> Table:
             table = table.select(np.flatnonzero(table.words[column].codes >= 0))
             table = replace(table, warnings=(*table.warnings, warning))
     table = replace(table, warnings=(*table.warnings, *_near_misses(sheet, table, job)))
+    if job.subgroups:
+        table = _with_subgroups(table, sheet, job)
     return _screened(table, sheet, job) if DataPolicy.of(job).tells_exact_figures else table
+
+
+def _with_subgroups(table: Table, sheet: Sheet, job: ClientJob) -> Table:
+    subgroups = read_groupings(sheet, table.lines, job.subgroups, job.data)
+    warnings = [
+        f"it has no column {column!r}, so it is in none of those subgroups."
+        for column in job.subgroups
+        if column not in subgroups
+    ]
+    return replace(table, subgroups=subgroups, warnings=(*table.warnings, *warnings))
 
 
 def _screened(table: Table, sheet: Sheet, job: ClientJob) -> Table:
@@ -111,7 +130,7 @@ class SiteTable:
 
     def __init__(self, job: ClientJob, name: str, table: Table) -> None:
         self.table = table
-        self.train, self.validation, self.test = split_table(job, name, table)
+        self.train, self.validation, self.test, self._folds = split_table(job, name, table)
         self._trains = np.zeros(len(table), bool)
         self._trains[self.train] = True
         self._job = job
@@ -179,6 +198,7 @@ class SiteTable:
         warnings += self.too_few_people()
         warnings += self.beyond_ranges()
         warnings += self._unread_follow_up()
+        warnings += starmap(giveaway_in_words, self.giveaways.items())
         if self._job.model.is_additive:
             warnings += off_scale(table, self._job, schema)
         labels = {}
@@ -190,7 +210,7 @@ class SiteTable:
                 if not self._enough_to_learn(side[~np.isnan(values[side])]):
                     values[side] = np.nan
         x = np.empty((len(table), 0)) if on_demand else encode_features(table, features)
-        store = replace(labelled_store(x, labels), people=self._people)
+        store = replace(labelled_store(x, labels), people=self._people, folds=self._folds)
         if on_demand:
 
             def decode(rows: torch.Tensor) -> torch.Tensor:
@@ -198,7 +218,18 @@ class SiteTable:
 
             store = replace(store, x=torch.arange(len(table)), decode=decode)
         train, validation, test = (Rows(store, s) for s in (self.train, self.validation, self.test))
-        return ClientData(train, test, warnings, validation)
+        return ClientData(
+            train=train,
+            test=test,
+            warnings=warnings,
+            validation=validation,
+            fingerprints=None if on_demand else fingerprints_of(table, self._job),
+            subgroups=table.subgroups,
+        )
+
+    @cached_property
+    def giveaways(self) -> dict[str, str]:
+        return giveaways_in(self.table, self._job)
 
     def _is_label(self, column: str) -> bool:
         is_group = normalized_name(column) == normalized_name(self._data.group or "")

@@ -1,6 +1,7 @@
-"""Which of a site's rows are for training, for validation and for testing."""
+"""Which of a site's rows are for training, for validation and for testing, and their folds."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,45 +11,77 @@ from fedpareto.core.seeds import derive, generator
 from fedpareto.core.spelling import caseless, normalized_name
 from fedpareto.data.partitions import split
 from fedpareto.data.rows import Index
+from fedpareto.objectives.arrays import midpoints
 
 from .arrays import as_arrow, values_of
 from .columns import Table
+from .hashing import scramble
 from .threads import for_each
 
 BLOCK_ROWS = 2**16  # as many as stay in the cache
+OWN_FOLDS = 5
 
 
-def split_table(job: ClientJob, name: str, table: Table) -> tuple[Index, Index, Index]:
-    """Return the training, validation and test rows. Validation rows never move a test row."""
+class Split(NamedTuple):
+    """A table's rows by their side. `folds` has each row's fold from 0, if the job has folds."""
+
+    train: Index
+    validation: Index
+    test: Index
+    folds: Index | None
+
+
+def split_table(job: ClientJob, name: str, table: Table) -> Split:
+    """Validation rows never move a test row. A run that only scores holds no row out."""
     data = job.data
+    tested, validated = data.test_fraction, data.validation_fraction
+    if job.only_scores:
+        tested, validated = 0.0, 0.0
     if data.group is None and data.split == "random":
         rng = generator(job.seed, "split", name)
-        rest, test = split(len(table), data.test_fraction, rng)
-        train, validation = split(
-            len(rest), data.validation_fraction / (1 - data.test_fraction), rng
-        )
-        return rest[train], rest[validation], test
-    fold = normalized_name if data.fold_punctuation else caseless
-    if data.group is None:
-        draws = _by_values(job.seed, table, fold)
-    else:  # the side depends on the group's value alone, so a patient at two sites has one side
-        groups = table.words[data.group]
-        keys = [derive(job.seed, "split", fold(group)) / 2**63 for group in groups.spellings]
-        draws = np.array(keys)[groups.codes]
-    sides = np.digitize(draws, np.cumsum([data.test_fraction, data.validation_fraction]))
-    return np.flatnonzero(sides == 2), np.flatnonzero(sides == 1), np.flatnonzero(sides == 0)
+        rest, test = split(len(table), tested, rng)
+        train, validation = (rest[own] for own in split(len(rest), validated / (1 - tested), rng))
+        places = np.zeros(len(table))
+        places[rng.permutation(train)] = midpoints(len(train))
+    else:
+        draws = _draws(job, table)
+        sides = np.digitize(draws, np.cumsum([tested, validated]))
+        test, validation, train = (np.flatnonzero(sides == side) for side in range(3))
+        places = (draws - tested - validated) / (1 - tested - validated)
+    count = folds_at_a_site(job)
+    folds = (places * count).astype(np.int64).clip(0, count - 1) if count else None
+    return Split(train, validation, test, folds)
 
 
-def _by_values(seed: int, table: Table, fold: Callable[[str], str]) -> NDArray[np.float64]:
+def folds_at_a_site(job: ClientJob) -> int:
+    """A site that is scored whole still needs folds, to test the models that it fits itself."""
+    folds = job.data.folds
+    if folds == "sites" or (job.only_scores and not folds):
+        return OWN_FOLDS
+    return folds
+
+
+def _draws(job: ClientJob, table: Table) -> NDArray[np.float64]:
+    """Draw a number in [0, 1) for each row. A group's follows from its value, at any site."""
+    spelling = normalized_name if job.data.fold_punctuation else caseless
+    if job.data.group is None:
+        return _by_values(job.seed, table, spelling)
+    groups = table.words[job.data.group]
+    keys = [derive(job.seed, "split", spelling(group)) / 2**63 for group in groups.spellings]
+    draws: NDArray[np.float64] = np.array(keys)[groups.codes]
+    return draws
+
+
+def _by_values(seed: int, table: Table, spelling: Callable[[str], str]) -> NDArray[np.float64]:
     """Draw a number in [0, 1) from each row's values, whatever the order of rows and columns.
 
     Equal rows are told apart by counting them, so that a table with few distinct rows is still
     split in the right shares.
     """
     rows = np.full(len(table), derive(seed, "split"), np.uint64)
-    salts = {name: np.uint64(derive(fold(name))) for name in {*table.numbers, *table.words}}
+    salts = {name: np.uint64(derive(spelling(name))) for name in {*table.numbers, *table.words}}
     keys = {
-        name: np.array([*(derive(fold(word)) for word in words.spellings), 0], np.uint64)
+        name: np.array([*(derive(spelling(word)) for word in words.spellings), 0], np.uint64)
         for name, words in table.words.items()
     }
 
@@ -60,12 +93,12 @@ def _by_values(seed: int, table: Table, fold: Callable[[str], str]) -> NDArray[n
             else:
                 bits = (part.numbers[name] + 0.0).view(np.uint64)
             bits ^= salt
-            _scramble(bits)[~part.known(name)] = 0
+            scramble(bits)[~part.known(name)] = 0
             rows[block] += bits
 
     for_each(range(0, len(rows), BLOCK_ROWS), add_cells, len(rows))
     repeats = _equals_above(rows)
-    draws: NDArray[np.float64] = (_scramble(_scramble(rows) + repeats) >> 11) / 2**53
+    draws: NDArray[np.float64] = (scramble(scramble(rows) + repeats) >> 11) / 2**53
     return draws
 
 
@@ -77,16 +110,3 @@ def _equals_above(rows: NDArray[np.uint64]) -> NDArray[np.uint64]:
     sizes = np.bincount(kinds)
     repeats[order] = places - (sizes.cumsum() - sizes)[ordered]
     return repeats
-
-
-def _scramble(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """The output function of SplitMix64, with which a change of one bit changes half of them.
-
-    It works in place.
-    """
-    bits ^= bits >> 30
-    bits *= 0xBF58476D1CE4E5B9
-    bits ^= bits >> 27
-    bits *= 0x94D049BB133111EB
-    bits ^= bits >> 31
-    return bits

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fedpareto.core.errors import Diverged, listing
 from fedpareto.core.protocol.messages import Train
@@ -67,6 +67,17 @@ class DrawnCohort(KnowsHolders):
         """Return the requests, if any, that Flower's own loop may send. It then sets `arrived`."""
         return []
 
+    @abstractmethod
+    def of_fold(self, state: ServerState, *, without: str | None) -> DrawnCohort:
+        """Return the same clients, but for one, as a cohort for a fold's model."""
+
+    def fetch_with(self, folds: Sequence[DrawnCohort], work: LocalWork) -> None:
+        """Ask for this work in one exchange with the folds' cohorts, if that saves any."""
+
+    @property
+    def has_clients(self) -> bool:
+        return bool(self._names)
+
     def require_present(self) -> None:
         """Raise before anybody is asked, if those at hand could not make the round count."""
         self._require(len(self._names))
@@ -91,6 +102,12 @@ class DrawnCohort(KnowsHolders):
     def _members(self) -> Sequence[str]:
         """List the clients that `shares` goes by."""
         return self._not_failed()
+
+    def _without(self, name: str | None) -> dict[str, Any]:
+        """Return the arguments that make a cohort of the other clients."""
+        names = [other for other in self._names if other != name]
+        quorum = self._quorum - (len(names) < len(self._names))
+        return {"names": names, "absent": self.failures, "quorum": max(quorum, 1)}
 
     def _not_failed(self) -> list[str]:
         return [name for name in self._names if name not in self.failures]

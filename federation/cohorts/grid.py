@@ -5,17 +5,26 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedpareto.core.errors import printable
-from fedpareto.core.protocol.messages import Combination, Combine, Losses, Probe, Update
+from fedpareto.core.protocol.messages import (
+    Combination,
+    Combine,
+    FoldUpdates,
+    Losses,
+    Probe,
+    Train,
+    Update,
+)
 from fedpareto.core.protocol.work import LocalWork
 from fedpareto.federation.exchange import Exchange
 from fedpareto.federation.federation import Federation
+from fedpareto.federation.queries.folds import replies_in, together
 from fedpareto.federation.state import ServerState
 
 from .accumulators import Accumulator, for_buffers
@@ -44,11 +53,29 @@ class GridCohort(DrawnCohort, CombinesUpdates, ProbesLosses):
         """By client that still counts, and by objective."""
         self._warnings: list[str] = []
         self._sent: Exchange | None = None
-        self._sketched: tuple[LocalWork, dict[str, Update]] | None = None
+        self._fetched: tuple[LocalWork, dict[str, Update]] | None = None
+        """Replies that are held: sketches, or those that came together with other folds'."""
+
+    def of_fold(self, state: ServerState, *, without: str | None) -> GridCohort:
+        return GridCohort(self._federation, state, **self._without(without))
+
+    def fetch_with(self, folds: Sequence[DrawnCohort], work: LocalWork) -> None:
+        cohorts = [self, *cast(Sequence[GridCohort], folds)]
+        by_client: dict[str, list[Train]] = {}
+        replies: list[dict[str, Update]] = []
+        for cohort in cohorts:
+            for name, request in cohort._requests(work, cohort._not_failed()).items():
+                by_client.setdefault(name, []).append(request)
+            replies.append({})
+            cohort._fetched = work, replies[-1]
+        exchange = self._federation.prepare({n: together(own) for n, own in by_client.items()})
+        for name, reply in self._federation.receive(exchange, FoldUpdates, self.failures):
+            for request, update in zip(by_client[name], replies_in(reply), strict=True):
+                replies[request.fold][name] = update
 
     def messages(self, work: LocalWork, patience: float) -> list[Message]:
-        if work.returns == "mixture":  # the round must weigh first, so it sends its own
-            return []
+        if work.returns == "mixture" or self._federation.job.fold_count:
+            return []  # such a round has more to ask, so it sends its own
         self._sent = self._prepare(work)
         return self._sent.messages(patience)
 
@@ -78,7 +105,7 @@ class GridCohort(DrawnCohort, CombinesUpdates, ProbesLosses):
         return self.outcome
 
     def combine(self, coefficients: Mapping[str, tuple[float, float]]) -> Tensor:
-        assert self._sketched is not None
+        assert self._fetched is not None
         totals = dict.fromkeys(coefficients, 0.0)
         for name, held in self._losses.items():
             for objective in held:
@@ -89,9 +116,10 @@ class GridCohort(DrawnCohort, CombinesUpdates, ProbesLosses):
             requests[name] = Combine(
                 run=self._federation.run,
                 round=self._state.round,
+                fold=self._state.fold,
                 shared=[coefficients[objective][0] * part for objective, part in parts.items()],
                 own=[coefficients[objective][1] * part for objective, part in parts.items()],
-                task_specific=self._sketched[0].task_specific,
+                task_specific=self._fetched[0].task_specific,
             )
 
         direction = torch.zeros_like(self._state.parameters, dtype=torch.float64)
@@ -152,15 +180,15 @@ class GridCohort(DrawnCohort, CombinesUpdates, ProbesLosses):
 
     def _updates(self, work: LocalWork) -> Iterator[tuple[str, Update]]:
         """Sketches are small and kept, so that a round which lost a client trains nobody again."""
-        if self._sketched is None or self._sketched[0] != work:
+        if self._fetched is None or self._fetched[0] != work:
             arrived = self.arrived if self._sent else None
             exchange = self._sent or self._prepare(work)
             replies = self._federation.receive(exchange, Update, self.failures, arrived)
             self._sent = self.arrived = None
             if not work.sketch:
                 return replies
-            self._sketched = work, dict(replies)
-        return (pair for pair in self._sketched[1].items() if pair[0] not in self.failures)
+            self._fetched = work, dict(replies)
+        return (pair for pair in self._fetched[1].items() if pair[0] not in self.failures)
 
     def _require_quorum(self) -> None:
         """Forget the clients that were lost since they replied, and raise if too few are left."""

@@ -46,6 +46,10 @@ class ProtectedCohort(DrawnCohort, SumsRows):
         self._answered: list[str] = []
         self._losses: dict[str, float] = {}
 
+    def of_fold(self, state: ServerState, *, without: str | None) -> "ProtectedCohort":
+        """Only a run without protection has folds, so its sites may be asked again."""
+        return type(self)(self._federation, state, **self._without(without), journal=SumJournal())
+
     def aggregate(self, work: LocalWork, accumulator: Accumulator) -> Aggregate:
         self._by_rows = accumulator.by_rows
         contributions = self._collect(

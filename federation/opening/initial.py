@@ -16,13 +16,14 @@ from fedpareto.core.task import Task
 from fedpareto.core.torch_private import inner_name
 from fedpareto.data.declared import departures, own_objective, with_threshold
 from fedpareto.data.policy import DataPolicy
-from fedpareto.federation.state import RunSetup
+from fedpareto.federation.state import Origin, RunSetup
 from fedpareto.privacy.dp.start import require_private_start
 from fedpareto.privacy.protection import Protection
 from fedpareto.training.models import build_model
 from fedpareto.training.models.constants import constant_buffers
 
 from .agreeing import Agreeing
+from .origin import origin_of, require_unseen_test_rows
 
 
 def check_beforehand(experiment: Experiment, protection: Protection) -> None:
@@ -33,8 +34,13 @@ def check_beforehand(experiment: Experiment, protection: Protection) -> None:
     resolve("model.factory", experiment.model.factory, Path(experiment.base_dir))
     protection.check_beforehand()
     if experiment.start_from:
-        _earlier_run(experiment)
-    if experiment.data.is_table and not protection.gives_exact_figures:  # its task is declared
+        _, earlier = _earlier_run(experiment)
+        if protection.is_binding:
+            folder = experiment.locate(experiment.start_from)
+            require_unseen_test_rows(experiment, origin_of(experiment, folder, earlier))
+    if experiment.only_scores:
+        draw_up(experiment, scored_schema(experiment), None)
+    elif experiment.data.is_table and not protection.gives_exact_figures:  # its task is declared
         agreeing = Agreeing(
             experiment=experiment,
             protection=protection,
@@ -45,15 +51,28 @@ def check_beforehand(experiment: Experiment, protection: Protection) -> None:
         draw_up(experiment, agreeing.schema(), None)
 
 
+def scored_schema(experiment: Experiment) -> Schema:
+    """A run that only scores agrees on nothing. It takes the model's task, and its thresholds."""
+    _, task = _earlier_run(experiment)
+    summary = experiment.locate(experiment.start_from or "") / "summary.json"
+    found = read_json(summary).get("thresholds", {}).get("global", {}) if summary.exists() else {}
+    objectives = [
+        spec.model_copy(update={"threshold": found.get(spec.name, spec.threshold)})
+        for spec in task.objectives
+    ]
+    return Schema(input_shape=task.input_shape, objectives=objectives, features=task.features)
+
+
 def draw_up(experiment: Experiment, schema: Schema, given: Mapping[str, Tensor] | None) -> RunSetup:
     """Start from the `given` state_dict, from `start_from`, or else from the seed."""
-    origin, started = "The initial arrays do", None
+    origin, started, lineage = "The initial arrays do", None, Origin()
     if problems := list(conflicts(experiment, list(schema.specs))):
         raise UserError(" ".join(problems[:5]))
     if experiment.start_from and not given:
         origin = f"start_from: {experiment.locate(experiment.start_from)} does"
         given, earlier = _earlier_run(experiment)
         schema, started = _continued(experiment, schema, earlier, origin), earlier.layout
+        lineage = origin_of(experiment, experiment.locate(experiment.start_from), earlier)
     objectives = [with_threshold(experiment, spec) for spec in schema.objectives]
     schema = Schema(input_shape=schema.input_shape, objectives=objectives, features=schema.features)
     factory = resolve("model.factory", experiment.model.factory, Path(experiment.base_dir))
@@ -76,7 +95,7 @@ def draw_up(experiment: Experiment, schema: Schema, given: Mapping[str, Tensor] 
                 )
     except ValueError as error:
         raise UserError(f"{origin} not fit this experiment's model: {error}.") from error
-    return RunSetup(Task(**dict(schema), layout=layout), initial)
+    return RunSetup(Task(**dict(schema), layout=layout), initial, origin=lineage)
 
 
 def _earlier_run(experiment: Experiment) -> tuple[Mapping[str, Tensor], Task]:
@@ -119,7 +138,7 @@ def _continued_objective(
     experiment: Experiment, earlier: ObjectiveSpec, now: ObjectiveSpec
 ) -> ObjectiveSpec:
     """The counts are of this run's rows. Only the additive model still needs them."""
-    if earlier.kind == "custom":
+    if earlier.kind == "custom" or experiment.only_scores:
         return now
     is_needed = experiment.model.is_additive and earlier.classes == now.classes
     return earlier.model_copy(update={"shares": now.shares if is_needed else [], "rows": now.rows})

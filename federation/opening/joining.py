@@ -24,8 +24,8 @@ from fedpareto.privacy.protection import Protection
 from .agreeing import Agreeing, Disagreement, SitesDropped
 from .arrivals import Arrivals
 from .descriptions import packed
-from .initial import check_beforehand, draw_up
-from .schema import odd_one_out
+from .initial import check_beforehand, draw_up, scored_schema
+from .schema import odd_one_out, unstated_positives
 
 
 class ClientRegistry:
@@ -62,6 +62,7 @@ class ClientRegistry:
         self._described: set[int] = set()
         self._assigned: dict[str, list[str]] = {}
         self._corrupt: set[str] = set()
+        self._resplit: set[str] = set()
         needs_all = protection.most_absent is not None or experiment.needs_everyone
         self._arrivals = Arrivals(experiment, grid, warnings=warnings, needs_all=needs_all)
         self.join_seconds = self._arrivals.join_seconds
@@ -87,9 +88,14 @@ class ClientRegistry:
                     self._refuse(node, f"it is not expected.{suggest(description.name, known)}")
             absent = known - described.keys()
             present = len(described)
-            if not self._arrivals.wait(count - present, absent=absent, present=present):
+            if self._arrivals.wait(count - present, absent=absent, present=present):
+                continue
+            if self._job.only_scores:
+                schema = scored_schema(self._experiment)
+            else:
                 schema = self._agree(described)
         setup = draw_up(self._experiment, schema, initial)
+        self._warnings.add(*unstated_positives(self._experiment, setup.task))
         self.resume(setup, expected or sorted(described))
         self._require_holders(set().union(*self._assigned.values()), setup)
         absent = set(described)
@@ -107,6 +113,7 @@ class ClientRegistry:
     def resume(self, setup: RunSetup, clients: list[str]) -> None:
         self._assigned = assign(self._experiment, clients, setup.objectives)
         self._corrupt = choose_corrupt(self._experiment, clients)
+        self._resplit = set(setup.origin.resplit)
         if isinstance(self._grid, NamedNodes):
             most = max(map(len, self._assigned.values()))
             algorithm = algorithm_in(self._experiment)
@@ -182,7 +189,10 @@ class ClientRegistry:
     def _next_requests(self, setup: RunSetup) -> dict[int, messages.Request]:
         """A node with no name is asked for it, and one with a name is invited."""
         own_data = self._job.data.source in ("table", "python")
-        open_to_all = own_data and self._protection.most_absent is None
+        has_fixed_sites = (
+            self._protection.most_absent is not None or self._job.data.folds == "sites"
+        )
+        open_to_all = own_data and not has_fixed_sites
         requests: dict[int, messages.Request] = {}
         for node in sorted(self._unjoined(), key=lambda node: self.names.get(node, "")):
             name = self.names.get(node)
@@ -207,6 +217,8 @@ class ClientRegistry:
             task=setup.task,
             assigned=assigned,
             corrupt=client.corrupt if client else name in self._corrupt,
+            earlier_runs=setup.origin.runs,
+            is_resplit=name in self._resplit,
             **vars(setup.initial),
         )
 
@@ -281,7 +293,7 @@ class ClientRegistry:
 
     def _require_holders(self, held: set[str], setup: RunSetup) -> None:
         orphans = [name for name in setup.objectives if name not in held]
-        if orphans:
+        if orphans and (not held or not self._job.only_scores):
             raise UserError(
                 f"Nobody holds the objective {listing(orphans)}. Assign it to a client "
                 f"(data.assignment) that has at least {self._experiment.data.min_count} training "

@@ -1,12 +1,12 @@
 """From the clients' descriptions of their data to one schema."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
 
-from fedpareto.core.errors import UserError
+from fedpareto.core.errors import UserError, printable
 from fedpareto.core.protocol.messages import Counts, Description
 from fedpareto.core.schema import (
     MOST_CATEGORIES_IN_ALL,
@@ -22,6 +22,7 @@ from fedpareto.data.tables.pooling import PooledColumn
 from fedpareto.data.tables.ramps import even_knots, knots_of, quantiles_of
 from fedpareto.objectives.arrays import midpoints
 from fedpareto.objectives.kinds import label_kind_named
+from fedpareto.objectives.positive import positive_class
 
 
 def agree(
@@ -51,6 +52,19 @@ def odd_one_out(experiment: Experiment, descriptions: Mapping[str, Description])
             )
             found.append(name)
     return found[0] if len(found) == 1 else None
+
+
+def unstated_positives(experiment: Experiment, schema: Schema) -> Iterator[str]:
+    """Warn of each binary label whose positive class neither the file nor its name settles."""
+    for name, table in experiment.objectives.items():
+        takes_one = table.label_kind is not None and "positive" in table.label_kind.settings
+        is_stated = table.positive or experiment.data.categories_of(table.column or name)
+        classes = schema.specs[name].classes
+        if takes_one and not is_stated and positive_class(classes) != classes[1]:
+            yield printable(
+                f"Nothing says which class of {name} is the one to find. Sensitivity and PPV are "
+                f"those of {classes[1]!r}. To settle it, give that objective positive = CLASS."
+            )
 
 
 def with_ramps(experiment: Experiment, schema: Schema, counts: Sequence[Counts]) -> Schema:

@@ -8,7 +8,7 @@ from fedpareto.core.errors import NotAgreed, listing, printable
 from fedpareto.core.names import valid_name
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.limits import require
-from fedpareto.core.protocol.messages import BadMessage, Opening, Reply, Request
+from fedpareto.core.protocol.messages import BadMessage, Opening, Reply, Request, WithFolds, fold_of
 from fedpareto.core.schema import ObjectiveSpec
 from fedpareto.core.sums import Sums
 from fedpareto.federation.participant import Participant
@@ -79,12 +79,14 @@ class Query(Answerable, Generic[RequestT]):
         discloses: The reply, with its name and its sentence in the audit log.
         servers_choices: The fields of the request that may have any value. Any other needs a
             verdict, so a field that nobody has thought about is refused.
+        serves_scoring: Whether it is asked in a run that only scores a model.
 
     To be answered in a private run, a query also derives from `UnderMasks` or `UnderNoise`.
     """
 
     request: ClassVar[type[Request]]
     servers_choices: ClassVar[tuple[str, ...]] = ()
+    serves_scoring: ClassVar[bool] = False
 
     @abstractmethod
     def answer(self, request: RequestT, site: Participant) -> Reply:
@@ -108,14 +110,19 @@ class Query(Answerable, Generic[RequestT]):
 
     def is_asked(self, protection: Protection) -> bool:
         """The server asks, and a site answers, by this one rule."""
-        return self.is_planned_by(protection.job, protection) and protection.covers(self)
+        job = protection.job
+        if job.only_scores and not self.serves_scoring:
+            return False
+        return self.is_planned_by(job, protection) and protection.covers(self)
 
     def require_implied(self, request: RequestT, terms: Terms) -> None:
         """At the site: raise NotAgreed unless the job implies this request."""
         kind = type(request).__name__
         if not self.is_asked(terms.protection):
             raise NotAgreed(f"The agreed job implies no request of the kind {kind}.")
-        verdicts = self.verdicts(request, terms)
+        verdicts = {"fold": fold_of(request) <= terms.job.fold_count} | self.verdicts(
+            request, terms
+        )
         settled = {"run", *self.servers_choices}
         if isinstance(request, Opening):
             settled |= {"settings", "work"}  # they are matched with the agreement beforehand
@@ -148,6 +155,20 @@ class SummedQuery(Query[RequestT], Summed):
 
     def sums_at(self, site: Participant, phase: str, reply: Any) -> Sums:
         return self.sums(reply, Answered(site.job, phase, self.told_by(site, reply)))
+
+
+def fold_verdicts(request: WithFolds, terms: Terms, *, is_due: bool = True) -> Verdicts:
+    """The folds' models may have any values, and must be as many as the job has for one site."""
+    job = terms.job
+    count = is_due * min(job.fold_count, 1 if job.data.folds == "sites" else job.fold_count)
+    verdicts = {"untrained": not request.untrained or (count > 0 and job.data.folds == "sites")}
+    for key in ("parameters", "buffers"):
+        models = getattr(request, f"fold_{key}")
+        shape = None if models is None else tuple(models.shape)
+        verdicts[f"fold_{key}"] = shape == (
+            (count, *getattr(request, key).shape) if count else None
+        )
+    return verdicts
 
 
 def _shown(request: Request, key: str) -> str:

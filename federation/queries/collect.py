@@ -21,6 +21,7 @@ class CollectQuery(Query[Collect | CollectOpening], Collecting):
 
     request: ClassVar[type[Request]] = Collect
     servers_choices = ("cards", "by_rows")
+    serves_scoring = True
     discloses = Disclosure(
         Masked, "masked", "this site's part of a sum, which says nothing by itself"
     )

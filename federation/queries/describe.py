@@ -26,6 +26,7 @@ _NAME_ALONE = Disclosure(Description, "description", "the site's name, and no fi
 
 class DescribeQuery(Query[Describe], UnderMasks, UnderNoise):
     request = Describe
+    serves_scoring = True
     discloses = Disclosure(
         Description, "description", "each column's mean and spread, or its categories"
     )
@@ -33,7 +34,8 @@ class DescribeQuery(Query[Describe], UnderMasks, UnderNoise):
     discloses_noisy = _NAME_ALONE
 
     def answer(self, request: Describe, site: Participant) -> Description:
-        return site.source(request).describe(site.name)
+        told = site.source(request).describe(site.name)
+        return told.model_copy(update={"columns": {}}) if site.job.only_scores else told
 
     def answer_masked(self, request: Describe, site: Participant) -> Description:
         """The columns are named, and their moments are left to a `Tally`."""

@@ -16,7 +16,7 @@ from fedpareto.privacy.dp.noise import SecretNoise
 from fedpareto.training.evaluation.evaluate import evaluate
 from fedpareto.training.evaluation.withholding import safe_scores
 
-from .base import MODEL_FIELDS, Answered, Quota, Sender, SummedQuery, Verdicts
+from .base import MODEL_FIELDS, Answered, Quota, Sender, SummedQuery, Verdicts, fold_verdicts
 from .residuals import RESIDUALS
 
 
@@ -26,6 +26,7 @@ class EvaluateQuery(SummedQuery[Evaluate], UnderMasks, UnderNoise):
     request = Evaluate
     phases = ("evaluate",)
     servers_choices = MODEL_FIELDS
+    serves_scoring = True
     discloses = Disclosure(
         Evaluation,
         "evaluation",
@@ -37,7 +38,7 @@ class EvaluateQuery(SummedQuery[Evaluate], UnderMasks, UnderNoise):
 
     def verdicts(self, request: Evaluate, terms: Terms) -> Verdicts:
         protection = terms.protection
-        return {
+        return fold_verdicts(request, terms, is_due=request.only is None) | {
             "round": terms.has_round(request.round) and protection.may_evaluate(request.round),
             "closing": request.closing is None or RESIDUALS.is_asked(protection),
             "thresholds": not (request.thresholds and protection.is_binding),

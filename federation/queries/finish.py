@@ -7,18 +7,19 @@ from fedpareto.privacy.answers import Disclosure, UnderMasks, UnderNoise
 from fedpareto.privacy.dp.noise import SecretNoise
 from fedpareto.training.failures import failing_here
 
-from .base import MODEL_FIELDS, Query, Sender, Verdicts
+from .base import MODEL_FIELDS, Query, Sender, Verdicts, fold_verdicts
 from .residuals import RESIDUALS
 
 
 class FinishQuery(Query[Finish], UnderMasks, UnderNoise):
     request = Finish
     servers_choices = (*MODEL_FIELDS, "thresholds", "doubts")  # they only say what the site stores
+    serves_scoring = True
     discloses = Disclosure(Finished, "finished", "that the final model has arrived")
     discloses_noisy = discloses
 
     def verdicts(self, request: Finish, terms: Terms) -> Verdicts:
-        return {
+        return fold_verdicts(request, terms) | {
             "round": terms.has_round(request.round),
             "closing": request.closing is None or RESIDUALS.is_asked(terms.protection),
         }

@@ -14,7 +14,8 @@ from .base import Query, Sender, Verdicts
 
 class JoinQuery(Query[Join], UnderMasks, UnderNoise):
     request = Join
-    servers_choices = ("parameters", "buffers", "frozen")
+    servers_choices = ("parameters", "buffers", "frozen", "earlier_runs", "is_resplit")
+    serves_scoring = True
     discloses = Disclosure(
         Joined, "joined", "the number of training rows, in all and with each label"
     )

@@ -10,7 +10,7 @@ from fedpareto.privacy.answers import Disclosure
 from fedpareto.privacy.protection import Protection
 from fedpareto.training.evaluation.withholding import safe_residuals
 
-from .base import MODEL_FIELDS, Query, Quota, Sender, Verdicts
+from .base import MODEL_FIELDS, SPARE_EVALUATIONS, Query, Quota, Sender, Verdicts
 
 
 class ResidualsQuery(Query[SumResiduals]):
@@ -18,18 +18,21 @@ class ResidualsQuery(Query[SumResiduals]):
 
     request = SumResiduals
     servers_choices = MODEL_FIELDS
+    serves_scoring = True
     discloses = Disclosure(
         Residuals, "residuals", "each label's mean, and how far the model is off on the whole"
     )
 
     def is_planned_by(self, job: ClientJob, protection: Protection) -> bool:
-        return job.fits_at_close or bool(job.site_baselines)
+        return job.fits_at_close or bool(job.site_baselines) or job.recalibrates
 
     def verdicts(self, request: SumResiduals, terms: Terms) -> Verdicts:
         return {"round": terms.has_round(request.round)}
 
     def quota(self, request: SumResiduals, job: ClientJob) -> Quota:
-        return Quota("closing SumResiduals", due=request.round == job.rounds)
+        each = 1 + job.recalibrates  # before that, and after it
+        is_last = request.round == job.rounds
+        return Quota("closing SumResiduals", due=is_last, each=each, spare=each * SPARE_EVALUATIONS)
 
     def answer(self, request: SumResiduals, site: Participant) -> Residuals:
         client = site.client(request)

@@ -17,11 +17,13 @@ from .count import CountQuery
 from .describe import DescribeQuery
 from .evaluate import EvaluateQuery
 from .finish import FinishQuery
+from .folds import UNSEEN, TrainFoldsQuery
 from .front import EvaluateFrontQuery
 from .join import JoinQuery
 from .probe import ProbeQuery
 from .residuals import RESIDUALS
 from .statistic import Statistic
+from .subgroups import SUBGROUPS, SpreadsQuery
 from .tally import TallyQuery
 from .train import TrainQuery
 
@@ -44,11 +46,15 @@ QUERIES: list[Query[Any]] = [
     BINS,
     JoinQuery(),
     TRAIN,
+    TrainFoldsQuery(),
     COMBINE,
     *ROUND_SUMS.values(),
     ProbeQuery(),
     RESIDUALS,
+    UNSEEN,
     EVALUATE,
+    SpreadsQuery(),
+    SUBGROUPS,
     FRONT,
     FinishQuery(),
 ]

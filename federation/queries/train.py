@@ -60,6 +60,9 @@ class TrainQuery(SummedQuery[Train], UnderMasks, UnderNoise):
         verdicts["batch_size"] = request.batch_size <= (terms.job.local.round_rows or 0)
         verdicts["round"] = terms.has_round(request.round)
         verdicts["only"] = request.only is None or terms.has_singles
+        is_apart = request.only is not None or request.measures
+        if is_apart or terms.job.trains_folds_together:
+            verdicts["fold"] = not request.fold
         if request.measures and not terms.protection.gives_exact_figures:
             verdicts["returns"] = False
         return verdicts

@@ -1,15 +1,20 @@
 """Yes or no: one logit, trained by cross-entropy and judged by AUC."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fedpareto.core.errors import UserError, listing
 from fedpareto.core.protocol.scores import Score
+from fedpareto.core.settings.sections import ObjectiveSettings
+from fedpareto.core.spelling import matching, normalized_name
 from fedpareto.objectives import curves
-from fedpareto.objectives.alone import LOGISTIC, fit_linear
+from fedpareto.objectives.alone import LOGISTIC, Fit, fit_linear
 from fedpareto.objectives.arrays import Flags, Floats, Index, sigmoid
+from fedpareto.objectives.calibration import calibration_line, slope_influences
+from fedpareto.objectives.positive import positive_class
 from fedpareto.objectives.resampling import Resamples
 from fedpareto.objectives.small_counts import regrouped_histogram, restored, with_ranking_lost
 
@@ -23,12 +28,14 @@ if TYPE_CHECKING:
 NOISY_BINS, BIN_WIDTH = 32, 0.5
 """A noisy release counts the rows by their logit. The threshold is the middle edge."""
 _RECALLS = ("specificity", "sensitivity")
+_PREDICTIVE = ("npv", "ppv")
 
 
 class Binary(ClassKind):
     headline = "auc"
+    ranks_rows = True
     drafted_for = ("two values",)
-    settings = ("threshold",)
+    settings = ("threshold", "positive")
     drafted_settings = {"threshold": "balanced"}  # at one half, a rare yes is never predicted
     most_classes = 2
     mend_for_unpredicted_class = 'Give that objective threshold = "balanced".'
@@ -37,6 +44,23 @@ class Binary(ClassKind):
     @classmethod
     def outputs_for(cls, classes: int) -> int:
         return 1
+
+    @classmethod
+    def ordered(
+        cls, name: str, settings: ObjectiveSettings, classes: list[str], *, are_declared: bool
+    ) -> list[str]:
+        """The positive class comes second: the stated one, or else the one whose name says yes."""
+        positive = settings.positive
+        if positive is None and not are_declared:
+            positive = positive_class(classes)
+        if positive is None:
+            return classes
+        if not matching([positive], classes):
+            raise UserError(
+                f"objectives.{name}.positive is {positive!r}, and its classes are "
+                f"{listing(classes)}."
+            )
+        return sorted(classes, key=lambda own: normalized_name(own) == normalized_name(positive))
 
     def corrupted(self, labels: Floats, rng: np.random.Generator, *, by_row: bool) -> Floats:
         return 1 - labels
@@ -79,7 +103,8 @@ class Binary(ClassKind):
         auc = curves.binned_auc(score)
         if auc is not None:
             metrics["auc"] = restored(auc, score)
-        return metrics | {_RECALLS[side]: recall for side, recall in self.recalls(score).items()}
+        metrics |= {_RECALLS[side]: recall for side, recall in self.recalls(score).items()}
+        return metrics | curves.predictive_values(score) | curves.calibration_figures(score)
 
     def score_faults(self, score: Score) -> Iterator[str]:
         yield from super().score_faults(score)
@@ -123,22 +148,28 @@ class Binary(ClassKind):
         no, yes = negatives.sum(-1), positives.sum(-1)
         right_no = negatives[..., : NOISY_BINS // 2].sum(-1)
         right_yes = positives[..., NOISY_BINS // 2 :].sum(-1)
-        wins = (positives * (negatives.cumsum(-1) - negatives / 2)).sum(-1)
         chances = self._noisy_chances()
         errors = np.concatenate([chances, 1 - chances])
         shares = {
             "accuracy": ratio(right_no + right_yes, no + yes),
             "balanced_accuracy": (ratio(right_no, no) + ratio(right_yes, yes)) / 2,
-            "auc": ratio(ratio(wins, no), yes),
+            "auc": _noisy_auc(sums),
             "specificity": ratio(right_no, no),
             "sensitivity": ratio(right_yes, yes),
             "brier": ratio(sums @ errors**2, no + yes),
+            "ppv": ratio(right_yes, right_yes + no - right_no),
+            "npv": ratio(right_no, right_no + yes - right_yes),
         }
-        loss = ratio(sums @ -np.log1p(-errors), no + yes)
-        return {"loss": loss.clip(0)} | {name: own.clip(0, 1) for name, own in shares.items()}
+        logits = np.log(chances / (1 - chances))
+        return {
+            "loss": ratio(sums @ -np.log1p(-errors), no + yes).clip(0),
+            **{name: own.clip(0, 1) for name, own in shares.items()},
+            "calibration_slope": calibration_line(logits, negatives, positives)[1],
+            "calibration_ratio": ratio((negatives + positives) @ chances, yes).clip(0),
+        }
 
     def noisy_leads(self, sums: Floats) -> list[Floats]:
-        return [self.noisy_metrics(sums)["auc"] - 0.5]
+        return [_noisy_auc(sums) - 0.5]
 
     def noisy_score(self, sums: Floats) -> Score | None:
         counts = np.stack([whole_counts(side) for side in np.split(sums, 2)]).astype(int)
@@ -165,8 +196,8 @@ class Binary(ClassKind):
         shares = np.clip(means, LEAST_SHARE, 1 - LEAST_SHARE)
         return list(np.log(shares / (1 - shares)).tolist())
 
-    def fit_alone(self, x: Floats, labels: Floats) -> Callable[[Floats], Floats]:
-        return fit_linear(x, [labels], LOGISTIC)
+    def fit_alone(self, x: Floats, labels: Floats, people: Index) -> Fit:
+        return fit_linear(x, [labels], LOGISTIC, people)
 
     def headline_samples(self, outputs: Floats, labels: Floats) -> list[Floats]:
         """How each row ranks against the other class (DeLong et al., 1988)."""
@@ -177,7 +208,7 @@ class Binary(ClassKind):
     def sample_groups(self, labels: Floats) -> list[Flags]:
         return [labels == 1, labels == 0]
 
-    scarce_groups = sample_groups
+    scarce_groups = counted_groups = sample_groups
 
     def pick_rows(self, labels: Floats, order: Index, most: int) -> Index:
         """AUC does not depend on the classes' shares, so a rare class keeps all its rows."""
@@ -200,12 +231,31 @@ class Binary(ClassKind):
             "specificity": recalls[:, 0],
             "brier": resamples.mean(self.row_figures(outputs, labels)["brier"]),
         }
+        decisions = self.decisions(outputs)
+        right = resamples.sum_by_class((decisions == labels).astype(float), decisions, 2)
+        predictive = right / resamples.sum_by_class(np.ones(len(labels)), decisions, 2)
+        metrics |= {"ppv": predictive[:, 1], "npv": predictive[:, 0]}
+        metrics |= self._resampled_calibration(outputs, labels, resamples)
         return metrics | super().resampled_metrics(outputs, labels, resamples)
 
-    def trials(self, metric: str, labels: Floats, *, unvaried: bool) -> int:
+    def _resampled_calibration(
+        self, outputs: Floats, labels: Floats, resamples: Resamples
+    ) -> dict[str, Floats]:
+        predicted = resamples.sum(self.expected_values(outputs))
+        metrics = {"calibration_ratio": predicted / resamples.sum(labels)}
+        logits = outputs[:, 0]
+        level, slope = map(float, calibration_line(logits, 1 - labels, labels))
+        if math.isfinite(slope):
+            moved = resamples.sum(slope_influences(logits, labels, level, slope))
+            metrics["calibration_slope"] = slope + moved - moved[0]
+        return metrics
+
+    def trials(self, metric: str, outputs: Floats, labels: Floats, *, unvaried: bool) -> int:
         if metric in _RECALLS:
             return int((labels == _RECALLS.index(metric)).sum())
-        return super().trials(metric, labels, unvaried=unvaried)
+        if metric in _PREDICTIVE:
+            return int((self.decisions(outputs) == _PREDICTIVE.index(metric)).sum())
+        return super().trials(metric, outputs, labels, unvaried=unvaried)
 
     def onnx_predictions(self, graph: OnnxGraph, outputs: str) -> dict[str, str]:
         yes = graph.op("Greater", graph.op("Reshape", outputs, [-1]), self._threshold_logit())
@@ -220,6 +270,12 @@ class Binary(ClassKind):
 
     def _noisy_chances(self) -> Floats:
         return sigmoid(self._noisy_edges()[:-1] + BIN_WIDTH / 2)
+
+
+def _noisy_auc(sums: Floats) -> Floats:
+    negatives, positives = np.split(sums, 2, -1)
+    wins = (positives * (negatives.cumsum(-1) - negatives / 2)).sum(-1)
+    return ratio(ratio(wins, negatives.sum(-1)), positives.sum(-1)).clip(0, 1)
 
 
 def _share_below(values: Floats, others: Floats) -> Floats:

@@ -57,6 +57,7 @@ class ClassKind(LabelKind):
         classes = data.categories_of(settings.column or name)
         if not classes:
             return None
+        classes = cls.ordered(name, settings, classes, are_declared=True)
         return spec_for(name, settings, outputs=cls.outputs_for(len(classes)), classes=classes)
 
     @classmethod
@@ -79,7 +80,15 @@ class ClassKind(LabelKind):
                 f"objectives.{name} is {settings.kind}, but has {len(classes)} classes ({found}). "
                 'Spell its labels alike everywhere, or make it "multiclass".'
             )
+        classes = cls.ordered(name, settings, classes, are_declared=False)
         return spec_for(name, settings, outputs=cls.outputs_for(len(classes)), classes=classes)
+
+    @classmethod
+    def ordered(
+        cls, name: str, settings: ObjectiveSettings, classes: list[str], *, are_declared: bool
+    ) -> list[str]:
+        """Return the classes in the order that the spec has them."""
+        return classes
 
     def has_its_shape(self) -> bool:
         classes = len(self.spec.classes)
@@ -126,7 +135,7 @@ class ClassKind(LabelKind):
         totals = curves["totals"]
         rows = curves["rows"] - curves.get("withheld", 0)
         classes = [*totals, rows - sum(totals)]  # the rare classes count as one
-        constant_loss = -sum(count * math.log(count / rows) for count in classes if count)
+        constant_loss = -sum(n * math.log(n / rows) for n in classes if 1e-6 < n < rows - 1e-6)
         if not constant_loss or constant_loss - rows * metrics["loss"] > EVIDENCE:
             return True
         if "auc" in metrics:  # a model may rank well, though its probabilities are off
@@ -159,7 +168,7 @@ class ClassKind(LabelKind):
             "loss": resamples.mean(self.row_losses(outputs, labels)),
         }
 
-    def trials(self, metric: str, labels: Floats, *, unvaried: bool) -> int:
+    def trials(self, metric: str, outputs: Floats, labels: Floats, *, unvaried: bool) -> int:
         if metric == "accuracy":
             return len(labels)
         if metric in ("auc", "balanced_accuracy"):

@@ -5,7 +5,7 @@
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 import numpy as np
@@ -15,6 +15,7 @@ from fedpareto.core.errors import UserError
 from fedpareto.core.protocol.scores import Score
 from fedpareto.core.schema import ObjectiveSpec
 from fedpareto.core.settings.sections import Data, ObjectiveSettings
+from fedpareto.objectives.alone import Fit
 from fedpareto.objectives.arrays import Flags, Floats, Index
 from fedpareto.objectives.resampling import Resamples
 
@@ -62,12 +63,14 @@ class LabelKind(ObjectiveKind, ABC):
 
     headline: ClassVar[str]
     """The metric by which a model is judged. Higher is better."""
+    ranks_rows: ClassVar[bool] = False
+    """Whether that metric compares rows with each other, as AUC does."""
     without_headline: ClassVar[str] = "is the same in every row, so it has no AUC or R²"
     """Why some rows may not define that metric."""
     drafted_for: ClassVar[tuple[Content, ...]] = ()
     """The columns that a draft gives this kind to."""
     settings: ClassVar[tuple[str, ...]] = ()
-    """Which of `threshold`, `event` and `times` it takes. One that takes `event` needs it."""
+    """Which of `threshold`, `positive`, `event` and `times` it takes. `event` is then needed."""
     drafted_settings: ClassVar[Mapping[str, str]] = {}
     """The settings that a draft gives it, where the sites' exact scores are at hand."""
     has_classes: ClassVar[bool] = False
@@ -163,7 +166,8 @@ class LabelKind(ObjectiveKind, ABC):
     def curves(self, score: Score) -> dict[str, Any]:
         """Return what a report can draw. It has a card or a chart for each key that it knows.
 
-        Those are `confusion`, `roc`, `calibration`, and `risk_groups` with `edges`.
+        Those are `confusion`, `roc`, `calibration`, `decision`, `by_time`, and `risk_groups` with
+        `edges`.
         """
         return {}
 
@@ -176,6 +180,17 @@ class LabelKind(ObjectiveKind, ABC):
     def shows_few_rows(self, labels: Floats, least: int) -> bool:
         """Whether even the means of a score would give fewer than `least` of these labels away."""
         return False
+
+    def may_tell(self, labels: Floats, people: Index, least: int) -> bool:
+        """Whether the figures of a group of labelled rows may leave their site, counts and all."""
+        if len(np.unique(people)) < least or self.shows_few_rows(labels, least):
+            return False
+        sizes = [len(np.unique(people[rows])) for rows in self.counted_groups(labels)]
+        return not any(0 < size < least for size in sizes)
+
+    def counted_groups(self, labels: Floats) -> list[Flags]:
+        """Flag each group of rows whose size a score either tells, or withholds as a whole."""
+        return []
 
     def tellable_labels(self, labels: Floats, least: int) -> Floats:
         """Return the labels that may enter `label_means`: those that `least` rows share."""
@@ -211,8 +226,8 @@ class LabelKind(ObjectiveKind, ABC):
         """Return the outputs of a model that always predicts these `label_means`."""
 
     @abstractmethod
-    def fit_alone(self, x: Floats, labels: Floats) -> Callable[[Floats], Floats]:
-        """Fit a linear model on one site's inputs, and return the map from inputs to outputs."""
+    def fit_alone(self, x: Floats, labels: Floats, people: Index) -> Fit:
+        """Fit a penalised linear model on one site's inputs, whose spreads are about 1."""
 
     # Intervals
 
@@ -241,7 +256,7 @@ class LabelKind(ObjectiveKind, ABC):
     ) -> dict[str, Floats]:
         """Return each metric in each resample. Where it is not defined, it is not finite."""
 
-    def trials(self, metric: str, labels: Floats, *, unvaried: bool) -> int:
+    def trials(self, metric: str, outputs: Floats, labels: Floats, *, unvaried: bool) -> int:
         """Return the rows behind a metric that is a share, or 0 if the bootstrap alone will do.
 
         The metric is `unvaried` if nearly all resamples give one value.

@@ -1,12 +1,12 @@
 """One of several classes: a logit for each, trained by cross-entropy and judged by accuracy."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fedpareto.core.protocol.scores import Score
-from fedpareto.objectives.alone import LOGISTIC, fit_linear
+from fedpareto.objectives.alone import LOGISTIC, Fit, fit_linear
 from fedpareto.objectives.arrays import Floats, Index, softmax
 
 from .base import cells_with_loss, counts_in, loss_in, one_hot, ratio, whole_counts
@@ -140,11 +140,11 @@ class Multiclass(ClassKind):
     def constant_outputs(self, means: Sequence[float]) -> list[float]:
         return list(np.log(np.clip(means, LEAST_SHARE, 1 - LEAST_SHARE)).tolist())
 
-    def fit_alone(self, x: Floats, labels: Floats) -> Callable[[Floats], Floats]:
+    def fit_alone(self, x: Floats, labels: Floats, people: Index) -> Fit:
         """Each class is fitted against the rest, and its output is the log of that chance."""
         targets = [(labels == place).astype(float) for place in range(self.spec.outputs)]
-        logits_of = fit_linear(x, targets, LOGISTIC)
-        return lambda rows: -np.logaddexp(0, -logits_of(rows))
+        logits_of, loss = fit_linear(x, targets, LOGISTIC, people)
+        return Fit(lambda rows: -np.logaddexp(0, -logits_of(rows)), loss)
 
     def headline_samples(self, outputs: Floats, labels: Floats) -> list[Floats]:
         return [(self.decisions(outputs) == labels).astype(float)]

@@ -1,7 +1,7 @@
 """What the kinds share whose label is one number, predicted from one output."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from fedpareto.core.protocol.scores import Score
 from fedpareto.core.schema import QUANTILE_COUNT, ObjectiveSpec
 from fedpareto.core.settings.sections import Data, ObjectiveSettings
-from fedpareto.objectives.alone import Likelihood, fit_linear
-from fedpareto.objectives.arrays import Flags, Floats, normal_quantiles
+from fedpareto.objectives.alone import Fit, Likelihood, fit_linear
+from fedpareto.objectives.arrays import Flags, Floats, Index, normal_quantiles
 from fedpareto.objectives.averages import few_rows_show
 from fedpareto.objectives.resampling import Resamples
 
@@ -122,13 +122,13 @@ class NumberKind(LabelKind):
     def constant_outputs(self, means: Sequence[float]) -> list[float]:
         return list(self.link(np.array(means)).tolist())
 
-    def fit_alone(self, x: Floats, labels: Floats) -> Callable[[Floats], Floats]:
+    def fit_alone(self, x: Floats, labels: Floats, people: Index) -> Fit:
         likelihood = Likelihood(
             losses=lambda outputs, targets: self.row_losses(outputs[:, None], targets),
             derivatives=self.row_derivatives,
             first_intercept=self.constant_outputs(self.label_means(labels))[0],
         )
-        return fit_linear(x, [labels], likelihood)
+        return fit_linear(x, [labels], likelihood, people)
 
     def headline_samples(self, outputs: Floats, labels: Floats) -> list[Floats]:
         if labels.var() <= LEAST_VARIANCE:

@@ -1,14 +1,13 @@
 """A measurement: standardised, and trained by its squared error."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fedpareto.core.schema import ObjectiveSpec, middle_and_reach
 from fedpareto.core.settings.sections import Data, ObjectiveSettings
-from fedpareto.objectives.alone import GAUSSIAN, fit_linear
-from fedpareto.objectives.arrays import Floats
+from fedpareto.objectives.alone import GAUSSIAN, Fit, fit_linear
+from fedpareto.objectives.arrays import Floats, Index
 
 from .base import ratio
 from .label import OnnxGraph, PooledLabel, prediction_column, spec_for
@@ -58,8 +57,8 @@ class Regression(NumberKind):
     def row_derivatives(self, outputs: Floats, labels: Floats) -> tuple[Floats, Floats]:
         return GAUSSIAN.derivatives(outputs, labels)
 
-    def fit_alone(self, x: Floats, labels: Floats) -> Callable[[Floats], Floats]:
-        return fit_linear(x, [labels], GAUSSIAN)
+    def fit_alone(self, x: Floats, labels: Floats, people: Index) -> Fit:
+        return fit_linear(x, [labels], GAUSSIAN, people)
 
     def noisy_width(self) -> int:
         return len(_WEIGHTS)

@@ -3,7 +3,7 @@
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,8 +13,8 @@ from fedpareto.core.errors import UserError
 from fedpareto.core.protocol.scores import Score
 from fedpareto.core.schema import ObjectiveSpec
 from fedpareto.core.settings.sections import Data, ObjectiveSettings
-from fedpareto.objectives import follow_up, hazards
-from fedpareto.objectives.alone import PENALTIES, scales_of
+from fedpareto.objectives import follow_up, hazards, horizons
+from fedpareto.objectives.alone import PENALTIES, Fit
 from fedpareto.objectives.arrays import Flags, Floats, Index, midpoints
 from fedpareto.objectives.concordance import concordance_samples
 from fedpareto.objectives.cox import fit_cox
@@ -58,11 +58,12 @@ def survival_spec(name: str, edges: list[float], times: list[float] | None) -> O
 
 class Survival(LabelKind):
     headline = "concordance"
+    ranks_rows = True
     without_headline = "has no event that a row outlives, so it has no concordance"
     settings = ("event", "times")
     described_by_sites = False
     counts_rows = True
-    score_fields = ("follow_up", "close_pairs", "ranking_lost")
+    score_fields = ("follow_up", "close_pairs", "by_time", "ranking_lost")
 
     @classmethod
     def declared(cls, name: str, settings: ObjectiveSettings, data: Data) -> ObjectiveSpec | None:
@@ -108,15 +109,28 @@ class Survival(LabelKind):
         return {
             "follow_up": follow_up.tally(hazards.risks_of(outputs), labels),
             "close_pairs": follow_up.close_pairs(labels),
+            "by_time": [
+                horizons.tally(risks, labels, horizon) for horizon, risks in self._risks(outputs)
+            ],
         }
 
     def derived_metrics(self, score: Score) -> dict[str, float]:
         concordance = _binned_concordance(score)
-        return {} if concordance is None else {"concordance": restored(concordance, score)}
+        metrics = {} if concordance is None else {"concordance": restored(concordance, score)}
+        for name, cells in zip(self._ratio_names(), score.by_time, strict=False):
+            predicted, observed = horizons.predicted_and_observed(cells)
+            if observed > 0:
+                metrics[name] = predicted / observed
+        return metrics
 
     def score_faults(self, score: Score) -> Iterator[str]:
         if max(score.follow_up, default=0) >= follow_up.CELLS:
             yield "histograms"
+        if len(score.by_time) != len(self.spec.times):
+            yield "histograms"
+        for cells in score.by_time:
+            if max(cells, default=0) >= horizons.CELLS or sum(cells.values()) > score.counted:
+                yield "histograms"
         pairs = score.close_pairs
         if len(pairs) != 4 or not all(map(operator.le, pairs[::2], pairs[1::2])):
             yield "pairs"
@@ -128,14 +142,23 @@ class Survival(LabelKind):
 
     def coarsened(self, score: Score, least: int) -> Score:
         if self.hides_counts(score, least):
-            return score.model_copy(update={"follow_up": {}, "close_pairs": [0, 0, 0, 0]})
+            blank = {"follow_up": {}, "close_pairs": [0] * 4, "by_time": [{}] * len(score.by_time)}
+            return score.model_copy(update=blank)
         censored, events = np.moveaxis(follow_up.dense(score.follow_up), 2, 0)
         cells = np.stack([regrouped(censored, least), regrouped(events, least)], 2)
-        coarse = score.model_copy(update={"follow_up": sparse(cells)})
+        by_time = [horizons.coarsened(own, least) for own in score.by_time]
+        coarse = score.model_copy(update={"follow_up": sparse(cells), "by_time": by_time})
         return with_ranking_lost(coarse, score, _binned_concordance)
 
     def curves(self, score: Score) -> dict[str, Any]:
-        return {"risk_groups": follow_up.risk_groups(score.follow_up), "edges": self.spec.edges}
+        calibrations = zip(
+            self.spec.times, map(horizons.calibration_of, score.by_time), strict=False
+        )
+        return {
+            "risk_groups": follow_up.risk_groups(score.follow_up),
+            "edges": self.spec.edges,
+            "by_time": [{"time": time, **own} for time, own in calibrations if own],
+        }
 
     def beats_a_constant(self, metrics: Mapping[str, float], curves: Mapping[str, Any]) -> bool:
         """The error is taken to be that of an AUC, of the events against all rows."""
@@ -189,6 +212,9 @@ class Survival(LabelKind):
         cells[middles, :: follow_up.PERIODS_EACH] = counts
         return Score(rows=rows, means={}, follow_up=sparse(cells))
 
+    def counted_groups(self, labels: Floats) -> list[Flags]:
+        return [labels > 0, labels <= 0]
+
     def tellable_labels(self, labels: Floats, least: int) -> Floats:
         """Rows count as alike if they end in the same interval, and in the same way."""
         return labels[are_common(np.sign(labels) * np.ceil(abs(labels)), least)]
@@ -216,10 +242,8 @@ class Survival(LabelKind):
         by_interval = -np.diff(np.log(np.clip(means, 1e-6, 1)))
         return list(hazards.outputs_for(by_interval.clip(1e-6)).tolist())
 
-    def fit_alone(self, x: Floats, labels: Floats) -> Callable[[Floats], Floats]:
-        scales = scales_of(x)
-        cox = fit_cox(x / scales, labels, PENALTIES)
-        return lambda rows: cox(rows / scales)
+    def fit_alone(self, x: Floats, labels: Floats, people: Index) -> Fit:
+        return fit_cox(x, labels, PENALTIES, people)
 
     def headline_samples(self, outputs: Floats, labels: Floats) -> list[Floats]:
         samples = concordance_samples(hazards.risks_of(outputs), labels)
@@ -239,9 +263,13 @@ class Survival(LabelKind):
         metrics = {}
         for samples in self.headline_samples(outputs, labels):
             metrics["concordance"] = resamples.mean(samples).clip(0, 1)
+        for name, (horizon, risks) in zip(self._ratio_names(), self._risks(outputs), strict=True):
+            endings = horizons.endings_of(labels, horizon)
+            counts = resamples.sum_by_class(np.ones(len(labels)), endings, horizons.ENDINGS)
+            metrics[name] = resamples.mean(risks) / horizons.observed_risk(counts)
         return metrics | {"loss": resamples.mean(self.row_losses(outputs, labels))}
 
-    def trials(self, metric: str, labels: Floats, *, unvaried: bool) -> int:
+    def trials(self, metric: str, outputs: Floats, labels: Floats, *, unvaried: bool) -> int:
         if metric != "concordance":
             return 0
         return few_trials(int((labels > 0).sum()), unvaried=unvaried)
@@ -271,6 +299,15 @@ class Survival(LabelKind):
 
     def _positions_of_times(self) -> Floats:
         return hazards.positions(self.spec.times, self.spec.edges)
+
+    def _risks(self, outputs: Floats) -> Iterator[tuple[float, Floats]]:
+        """Yield the position of each of the `times`, with each row's risk of an event by then."""
+        positions = self._positions_of_times()
+        risks = 1 - hazards.chances_of_surviving(outputs, positions)
+        return zip(positions.tolist(), risks.T, strict=True)
+
+    def _ratio_names(self) -> list[str]:
+        return [f"calibration_ratio_{time!r}".removesuffix(".0") for time in self.spec.times]
 
     def _survival_columns(self) -> list[str]:
         name = self.spec.name

@@ -49,6 +49,8 @@ class Mechanism:
         steps = job.work.releases(job.rounds)
         if steps > MOST_RELEASES:
             raise UserError(f"A run with privacy.epsilon takes at most {MOST_RELEASES:,} steps.")
+        if job.only_scores:
+            return cls(job.privacy, 0, 1.0, {}, _honest_sites(job))
         test_share = job.data.test_fraction if job.data.is_table else 0
         sums = {name: Share(1, share) for name, share in job.work.statistics.items()}
         mechanism = cls(job.privacy, steps, 1 - test_share, sums, _honest_sites(job))

@@ -183,7 +183,7 @@ class Masks(Protection):
             least += self._settings.absent  # one vector has no block that could sit out
         for objective in objectives:
             holders = sum(objective in held for held in holdings.values())
-            if holders < least:
+            if holders < least and (holders or not self.job.only_scores):
                 yield (
                     f"Only {holders} of the sites can hold {objective}, and its secure sum needs "
                     f"{least}. Leave it out, lower privacy.min_sites, or add privacy.epsilon."

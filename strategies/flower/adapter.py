@@ -64,15 +64,19 @@ class FlowerStrategy(Strategy):
         **kwargs: Any,
     ) -> Result:
         """Run Flower's own loop, and then hand every client the final model."""
+        if num_rounds < 1:
+            raise UserError("Flower's loop needs a round. To only score, use server_app.")
         self.experiment, self._state = changed(self.experiment, rounds=num_rounds), None
         self._patience = timeout or DEFAULT_TTL
         result = super().start(grid, initial_arrays, num_rounds, timeout, *args, **kwargs)
         if self._state is not None:
             final = self._take(result.arrays or initial_arrays)
-            closing, results = self._rounds.close(final, evaluate=False)
-            self._rounds.finish(final, closing, results)
-            if results:
-                figures = MetricRecord(dict(numbers_in(results.summary)))
+            closed = self._rounds.close(final, evaluate=False)
+            self._rounds.finish(closed)
+            if closed.state is not final:  # it was recalibrated
+                result.arrays = ArrayRecord(self._rounds.federation.setup.state_dict(closed.state))
+            if closed.results:
+                figures = MetricRecord(dict(numbers_in(closed.results.summary)))
                 result.evaluate_metrics_clientapp[num_rounds] = figures
         return result
 

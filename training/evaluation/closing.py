@@ -1,7 +1,8 @@
 """What a site works out at the end of a run: its offsets or refit, baselines and gain."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -10,17 +11,16 @@ from torch import nn
 from fedpareto.core.protocol.messages import (
     AboutModel,
     Closing,
-    Evaluation,
     Residuals,
+    Split,
     Which,
 )
-from fedpareto.core.protocol.scores import Gain, Score
+from fedpareto.core.protocol.scores import Score
 from fedpareto.core.schema import ObjectiveSpec
-from fedpareto.data.rows import Labelled, Rows
-from fedpareto.objectives.alone import plain_inputs
+from fedpareto.data.rows import Rows
 from fedpareto.objectives.arrays import Floats
-from fedpareto.objectives.gains import gain_of
-from fedpareto.objectives.kinds import has_labels, label_kind_of
+from fedpareto.objectives.gains import Paired
+from fedpareto.objectives.kinds import has_labels
 from fedpareto.objectives.offsets import offsets, residual_sums
 from fedpareto.objectives.scores import score_of
 from fedpareto.training.additive.refit import refitted
@@ -31,6 +31,7 @@ from fedpareto.training.models.additive import refitted_model
 from fedpareto.training.round_store import PersonalModel
 from fedpareto.training.splits import ClientSplits
 
+from .alone import Alone
 from .scoring import outputs_of
 
 
@@ -91,52 +92,53 @@ class ClosingEvaluator:
         assert isinstance(module, MultiHead)
         tensors = segment.unpack(parameters := model.parameters.clone())
         for spec in self._specs():
-            if prior := closing.priors.get(spec.name):
+            prior = closing.priors.get(spec.name)
+            if prior and len(self.splits.by_objective[spec.name]):
                 shifts = offsets(spec, *self._on_training(model, spec), prior)
                 tensors[module.bias_of(spec.name)] += torch.from_numpy(shifts)
         return PersonalModel(parameters, model.buffers)
 
     def baselines(
-        self, shared: AboutModel | PersonalModel, closing: Closing, wanted: Sequence[str]
-    ) -> Evaluation:
-        """Score the baselines, and compare the run's model, as used here, to training alone."""
-        found = Evaluation(scores={})
-        for spec in self._specs() if wanted else ():
-            sides = {
-                split: rows.labelled([spec.name]) for split, rows in self.splits.sides().items()
-            }
-            for which, predict in self._baselines(spec, sides["train"], closing, wanted).items():
-                outputs = {split: predict(rows) for split, rows in sides.items()}
+        self, sides: Mapping[Split, Rows], closing: Closing, wanted: Sequence[str]
+    ) -> Iterator[tuple[tuple[Which, str, Split], Score]]:
+        for spec in self._specs():
+            for which, predict in self._baselines(spec, closing, wanted).items():
                 for split, rows in sides.items():
-                    score = score_of(spec, outputs[split], _labels(rows, spec))
-                    if score:
-                        found.scores.setdefault(which, {}).setdefault(spec.name, {})[split] = score
-                if which == "alone":
-                    gain = self._gain(shared, spec, sides["test"], outputs["test"])
-                    if gain:
-                        found.gains[spec.name] = gain
-        return found
+                    labelled = rows.labelled([spec.name])
+                    if len(labelled):
+                        score = score_of(spec, predict(labelled), _labels(labelled, spec))
+                        assert score is not None
+                        yield (which, spec.name, split), score
+
+    def paired(
+        self, shared: AboutModel | PersonalModel, rows: Rows
+    ) -> Iterator[tuple[str, Paired]]:
+        """Yield each objective's outputs for some rows, by the run's model and by `alone`."""
+        for spec in self._specs():
+            labelled = rows.labelled([spec.name])
+            alone = self._alone[spec.name]
+            if alone and len(labelled):
+                outputs = self._outputs(shared, labelled, spec.name)
+                labels = _labels(labelled, spec)
+                yield spec.name, Paired(outputs, alone(labelled), labels, labelled.people)
 
     def _baselines(
-        self, spec: ObjectiveSpec, train: Rows, closing: Closing, wanted: Sequence[str]
+        self, spec: ObjectiveSpec, closing: Closing, wanted: Sequence[str]
     ) -> dict[Which, Callable[[Rows], Floats]]:
         """Return each wanted baseline, as a function from rows to a head's outputs."""
         baselines: dict[Which, Callable[[Rows], Floats]] = {}
         constant = closing.constants.get(spec.name)
         if "constant" in wanted and constant:
             baselines["constant"] = lambda rows: np.tile(constant, (len(rows), 1))
-        if "alone" in wanted:
-            alone = label_kind_of(spec).fit_alone(self._inputs(train), _labels(train, spec))
-            baselines["alone"] = lambda rows: alone(self._inputs(rows))
+        alone = self._alone[spec.name] if "alone" in wanted else None
+        if alone:
+            baselines["alone"] = alone
         return baselines
 
-    def _gain(
-        self, model: AboutModel | PersonalModel, spec: ObjectiveSpec, test: Rows, alone: Floats
-    ) -> Gain | None:
-        if not len(test):
-            return None
-        shared = self._outputs(model, test, spec.name)
-        return gain_of(spec, shared, alone, _labels(test, spec), test.people)
+    @cached_property
+    def _alone(self) -> dict[str, Callable[[Rows], Floats] | None]:
+        alone = Alone(self.runtime.task.features, self.splits.train)
+        return {spec.name: alone.fit(spec) for spec in self._specs()}
 
     def _specs(self) -> Iterator[ObjectiveSpec]:
         specs = (self.runtime.task.specs[name] for name in self.splits.objectives)
@@ -145,12 +147,6 @@ class ClosingEvaluator:
     def _on_training(self, model: AboutModel, spec: ObjectiveSpec) -> tuple[Floats, Floats]:
         rows = self.splits.by_objective[spec.name]
         return self._outputs(model, rows, spec.name), _labels(rows, spec)
-
-    def _inputs(self, rows: Rows) -> Floats:
-        assert isinstance(rows.store, Labelled)
-        x = rows.store.x.flatten(1).numpy()[rows.index]
-        inputs: Floats = x[:, plain_inputs(self.runtime.task.features)].astype(float)
-        return inputs
 
 
 def _labels(rows: Rows, spec: ObjectiveSpec) -> Floats:

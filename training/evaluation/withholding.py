@@ -22,7 +22,7 @@ def safe_scores(reply: Evaluation, client: Client) -> Evaluation:
         for objective, by_split in by_objective.items():
             spec = client.join.task.specs[objective]
             for split, score in by_split.items():
-                if _shows_few_rows(score, spec, client.splits.sides()[split], least):
+                if _shows_few_rows(score, spec, client.splits.rows_of(split), least):
                     continue
                 if which == "constant" and kind_of(spec).hides_counts(score, least):
                     continue
@@ -50,7 +50,7 @@ def safe_residuals(reply: Residuals, client: Client) -> Residuals:
 
 
 def _shows_few_rows(score: Score, spec: ObjectiveSpec, rows: Rows, least: int) -> bool:
-    if score.rows < least:
+    if (score.people or score.rows) < least:
         return True
     if not has_labels(spec):
         return False

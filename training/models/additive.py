@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from fedpareto.core.schema import QUANTILE_COUNT, Feature, Schema
-from fedpareto.objectives.arrays import Floats, Index, midpoints
+from fedpareto.objectives.arrays import Flags, Floats, Index, midpoints
 from fedpareto.objectives.typical import Typical
 
 from .heads import MultiHead
@@ -42,12 +42,15 @@ class Basis(nn.Module):
     def __init__(self, features: Sequence[Feature], scales: Floats) -> None:
         super().__init__()
         numbers, categories = _places(features)
+        has_flag = _have_flags(features)
         of_numbers = scales[: len(numbers) * _SCALES].reshape(-1, _SCALES)
         quantiles = of_numbers[:, _FIRST_QUANTILE:].astype(np.float32)
         ranks = np.array([_ranks(own) for own in quantiles]).reshape(quantiles.shape)
         gaps = np.diff(quantiles)
         constants = {
             "numbers": numbers,
+            "flags": numbers + has_flag,
+            "has_flag": has_flag.astype(float),
             "categories": categories,
             "centres": of_numbers[:, _CENTRE],
             "spreads": of_numbers[:, _SPREAD],
@@ -81,7 +84,7 @@ class Basis(nn.Module):
     def _of_numbers(self, x: Tensor) -> list[Tensor]:
         own = self.get_buffer
         values = x.index_select(1, own("numbers")).clamp(-LARGEST_INPUT, LARGEST_INPUT)
-        missing = x.index_select(1, own("numbers") + 1)
+        missing = x.index_select(1, own("flags")) * own("has_flag")
         measured = torch.where(own("by_sign"), values.sign(), values)
         z = ((measured - own("centres")) / own("spreads")).clamp(-CUT, CUT)
         ramps = ((values[:, :, None] - own("knots")) / own("gaps")).clamp(0, 1)
@@ -145,8 +148,8 @@ def own_scales(features: Sequence[Feature], x: Floats) -> Floats:
     """Measure the scales of a site's encoded rows."""
     numbers, categories = _places(features)
     scales = []
-    for at in numbers:
-        missing = x[:, at + 1] > 0
+    for at, has_flag in zip(numbers, _have_flags(features), strict=True):
+        missing = has_flag & (x[:, at + has_flag] > 0)
         values = x[~missing, at].clip(-LARGEST_INPUT, LARGEST_INPUT)
         if not len(values) or values.min() == values.max():
             values, spread = np.zeros(1), LARGEST_INPUT  # nothing can be learnt from it here
@@ -185,6 +188,11 @@ def _places(features: Sequence[Feature]) -> tuple[Index, Index]:
             categories += range(start, start + feature.width)
         start += feature.width
     return np.array(numbers, np.int64), np.array(categories, np.int64)
+
+
+def _have_flags(features: Sequence[Feature]) -> Flags:
+    """Say of each number whether a flag for a missing value follows it."""
+    return np.array([feature.flag for feature in features if feature.categories is None], bool)
 
 
 def _quantiles_of(values: Floats) -> Floats:

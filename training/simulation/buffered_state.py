@@ -1,5 +1,6 @@
 """The state folder of a simulated client, which is written only when the run checkpoints."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from fedpareto.core.storage import (
     tensor_bytes,
     write_atomic,
 )
+from fedpareto.training.earlier_rows import ROWS
 from fedpareto.training.state import DATA, MODEL, PERSONAL, RECORD, UPDATE_STATE, StateFolder
 
 from .buffered_store import BufferedStore
@@ -33,6 +35,7 @@ class SharedState:
         self.personal_models = RoundTable(clients)
         self.update_states = RoundTable(clients)
         self.model_files: list[Path] = []
+        self.folds: dict[int, SharedState] = defaultdict(lambda: SharedState(clients))
 
 
 class BufferedState(StateFolder):
@@ -41,19 +44,31 @@ class BufferedState(StateFolder):
     personal_models: BufferedStore
     update_states: BufferedStore
 
-    def __init__(self, path: Path, name: str, *, shared: SharedState, place: int) -> None:
-        super().__init__(path, name)
+    def __init__(
+        self, path: Path, name: str, fold: int = 0, *, shared: SharedState, place: int
+    ) -> None:
+        super().__init__(path, name, fold)
         self.place = place
         self.personal_models = BufferedStore(
-            path, PERSONAL, table=shared.personal_models, place=place
+            path, self._prefix + PERSONAL, table=shared.personal_models, place=place
         )
         self.update_states = BufferedStore(
-            path, UPDATE_STATE, table=shared.update_states, place=place
+            path, self._prefix + UPDATE_STATE, table=shared.update_states, place=place
         )
+        self._shared = shared
+        self._folds: list[BufferedState] = []
+        self._rows_note: bytes | None = None
         self._model_files = shared.model_files
         self._joined: tuple[Join, Path] | None = None
         self._data_note: dict[str, Any] | None = None
         self._stash: tuple[int, Tensor] | None = None
+
+    def of_fold(self, fold: int) -> "BufferedState":
+        shared = self._shared.folds[fold]
+        self._folds.append(
+            BufferedState(self.path, self.name, fold, shared=shared, place=self.place)
+        )
+        return self._folds[-1]
 
     def bind(self) -> None:
         """A simulated client's folder is its run's from the start."""
@@ -63,6 +78,9 @@ class BufferedState(StateFolder):
 
     def note_data(self, note: dict[str, Any]) -> None:
         self._data_note = note
+
+    def note_rows(self, content: bytes) -> None:
+        self._rows_note = content
 
     def remember(self, join: Join, code_folder: Path) -> None:
         self._joined = join, code_folder
@@ -89,12 +107,18 @@ class BufferedState(StateFolder):
         self._write_data_note()
         self.personal_models.flush(rounds)
         self.update_states.flush(rounds)
+        for fold in self._folds:
+            fold.flush(rounds)
 
     def _write_data_note(self) -> None:
         if self._data_note:
             make_folder(self.path)
             write_atomic(self.path / DATA, json_bytes(self._data_note), sync=False)
             self._data_note = None
+        if self._rows_note:
+            make_folder(self.path)
+            write_atomic(self.path / ROWS, self._rows_note, sync=False)
+            self._rows_note = None
 
     def close(self, model: dict[str, Tensor], round: int, notes: Mapping[str, Any]) -> None:
         assert self._joined is not None

@@ -11,7 +11,7 @@ from fedpareto.training.planning import TRAIN
 from fedpareto.training.round_store import PersonalModel
 
 from .buffered_state import SharedState
-from .row_sets import RowSets
+from .row_sets import JoinedStores, RowSets
 
 
 class Population:
@@ -25,9 +25,14 @@ class Population:
     """
 
     def __init__(
-        self, clients: Sequence[Client], shared: SharedState, places: Sequence[int]
+        self,
+        clients: Sequence[Client],
+        shared: SharedState,
+        places: Sequence[int],
+        joined: JoinedStores | None = None,
     ) -> None:
         example = clients[0]
+        self._shared = shared
         self.clients = clients
         self.site = example.site
         self.trainer = example.trainer
@@ -37,7 +42,7 @@ class Population:
         self.corrupt = np.array([client.attack is not None for client in clients])
         self.holdings = holdings_of(clients)
         self.held = self.holdings.held
-        self.sets = RowSets([client.splits for client in clients], self.objectives)
+        self.sets = RowSets([client.splits for client in clients], self.objectives, joined)
         self.labelled = np.where(self.held, self.sets.counts[self.sets.ids[:, :TRAIN]], 0)
         self.rows = self.sets.counts[self.sets.ids[:, TRAIN]]
         self.measuring = _measuring(example)
@@ -52,6 +57,11 @@ class Population:
         if self.site.update.state_name:
             zeros = torch.zeros_like(example.join.parameters)
             self.update_states.begin(PersonalModel(zeros, buffers=torch.zeros(0)))
+
+    def in_fold(self, fold: int) -> "Population":
+        """Return the same clients, as they train a fold's model."""
+        clients = [client.in_fold(fold) for client in self.clients]
+        return Population(clients, self._shared.folds[fold], self.places.tolist(), self.sets.joined)
 
     @staticmethod
     def can_hold(clients: Sequence[Client]) -> bool:

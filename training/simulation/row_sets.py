@@ -15,6 +15,8 @@ from fedpareto.training.splits import ClientSplits
 
 MOST_COPIED_FOR_A_CLIENT, MOST_COPIED = 2**22, 2**30
 """Joining stores copies them, which pays only for many small ones."""
+JoinedStores = tuple[Store, Index]
+"""One store with the rows of several, and where each one's begin."""
 
 
 @dataclass(frozen=True)
@@ -47,14 +49,20 @@ class RowSets:
     then its TRAIN and HELD_BACK sets. Objectives that have the same rows have the same set.
     """
 
-    def __init__(self, clients: Sequence[ClientSplits], objectives: Sequence[str]) -> None:
+    def __init__(
+        self,
+        clients: Sequence[ClientSplits],
+        objectives: Sequence[str],
+        joined: JoinedStores | None = None,
+    ) -> None:
         ids: dict[Rows, int] = {}
         self.ids = np.full((len(clients), len(objectives) + 2), -1)
         for row, splits in zip(self.ids, clients, strict=True):
             sets = [*map(splits.by_objective.get, objectives), splits.train, splits.held_back]
             row[:] = [-1 if rows is None else ids.setdefault(rows, len(ids)) for rows in sets]
         stores = _stores_of(clients)
-        self.store, starts = _joined(stores)
+        self.joined = joined or _joined(stores)
+        self.store, starts = self.joined
         firsts = dict(zip(stores, starts, strict=False))
         self._rows = np.concatenate([rows.index + firsts[rows.store] for rows in ids])
         self.counts = np.array(list(map(len, ids)))
@@ -106,14 +114,13 @@ def _tensors_of(store: Store) -> Sequence[Tensor]:
     return (store.x, store.y) if isinstance(store, Labelled) else store.dataset.tensors
 
 
-def _joined(stores: list[Store]) -> tuple[Store, Index]:
-    """Return one store with all their rows, and where each one's begin."""
+def _joined(stores: list[Store]) -> JoinedStores:
     starts = np.cumsum([0, *(len(_tensors_of(store)[0]) for store in stores)])
     if not stores[1:]:
         return stores[0], starts
     if isinstance(stores[0], Labelled):
         x, y = map(torch.cat, zip(*map(_tensors_of, stores), strict=True))
-        return replace(stores[0], x=x, y=y, people=None), starts
+        return replace(stores[0], x=x, y=y, people=None, folds=None), starts
     batches = (
         store.take(torch.arange(n)) for store, n in zip(stores, np.diff(starts), strict=True)
     )

@@ -1,0 +1,78 @@
+"""A table's rows, grouped by the values or the quartiles of one column."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedpareto.core.protocol.messages import MOST_GROUPS
+from fedpareto.core.schema import is_shareable
+from fedpareto.core.settings.sections import Data
+from fedpareto.core.spelling import matching, rank
+from fedpareto.data.rows import Index
+from fedpareto.objectives.arrays import Floats
+
+from .cells import Sheet
+from .columns import Table, read_words
+from .numbers import parse_number, scan, settle
+
+FEW_NUMBERS = 10
+BLANK = "(blank)"
+QUARTILES = (0.25, 0.5, 0.75)
+
+
+def read_groupings(sheet: Sheet, lines: Index, columns: Sequence[str], data: Data) -> Table:
+    """Read those of the columns that a sheet has: as words, and as numbers where all are that."""
+    rows = np.flatnonzero(np.isin(sheet.lines, lines))
+    found = Table(sheet.origin, lines, numbers={}, words={})
+    for column in columns:
+        at = sheet.find(column)
+        if at is None:
+            continue
+        found.words[column], _ = read_words(sheet, at, rows)
+        spellings = found.words[column].spellings
+        if not matching([column], data.categorical) and all(map(parse_number, spellings)):
+            scanned = scan(sheet, [at])
+            list(settle(sheet, scanned))
+            found.numbers[column] = scanned[at].values[rows]
+    return found
+
+
+def has_many_numbers(table: Table, column: str) -> bool:
+    return column in table.numbers and len(table.words[column].compact().spellings) > FEW_NUMBERS
+
+
+def own_cuts(table: Table, column: str) -> list[float] | None:
+    """Return a column's quartiles, or None if it is grouped by its values."""
+    if not has_many_numbers(table, column):
+        return None
+    values = table.numbers[column][table.known(column)]
+    cuts = np.unique(np.quantile(values, QUARTILES, method="inverted_cdf"))
+    return list(cuts[cuts < values.max()].tolist())
+
+
+def groups_of(table: Table, column: str, cuts: Sequence[float] | None) -> dict[str, Index]:
+    """Return each group's rows: between some cuts, or else by value. Too many values give none."""
+    words = table.words[column].compact()
+    if cuts is None:
+        names = words.spellings if len(words.spellings) <= MOST_GROUPS else []
+        ordered = sorted(filter(is_shareable, names), key=rank)
+        groups = {name: np.flatnonzero(words.codes == names.index(name)) for name in ordered}
+        blank = words.codes < 0
+    else:
+        values: Floats = table.numbers.get(column, np.full(len(table), np.nan))
+        blank = np.isnan(values)
+        places = np.where(blank, -1, np.searchsorted(cuts, values))
+        groups = {name: np.flatnonzero(places == at) for at, name in enumerate(spans_of(cuts))}
+    if groups:
+        groups[BLANK + " " * (BLANK in groups)] = np.flatnonzero(blank)
+    return {name: rows for name, rows in groups.items() if len(rows)}
+
+
+def spans_of(cuts: Sequence[float]) -> list[str]:
+    """The lowest and the highest value of all are each one patient's, and so are not named."""
+    ends = [f"{cut:.12g}" for cut in cuts]
+    if not ends:
+        return ["all"]
+    middle = [f"over {low} to {high}" for low, high in itertools.pairwise(ends)]
+    return [f"up to {ends[0]}", *middle, f"over {ends[-1]}"]
