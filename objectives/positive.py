@@ -15,7 +15,7 @@ _NEGATIVE = re.compile(
     r"|surviv(ed|or)|healthy|well|ok|ham|good|low|mild|nein|nee|non|não"
 )
 _SEXES = ["f", "m"]
-_NEGATION = re.compile(r"(no|not|non|un|without|never)[\s_-]*(.+)")
+_NEGATION = re.compile(r"(non|not|no|un|without|never)[\s_-]*(.+)")
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 
 

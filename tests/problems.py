@@ -89,14 +89,19 @@ def figure(summary, objective, metric="accuracy", model="global", split="test", 
     return summary[model][objective][split][metric][of]
 
 
-def patients(count=60, seed=0):
-    """Made-up rows under a header: two numbers, a category, and a label of each kind."""
+def patients(count=60, seed=0, exceptions=False):
+    """Made-up rows under a header: two numbers, a category, and a label of each kind.
+
+    Age settles `sick`, and dose settles `grade`. With `exceptions`, one row in ten departs.
+    """
     rng = np.random.default_rng(seed)
     rows = [["age", "dose", "ward", "sick", "grade", "days"]]
     for _ in range(count):
         age, dose = int(rng.integers(20, 90)), round(float(rng.uniform(0, 5)), 2)
         ward, grade = str(rng.choice(["north", "süd"])), 3 if dose < 1.7 else 6 if dose < 3.3 else 7
-        sick = "yes" if age > 55 else "no"
+        is_exception = exceptions and len(rows) % 10 == 0
+        sick = "yes" if (age > 55) != is_exception else "no"
+        grade = {3: 7, 6: 3, 7: 6}[grade] if is_exception else grade
         rows.append(list(map(str, [age, dose, ward, sick, grade, round(100 + age + 10 * dose, 1)])))
     return rows
 
@@ -119,7 +124,9 @@ def clinic(files, data=(), **settings):
         "model": {"hidden": [8]},
         "local": {"steps": 2, "batch_size": 16},
     }
-    return fedpareto.Experiment(data={**table, "files": paths, **dict(data)}, **defaults | settings)
+    table |= {"files": paths, **dict(data)}
+    settling = [name for name in ("age", "dose") if name in table["features"]]
+    return fedpareto.Experiment(data={"known_in_advance": settling, **table}, **defaults | settings)
 
 
 def as_file(experiment, path="experiment.toml", trusting=True):

@@ -15,9 +15,8 @@ from numpy.typing import NDArray
 from fedpareto.core.seeds import derive
 from fedpareto.core.settings.sections import Shared
 from fedpareto.core.spelling import normalized_name
-from fedpareto.data.rows import Index
 
-from .arrays import Flags
+from .arrays import Flags, Index
 from .columns import Table
 from .hashing import scramble
 from .labels import outcome_columns
@@ -112,7 +111,10 @@ class TrainedRows:
 
 @dataclass(frozen=True)
 class _KnownKeys:
-    """Sorted keys, and the `chance` that a new person has one of them (Good and Turing)."""
+    """Sorted keys, and the `chance` that a new person has one of them.
+
+    That is the share of the people who agree with another (Good and Turing), and a few more.
+    """
 
     keys: Keys
     chance: float
@@ -121,7 +123,7 @@ class _KnownKeys:
     def of(cls, keys: Keys, people: Index) -> "_KnownKeys":
         _, once_each = np.unique(keys + scramble(people.astype(np.uint64)), return_index=True)
         distinct, counts = np.unique(keys[once_each], return_counts=True)
-        return cls(distinct, (counts[counts > 1].sum() + 1) / (counts.sum() + 1))
+        return cls(distinct, (counts[counts > 1].sum() + 3) / (counts.sum() + 3))
 
     def holds(self, keys: Keys) -> Flags:
         found: Flags = self.keys.searchsorted(keys) < self.keys.searchsorted(keys, "right")

@@ -8,9 +8,9 @@ import numpy as np
 
 from fedpareto.core.settings.sections import Shared
 from fedpareto.core.spelling import matching
-from fedpareto.data.rows import Index
 from fedpareto.objectives.arrays import Floats
 
+from .arrays import Index
 from .columns import FEW_CATEGORIES, Table
 from .labels import outcome_columns
 

@@ -9,9 +9,9 @@ from fedpareto.core.protocol.messages import MOST_GROUPS
 from fedpareto.core.schema import is_shareable
 from fedpareto.core.settings.sections import Data
 from fedpareto.core.spelling import matching, rank
-from fedpareto.data.rows import Index
 from fedpareto.objectives.arrays import Floats
 
+from .arrays import Index
 from .cells import Sheet
 from .columns import Table, read_words
 from .numbers import parse_number, scan, settle

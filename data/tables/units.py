@@ -86,7 +86,7 @@ def _is_converted(here: Floats, usual: Usual) -> bool:
     if median * usual.median <= 0 or abs(median - usual.median) <= usual.resolution:
         return False
     factor = max(median / usual.median, usual.median / median)
-    if not usual.lowest <= median <= usual.highest:
+    if high < usual.lowest or low > usual.highest:
         return bool(factor >= LEAST_FACTOR)
     return bool(factor >= SURE_FACTOR and (high < usual.low or low > usual.high))
 

@@ -14,7 +14,7 @@ from .base import Query, Sender, Verdicts
 
 class JoinQuery(Query[Join], UnderMasks, UnderNoise):
     request = Join
-    servers_choices = ("parameters", "buffers", "frozen", "earlier_runs", "is_resplit")
+    servers_choices = ("parameters", "buffers", "frozen", "earlier_runs")
     serves_scoring = True
     discloses = Disclosure(
         Joined, "joined", "the number of training rows, in all and with each label"
@@ -26,6 +26,7 @@ class JoinQuery(Query[Join], UnderMasks, UnderNoise):
             terms.require_schema(request.task, thresholds=True)
         return {
             "task": True,
+            "is_resplit": not (request.is_resplit and terms.protection.is_binding),
             "assigned": _is_assigned(request.assigned, list(request.task.specs), terms),
             "corrupt": request.corrupt in _may_be_corrupt(terms),
         }

@@ -48,7 +48,7 @@ def test_each_template_checks_out(cli, template):
 def test_init_drafts_from_the_users_files(cli):
     rows = [
         ["Patient ID", *patients()[0]],
-        *([f"P{n}", *row] for n, row in enumerate(patients()[1:])),
+        *([f"P{n}", *row] for n, row in enumerate(patients(exceptions=True)[1:])),
     ]
     write_rows("north.csv", [["Export"], *rows], ";")
     write_rows("st mary.csv", [row[:-1] for row in rows])

@@ -35,7 +35,7 @@ def run(tmp_path_factory):
 
 
 def scored(run, rows, by=None, client=None):
-    evaluate(run, Path(write_rows("new.csv", rows)), Path("out"), client, by)
+    evaluate(run, Path(write_rows("new.csv", rows)), Path("out"), client, by and by.split())
     return json.loads(Path("out/evaluation.json").read_text())
 
 
@@ -135,7 +135,7 @@ def test_subgroups_and_the_features_that_matter(run):
     days = scored(run, table, by="N")["objectives"]["days"]
     sizes = {name: (part["curves"]["rows"], part["few"]) for name, part in days["groups"].items()}
     # With all four quartiles, the whole would give the one blank row away.
-    assert sizes == dict.fromkeys(["26 to 50", "51 to 75", "from 76"], (25, True))
+    assert sizes == dict.fromkeys(["over 25 to 50", "over 50 to 75", "over 75"], (25, True))
     found = scored(run, [header, *rows], by="ward")["objectives"]
     assert [next(iter(found[name]["importance"])) for name in ("sick", "grade")] == ["age", "dose"]
     assert abs(found["sick"]["importance"]["ward"]) < 0.03 < found["sick"]["importance"]["age"]
@@ -146,7 +146,7 @@ def test_subgroups_and_the_features_that_matter(run):
         scored(run, table, by="wart")
 
 
-def test_it_replaces_only_an_evaluation_and_warns_of_a_training_file(run, capsys):
+def test_it_replaces_only_an_evaluation_and_refuses_a_training_file(run, capsys):
     before = (run / "scores.json").read_bytes()
     Path("mine").mkdir()
     Path("mine/evaluation.json").write_text("{}")
@@ -154,8 +154,10 @@ def test_it_replaces_only_an_evaluation_and_warns_of_a_training_file(run, capsys
         with pytest.raises(UserError, match="Choose another --out"):
             evaluate(run, run.parent / "a.csv", out)
     assert (run / "scores.json").read_bytes() == before
-    evaluate(run, run.parent / "a.csv", Path("out"))
-    assert "trained on this file" in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"has trained on 113 of the 150 rows.*--force"):
+        evaluate(run, run.parent / "a.csv", Path("out"))
+    evaluate(run, run.parent / "a.csv", Path("out"), force=True)
+    assert "flatter" in capsys.readouterr().err
 
 
 def test_a_label_that_the_model_cannot_predict_in_this_file_is_named(run):
@@ -172,5 +174,5 @@ def test_the_one_file_of_a_simulation_is_a_training_file_too():
     file = write_rows("all.csv", [[*header, "site"], *([*row, "a"] for row in rows)])
     data = {"source": "table", "path": file, "split_by": "site", "features": ["age"]}
     run = train(fedpareto.Experiment(data=data, objectives={"sick": "binary"}, rounds=1), "run")
-    evaluate(run.path, Path(file), Path("out"))
-    assert "trained on this file" in Path("out/evaluation.json").read_text()
+    with pytest.raises(UserError, match="has trained on"):
+        evaluate(run.path, Path(file), Path("out"))

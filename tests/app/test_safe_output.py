@@ -39,7 +39,7 @@ def test_no_other_user_can_read_a_run_a_state_folder_or_predictions(open_umask):
     Path("made-before").mkdir()
     train(clinic({"a": patients()}, personal={}), "made-before")
     command("predict", "made-before", "site-0.csv", "--out=p.csv")
-    command("evaluate", "made-before", "site-0.csv", "--out=scored")
+    command("evaluate", "made-before", "site-0.csv", "--out=scored", "--force")
     experiment = private(NOISY, sites=1)
     deploy(experiment, SiteGrid(real_sites(experiment)))
     assert modes("made-before", "p.csv", "scored", "run", "state", "a-ledger.json") == {0}
@@ -63,7 +63,7 @@ def build(shape, outputs):
     "arguments",
     [
         ("predict", "run", "site-0.csv", "--out=p.csv"),
-        ("evaluate", "run", "site-0.csv", "--out=scored"),
+        ("evaluate", "run", "site-0.csv", "--out=scored", "--force"),
         ("export", "run", "--out=m.onnx"),
     ],
 )

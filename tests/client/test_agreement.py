@@ -77,7 +77,7 @@ def test_every_kind_of_reply_has_its_words_and_every_request_its_check():
     told |= {query.discloses_noisy.reply for query in QUERIES if hasattr(query, "discloses_noisy")}
     assert told == set(messages.Reply.__subclasses__())
     on_the_wire = {k for k in messages.Request.kinds.values() if k.__module__ == messages.__name__}
-    bases = {messages.Opening, messages.AboutModel}
+    bases = {messages.Opening, messages.AboutModel, messages.AboutFold, messages.WithFolds}
     assert {query.request for query in QUERIES} | {messages.SumStatistic} == on_the_wire - bases
 
 
@@ -155,6 +155,7 @@ def test_a_request_with_any_one_field_changed_is_refused_unless_that_field_is_ha
     experiment, requests = recorded
     harmless = "run parameters buffers frozen accepted keep thresholds exact_losses participants"
     harmless += " broadcast task_specific shared own mix cards by_rows doubts bound controls"
+    harmless += " earlier_runs recalibrations"
     assert set(harmless.split()) == {"run"}.union(*(query.servers_choices for query in QUERIES))
     check = partial(require_implied, terms=terms.Terms(ClientJob.of(experiment), [experiment], "a"))
     check(request := data.draw(st.sampled_from(requests)))
@@ -169,6 +170,8 @@ def test_a_request_with_any_one_field_changed_is_refused_unless_that_field_is_ha
             {"input_shape": (9**9,)},
         ]
         value = schema.model_copy(update=data.draw(st.sampled_from(parts)))
+    elif key.startswith("fold_"):
+        value = request.parameters[None]
     elif key in query_of(request).servers_choices or key in ("run", "closing", "thresholds"):
         return
     else:
@@ -180,6 +183,7 @@ def test_a_request_with_any_one_field_changed_is_refused_unless_that_field_is_ha
         "round": lambda: 1 <= value <= 4 and not getattr(request, "lr", 0),
         "assigned": lambda: value == [name for name in request.assigned if name in value],
         "batch_size": lambda: value <= 60,
+        "is_resplit": lambda: True,  # it only withholds test figures
     }
     try:
         check(request.model_copy(update={key: value}))

@@ -49,6 +49,8 @@ def test_every_command_takes_the_flags_that_it_took(folder):
     now = interface.commands()
     now["fedpareto init"] += [["--private", "switch", "False"]]
     assert ["--private", "switch", "None"] in now["fedpareto init"]
+    [by] = [flag for flag in now["fedpareto evaluate"] if flag[0] == "--by"]
+    by[1] = "value"  # it may now be repeated
     assert list(breaks(released(folder, "commands"), now)) == []
 
 

@@ -51,7 +51,7 @@ def drafted(files, labels=LABELS, out="experiment.toml", **options):
 
 
 def test_descriptions_give_the_draft_that_the_files_give(capsys):
-    sites = {"a": patients(), "b": [row[:-1] for row in patients(90, 1)]}
+    sites = {"a": patients(60, 0, True), "b": [row[:-1] for row in patients(90, 1, True)]}
     direct = drafted(files_of(sites), out="direct.toml")
     remote = drafted(described(sites))
     assert direct["data"].pop("files") == {"a": "a.csv", "b": "b.csv"}
@@ -218,21 +218,21 @@ def test_measurements_that_look_like_identifiers_or_words_stay():
         "income": lambda n: 1000 + (n * 37 % 200) ** 3,
         "band": lambda n: ["<40", ">40"][n % 2],
     }
-    data = drafted(files_of({"a": beside(patients(200), **columns)}))["data"]
+    data = drafted(files_of({"a": beside(patients(200, exceptions=True), **columns)}))["data"]
     assert data["features"][3:] == list(columns)
     assert data["categorical"] == ["ward", "drug_name", "band"]
 
 
 def test_the_draft_shows_where_sites_disagree(caplog):
     a = beside(
-        patients(),
+        patients(exceptions=True),
         glucose=lambda n: 70 + n % 59 + 0.5,
         sex=lambda n: "MF"[n % 2],
         creatinine=lambda n: n % 7,
         bmi=lambda n: 20 + n % 9,
     )
     b = beside(
-        patients(seed=1),
+        patients(seed=1, exceptions=True),
         glucose=lambda n: round((70 + n % 59) / 18, 1),
         sex=lambda n: 1 + n % 2,
         Creatinin=lambda n: n % 7,
@@ -295,7 +295,7 @@ def test_init_takes_the_sheet_with_the_labels_or_else_the_numbers():
     book.active.append(["variable", "meaning", "unit", "range", "source", "since", "until"])
     book.active.append(["sick", "at entry"])
     sheet = book.create_sheet("Rows")
-    for row in patients():
+    for row in patients(exceptions=True):
         sheet.append([float(cell) if cell[0].isdigit() else cell for cell in row])
     book.save("a.xlsx")
     describe(Path("a.xlsx"), Path("a.json"))
@@ -388,7 +388,7 @@ def test_predict_and_evaluate_read_a_file_as_training_did(caplog):
     book.save("new.xlsx")
     for file in ("new.csv", "new.xlsx"):
         assert run.predict(file)["predicted_days"] == pytest.approx(expected)
-        evaluate_file(run, Path(file), Path("scored"), None, None)
+        evaluate_file(run, Path(file), Path("scored"), client=None, by=[], force=True)
         error = json.loads(Path("scored/scores.json").read_text())["days"]["mae"]["value"]
         assert error == pytest.approx(abs(expected - [150, 170]).mean(), rel=1e-4)
     assert "lacks dose" in caplog.text

@@ -13,7 +13,7 @@ from fedpareto.core.schema import ObjectiveSpec
 from fedpareto.data.tables import ramps
 from fedpareto.objectives import alone, offsets
 from fedpareto.objectives.curves import balanced_bin, chance_at, decided_at
-from fedpareto.objectives.gains import figures_of, gain_of, over_sites
+from fedpareto.objectives.gains import Paired, figures_of, figures_over_sites, gain_of
 from fedpareto.objectives.kinds import classifier_spec, label_kind_of
 from fedpareto.objectives.scores import curves, metrics, pool, score_of
 
@@ -28,6 +28,11 @@ def pooled(spec, outputs, labels):
     return pool(
         [score_of(spec, outputs[rows], labels[rows]) for rows in (slice(9), slice(9, None))]
     )
+
+
+def gain_on(spec, shared, alone, labels, people=None):
+    people = np.arange(len(labels)) if people is None else people
+    return gain_of(spec, [Paired(shared, alone, labels, people)])
 
 
 def binary_case(seed, count=200):
@@ -136,13 +141,13 @@ def test_a_gains_interval_covers_the_true_gain_19_times_in_20(spec):
         common = rng.normal(size=signal.shape)
         return *(signal + size * (common + rng.normal(size=signal.shape)) for size in (0.3, 0.6)), y
 
-    truth = figures_of(gain_of(spec, *draw(200_000)))["gain"]
-    found = [figures_of(gain_of(spec, *draw(120))) for _ in range(600)]
+    truth = figures_of(spec, gain_on(spec, *draw(200_000)))["gain"]
+    found = [figures_of(spec, gain_on(spec, *draw(120))) for _ in range(600)]
     assert 0.92 < np.mean([gain["low"] < truth < gain["high"] for gain in found]) < 0.98
     shared, other, y = draw(120)
     metric = {"binary": sk.roc_auc_score, "regression": sk.r2_score}.get(spec.kind)
     expected = metric(y, shared[:, 0]) if metric else sk.accuracy_score(y, shared.argmax(1))
-    assert gain_of(spec, shared, other, y).shared == pytest.approx(expected)
+    assert gain_on(spec, shared, other, y).shared == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("spec", [BINARY, NUMBER, THREE])
@@ -151,16 +156,19 @@ def test_repeating_each_persons_row_does_not_narrow_the_interval(spec):
     y = rng.normal(size=60) if spec is NUMBER else rng.integers(len(spec.classes), size=60)
     once = [*rng.normal(size=(2, 60, 3 if spec is THREE else 1)), y]
     repeated = [np.repeat(values, 8, axis=0) for values in (*once, np.arange(60))]
-    expected = figures_of(gain_of(spec, *once)) | {"rows": 480}
-    assert figures_of(gain_of(spec, *repeated)) == pytest.approx(expected)
+    expected = figures_of(spec, gain_on(spec, *once)) | {"rows": 480}
+    assert figures_of(spec, gain_on(spec, *repeated)) == pytest.approx(expected)
 
 
 def test_too_few_rows_give_no_gain_and_sites_are_averaged_by_rows():
-    assert gain_of(BINARY, np.ones((9, 1)), np.ones((9, 1)), np.eye(9)[0]) is None
-    assert gain_of(NUMBER, np.ones((9, 1)), np.ones((9, 1)), np.ones(9)) is None
+    assert gain_on(BINARY, np.ones((9, 1)), np.ones((9, 1)), np.eye(9)[0]) is None
+    assert gain_on(NUMBER, np.ones((9, 1)), np.ones((9, 1)), np.ones(9)) is None
     first = Gain(rows=10, shared=0.9, alone=0.5, error=0.16, freedom=9)
-    both = over_sites([first, Gain(rows=30, shared=0.5, alone=0.5, error=0.04, freedom=29)])
-    assert (both.shared - both.alone, both.error) == pytest.approx((0.1, 0.05))
+    second = Gain(rows=30, shared=0.5, alone=0.5, error=0.04, freedom=29)
+    both = figures_over_sites(NUMBER, {"a": first, "b": second})["overall"]
+    freedom = round(0.05**4 / (0.04**4 / 9 + 0.03**4 / 29))
+    assert both["gain"] == pytest.approx(0.1)
+    assert both["high"] == pytest.approx(0.1 + 0.05 * scipy.stats.t.ppf(0.975, freedom))
 
 
 @pytest.mark.parametrize("spec", [BINARY, NUMBER], ids=lambda spec: spec.kind)
@@ -174,4 +182,5 @@ def test_the_model_alone_is_scikit_learns(spec, monkeypatch):
         monkeypatch.setattr(alone, "PENALTIES", [10.0])
         model = linear_model.LogisticRegression(C=0.1, tol=1e-8).fit(x, y := (y > 0).astype(float))
         expected = model.decision_function(x)
-    assert label_kind_of(spec).fit_alone(x, y)(x)[:, 0] == pytest.approx(expected, abs=1e-3)
+    fit = label_kind_of(spec).fit_alone(x, y, np.arange(150))
+    assert fit.predict(x)[:, 0] == pytest.approx(expected, abs=1e-3)

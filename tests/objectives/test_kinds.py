@@ -44,7 +44,7 @@ def test_a_site_and_a_file_give_the_same_figures(name):
     on_a_file = estimates(kind.spec, outputs, labels, np.arange(ROWS))
     assert kind.headline in on_a_file
     for metric, estimate in on_a_file.items():
-        binned = metric in ("auc", "concordance")
+        binned = metric.startswith(("auc", "concordance", "calibration"))
         assert at_a_site[metric] == pytest.approx(estimate["value"], abs=0.01 if binned else 1e-9)
 
 
@@ -102,7 +102,9 @@ def test_a_number_gets_its_offsets_and_its_model_alone_from_its_loss(monkeypatch
     counts = rng.poisson(np.exp(4 + x[:, 0])).astype(float)
     monkeypatch.setattr(alone, "PENALTIES", [10.0])
     expected = PoissonRegressor(alpha=10 / 200, tol=1e-10).fit(x, counts).predict(x)
-    assert np.exp(kind.fit_alone(x, counts)(x)[:, 0]) == pytest.approx(expected, rel=1e-3)
+    assert np.exp(kind.fit_alone(x, counts, np.arange(200)).predict(x)[:, 0]) == pytest.approx(
+        expected, rel=1e-3
+    )
     with pytest.raises(UserError, match="ONNX"):
         kind.onnx_predictions(None, "outputs")
 

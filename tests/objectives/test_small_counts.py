@@ -123,7 +123,9 @@ def test_evaluate_tells_nothing_of_a_small_group_nor_lets_the_whole_give_it_away
     run, (header, *rows) = train(clinic({"a": patients()}), "run"), patients(200, 1)
     groups = [f"g{at}" for at, size in enumerate(sizes) for _ in range(size)]
     table = [[*header, "origin"], *([*row, own] for row, own in zip(rows, groups, strict=True))]
-    evaluate_file(run, Path(write_rows("new.csv", table)), Path("out"), None, "origin")
+    evaluate_file(
+        run, Path(write_rows("new.csv", table)), Path("out"), client=None, by=["origin"], force=True
+    )
     found = json.loads(Path("out/evaluation.json").read_text())
     assert all(list(own["groups"]) == shown for own in found["objectives"].values())
     assert ("groups are left out" in str(found["warnings"])) is (len(shown) < len(sizes))

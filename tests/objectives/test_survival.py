@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from fedpareto.objectives import follow_up, hazards, noisy_scores
 from fedpareto.objectives.concordance import concordance_samples
 from fedpareto.objectives.cox import PartialLikelihood
-from fedpareto.objectives.gains import gain_of
+from fedpareto.objectives.gains import Paired, gain_of
 from fedpareto.objectives.kinds.survival import survival_spec
 from fedpareto.objectives.scores import coarsened, metrics, pool, score_of
 from tests.objectives.cohorts import cohort, harrell, kaplan_meier
@@ -67,7 +67,11 @@ def test_the_gains_error_is_its_spread_over_cohorts():
     for seed in range(200):
         x, risks, times, events = cohort(150, seed)
         labels = hazards.labels_of(times, events, EDGES)
-        gains.append(gain_of(SPEC, outputs_of(risks), outputs_of(x[:, 0]), labels))
+        gains.append(
+            gain_of(
+                SPEC, [Paired(outputs_of(risks), outputs_of(x[:, 0]), labels, np.arange(len(x)))]
+            )
+        )
     spread = np.std([gain.shared - gain.alone for gain in gains])
     assert np.mean([gain.error for gain in gains]) == pytest.approx(spread, rel=0.15)
 
@@ -127,5 +131,5 @@ def test_cox_maximises_the_partial_likelihood():
         at_risk = [np.exp(scores[times >= time]).sum() for time in times[events]]
         return (np.log(at_risk) - scores[events]).sum() + 3 * weights @ weights / 2
 
-    found, _ = PartialLikelihood(x, hazards.labels_of(times, events, EDGES)).fit(3, np.zeros(3))
+    found, _ = PartialLikelihood(x, hazards.labels_of(times, events, EDGES)).fit(3, np.zeros(3), 1)
     assert found == pytest.approx(scipy.optimize.minimize(loss, np.zeros(3)).x, abs=1e-4)

@@ -167,7 +167,8 @@ def test_a_lie_in_any_one_field_is_refused_or_spoils_the_masks_or_is_listed(job,
     for request in requests.values():
         vectors = [(key,) for key, own in vars(request).items() if isinstance(own, torch.Tensor)]
         paths = [*leaves(json.loads(request.model_dump_json()), rng), *vectors]
-        assert {path[0] for path in paths} | {"broadcast"} >= set(type(request).model_fields)
+        absent = {"broadcast", "fold_parameters", "fold_buffers"}
+        assert {path[0] for path in paths} | absent >= set(type(request).model_fields)
         for path in paths:
             # Every opening has the same job, so a sample of its keys does for all but the Join.
             same_job = path[0] in ("settings", "work") and not isinstance(request, messages.Join)
@@ -190,6 +191,13 @@ def test_the_walk_meets_every_request_that_a_private_site_answers():
         about = {key: getattr(finish, key) for key in messages.AboutModel.model_fields}
         opening = {key: getattr(join, key) for key in messages.Opening.model_fields}
         others = [messages.Probe(**about), messages.SumResiduals(**about)]
+        work = {"returns": "gradients", "steps": 1, "lr": 0.1}
+        others += [
+            messages.TrainFolds(**about, **work, folds=[0], batch_sizes=[0], participants=[1]),
+            messages.SumUnseen(**about, recalibrations={}),
+            messages.DescribeSubgroups(run=join.run),
+            messages.EvaluateSubgroups(**about, cuts={}),
+        ]
         if "epsilon" in privacy:
             others += [messages.Count(**opening, agreed=join.task), messages.Tally(**opening)]
         for request in others:

@@ -217,6 +217,7 @@ def test_every_kind_of_message_that_leaves_a_private_site(privacy, kinds, person
     }
     never = {"Counts", "Update", "Combination", "Losses", "Residuals", "Evaluation"}
     never |= {"StatisticSum"}  # no built-in job has a statistic; see test_statistics.py
+    never |= {"FoldUpdates", "UnseenSums", "Spreads", "SubgroupScores"}
     never |= {"FrontScores", "NoisyFrontScores"}  # only a front has these; see test_front.py
     assert {kind.__name__ for kind in messages.Reply.__subclasses__()} == never | set(LEAVES)
     assert not {"baselines", "gains", "lambdas"} & set(summary_of("run"))

@@ -188,7 +188,7 @@ def damages():
         ),
     ]
     state = ["client.json", "initial.safetensors", "model.safetensors", "personal-6.safetensors"]
-    state += ["data.json", "started", "audit.jsonl"]
+    state += ["data.json", "rows.safetensors", "started", "audit.jsonl"]
     files = [f"run/{name}" for name in run] + [f"state/a/{name}" for name in state]
     return [(file, harm) for file in files for harm in ("delete", "truncate", "older")]
 
