@@ -19,6 +19,8 @@ from fedpareto.objectives.scores import beats_a_constant
 TRIAL_ROUNDS = 10
 """A shorter run only tries the set-up, so it goes unjudged unless it has baselines."""
 RISE, FALL = 0.03, 0.01
+WORTH_MORE_ROUNDS = 0.01
+"""A table's losses are on a scale of about 1, and so a smaller fall is not worth another run."""
 JITTER = 0.1
 """A loss that is still improving may end this much above a lucky round just before."""
 CLEAR_OF_NOISE, HARDLY = 5, 0.05
@@ -70,6 +72,7 @@ class ResultReview(Callback):
         if kept not in (None, len(history)):
             return
         rising, unlearned, falling = dict[str, int](), dict[str, int](), []
+        is_steered = bool(dict(self.experiment.strategy).get("preference"))
         for name in self.task.specs:
             train, test = (_losses(history, model, name, split) for split in ("train", "test"))
             curve = test or train
@@ -78,8 +81,10 @@ class ResultReview(Callback):
             most = 1 + (JITTER if improving else RISE)
             if test and _last(test) > most * test[best := min(test, key=test.__getitem__)] >= 0:
                 both = best in train and _last(train) > (1 + RISE) * train[best] >= 0
-                (unlearned if both else rising)[name] = best
-            elif improving:
+                is_traded = is_steered and best in train and _last(train) > train[best]
+                if not is_traded:
+                    (unlearned if both else rising)[name] = best
+            elif improving and min(earlier) - _last(curve) > WORTH_MORE_ROUNDS:
                 falling.append(name)
         if rising and kept is None:
             yield (

@@ -25,10 +25,11 @@ from fedpareto.report import write_report
 from fedpareto.report.front import FRONT, NOISY, table_of
 from fedpareto.report.front_control import pick_command
 from fedpareto.report.terminal import say, show_table
-from fedpareto.server.folder import EXPERIMENT, POINTS, SUMMARY
+from fedpareto.server.folder import EXPERIMENT, POINTS, SUMMARY, TASK
 from fedpareto.strategies.base import algorithm_of
 from fedpareto.strategies.maths.preferences import spread_preferences
 from fedpareto.strategies.multigradient import MultiGradient
+from fedpareto.strategies.rules.base import TowardIdeal
 from fedpareto.strategies.rules.minnorm import MinNormRule
 from fedpareto.strategies.starvation import is_about_starvation
 
@@ -119,6 +120,9 @@ def _with_a_rule_to_sweep(experiment: Experiment, is_exact: bool) -> Experiment:
 def _learn_each_point(
     experiment: Experiment, folders: list[Path], out: Path, venue: Venue, names: list[str]
 ) -> list[_Point]:
+    if len(names) <= len(folders) and _lacks_an_ideal(experiment, out):
+        ideal = _least_losses(experiment, out, venue, names)
+        experiment = changed(experiment, strategy={"ideal": ideal})
     preferences = spread_preferences(len(names), len(folders)).tolist()
     runs = {
         folder: changed(
@@ -134,6 +138,44 @@ def _learn_each_point(
         for folder, summary in summaries.items()
         if summary["status"] == "finished"
     ]
+
+
+def _lacks_an_ideal(experiment: Experiment, out: Path) -> bool:
+    """A front that has points already keeps their ideal. Fonseca–Fleming's is known to be 0."""
+    algorithm = algorithm_of(experiment)
+    return (
+        isinstance(algorithm, MultiGradient)
+        and isinstance(algorithm.weighting, TowardIdeal)
+        and not algorithm.weighting.ideal
+        and experiment.data.source != "fonseca-fleming"
+        and not any(out.glob(f"point-*/{TASK}"))
+    )
+
+
+def _least_losses(
+    experiment: Experiment, out: Path, venue: Venue, names: list[str]
+) -> dict[str, float]:
+    """Train for each objective alone. Measured from 0, many preferences would meet at one end."""
+    runs = {
+        out / f"ideal-{at}": changed(
+            experiment,
+            baselines=[],
+            strategy={
+                "preference": {other: float(other == name) for other in names},
+                "front_points": 0,
+            },
+        )
+        for at, name in enumerate(names, 1)
+    }
+    venue = replace(venue, is_expected=lambda warning: True)
+    _run(venue.unfinished(with_studys_settings(runs, runs)), out, venue)
+    by_rows = algorithm_of(experiment).averaging.by_rows
+    least = {}
+    for name, folder in zip(names, runs, strict=True):
+        summary = read_json(folder / SUMMARY)
+        losses = training_losses(summary, by_rows) if summary["status"] == "finished" else {}
+        least[name] = losses.get(name, 0.0)
+    return least
 
 
 def _learn_in_one_run(

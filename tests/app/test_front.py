@@ -193,3 +193,15 @@ def test_real_sites_serve_a_front_if_its_rounds_may_vary(processes):
         found = figure(summary_of(f"f/point-{at:02}"), "left", "loss", split="train")
         assert found == pytest.approx(point["losses"]["left"], abs=1e-4)
     assert '"kind": "masked"' in Path("state/a/audit.jsonl").read_text()
+
+
+def test_without_an_ideal_no_points_coincide_and_the_trade_off_is_no_warning(caplog):
+    """Objective b cannot fall below 4, so from an ideal of 0 most preferences meet at its end."""
+    rows = {"p": ("a", [[0, 0]]), "q": ("b", [[1, 2], [1, -2]])}
+    experiment = bowls(rows, rounds=30, strategy={"name": "fmgda", "rule": "chebyshev"})
+    front = fedpareto.front(experiment, "front", points=5, quiet=True)
+    losses = [point["losses"]["a"] for point in front.points]
+    assert min(np.diff(sorted(losses))) > 0.01
+    assert not any(fedpareto.load(point["run"]).summary["warnings"] for point in front.points)
+    again = fedpareto.front(experiment, "front", points=5, quiet=True)
+    assert again.points == front.points
