@@ -1,6 +1,6 @@
 """How often is a report's verdict wrong? Made-up consortia, whose true gain is known.
 
-    python examples/verdicts.py [--consortia 100] [--rounds 60] [--visits 1 3]
+    python examples/verdicts.py [--consortia 100] [--first-seed 0] [--rounds 60] [--visits 1 3]
 
 Each consortium is drafted by `init table --no-private`, and has one label. That is binary
 for an even seed, and a number for an odd one.
@@ -119,12 +119,11 @@ def tally(seeds: range, *, visits: int, rounds: int) -> dict[str, float]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--consortia", type=int, default=100)
+    parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--rounds", type=int, default=60)
     parser.add_argument("--visits", type=int, nargs="+", default=[1, 3])
     given = parser.parse_args()
     logging.disable(logging.WARNING)
+    seeds = range(given.first_seed, given.first_seed + given.consortia)
     for visits in given.visits:
-        print(
-            f"{visits} rows each:",
-            tally(range(given.consortia), visits=visits, rounds=given.rounds),
-        )
+        print(f"{visits} rows each:", tally(seeds, visits=visits, rounds=given.rounds))

@@ -72,16 +72,21 @@ def _weights(spec: ObjectiveSpec, gains: Sequence[Gain]) -> Floats:
 
 
 def _figures(spec: ObjectiveSpec, gain: Gain, *, scarce: int) -> dict[str, Any]:
-    """Add the 95% interval. `scarce` counts the people in the rarest class."""
+    """Add the 95% interval. `scarce` counts the people in the rarest class.
+
+    A gain that comes from more rows falls as 1 / rows, and one from a better kind of model stays.
+    The interval for the final models, which have more rows than a fold's, allows for either.
+    """
     difference = gain.shared - gain.alone
+    low, high = sorted([difference, difference * gain.trained_share])
     reach = _t(gain.freedom) * gain.error
     most = math.inf if label_kind_of(spec).headline == "r2" else 1.0
     return {
         **gain.model_dump(include={"rows", "variance", "shared", "alone"}),
         "scarce": scarce,
         "gain": difference,
-        "low": max(difference - reach, -most),
-        "high": min(difference + reach, most),
+        "low": max(low - reach, -most),
+        "high": min(high + reach, most),
     }
 
 
@@ -126,6 +131,7 @@ def gain_of(spec: ObjectiveSpec, folds: Sequence[Paired]) -> Gain | None:
         error=error * inflation,
         freedom=freedom,
         variance=variance,
+        trained_share=1 - 1 / len(folds) if len(folds) > 1 else 1.0,
     )
 
 
@@ -164,6 +170,7 @@ def over_sites(gains: Sequence[Gain], weights: Floats) -> Gain:
         alone=shares @ [gain.alone for gain in gains],
         error=math.sqrt(variances.sum()),
         freedom=max(round(variances.sum() ** 2 / spread), 1) if spread else 1,
+        trained_share=min(gain.trained_share for gain in gains),
     )
 
 

@@ -146,7 +146,7 @@ def _validation(job: ClientJob) -> str:
 
 def _comparison(job: ClientJob) -> str:
     intervals = "DeLong's for AUC, and from paired differences otherwise"
-    widened = ", widened by √2 for the overlap of the folds" * (job.cross_validated == "test")
+    widened = ", widened for the folds' overlap and fewer rows" * (job.cross_validated == "test")
     return (
         "It was compared with the better of a penalised linear and an additive model fitted at "
         f"each site alone. The 95% intervals of that gain are {intervals}{widened}."

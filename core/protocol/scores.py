@@ -57,7 +57,7 @@ class Gain(Record):
     `shared` is the figure of the run's model as the site uses it: its personal model if it has
     one, and else the global model. `error` is a standard error with `freedom` degrees of freedom.
     That is one less than the people in the rarest class. `variance` is that of a numeric label, by
-    which R² divides.
+    which R² divides. The two models had the `trained_share` of the final models' rows.
     """
 
     rows: Annotated[Size, Field(ge=1)]
@@ -66,6 +66,7 @@ class Gain(Record):
     error: Annotated[Figure, Field(ge=0)]
     freedom: Annotated[Size, Field(ge=1)]
     variance: Annotated[Figure, Field(ge=1e-12)] = 1.0
+    trained_share: Annotated[float, Field(ge=0.5, le=1)] = 1.0
 
 
 Amount = Annotated[float, Field(ge=0, le=1e30)]

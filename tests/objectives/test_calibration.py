@@ -252,3 +252,10 @@ def test_the_positive_class_follows_from_the_names_and_not_from_their_order(no, 
 @pytest.mark.parametrize("classes", [["A", "B"], ["F", "M"], ["left", "right"], ["yes", "sick"]])
 def test_names_that_do_not_tell_give_no_positive_class(classes):
     assert positive_class(classes) is None
+
+
+def test_the_interval_of_a_gain_by_folds_allows_for_the_final_models_more_rows():
+    spec = ObjectiveSpec(name="y", kind="regression", outputs=1)
+    gain = Gain(rows=10**6, shared=0.7, alone=0.2, error=0.01, freedom=10**6, trained_share=0.8)
+    figures = figures_of(spec, gain)
+    assert (figures["low"], figures["high"]) == pytest.approx((0.4 - 0.0196, 0.5 + 0.0196), 1e-4)
