@@ -3,9 +3,14 @@
 import numpy as np
 from numpy.typing import NDArray
 
-SITES = {"centre": 2600, "north": 1700, "east": 1100, "south": 700, "west": 450, "new": 20}
+SITES = {"centre": 2600, "north": 1700, "east": 1100, "south": 700, "west": 300, "new": 20}
 WARDS = {"cardiology": 0.5, "general": 0.0, "geriatrics": 0.3, "surgery": -0.6}
 """What each ward adds to a patient's frailty."""
+ILLNESSES = (
+    *("anaemia", "angina", "arthritis", "asthma", "cancer", "dementia", "depression", "diabetes"),
+    *("epilepsy", "fall", "gout", "heart_failure", "infection", "pneumonia", "stroke", "ulcer"),
+)
+"""Each adds a little. A small site has too few rows to learn so many effects."""
 LACKING = {"west": ["days"], "north": ["readmitted"], "new": ["readmitted", "days", "cost"]}
 CREDIT = """\
 centre.csv, north.csv, east.csv, south.csv, west.csv and new.csv are made up. A random number
@@ -39,6 +44,7 @@ def _patients(rng: np.random.RandomState, count: int) -> dict[str, NDArray[np.ge
     ward = rng.choice(list(WARDS), count)
     smoker = rng.random(count) < 0.25
     stays = rng.poisson(0.7, count)
+    illnesses = rng.random((len(ILLNESSES), count)) < 0.15
     frailty = (
         0.5 * age
         + 0.4 * creatinine
@@ -50,7 +56,8 @@ def _patients(rng: np.random.RandomState, count: int) -> dict[str, NDArray[np.ge
         + 0.4 * smoker
         + 0.3 * stays
         + np.array([WARDS[name] for name in ward])
-        - 2.2
+        + 0.4 * illnesses.sum(0)
+        - 3.2
     )
     days = np.round(8 + 2 * frailty + rng.normal(0, 2, count)).clip(1)
     return {
@@ -66,6 +73,7 @@ def _patients(rng: np.random.RandomState, count: int) -> dict[str, NDArray[np.ge
         "creatinine": np.round(85 * np.exp(0.35 * creatinine)),
         "albumin": np.where(rng.random(count) < 0.2, np.nan, np.round(38 + 5 * albumin)),
         "haemoglobin": np.round(13 + 1.7 * haemoglobin, 1),
+        **dict(zip(ILLNESSES, illnesses.astype(int), strict=True)),
         "readmitted": np.where(rng.logistic(size=count) < 1.2 * frailty - 1.2, "yes", "no"),
         "days": days,
         "cost": np.round(3000 + 450 * days + 500 * frailty + rng.normal(0, 700, count), -1),
