@@ -71,6 +71,9 @@ def disclose(job: ClientJob) -> Iterator[str]:
     yield f"{when} it sends metrics, with counts by class and by risk."
     if job.subgroups and not job.private:
         yield f"At the end it sends the same for each subgroup by {listing(job.subgroups)}."
+        yield "For those of them that are numbers, it first sends up to 40 quantiles."
+    if job.fold_count:
+        yield "At the end it sends a few sums over each fold's rows, to recalibrate the model."
     if job.event_columns:
         yield "For a time to an event, those count events and censored rows by risk and by period."
     if job.noisy and job.privacy:

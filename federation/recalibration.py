@@ -29,8 +29,8 @@ def recalibrate(
 ) -> tuple[ServerState, Lines]:
     """Return the state with its heads recalibrated, and each objective's line.
 
-    The final model's line is fitted on all folds. A fold's own is fitted on the other folds, so
-    that no test figure comes from the rows that chose it.
+    The final model's line is fitted on all folds. A fold's own takes its last step on the other
+    folds alone, so that its test rows have next to no say in it.
     """
     lines = {name: Recalibration(centre=centre) for name, centre in centres.items()}
     for _ in range(RECALIBRATION_STEPS):

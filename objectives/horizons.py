@@ -5,14 +5,14 @@ or censored in one of some periods before it, or followed all the way. The count
 sites, and a life table of their sum gives the observed risk.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import scipy
 
 from .arrays import Counts, Floats, Index, sigmoid
-from .small_counts import regrouped, sparse
+from .small_counts import are_few, regrouped, sparse
 
 RISK_BINS, RISK_RANGE = 96, 3.0
 """Risks are binned by asinh(logit) within this range."""
@@ -51,6 +51,24 @@ def coarsened(cells: Mapping[int, int], least: int) -> dict[int, int]:
     if any(0 < part.sum() < least for part in parts):
         return {}
     return sparse(np.hstack([regrouped(part, least) for part in parts]))
+
+
+def coarsened_together(
+    by_time: Sequence[Mapping[int, int]], *, events: int, least: int
+) -> list[dict[int, int]]:
+    """Also hide a time if few rows end between it and one that is told, or after it."""
+    told = [(events, 0)]
+    kept = []
+    for cells in by_time:
+        coarse = coarsened(cells, least)
+        counts = _dense(coarse)
+        ends = int(counts[:, EVENTS].sum()), int(counts[:, CENSORED].sum())
+        if are_few(abs(np.array(told) - ends).ravel().tolist(), least):
+            coarse = {}
+        elif coarse:
+            told.append(ends)
+        kept.append(coarse)
+    return kept
 
 
 def observed_risk(endings: Floats | Counts) -> Floats:

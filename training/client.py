@@ -4,7 +4,7 @@ import copy
 import logging
 import math
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -30,6 +30,7 @@ from .round_store import PersonalModel, RoundStore
 from .site import Site
 from .splits import ClientSplits, hold
 from .state import StateFolder
+from .unseen import require_unmoved_rows
 
 log = logging.getLogger(__name__)
 
@@ -92,8 +93,19 @@ class Client:
         splits = self.splits
         if splits.fingerprints is not None and splits.trains:
             file = self.state.path / ROWS
+            on_change = partial(
+                require_unmoved_rows,
+                tested=splits.fingerprints[splits.rows_of("test").index],
+                job=self.site.job,
+                by_folds=splits.cross_validated == "test",
+            )
             note = note_of(
-                file, splits.fingerprints, splits.train, run=self.join.run, site=self.name
+                file,
+                splits.fingerprints,
+                splits.train,
+                run=self.join.run,
+                site=self.name,
+                on_change=on_change,
             )
             if note:
                 self.state.note_rows(note)

@@ -34,12 +34,10 @@ from fedpareto.report.evaluation import EVALUATION, KIND
 from fedpareto.report.methods import evaluation_methods
 from fedpareto.server.folder import SCORES
 from fedpareto.training.state import StateFolder
+from fedpareto.training.unseen import FEW_TRAINING_ROWS
 
 from .importance import importances
 from .training_rows import training_rows
-
-FEW_TRAINING_ROWS = 0.02
-"""A file with a larger share of training rows is the wrong file."""
 
 
 @dataclass(frozen=True)
@@ -177,7 +175,12 @@ def _rows_to_score(
     run: Run, predictor: Predictor, file: Path, table: Table, notes: list[str]
 ) -> tuple[Table, bool]:
     """Leave out rows without features, and a few training rows. Say if all the rest are new."""
-    trained = training_rows(run, file, table)
+    trained, is_known = training_rows(run, file, table)
+    if (is_known & ~trained).any():
+        notes.append(
+            f"In {(is_known & ~trained).sum():,} rows, {run.experiment.data.group} is one that the "
+            "model has trained on. If those are the same people, these figures flatter it."
+        )
     count = f"{trained.sum():,} of the {len(table):,} rows of {file}"
     is_flattering = trained.sum() > FEW_TRAINING_ROWS * len(table)
     if is_flattering and not predictor.force:

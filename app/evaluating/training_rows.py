@@ -16,8 +16,11 @@ from fedpareto.training.earlier_rows import EarlierRows
 from fedpareto.training.state import StateFolder
 
 
-def training_rows(run: Run, file: Path, table: Table) -> Flags:
-    """Go by the sites' notes. Where the folder has none, go by the paths that the run read."""
+def training_rows(run: Run, file: Path, table: Table) -> tuple[Flags, Flags]:
+    """Flag the training rows, and the rows with a `data.group` that was trained on.
+
+    Go by the sites' notes. Where the folder has none, go by the paths that the run read.
+    """
     record = StateFolder(run.path, "").record()
     if record:
         runs = [*record.get("earlier_runs", ()), record["run"]]
@@ -29,7 +32,8 @@ def training_rows(run: Run, file: Path, table: Table) -> Flags:
         folders = [own / CLIENTS for own in places]
     earlier = EarlierRows.found_in(folders, runs)
     if earlier.sites or run.experiment.only_scores:
-        return earlier.among(fingerprints_of(table, run.experiment))
+        rows = fingerprints_of(table, run.experiment)
+        return earlier.among(rows), earlier.of_known_people(rows, earlier.sites)
     paths = filter(None, [run.experiment.data.path, *run.experiment.data.files.values()])
     was_read = any(file.resolve() == run.experiment.locate(own).resolve() for own in paths)
-    return np.full(len(table), was_read)
+    return np.full(len(table), was_read), np.zeros(len(table), bool)

@@ -30,12 +30,15 @@ _NO_GUARANTEE = "No differential privacy was applied."
 
 
 def run_methods(folder: Path, summary: Mapping[str, Any]) -> str:
-    job = ClientJob.of(read_stored(folder))
+    settings = read_stored(folder)
+    job = ClientJob.of(settings)
     recalibrated = "The outputs were recalibrated on the out-of-fold predictions."
+    is_tested = any("test" in own for own in (summary["global"] or summary["personal"]).values())
     sentences = [
         *training_of_run(folder, summary),
-        _validation(job),
-        recalibrated * ("recalibration" in summary),
+        "It started from an earlier run's model." * bool(settings.start_from and job.rounds),
+        _validation(job) if is_tested else "The run has no figures from unseen rows.",
+        recalibrated * ("recalibration" in summary and is_tested),
         _comparison(job) * ("gains" in summary),
         _guarantee(summary.get("privacy")),
     ]
@@ -132,13 +135,14 @@ def _validation(job: ClientJob) -> str:
     data = job.data
     together = f", with all rows of one {data.group} kept together" * bool(data.group)
     if job.only_scores:
-        return "The model was not changed, and no row that it had trained on was scored."
+        return "The model was not changed. Rows that were recognised from training were left out."
     if not data.is_table:
         return "It was scored on the sites' own test rows, where they had any."
     if data.test_fraction:
         return f"It was validated on {data.test_fraction:.0%} of the rows, held out{together}."
     if data.folds == "sites":
-        return "It was validated by leaving out one site at a time."
+        own = " A left-out site's personal model was fitted on four fifths of its own rows."
+        return "It was validated by leaving out one site at a time." + own * job.fits_at_close
     if data.folds:
         return f"It was validated by {data.folds}-fold cross-validation{together}."
     return "It was not validated: no row was held out."

@@ -45,8 +45,8 @@ from .worth import read_worth, shared_model
 
 History = Sequence[Mapping[str, Any]]
 UNANSWERED = (
-    'To learn whether it was worth it, a run needs baselines = ["constant", "alone"]. '
-    "They are scored when it finishes."
+    'To learn whether it was worth it, a run needs baselines = ["constant", "alone"], and rows '
+    "that the model has not seen. They are scored when it finishes."
 )
 _OF_SUBGROUPS = (
     "A site leaves out a group with too few rows, or too few of one class (data.min_count), so the "
@@ -110,7 +110,8 @@ def run_page(folder: Path) -> Page:
             note = "Over all sites' rows together."
         page.tables = [_grid("Results", top, note, folded=bool(page.worth))]
         page.appendix = [_grid("Every metric", list(results(summary)), "", folded=True)]
-    page.tables += _calibration(labelled, objectives) if table else ()
+    by_site = read_stored(folder).data.folds == "sites"
+    page.tables += _calibration(labelled, objectives, by_site=by_site) if table else ()
     kinds = {spec["name"]: spec["kind"] for spec in stored["task"]["objectives"]}
     page.tables += subgroup_grids(summary.get("subgroups", {}), kinds, _OF_SUBGROUPS)
     page.tables += _against_singles(summary)
@@ -151,12 +152,18 @@ def evaluated(history: History, result: Result, figure: str) -> Series:
     return series
 
 
-def _calibration(summary: Mapping[str, Any], objectives: Sequence[str]) -> Iterator[Grid]:
+def _calibration(
+    summary: Mapping[str, Any], objectives: Sequence[str], *, by_site: bool
+) -> Iterator[Grid]:
+    """A site that takes no part has no personal model."""
     cells = {}
     for name in objectives:
-        tested = summary[shared_model(summary, name)].get(name, {}).get("test", {})
+        model = "global" if by_site else shared_model(summary, name)
+        tested = summary[model].get(name, {}).get("test", {})
         cells[name] = as_cells({metric: figures["pooled"] for metric, figures in tested.items()})
     caption = "The figures are of all sites' test rows."
+    if by_site:
+        caption += " They are the global model's. The section on every metric has the worst site's."
     slopes = [
         f"{name} {own['slope']:.2f}" for name, own in summary.get("recalibration", {}).items()
     ]

@@ -205,8 +205,7 @@ def answer_of(labels: Sequence[Comparison]) -> Answer:
         return " and ".join(which)
 
     better, worse = names(Finding.BETTER), names(Finding.WORSE)
-    gains = [label.gain for label in labels if label.gain]
-    ahead = sum(gain["gain"] > 0 for gain in gains)
+    ahead = sum(own.gain["gain"] > 0 for own in labels if own.gain and not own.useless)
     lean = f"It scored higher on {ahead} of {len(labels)} labels. " * (len(labels) > 1)
     stay = "Stay, unless your site is listed as worse."
     if worse and better:
@@ -227,7 +226,7 @@ def answer_of(labels: Sequence[Comparison]) -> Answer:
         return Answer("No", Finding.WORSE, reason, "Do not use its predictions.")
     if all(label.finding is Finding.NO_GAIN for label in labels):
         return Answer("No", Finding.NO_GAIN, "the sites do about as well alone.", leave)
-    reason = "the test rows are too few to tell the shared model from training alone."
+    reason = "the rows are too few to tell the shared model from training alone."
     if wins:
         reason = f"the shared model looks better on {better}, which among so many may be chance."
     advice = f"{lean}There is no proof of a gain, and no reason to leave unless your site is "

@@ -1,7 +1,7 @@
 """Knowing a row again, even after some of its cells were restated.
 
-A row's fingerprint has a hash for each of a few bands of its features, and one for its labels.
-A *view* compares some of those. Fingerprints stay at the site, like the rows themselves.
+A row's fingerprint has a hash for each of a few bands of its features, one for its labels, and one
+for its `data.group`. A *view* compares some of those. Fingerprints stay at the site, like the rows.
 """
 
 import math
@@ -28,6 +28,7 @@ View = tuple[int, ...]
 BANDS = 4
 _FEATURES = tuple(range(BANDS))
 _EVERYTHING = (*_FEATURES, BANDS)
+_PERSON = BANDS + 1
 _PARTIAL_VIEWS = [
     *(tuple(band for band in _EVERYTHING if band != changed) for changed in _FEATURES),
     *((band,) for band in _FEATURES),
@@ -41,8 +42,8 @@ def fingerprints_of(table: Table, job: Shared) -> Fingerprints:
     features = sorted(job.data.features, key=normalized_name)
     bands = {name: place % BANDS for place, name in enumerate(features)}
     bands |= dict.fromkeys(outcome_columns(job), BANDS)
-    sums = np.zeros((BANDS + 1, len(table)), np.uint64)
-    for name, band in bands.items():
+    sums = np.zeros((_PERSON + 1, len(table)), np.uint64)
+    for name, band in [*bands.items(), (job.data.group or "", _PERSON)]:
         if name in table.numbers:
             bits = (table.numbers[name].astype(np.float32) + 0).view(np.uint32).astype(np.uint64)
         elif name in table.words:
@@ -58,6 +59,11 @@ def fingerprints_of(table: Table, job: Shared) -> Fingerprints:
 def digest_of(rows: Fingerprints) -> int:
     """Hash the features of some rows, whatever their order."""
     return int(_keys(rows, _FEATURES).sum())
+
+
+def digests_of(train: Fingerprints, table: Fingerprints) -> frozenset[int]:
+    """The last one changes with any label too."""
+    return frozenset([digest_of(train), digest_of(table), int(_keys(table, _EVERYTHING).sum())])
 
 
 @dataclass(frozen=True)
@@ -81,9 +87,17 @@ class TrainedRows:
 
     def with_more(self, later: "TrainedRows") -> "TrainedRows":
         """Add the rows that the same site has had since."""
-        is_new = ~self._views[_EVERYTHING].holds(_keys(later.rows, _EVERYTHING))
+        is_new = ~self.has_unchanged(later.rows)
         added = TrainedRows(later.rows[is_new], later.people[is_new], later.digests)
         return self.together([self, added])
+
+    def has_unchanged(self, rows: Fingerprints) -> Flags:
+        return self._views[_EVERYTHING].holds(_keys(rows, _EVERYTHING))
+
+    def has_people_of(self, rows: Fingerprints) -> Flags:
+        """Go by `data.group`. Another site may use the same identifiers for other people."""
+        flagged: Flags = np.isin(rows[:, _PERSON], self.rows[:, _PERSON]) & (rows[:, _PERSON] > 0)
+        return flagged
 
     def among(self, rows: Fingerprints) -> Flags:
         """Flag those of some rows that were trained on. Rows that agree by chance are no sign."""

@@ -38,6 +38,7 @@ from .sheets import open_sheet
 from .splitting import split_table
 from .subgroups import read_groupings
 from .threads import for_each
+from .units import features_in_other_units
 
 
 def reading_of(job: Shared, reader: Reader) -> Reading:
@@ -79,19 +80,32 @@ def read_table(sheet: Sheet, job: ClientJob) -> Table:
             table = table.select(np.flatnonzero(table.words[column].codes >= 0))
             table = replace(table, warnings=(*table.warnings, warning))
     table = replace(table, warnings=(*table.warnings, *_near_misses(sheet, table, job)))
-    if job.subgroups:
-        table = _with_subgroups(table, sheet, job)
-    return _screened(table, sheet, job) if DataPolicy.of(job).tells_exact_figures else table
+    if DataPolicy.of(job).tells_exact_figures:
+        table = _screened(table, sheet, job)
+    return _with_subgroups(table, sheet, job) if job.subgroups else table
 
 
 def _with_subgroups(table: Table, sheet: Sheet, job: ClientJob) -> Table:
-    subgroups = read_groupings(sheet, table.lines, job.subgroups, job.data)
-    warnings = [
-        f"it has no column {column!r}, so it is in none of those subgroups."
-        for column in job.subgroups
-        if column not in subgroups
-    ]
+    """A column that names people makes no subgroups, since its values would leave the site."""
+    usable = []
+    warnings = []
+    for column in job.subgroups:
+        at = sheet.find(column)
+        if at is None:
+            warnings.append(f"it has no column {column!r}, so it is in none of those subgroups.")
+        elif reason := _reason_against_subgroups(sheet, at, job):
+            warnings.append(f"column {column} holds {reason}, so it makes no subgroups.")
+        else:
+            usable.append(column)
+    subgroups = read_groupings(sheet, table.lines, usable, job.data)
+    subgroups = replace(subgroups, identifiers=table.identifiers)
     return replace(table, subgroups=subgroups, warnings=(*table.warnings, *warnings))
+
+
+def _reason_against_subgroups(sheet: Sheet, at: int, job: ClientJob) -> Reason | None:
+    if job.data.group and sheet.find(job.data.group) == at:
+        return "an identifier"
+    return None if job.data.declares(sheet.header[at]) else screen(sheet, at).reason
 
 
 def _screened(table: Table, sheet: Sheet, job: ClientJob) -> Table:
@@ -201,6 +215,11 @@ class SiteTable:
         warnings += starmap(giveaway_in_words, self.giveaways.items())
         if self._job.model.is_additive:
             warnings += off_scale(table, self._job, schema)
+        if self._job.only_scores:
+            warnings += [
+                f"column {found.column} seems to be in another unit than in training."
+                for found in features_in_other_units(table, features, self._data)
+            ]
         labels = {}
         for name, column in label_columns(self._job).items():
             labels[name] = values = labels_of(self.table, self._job, schema.specs[name])

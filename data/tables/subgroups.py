@@ -58,7 +58,7 @@ def groups_of(table: Table, column: str, cuts: Sequence[float] | None) -> dict[s
         names = words.spellings if len(words.spellings) <= MOST_GROUPS else []
         ordered = sorted(filter(is_shareable, names), key=rank)
         groups = {name: np.flatnonzero(words.codes == names.index(name)) for name in ordered}
-        blank = words.codes < 0
+        blank = ~np.isin(words.codes, [names.index(name) for name in ordered])
     else:
         values: Floats = table.numbers.get(column, np.full(len(table), np.nan))
         blank = np.isnan(values)

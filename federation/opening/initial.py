@@ -129,7 +129,7 @@ def _continued(experiment: Experiment, schema: Schema, earlier: Task, origin: st
     if parts := list(departures(experiment, kept, thresholds=False)):
         raise UserError(
             f"{origin} not have {listing(parts)} as this experiment declares it. Declare only "
-            "the ranges and categories that it was trained with."
+            "the ranges, categories and positive class that it was trained with."
         )
     return kept
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedpareto.core.protocol.scores import Score
 from fedpareto.objectives.alone import LOGISTIC, Fit, fit_linear
-from fedpareto.objectives.arrays import Floats, Index, softmax
+from fedpareto.objectives.arrays import Flags, Floats, Index, softmax
 
 from .base import cells_with_loss, counts_in, loss_in, one_hot, ratio, whole_counts
 from .classes import LEAST_SHARE, ClassKind
@@ -89,6 +89,9 @@ class Multiclass(ClassKind):
             "confusion": rounded.tolist(),
         }
         return score.model_copy(update=counts)
+
+    def counted_groups(self, labels: Floats) -> list[Flags]:
+        return [labels == place for place in np.unique(labels)]
 
     def curves(self, score: Score) -> dict[str, Any]:
         return {"confusion": score.confusion} if score.confusion else {}

@@ -146,7 +146,7 @@ class Survival(LabelKind):
             return score.model_copy(update=blank)
         censored, events = np.moveaxis(follow_up.dense(score.follow_up), 2, 0)
         cells = np.stack([regrouped(censored, least), regrouped(events, least)], 2)
-        by_time = [horizons.coarsened(own, least) for own in score.by_time]
+        by_time = horizons.coarsened_together(score.by_time, events=int(events.sum()), least=least)
         coarse = score.model_copy(update={"follow_up": sparse(cells), "by_time": by_time})
         return with_ranking_lost(coarse, score, _binned_concordance)
 

@@ -67,3 +67,24 @@ def test_evaluate_takes_several_columns():
     evaluate(Path("run"), Path(saved(ward(400, 9), "new.csv")), Path("out"), by=["sex", "age"])
     groups = json.loads(Path("out/evaluation.json").read_text())["objectives"]["days"]["groups"]
     assert [name.split(":")[0] for name in groups] == ["sex"] * 2 + ["age"] * 4
+
+
+def test_no_subgroup_names_a_patient_or_differs_from_another_by_one():
+    table = ward(320, 0).assign(patient_id=[f"PT{row // 8}" for row in range(320)])
+    table["gender"] = ["x", *table.sex[1:]]
+    table["unit"] = ["z" * 600] + ["north"] * 119 + ["south"] * 200
+    columns = ["sex", "gender", "patient_id", "unit"]
+    found = train(trial({"a": table}, {"folds": 3}, subgroups=columns, rounds=1)).summary
+    told = {column: list(own["days"]) for column, own in found["subgroups"].items()}
+    assert told["sex"] == ["f", "m"] and told["unit"] == ["south"]
+    assert table.sex[0] not in told.get("gender", []) and "patient_id" not in told
+
+
+def test_the_rows_that_a_scoring_run_leaves_out_are_never_a_few():
+    first = ward(2000, 0)
+    train(trial({"a": first}, {"folds": 3}, rounds=1), "first")
+    again = pd.concat([first[:2], ward(59, 1)])
+    run = train(trial({"a": again}, rounds=0, start_from="first"), "run")
+    assert (
+        json.loads((run.path / "scores.json").read_text())["curves"]["global"]["days"]["rows"] == 56
+    )

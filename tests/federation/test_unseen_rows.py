@@ -163,3 +163,35 @@ def test_a_private_run_that_only_scores_has_one_release():
     own = json.loads((grid.handlers[2].write_scores().path / "scores.json").read_text())
     assert own["scores"]["global"]["days"]["test"]["rows"] == 400
     assert np.isfinite(fedpareto.load("state/x").predict(rows)["predicted_days"]).all()
+
+
+@pytest.mark.parametrize("data", [{"folds": 3}, {"test_fraction": 0.3}])
+def test_a_run_resumes_with_more_rows_but_not_with_restated_ones(data):
+    table = ward(200, 0)
+    train(trial({"a": table}, data), "run")
+    table = pd.concat([table, ward(30, 1)])
+    assert train(trial({"a": table}, data, rounds=4), "run", resume=True).summary["rounds"] == 4
+    restated = trial({"a": table.assign(days=table.days.round(1))}, data, rounds=5)
+    for _ in range(2):
+        with pytest.raises(UserError, match="edited since the run began"):
+            train(restated, "run", resume=True)
+
+
+def test_later_visits_of_trained_patients_are_not_tested(caplog):
+    def visits(seed, patients):
+        return ward(100, seed).assign(patient=patients)
+
+    data = {"group": "patient", "folds": 3}
+    train(trial({"a": visits(0, range(100))}, data), "first")
+    later = visits(1, range(60, 160))
+    run = train(trial({"a": later}, data, rounds=0, start_from="first"), "run")
+    assert any("40 of the 100 rows" in text for text in run.summary["warnings"])
+    evaluate(Path("first"), Path(saved(later, "later.csv")), Path("out"))
+    assert "In 40 rows, patient" in Path("out/report.html").read_text()
+
+
+def test_a_scoring_run_names_a_column_in_another_unit():
+    train(trial(), "first")
+    other = ward(100, 9).assign(glucose=lambda table: table.glucose / 18)
+    run = train(trial({"d": other}, rounds=0, start_from="first"))
+    assert any("glucose seems to be in another unit" in text for text in run.summary["warnings"])

@@ -10,7 +10,7 @@ from sklearn import metrics as sk
 
 from fedpareto.core.protocol.scores import Gain, Recalibration
 from fedpareto.core.schema import ObjectiveSpec
-from fedpareto.objectives import hazards
+from fedpareto.objectives import hazards, horizons
 from fedpareto.objectives.bootstrap import estimates
 from fedpareto.objectives.curves import calibrated_bin, chance_at
 from fedpareto.objectives.gains import Paired, figures_of, figures_over_sites, gain_of
@@ -259,3 +259,10 @@ def test_the_interval_of_a_gain_by_folds_allows_for_the_final_models_more_rows()
     gain = Gain(rows=10**6, shared=0.7, alone=0.2, error=0.01, freedom=10**6, trained_share=0.8)
     figures = figures_of(spec, gain)
     assert (figures["low"], figures["high"]) == pytest.approx((0.4 - 0.0196, 0.5 + 0.0196), 1e-4)
+
+
+def test_two_times_do_not_tell_the_few_events_between_them():
+    labels = np.array([1.0] * 10 + [2.5] + [3.5] * 9 + [-8.0] * 30)
+    by_time = [horizons.tally(np.full(50, 0.3), labels, time) for time in (2, 3, 4)]
+    told = horizons.coarsened_together(by_time, events=20, least=5)
+    assert [sum(own.values()) for own in told] == [50, 0, 50]

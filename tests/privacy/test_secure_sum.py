@@ -45,7 +45,7 @@ JOBS = {
             "grade": "multiclass",
             "days": "regression",
         },
-        "data": {"validation_fraction": 0.2},
+        "data": {"validation_fraction": 0.2, "min_count": 1},  # merged bins blur a threshold
         "keep": "best",
         "evaluate_every": 1,
         "strategy": {"scale_regression": True},
@@ -160,13 +160,8 @@ def test_a_masked_run_gives_the_plain_runs_model_and_pooled_scores(job):
         figures = numbers_in({key: summary.get(key, {}) for key in ("global", "personal")})
         return {key: value for key, value in figures if key.endswith("pooled")}
 
-    # At a balanced threshold, only a plain run can have its sites count again.
-    rough = ("accuracy", "sensitivity", "specificity") if job == "tabular" else ()
     for key, exact in pooled(plain.summary).items():
-        if rough and ("ppv" in key or "npv" in key):
-            continue
-        within = 0.15 if "sick" in key and any(name in key for name in rough) else 1e-3
-        assert pooled(summary_of("run"))[key] == pytest.approx(exact, abs=within)
+        assert pooled(summary_of("run"))[key] == pytest.approx(exact, abs=1e-3), key
     assert (
         len(pooled(plain.summary)) > 20 and fedpareto.load("run").summary["privacy"]["secure_sum"]
     )

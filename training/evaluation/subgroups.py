@@ -12,6 +12,8 @@ from fedpareto.core.spelling import normalized_name
 from fedpareto.core.task import Task
 from fedpareto.data.rows import Index, Rows
 from fedpareto.data.tables.pooling import union
+from fedpareto.data.tables.profile import Cover
+from fedpareto.data.tables.screening import repeating
 from fedpareto.data.tables.subgroups import BLANK, groups_of, has_many_numbers, spans_of
 from fedpareto.objectives.kinds import has_labels, label_kind_of
 from fedpareto.objectives.scores import coarsened, is_few, metrics, pool
@@ -27,7 +29,7 @@ BySubgroup = dict[str, dict[str, dict[str, Score]]]
 
 
 def spreads_of(client: Client) -> Spreads:
-    """Each block has twice `min_count` people, so that no median is among the extreme values."""
+    """Each block has one row of twice `min_count` people, so that no median is an extreme value."""
     table = client.splits.subgroups
     columns = {}
     for column in table.numbers if table is not None else ():
@@ -35,9 +37,11 @@ def spreads_of(client: Client) -> Spreads:
         if has_many_numbers(table, column):
             rows = client.splits.train
             rows = rows.subset(~np.isnan(table.numbers[column][rows.index]))
-            values = np.sort(table.numbers[column][rows.index])
-            people = len(np.unique(rows.people))
-            blocks = min(people // (2 * client.site.job.data.min_count), MOST_BLOCKS)
+            index = rows.index[np.unique(rows.people, return_index=True)[1]]
+            for people in repeating(table.identifiers).values():
+                index = index[np.unique(people[index], return_index=True)[1]]
+            values = np.sort(table.numbers[column][index])
+            blocks = min(len(values) // (2 * client.site.job.data.min_count), MOST_BLOCKS)
             if blocks:
                 medians = [float(own[len(own) // 2]) for own in np.array_split(values, blocks)]
                 columns[column] = (len(values), medians)
@@ -59,6 +63,8 @@ def subgroup_scores(
     models = [trial.models(request.closing) for trial in trials]
     which: Which = "personal" if "personal" in models[0] else "global"
     tested = client.splits.rows_of("test")
+    cover = Cover(least, list(repeating(table.identifiers).values()))
+    told: dict[str, list[Index]] = {}
     found: BySubgroup = {}
     for column in table.words:
         groups = groups_of(table, column, cuts.get(column))
@@ -72,7 +78,9 @@ def subgroup_scores(
             spec = client.join.task.specs[name]
             labelled = tested.labelled([name])
             members_of = {group: _within(labelled, groups[group]).index for group in groups}
-            for group in tellable_groups(members_of, _cover(labelled, spec, least)):
+            covers = _covering(labelled, spec, cover, told=list(told.setdefault(name, [])))
+            for group in tellable_groups(members_of, covers):
+                told[name].append(members_of[group])
                 score = at_threshold(pool(by_group[group]), spec, request.thresholds, which)
                 found.setdefault(column, {}).setdefault(name, {})[group] = coarsened(
                     score, spec, least
@@ -106,11 +114,22 @@ def _within(rows: Rows, members: Index) -> Rows:
     return rows.subset(np.isin(rows.index, members))
 
 
-def _cover(rows: Rows, spec: ObjectiveSpec, least: int) -> Callable[[Index], bool]:
+def _covering(
+    rows: Rows, spec: ObjectiveSpec, cover: Cover, *, told: Sequence[Index]
+) -> Callable[[Index], bool]:
+    """A group must not be nearly one that is `told` already, nor nearly the rest beside one."""
+    known = [*told, *(np.setdiff1d(rows.index, members) for members in told)]
+
+    def has_enough(members: Index) -> bool:
+        return cover(members) and len(np.unique(Rows(rows.store, members).people)) >= cover.least
+
     def covers(members: Index) -> bool:
-        own = Rows(rows.store, members)
+        differences = (np.setxor1d(members, other) for other in known)
+        if not has_enough(members) or not all(map(has_enough, filter(len, differences))):
+            return False
         if not has_labels(spec):
-            return len(np.unique(own.people)) >= least
-        return label_kind_of(spec).may_tell(own.labels(spec.name)[members], own.people, least)
+            return True
+        own = Rows(rows.store, members)
+        return label_kind_of(spec).may_tell(own.labels(spec.name)[members], own.people, cover.least)
 
     return covers
