@@ -34,7 +34,7 @@ def disclose(job: ClientJob) -> Iterator[str]:
     data, work = job.data, job.work
     if data.is_table:
         labels = [table.column or name for name, table in job.objectives.items() if table.kind]
-        labels += job.event_columns.values()
+        labels += [*job.event_columns.values(), *job.start_columns.values()]
         keys = [column for column in (data.group, data.split_by) if column]
         keys += [column for column in job.subgroups if column not in data.features]
         yield f"It reads the columns {listing([*data.features, *keys], 500)}."

@@ -17,7 +17,7 @@ from fedpareto.core.schema import (
     middle_and_reach,
 )
 from fedpareto.core.settings.sections import Settings, Shared
-from fedpareto.core.spelling import matching, normalized_name
+from fedpareto.core.spelling import class_key, matching, normalized_name
 from fedpareto.data.tables.ramps import QUANTILES, even_knots
 from fedpareto.objectives.arrays import normal_quantiles
 from fedpareto.objectives.kinds import has_labels, kind_of, label_kind_named
@@ -156,7 +156,7 @@ def _is_implied_objective(job: Shared, spec: ObjectiveSpec) -> bool:
 
 
 def _fits_its_kind(spec: ObjectiveSpec) -> bool:
-    classes = len(set(map(normalized_name, spec.classes)))
+    classes = len(set(map(class_key, spec.classes)))
     if classes != len(spec.classes) or classes > MOST_CATEGORIES_IN_ALL:
         return False
     return kind_of(spec).has_its_shape()

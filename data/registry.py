@@ -23,7 +23,7 @@ SOURCES = {
     "leaf": SourceEntry("data.sources.leaf:Leaf", "path test_fraction"),
     "table": SourceEntry(
         "data.sources.table:OwnTables",
-        f"{TABULAR} path files split_by group decimal missing encoding sheet optional",
+        f"{TABULAR} path files split_by group decimal missing encoding sheet hidden_rows optional",
     ),
     "python": SourceEntry("data.sources.datasets:OwnDatasets", "factory collate split"),
     "fonseca-fleming": SourceEntry("data.sources.synthetic:FonsecaFleming"),

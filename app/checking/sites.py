@@ -16,7 +16,7 @@ from fedpareto.data.sources.table import OwnTables
 from fedpareto.data.tables.arrays import Flags
 from fedpareto.data.tables.columns import UNKNOWN, Table
 from fedpareto.data.tables.giveaways import giveaway_in_words
-from fedpareto.data.tables.labels import follow_up_of, has_label, label_columns
+from fedpareto.data.tables.labels import APART, follow_up_of, has_label, label_columns
 from fedpareto.data.tables.missing import suspected_code
 from fedpareto.data.tables.site import SiteTable
 from fedpareto.data.tables.threads import for_each
@@ -57,7 +57,7 @@ def preview_tables(experiment: Experiment, source: Source) -> None:
         say(f"These are the first {MOST_SITES} of {len(names):,} sites; all are checked.")
     shown = {name: source.site(name) for name in names[:MOST_SITES]}
     _warn_of_zeros(experiment, shown)
-    _require_no_giveaway(shown)
+    _require_usable_features(shown)
 
 
 def _check_file(experiment: Experiment, file: Path, name: str) -> None:
@@ -70,7 +70,7 @@ def _check_file(experiment: Experiment, file: Path, name: str) -> None:
         text = f"column {column} has {flags.sum()} values that data.categories does not list."
         complain("warning", printable(f"{text} They count as missing."))
     _warn_of_zeros(experiment, {name: site})
-    _require_no_giveaway({name: site})
+    _require_usable_features({name: site})
     summaries = {}
     if DataPolicy.of(experiment).tells_exact_figures:
         summaries = site.summaries()
@@ -98,10 +98,13 @@ def _check_file(experiment: Experiment, file: Path, name: str) -> None:
     say(f"{file} can be used. It has enough labels for: {listing(held, 50) or 'no objective'}.")
 
 
-def _require_no_giveaway(sites: Mapping[str, SiteTable]) -> None:
+def _require_usable_features(sites: Mapping[str, SiteTable]) -> None:
     for name, site in sites.items():
         for feature, label in site.giveaways.items():
             raise UserError(printable(f"{name}: {giveaway_in_words(feature, label)}"))
+    apart = [set(site.apart_from_labels) for site in sites.values()]
+    for feature in sorted(set.intersection(*apart) if apart else ()):
+        raise UserError(printable(f"{listing(sites)}: column {feature} {APART}"))
 
 
 def _warn_of_zeros(experiment: Experiment, sites: Mapping[str, SiteTable]) -> None:

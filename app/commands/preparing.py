@@ -34,6 +34,9 @@ Missing = Annotated[
 Encoding = Annotated[str | None, typer.Option(metavar="NAME", help="As in cp1250, if not UTF-8.")]
 SheetName = Annotated[str | None, typer.Option(metavar="NAME", help="A workbook's sheet.")]
 Decimal = Annotated[str | None, typer.Option(metavar="MARK", help="The decimal mark, . or ,")]
+HiddenRows = Annotated[
+    str | None, typer.Option(metavar="take|leave", help="What to do with a workbook's hidden rows.")
+]
 
 
 def init(
@@ -62,9 +65,12 @@ def init(
     encoding: Encoding = None,
     sheet: SheetName = None,
     decimal: Decimal = None,
+    hidden_rows: HiddenRows = None,
     survival: Annotated[
         list[str] | None,
-        typer.Option(metavar="TIME:EVENT", help="Two columns of a time to an event; repeatable."),
+        typer.Option(
+            metavar="TIME:EVENT", help="A time to an event, or START:END:EVENT; repeatable."
+        ),
     ] = None,
     positive: Annotated[
         list[str] | None,
@@ -76,7 +82,9 @@ def init(
     """Write a commented experiment file or, with `sample` or `clinics`, tables to try."""
     if template not in (choices := [*TEMPLATES, *SAMPLES]):
         raise UserError(f"There is no template {template!r}.{suggest(template, choices)}")
-    about_files = label or survival or positive or missing or encoding or sheet or decimal
+    about_files = (
+        label or survival or positive or missing or encoding or sheet or decimal or hidden_rows
+    )
     if (files and template != "table") or (about_files and not files):
         raise UserError("To draft from files: fedpareto init table FILE... [--label COLUMN].")
     if template != "table" and (private or epsilon is not None):
@@ -103,9 +111,9 @@ def init(
         if files:
             found, paths = survey_files(
                 files,
-                _reading(missing, encoding, sheet, decimal),
+                _reading(missing, encoding, sheet, decimal, hidden_rows),
                 labels=label or [],
-                times_and_events=list(map(_pair, survival or [])),
+                times_and_events=list(map(_columns_of_a_time, survival or [])),
                 folder=out.parent,
                 rare_values=private is False,
                 positives=positive or [],
@@ -137,6 +145,7 @@ def describe(
     encoding: Encoding = None,
     sheet: SheetName = None,
     decimal: Decimal = None,
+    hidden_rows: HiddenRows = None,
 ) -> None:
     """At a site: describe a table's columns, for `init table` to draft from."""
     from fedpareto.data.drafting.description import (
@@ -146,7 +155,7 @@ def describe(
         write_description,
     )
 
-    reading = _reading(missing, encoding, sheet, decimal)
+    reading = _reading(missing, encoding, sheet, decimal, hidden_rows)
     description = describe_file(file, reading, min_count, group=group)
     write_description(description, out)
     for note in description.notes:
@@ -165,15 +174,22 @@ def describe(
     say(f"Wrote {out}. Send it to whoever drafts the experiment.")
 
 
-def _pair(text: str) -> tuple[str, str]:
-    time, _, event = text.partition(":")
-    if not (time and event):
-        raise UserError(f"--survival takes two columns, as in days:died, and not {text!r}.")
-    return time, event
+def _columns_of_a_time(text: str) -> tuple[str, ...]:
+    names = tuple(text.split(":"))
+    if len(names) not in (2, 3) or not all(names):
+        raise UserError(
+            "--survival takes two columns, as in days:died, or two dates and the event, as in "
+            f"admitted:last_seen:died. It got {text!r}."
+        )
+    return names
 
 
 def _reading(
-    missing: list[str] | None, encoding: str | None, sheet: str | None, decimal: str | None
+    missing: list[str] | None,
+    encoding: str | None,
+    sheet: str | None,
+    decimal: str | None,
+    hidden_rows: str | None,
 ) -> "Reading":
     from fedpareto.data.tables.cells import Reading
 
@@ -183,7 +199,9 @@ def _reading(
         b"x".decode(encoding or "utf-8", "replace")
     except LookupError:
         raise UserError("--encoding should name an encoding, such as utf-8 or cp1250.") from None
-    return Reading(decimal, missing or [], encoding, sheet)
+    if hidden_rows not in (None, "take", "leave"):
+        raise UserError(f"--hidden-rows should be take or leave, and not {hidden_rows!r}.")
+    return Reading(decimal, missing or [], encoding, sheet, hidden_rows=hidden_rows)
 
 
 def check(

@@ -17,7 +17,14 @@ from fedpareto.core.storage import draft_of, is_vacant, make_folder, write_atomi
 from fedpareto.core.task import Task
 from fedpareto.data.rows import Index
 from fedpareto.data.tables.columns import Table
-from fedpareto.data.tables.labels import has_label, label_columns, labels_of, outcome_columns
+from fedpareto.data.tables.dates import with_follow_up
+from fedpareto.data.tables.labels import (
+    has_label,
+    label_columns,
+    labels_of,
+    outcome_columns,
+    require_even_follow_up,
+)
 from fedpareto.data.tables.subgroups import groups_of, own_cuts, read_groupings
 from fedpareto.data.tables.units import label_in_other_units
 from fedpareto.loading import Run, choose_model
@@ -236,7 +243,8 @@ def _read(
     """Return the table, the column of each objective that it has, and what to warn of."""
     if predictor.task.features is None:
         raise UserError("evaluate scores a table, and this run was not trained on tables.")
-    sheet, data, columns, notes = predictor.open(file), run.experiment.data, {}, []
+    sheet = with_follow_up(predictor.open(file), run.experiment.start_columns)
+    data, columns, notes = run.experiment.data, {}, []
     answered, wanted = {spec.name for spec in predictor.answered}, label_columns(run.experiment)
     spare = set(sheet.header) - {*data.features, *outcome_columns(run.experiment)}
     events = run.experiment.event_columns
@@ -255,6 +263,7 @@ def _read(
     words += [events[name] for name in columns if name in events]
     words += [data.group] if data.group and sheet.find(data.group) is not None else []
     table = predictor.read(sheet, numeric, words)
+    require_even_follow_up(table, run.experiment)
     for column in by:
         sheet.require(column)
     subgroups = read_groupings(sheet, table.lines, by, data)

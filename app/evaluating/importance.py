@@ -13,6 +13,8 @@ from fedpareto.predicting.tables import Predictor
 
 MOST_ROWS, MOST_SHUFFLES = 5000, 10
 """A label is judged on a sample of so many rows. A smaller file is shuffled more often."""
+FEW_FEATURES, FEWEST_ROWS = 50, 200
+"""Each feature costs a pass over all features. So more of them share the work of these few."""
 
 
 def importances(
@@ -22,12 +24,14 @@ def importances(
     rng = generator("importance")
     kinds = {name: predictor.kind_of(name) for name in labels}
     order = rng.permutation(len(x))
-    samples = {
-        name: kinds[name].pick_rows(values, order, MOST_ROWS) for name, values in labels.items()
-    }
+    budget = 2 * MOST_ROWS * FEW_FEATURES // max(len(predictor.features), FEW_FEATURES)
+    if budget < FEWEST_ROWS:
+        return {}
+    most = min(budget, MOST_ROWS)
+    samples = {name: kinds[name].pick_rows(values, order, most) for name, values in labels.items()}
     rows = np.unique(np.concatenate(list(samples.values())))
     places = {name: rows.searchsorted(sample) for name, sample in samples.items()}
-    shuffles = int(np.clip(2 * MOST_ROWS // len(rows), 1, MOST_SHUFFLES))
+    shuffles = int(np.clip(budget // len(rows), 1, MOST_SHUFFLES))
 
     def figures(inputs: Tensor) -> Floats:
         outputs = predictor.outputs(inputs)

@@ -72,7 +72,8 @@ def encoded(graph: Graph, features: Sequence[Feature]) -> str:
         if feature.categories is None:
             parts += _numbers(graph, column, feature)
         for category in feature.categories or ():
-            parts.append(graph.op("RegexFullMatch", column, pattern=pattern_of(category)))
+            pattern = pattern_of(category, feature.categories or ())
+            parts.append(graph.op("RegexFullMatch", column, pattern=pattern))
     return graph.op("Concat", *(graph.op("Cast", part, to=FLOAT) for part in parts), axis=1)
 
 

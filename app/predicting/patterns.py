@@ -1,18 +1,26 @@
-"""Regular expressions, in RE2's syntax, for the spellings that `core.labels` takes as equal."""
+"""Regular expressions, in RE2's syntax, for the spellings that `core.spelling` takes as equal."""
 
 import re
 import unicodedata
+from collections.abc import Sequence
 
-from fedpareto.core.spelling import TYPESET, normalized_name, tidy
+from fedpareto.core.spelling import TYPESET, class_key, normalized_name, tidy
 
 _SPACE = r"[\s\x{b}\x{1c}-\x{1f}\x{85}\p{Z}]"
 _PLAIN_NUMBER = re.compile(r"(-?)(\d{1,30})(?:\.(\d{1,30}))?", re.ASCII)
 
 
-def pattern_of(category: str) -> str:
-    """Match a category in any letter case, with stray spaces, and a number in any plain form."""
-    if number := _PLAIN_NUMBER.fullmatch(normalized_name(category)):
+def pattern_of(category: str, categories: Sequence[str] = ()) -> str:
+    """Match a category in any letter case, with stray spaces, and a number in any plain form.
+
+    A number that the `categories` have in several spellings, as `452` and `0452`, keeps its zeros.
+    """
+    key = normalized_name(category)
+    if number := _PLAIN_NUMBER.fullmatch(key):
         body = _number(*number.groups(""))
+        if sum(normalized_name(other) == key for other in categories) > 1:
+            is_whole = class_key(category) == key and "." not in key
+            body = class_key(category).replace(".", "[.,]") + "(?:[.,]0*)?" * is_whole
     else:
         spellings = {
             unicodedata.normalize(form, text)

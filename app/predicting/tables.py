@@ -8,6 +8,7 @@ import math
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from fedpareto.data.tables.cells import LONGEST_CELL, Reading, Sheet
 from fedpareto.data.tables.columns import Table, read_columns
 from fedpareto.data.tables.encoding import encode_features, far_values, unknown_categories
 from fedpareto.data.tables.numbers import parse_number
+from fedpareto.data.tables.packages import READERS
 from fedpareto.data.tables.sheets import PARQUET, WORKBOOKS, open_sheet
 from fedpareto.data.tables.units import OtherUnit, features_in_other_units
 from fedpareto.objectives.kinds import LabelKind, has_labels, label_kind_of
@@ -61,7 +63,7 @@ class Predictor:
 
     def predict(self, rows: Any) -> Columns:
         if isinstance(rows, str | os.PathLike):
-            return self._from_table(self.read(self.open(Path(rows))))
+            return self._from_table(self.read(self.open(Path(rows), hidden_rows="take")))
         if self.task.features is None:
             try:
                 x = torch.as_tensor(rows)
@@ -76,7 +78,7 @@ class Predictor:
 
     def annotate(self, file: Path, out: Path) -> None:
         """Write the file's rows in order, each followed by its predictions."""
-        table = self.read(sheet := self.open(file))
+        table = self.read(sheet := self.open(file, hidden_rows="take"))
         columns = self._from_table(table)
         _require_free(out, file, list(columns))
         taken = {normalized_name(cell) for cell in sheet.header}
@@ -124,8 +126,10 @@ class Predictor:
     def reading(self) -> Reading:
         return Reading.of(self.data or Data())
 
-    def open(self, file: Path) -> Sheet:
-        return open_sheet(file, [feature.name for feature in self.features], self.reading)
+    def open(self, file: Path, *, hidden_rows: str | None = None) -> Sheet:
+        """`hidden_rows` holds where the experiment does not say. A prediction does no harm."""
+        reading = replace(self.reading, hidden_rows=self.reading.hidden_rows or hidden_rows)
+        return open_sheet(file, [feature.name for feature in self.features], reading)
 
     def read(self, sheet: Sheet, numeric: Sequence[str] = (), words: Sequence[str] = ()) -> Table:
         """Read the features, and these further columns."""
@@ -254,7 +258,10 @@ def _require_finite(outputs: Tensor, objective: str) -> None:
 
 def _sheet_of(frame: Any, reading: Reading) -> Sheet:
     """A DataFrame gets an answer for each of its rows, so none is left out as a total."""
-    cells = list(frame.astype(object).where(frame.notna(), "").itertuples(index=False))
+    cells = [
+        [cell / timedelta(days=1) if isinstance(cell, timedelta) else cell for cell in row]
+        for row in frame.astype(object).where(frame.notna(), "").itertuples(index=False)
+    ]
     rows = enumerate((list(map(str, row)) for row in cells), 1)
     sheet = Sheet.of_rows("The DataFrame", list(map(str, frame)), rows, reading)
     columns = enumerate(zip(*cells, strict=True))
@@ -275,7 +282,7 @@ def _with_a_point(cell: str, value: float) -> str:
 
 def _require_free(out: Path, file: Path, added: list[str]) -> None:
     """Only earlier predictions are replaced, so that a slip cannot cost a site its table."""
-    if out.suffix.lower() in (*WORKBOOKS, *PARQUET):
+    if out.suffix.lower() in (*WORKBOOKS, *PARQUET, *READERS):
         raise UserError(f"Predictions are written as CSV; name the file {out.with_suffix('.csv')}.")
     if not out.is_file():
         return

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from fedpareto.core.errors import listing, suggest
-from fedpareto.core.spelling import matching, normalized_name, tidy
+from fedpareto.core.spelling import class_key, matching, normalized_name, tidy
 
 from .sections import EVERY_COLUMN, Shared
 
@@ -41,7 +41,7 @@ def _names(job: Shared) -> Iterator[str]:
         if objective.kind and tidy(objective.column or name) in features:
             yield f"The label of objectives.{name} is also in data.features; take it out there."
     columns = [*itertools.chain(*columns_by_kind(job)), *job.subgroups]
-    columns += filter(None, [data.group, data.split_by])
+    columns += filter(None, [data.group, data.split_by, *job.start_columns.values()])
     for name in data.missing_by_column.keys() - {EVERY_COLUMN}:
         if not matching([name], columns):
             yield f"data.missing names {name!r}, which is no column in use.{suggest(name, columns)}"
@@ -67,7 +67,7 @@ def _declared(job: Shared) -> Iterator[str]:
         ):
             yield f"data.{key} names a column twice."
     for name, values in data.categories.items():
-        if len(set(map(normalized_name, values)) - {""}) < len(values):
+        if len(set(map(class_key, values)) - {""}) < len(values):
             yield f"data.categories.{name} must list each value once, and no empty one."
     for name, table in job.objectives.items():
         classes = data.categories_of(table.column or name)
@@ -97,10 +97,16 @@ def _declared(job: Shared) -> Iterator[str]:
 
 def _events(job: Shared) -> Iterator[str]:
     data = job.data
+    for name, table in job.objectives.items():
+        if table.kind and job.start_columns.get(table.column or name) != table.start:
+            yield f"objectives.{name} shares its column with another, so both need the same start."
     for name, event in job.event_columns.items():
         time = job.objectives[name].column or name
         if tidy(time) == tidy(event):
             yield f"objectives.{name} needs column, for the time, to be another than event."
+        start = job.objectives[name].start
+        if start and tidy(start) in (tidy(time), tidy(event)):
+            yield f"objectives.{name} needs start to be another column than the other two."
         if tidy(event) in map(tidy, data.features):
             yield f"The event of objectives.{name} is also in data.features; take it out there."
         if len(data.categories_of(event) or "..") != 2:

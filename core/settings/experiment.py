@@ -62,6 +62,8 @@ def read_settings(file: Path) -> dict[str, Any]:
         ) from error
     except ValueError as error:
         raise UserError(f"{file} is not valid TOML in UTF-8: {error}.") from error
+    if not settings:
+        raise UserError(f"{file} has no settings. `fedpareto init` writes an experiment file.")
     if isinstance(folder := settings.get("base_dir", "."), str):
         settings["base_dir"] = os.path.normpath(file.absolute().parent / folder)
     return settings

@@ -8,7 +8,7 @@ import pydantic
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from fedpareto.core import registry
-from fedpareto.core.spelling import normalized_name, tidy
+from fedpareto.core.spelling import normalized_name, spelt
 
 from .values import (
     Cell,
@@ -96,6 +96,7 @@ class Data(Section):
     missing: list[Cell] | dict[str, list[Cell]] = []
     encoding: Encoding | None = None
     sheet: str | None = None
+    hidden_rows: Literal["take", "leave"] | None = None
     optional: list[str] = []
     known_in_advance: list[str] = []
     ranges: dict[str, Range] = {}
@@ -132,7 +133,7 @@ class Data(Section):
         return self._entry(self.ranges, column)
 
     def categories_of(self, column: str) -> list[str] | None:
-        return list(map(tidy, self._entry(self.categories, column) or ())) or None
+        return spelt(self._entry(self.categories, column) or []) or None
 
     def _entry(self, declared: dict[str, list[Any]], column: str) -> list[Any] | None:
         """Letter case is ignored, unless the key is another feature's own name."""
@@ -157,6 +158,7 @@ class ObjectiveSettings(Section):
     kind: Annotated[str, one_of(registry.TABLES["label"])] | None = None
     column: str | None = None
     event: str | None = None
+    start: str | None = None
     times: Annotated[list[Positive], Field(min_length=1, max_length=20)] | None = None
     clients: list[Name] | None = None
     threshold: Annotated[float, Field(gt=0, lt=1)] | Literal["balanced"] | None = None
@@ -170,7 +172,7 @@ class ObjectiveSettings(Section):
         taken = self.label_kind.settings if self.label_kind else ()
         if "event" in taken and not self.event:
             raise ValueError("it needs event, the column that tells an event from censoring")
-        for key in ("threshold", "positive", "event", "times"):
+        for key in ("threshold", "positive", "event", "start", "times"):
             if getattr(self, key) is not None and key not in taken:
                 kinds = registry.TABLES["label"]
                 takers = [name for name in kinds if key in registry.find("label", name).settings]
@@ -336,6 +338,12 @@ class Shared(Section):
     def event_columns(self) -> dict[str, str]:
         """Map each objective with an event to the column that tells an event from censoring."""
         return {name: table.event for name, table in self.objectives.items() if table.event}
+
+    @property
+    def start_columns(self) -> dict[str, str]:
+        """Map each column of last dates to that of the dates from which its time counts."""
+        objectives = self.objectives.items()
+        return {table.column or name: table.start for name, table in objectives if table.start}
 
     @property
     def client_names(self) -> list[str] | None:

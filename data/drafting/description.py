@@ -29,14 +29,19 @@ from fedpareto.data.tables.identifiers import could_number_rows
 from fedpareto.data.tables.missing import suspected_code
 from fedpareto.data.tables.numbers import Numbers, scan, settle
 from fedpareto.data.tables.profile import ColumnProfile, Cover
-from fedpareto.data.tables.screening import NAMING_PEOPLE, readable_columns, repeating, screen
+from fedpareto.data.tables.screening import (
+    NAMING_PEOPLE,
+    readable_columns,
+    repeating,
+    screen_for_draft,
+)
 from fedpareto.data.tables.sheets import open_sheet
 
 FORMAT = 2
 MIN_COUNT = 5
 FEW_CLASSES = 10
 Values = Literal["one", "two", "counts", "few", "many"]
-Option = Literal["decimal", "missing", "encoding", "sheet"]
+Option = Literal["decimal", "missing", "encoding", "sheet", "hidden_rows"]
 OPTIONS: tuple[Option, ...] = get_args(Option)
 Count = Annotated[int, Field(ge=0, le=2**40)]
 _VALUES_IN_WORDS: dict[Values, str] = {
@@ -122,7 +127,7 @@ def examine_file(
     """Return a table's description, and a sample of its rows, which must stay on this machine."""
     sheet = open_sheet(file, [], reading, labels)
     counts = Counter(tidy(name) for name in sheet.header if name.strip())
-    screenings = {at: screen(sheet, at) for at in readable_columns(sheet)}
+    screenings = screen_for_draft(sheet, readable_columns(sheet))
     named = [at for at in screenings if counts[tidy(sheet.header[at])] < 2]
     numeric = {at for at in named if screenings[at].is_numeric}
     reasons = {at: screening.reason for at, screening in screenings.items()}
@@ -137,6 +142,11 @@ def examine_file(
         f"{n} columns are named {name!r}, so they are left out."
         for name, n in counts.items()
         if n > 1
+    ]
+    notes += [
+        f"Column {name!r} holds {sheet.columns[at].type}, which is neither numbers nor text."
+        for at, name in enumerate(sheet.header)
+        if not sheet.is_readable(at)
     ]
     notes += _stray_words(sheet, scanned, kept)
     rows = np.flatnonzero(kept)
@@ -216,7 +226,7 @@ def about_the_file(description: TableDescription) -> str:
     marks = {*description.assumed, *filter(None, [description.decimal])}
     parts += [f"the decimal mark {mark!r}" for mark in sorted(marks)]
     parts.append(f"--min-count {description.min_count}")
-    parts += [f"--{key} {value}" for key, value in description.settings.items()]
+    parts += [f"--{key.replace('_', '-')} {value}" for key, value in description.settings.items()]
     return "; ".join(parts)
 
 

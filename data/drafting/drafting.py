@@ -19,7 +19,7 @@ from fedpareto.objectives.kinds import Content, kind_drafted_for, label_kind_nam
 from fedpareto.objectives.registry import LABEL_KINDS
 
 from .description import MIN_COUNT, TableDescription, examine_file, read_description
-from .outcomes import choose_positives, without_giveaways
+from .outcomes import choose_positives, require_even_follow_up, without_giveaways, without_strangers
 from .survey import KIND_WITH_EVENT, JointColumn, Survey, TimeToEvent, survey_of
 from .writing import as_text, note, put
 
@@ -42,7 +42,7 @@ def survey_files(
     reading: Reading,
     *,
     labels: Sequence[str],
-    times_and_events: Sequence[tuple[str, str]],
+    times_and_events: Sequence[tuple[str, ...]],
     folder: Path,
     rare_values: bool,
     positives: Sequence[str] = (),
@@ -78,7 +78,9 @@ def survey_files(
             paths[name] = os.path.relpath(file, folder)
     if len(set(paths.values())) < len(paths):  # each site described its own export.csv
         paths = {file.stem: paths[file.stem] for file in files if file.suffix.lower() != ".json"}
-    found = without_giveaways(survey_of(sites, labels, times_and_events), samples)
+    found = survey_of(sites, labels, times_and_events)
+    require_even_follow_up(found, samples)
+    found = without_giveaways(without_strangers(found, samples), samples)
     choose_positives(found, samples, positives)
     _announce(found)
     return found, paths
@@ -174,7 +176,8 @@ def put_outcomes(categories: Table, found: Survey) -> None:
 
 
 def event_settings(one: TimeToEvent) -> dict[str, Any]:
-    return {"kind": KIND_WITH_EVENT, "column": one.time.name, "event": one.event.name}
+    start = {"start": one.start.name} if one.start else {}
+    return {"kind": KIND_WITH_EVENT, **start, "column": one.time.name, "event": one.event.name}
 
 
 def objectives_table(objectives: Mapping[str, Mapping[str, Any]]) -> Table:
@@ -297,8 +300,9 @@ def _settings(sites: Mapping[str, TableDescription]) -> dict[str, str | list[str
             if key == "missing":
                 merged[key] = list(dict.fromkeys([*merged.get(key, []), *value]))
             elif merged.setdefault(key, value) != value:
+                flag = key.replace("_", "-")
                 raise UserError(
-                    f"One site read its file with --{key} {merged[key]!r:.60} and another with "
+                    f"One site read its file with --{flag} {merged[key]!r:.60} and another with "
                     f"{value!r:.60}, but data.{key} holds for all. Save the files alike."
                 )
     for name, site in sites.items():

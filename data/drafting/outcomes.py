@@ -1,5 +1,6 @@
 """What a draft must settle about its labels: which class is positive, and what gives one away."""
 
+import itertools
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -8,8 +9,11 @@ import numpy as np
 
 from fedpareto.core.errors import UserError, listing, printable
 from fedpareto.core.spelling import matching, normalized_name
+from fedpareto.data.tables.arrays import Flags
 from fedpareto.data.tables.columns import Table
+from fedpareto.data.tables.events import is_plain_outcome, uneven_follow_up
 from fedpareto.data.tables.giveaways import Values, giveaways_among
+from fedpareto.data.tables.labels import APART, never_beside
 from fedpareto.objectives.kinds import label_kind_named
 from fedpareto.objectives.positive import positive_class
 
@@ -43,6 +47,42 @@ def without_giveaways(found: Survey, samples: Sequence[Table]) -> Survey:
     return replace(found, features=kept, left_out=found.left_out | reasons)
 
 
+def without_strangers(found: Survey, samples: Sequence[Table]) -> Survey:
+    """Leave out each feature that never meets a label, at any site whose rows are at hand."""
+    outcomes = [*found.labels, *(one.event for one in found.times_to_events)]
+    apart = []
+    for sample in samples:
+        features, labels = (_known(sample, columns) for columns in (found.features, outcomes))
+        if labels:
+            apart.append(set(never_beside(features, labels.values())))
+    names = set.intersection(*apart) if apart else set()
+    kept = [column for column in found.features if column.name not in names]
+    if not kept:
+        raise UserError(printable(f"Every feature {APART}"))
+    for name in sorted(names):
+        log.warning("%s", printable(f"Column {name} {APART}"))
+    reasons = dict.fromkeys(sorted(names), "never beside a label")
+    return replace(found, features=kept, left_out=found.left_out | reasons)
+
+
+def require_even_follow_up(found: Survey, samples: Sequence[Table]) -> None:
+    for one, sample in itertools.product(found.times_to_events, samples):
+        values = _values(sample, [(one.time, False), (one.event, True)])
+        if len(values) == 2:
+            times, events = (own.cells for own in values.values())
+            outcomes = np.where(np.isnan(events), -1, np.unique(events, return_inverse=True)[1])
+            fault = uneven_follow_up(
+                ~np.isnan(times), outcomes, time=one.time.name, event=one.event.name
+            )
+            if fault:
+                raise UserError(printable(f"{sample.origin}: {fault}"))
+
+
+def _known(sample: Table, columns: Iterable[JointColumn]) -> dict[str, Flags]:
+    values = _values(sample, ((column, False) for column in columns))
+    return {name: ~np.isnan(own.cells) for name, own in values.items()}
+
+
 def _values(sample: Table, columns: Iterable[tuple[JointColumn, bool]]) -> dict[str, Values]:
     """Return those columns that the sample has. Each comes with whether it holds classes."""
     found = {}
@@ -58,8 +98,19 @@ def _values(sample: Table, columns: Iterable[tuple[JointColumn, bool]]) -> dict[
 def choose_positives(found: Survey, samples: Sequence[Table], stated: Sequence[str]) -> None:
     """Give each label of two classes its positive one. `stated` has the user's, as LABEL=CLASS."""
     labels = [own for own in found.labels if "positive" in label_kind_named(own.kind).settings]
+    events = [one.event for one in found.times_to_events]
     for text in stated:
-        _take_stated(text, labels)
+        _take_stated(text, [*labels, *events])
+    for event in events:
+        if event.positive is None and not all(map(is_plain_outcome, event.classes)):
+            event.positive = positive_class(event.classes)
+            if event.positive is None:
+                raise UserError(
+                    printable(
+                        f"Which value of {event.name} is the event: {' or '.join(event.classes)}? "
+                        f"Say so with --positive {event.name}=VALUE."
+                    )
+                )
     for label in labels:
         if label.positive is None and len(label.classes) == 2:
             label.positive = positive_class(label.classes) or _rarer_class(label, samples)

@@ -112,23 +112,24 @@ class JointColumn:
 
 @dataclass(frozen=True)
 class TimeToEvent:
-    """The two columns of an objective that is the time to an event."""
+    """The columns of a time to an event. With a `start`, both that and `time` hold dates."""
 
     name: str
     time: JointColumn
     event: JointColumn
+    start: JointColumn | None = None
 
     @property
     def sites(self) -> list[str]:
-        return [site for site in self.time.filled if site in self.event.filled]
+        others = (self.event, self.start or self.time)
+        return [site for site in self.time.filled if all(site in own.filled for own in others)]
 
     @property
     def outcomes(self) -> list[str] | None:
-        """Censoring and the event, where their spelling needs declaring. The order is a guess."""
+        """Censoring and the event, where their spelling needs declaring."""
         values = self.event.classes
-        if not all(map(is_plain_outcome, values)):
-            events = [event for _, event in OUTCOMES[1:]]
-            return sorted(values, key=lambda value: normalized_name(value) in events)
+        if self.event.positive is not None or not all(map(is_plain_outcome, values)):
+            return sorted(values, key=lambda value: value == self.event.positive)
         parts = name_parts(self.event.name)
         flags_censoring = any(_CENSORING.fullmatch(part) for part in parts)
         pair = next((p for p in OUTCOMES[:4] if set(map(normalized_name, values)) <= set(p)), None)
@@ -138,11 +139,14 @@ class TimeToEvent:
         time, event = self.time, self.event
         if time is event or not self.sites:
             raise UserError(f"No file has values in two columns {time.name} and {event.name}.")
-        if not time.is_numeric:
+        if self.start is None and (not time.is_numeric or time.left_out == "dates"):
             raise UserError(
                 f"--survival takes the time first, and {time.name} holds no plain numbers. For "
-                "dates, add a column with the days between them."
+                "dates, give it START:END:EVENT."
             )
+        for column in (self.start, time) if self.start else ():
+            if column.left_out != "dates":
+                raise UserError(f"--survival START:END:EVENT needs dates in {column.name}.")
         if any(column.values not in ("one", "two") for column in event.filled.values()):
             raise UserError(
                 f"--survival takes the event second, and {event.name} has more than two values. "
@@ -196,22 +200,23 @@ class Survey:
 def survey_of(
     sites: Mapping[str, TableDescription],
     labels: Sequence[str],
-    times_and_events: Sequence[tuple[str, str]] = (),
+    times_and_events: Sequence[tuple[str, ...]] = (),
 ) -> Survey:
     """If no objective is named, the labels are the last column and any that a site lacks."""
     columns = _joined(sites)
     chosen = [_label(label, columns).name for label in labels]
     timed: list[TimeToEvent] = []
     for pair in dict.fromkeys(times_and_events):
-        time, event = (_named(name, columns) for name in pair)
+        *start, time, event = (_named(name, columns) for name in pair)
         taken = event.name in (*chosen, *(other.name for other in timed))
-        timed.append(TimeToEvent(f"{time.name}_to_" * taken + event.name, time, event))
+        timed.append(TimeToEvent(f"{time.name}_to_" * taken + event.name, time, event, *start))
         timed[-1].require_usable()
     reasons = {name: column.left_out for name, column in columns.items()}
     usable = [name for name, reason in reasons.items() if not reason]
     partial = [name for name in usable if len(columns[name].sites) < len(sites)]
     chosen = chosen if chosen or timed else [*usable[-1:], *partial]
     objectives = {*chosen, *(column.name for one in timed for column in (one.time, one.event))}
+    objectives |= {one.start.name for one in timed if one.start}
     for name in partial:
         if 2 * len(columns[name].sites) < len(sites):
             reasons[name] = "not in most files"

@@ -10,7 +10,7 @@ from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.messages import Counts, Description
 from fedpareto.core.schema import Schema
 from fedpareto.core.settings.declared import columns_by_kind
-from fedpareto.core.spelling import normalized_name, rank
+from fedpareto.core.spelling import class_key, normalized_name, rank, spelt
 from fedpareto.data.rows import ClientData
 from fedpareto.data.tables.columns import Table
 from fedpareto.data.tables.labels import label_columns
@@ -50,7 +50,7 @@ class OwnTables(Source):
             return super().clients()
         table = self._pooled
         self.access.read_ahead[self._request()] = table
-        return sorted(table.words[column].spellings, key=rank)
+        return sorted(spelt(table.words[column].spellings), key=rank)
 
     def site(self, name: str) -> SiteTable:
         """A few rows of a file that is shared out are picked again, since thousands add up."""
@@ -63,19 +63,22 @@ class OwnTables(Source):
         column = self.job.data.split_by
         if column is None:
             return self._read(name)
-        if normalized_name(name) not in self._rows:
+        key = class_key(name) if class_key(name) in self._rows else normalized_name(name)
+        if key not in self._rows:
             raise DataError(
                 f"{self._pooled.origin} has no row whose {column} is {name!r}."
                 + suggest(name, self._pooled.words[column].spellings)
             )
-        return self._pooled.select(self._rows[normalized_name(name)])
+        return self._pooled.select(self._rows[key])
 
     @cached_property
     def _rows(self) -> dict[str, slice]:
         """Each client's rows in `_pooled`."""
         owners = self._pooled.words[self.job.data.split_by or ""]
         ends = pairwise([0, *np.bincount(owners.codes).cumsum().tolist()])
-        return dict(zip(map(normalized_name, owners.spellings), starmap(slice, ends), strict=False))
+        return dict(
+            zip(map(class_key, spelt(owners.spellings)), starmap(slice, ends), strict=False)
+        )
 
     @cached_property
     def _pooled(self) -> Table:

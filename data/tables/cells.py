@@ -19,6 +19,7 @@ from .arrays import Flags, Index, as_arrow, flags, values_of
 
 MAX_BYTES = 2**30
 MOST_COLUMNS, LONGEST_CELL = 100_000, 1_000_000
+MOST_TYPED_CELLS = 250_000_000
 BATCH_CELLS = 200_000
 
 Row = tuple[int, list[str]]
@@ -41,6 +42,8 @@ class Reading:
     strict: bool = False
     reader: Reader = "owner"
     missing_by_column: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    categories: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    hidden_rows: str | None = None
 
     @classmethod
     def of(cls, data: Data, *, strict: bool = False, reader: Reader = "owner") -> Self:
@@ -54,6 +57,8 @@ class Reading:
             strict=strict,
             reader=reader,
             missing_by_column=by_column,
+            categories=data.categories,
+            hidden_rows=data.hidden_rows,
         )
 
     @property
@@ -93,6 +98,9 @@ class Sheet:
     cells of a column only seem blank. `notes` and `warnings` are as in a `Table`. With
     `only_data`, no row is taken for a total or a note. `marks` has the decimal mark of each column
     that was converted while its text was read; that of whole numbers is "".
+
+    The last three are what the file states of some columns: which are `hidden`, which are pandas'
+    `index`, and the `value_labels` of their codes.
     """
 
     origin: str
@@ -107,6 +115,9 @@ class Sheet:
     warnings: tuple[str, ...] = ()
     only_data: bool = False
     marks: dict[int, str] = field(default_factory=dict)
+    hidden: frozenset[int] = frozenset()
+    index: frozenset[int] = frozenset()
+    value_labels: dict[int, dict[str, str]] = field(default_factory=dict)
 
     @classmethod
     def of_rows(cls, origin: str, header: list[str], rows: Iterable[Row], reading: Reading) -> Self:
@@ -131,9 +142,10 @@ class Sheet:
 
     def missing_marks(self, at: int) -> list[str]:
         """Return what `data.missing` says stands for a missing value in a column."""
-        by_column = self.reading.missing_by_column.items()
-        own = [mark for name, marks in by_column if self.find(name) == at for mark in marks]
-        return [*self.reading.missing, *own]
+        return [*self.reading.missing, *self._missing_by_place.get(at, ())]
+
+    def declared_categories(self, at: int) -> Sequence[str]:
+        return self._categories_by_place.get(at, ())
 
     def require(self, name: str) -> int:
         if (position := self.find(name)) is None:
@@ -144,7 +156,7 @@ class Sheet:
         """Return a column, or some rows of it, as one Arrow array of text without nulls."""
         column = self.columns[at] if rows is None else self.columns[at].take(as_arrow(rows))
         try:
-            text = column.cast(pa.large_string())
+            text = _as_text(column)
         except pa.ArrowException as error:
             raise DataError(
                 f"{self.origin}, column {self.header[at]!r}: it holds {column.type}, which is "
@@ -162,8 +174,13 @@ class Sheet:
         step = max(BATCH_CELLS // len(self.header), 100)
         for start in range(0, len(self.lines), step):
             part = replace(self, columns=[column.slice(start, step) for column in self.columns])
-            cells = (part.text(at).to_pylist() for at in range(len(self.header)))
+            cells = (part._shown(at) for at in range(len(self.header)))
             yield from map(list, zip(*cells, strict=True))
+
+    def _shown(self, at: int) -> list[str]:
+        if self.is_readable(at):
+            return list(self.text(at).to_pylist())
+        return [""] * len(self.columns[at])
 
     def blank_rows(self, columns: Iterable[int]) -> Index:
         """Return the rows that have nothing in any of these columns."""
@@ -185,6 +202,9 @@ class Sheet:
             return self
         kept = np.ones(len(self.lines), bool)
         kept[empty] = False
+        return self.select(kept)
+
+    def select(self, kept: Flags) -> "Sheet":
         mask = pa.array(kept)
         return replace(
             self,
@@ -199,12 +219,57 @@ class Sheet:
         shown = self.reading.quote(cell)
         return f"{self.origin}, line {self.lines[row]}, column {self.header[at]!r}: {shown}"
 
+    def is_readable(self, at: int) -> bool:
+        return _is_plain(self.columns[at].type)
+
+    @cached_property
+    def _missing_by_place(self) -> dict[int, list[str]]:
+        return self._by_place(self.reading.missing_by_column)
+
+    @cached_property
+    def _categories_by_place(self) -> dict[int, list[str]]:
+        return self._by_place(self.reading.categories)
+
+    def _by_place(self, by_name: Mapping[str, Sequence[str]]) -> dict[int, list[str]]:
+        found: dict[int, list[str]] = {}
+        for name, values in by_name.items():
+            if (at := self.find(name)) is not None:
+                found.setdefault(at, []).extend(values)
+        return found
+
     @cached_property
     def _positions(self) -> dict[str, list[int]]:
         positions: dict[str, list[int]] = {}
         for at, name in enumerate(self.header):
             positions.setdefault(normalized_name(name), []).append(at)
         return positions
+
+
+def _is_plain(kind: Any) -> bool:
+    """An extension, such as pandas' periods, stores numbers that mean something else."""
+    return not kind.num_fields and not isinstance(kind, pa.BaseExtensionType)
+
+
+def _as_text(column: Any) -> Any:
+    """A whole number is written in full, as it would be in a column of integers."""
+    if not _is_plain(column.type):
+        raise pa.ArrowTypeError
+    text = column.cast(pa.large_string())
+    if pa.types.is_decimal(column.type):
+        return pc.replace_substring_regex(text, r"^0E.*", "0")
+    if column.type not in (pa.float32(), pa.float64()):
+        return text
+    is_whole = pc.and_(pc.equal(pc.floor(column), column), pc.less(pc.abs(column), 2.0**53))
+    return pc.if_else(is_whole, column.cast(pa.int64(), safe=False).cast(text.type), text)
+
+
+def refuse_if_many_cells(origin: object, rows: int, columns: int) -> None:
+    refuse_if_wide(origin, columns)
+    if rows * columns > MOST_TYPED_CELLS:
+        raise DataError(
+            f"{origin} holds {rows * columns:,} cells, over the limit of {MOST_TYPED_CELLS:,}. "
+            "Leave out unused columns, or load it through data.factory."
+        )
 
 
 def refuse_if_large(origin: object, size: int) -> None:

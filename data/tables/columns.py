@@ -9,7 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedpareto.core.errors import listing
-from fedpareto.core.spelling import matching, normalized_name, tidy
+from fedpareto.core.spelling import (
+    as_written,
+    class_key,
+    matching,
+    normalized_name,
+    places_among,
+    tidy,
+)
 
 from .arrays import Flags, Index, values_of
 from .cells import Reading, Sheet
@@ -20,8 +27,16 @@ from .totals import summary_rows
 
 ABSENT, UNKNOWN = -1, -2
 FEW_CATEGORIES = 20
+MOST_TITLE_ROWS = 4
 Reason = Literal[
-    "an identifier", "people's names", "contact details", "dates", "free text", "numbers with units"
+    "an identifier",
+    "people's names",
+    "contact details",
+    "dates",
+    "free text",
+    "numbers with units",
+    "places",
+    "hidden cells",
 ]
 """What a column holds, if it is nothing to learn from."""
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?")
@@ -36,8 +51,7 @@ class Words:
 
     def recoded(self, classes: Sequence[str]) -> Index:
         """Return each row's position in `classes`, or ABSENT, or UNKNOWN."""
-        positions = {normalized_name(name): at for at, name in enumerate(classes)}
-        lookup = [positions.get(normalized_name(name), UNKNOWN) for name in self.spellings]
+        lookup = [UNKNOWN if at is None else at for at in places_among(self.spellings, classes)]
         return np.array([*lookup, ABSENT])[self.codes]
 
     def select(self, rows: Index | slice) -> "Words":
@@ -142,6 +156,11 @@ def read_columns(sheet: Sheet, numeric: Sequence[str], categorical: Sequence[str
         else:
             words[name], odd = read[name]
             warnings += _warnings(sheet, positions[name], odd, lines)
+            if odd["respelt"].any():
+                notes.append(
+                    f"In column {name!r}, {odd['respelt'].sum():,} of the values differ from an "
+                    "earlier one only in letter case, spaces or the like. Each counts as that one."
+                )
     told = tuple(dict.fromkeys(warnings + left_out))
     return Table(
         sheet.origin, lines, numbers, words, told, tuple(notes), frozenset(absent), sheet.reading
@@ -151,22 +170,32 @@ def read_columns(sheet: Sheet, numeric: Sequence[str], categorical: Sequence[str
 def read_words(sheet: Sheet, at: int, rows: Index) -> tuple[Words, dict[str, Flags]]:
     """Number the values in some rows of a column as they come, and flag odd cells as `scan` does.
 
-    A value's first spelling stands for all.
+    A value's first spelling stands for all. A declared category is never taken for a blank.
     """
     encoded = sheet.text(at, rows if len(rows) < len(sheet.lines) else None).dictionary_encode()
     cells, indices = encoded.dictionary.to_pylist(), values_of(encoded.indices, np.int32)
-    known = dict.fromkeys([*MISSING, *map(normalized_name, sheet.missing_marks(at))], ABSENT)
-    spellings, codes, errors = list[str](), np.full(len(cells), ABSENT), []
+    declared = set(map(normalized_name, sheet.declared_categories(at)))
+    blanks = (MISSING - declared) | set(map(normalized_name, sheet.missing_marks(at)))
+    labels = sheet.value_labels.get(at, {})
+    known: dict[str, int] = {}
+    spellings, codes, errors, respelt = list[str](), np.full(len(cells), ABSENT), [], []
     for index, cell in enumerate(cells):
-        if (key := normalized_name(cell)) not in known:
-            if key[0] in "#e" and is_error(key):
-                errors.append(index)
-                continue
-            known[key] = len(spellings)
-            spellings.append(tidy(cell))
-        codes[index] = known[key]
-    words, odd = Words(codes[indices], spellings), {"error": np.isin(indices, errors)}
-    marks = [mark for mark in LIKELY_MISSING if known.get(mark, ABSENT) >= 0]
+        if labels and normalized_name(cell) not in declared | blanks:
+            cell = labels.get(tidy(cell), cell)
+        name = normalized_name(cell)
+        if name in blanks:
+            continue
+        if name[0] in "#e" and is_error(name) and name not in declared:
+            errors.append(index)
+            continue
+        codes[index] = known.setdefault(class_key(cell), len(spellings))
+        if codes[index] < len(spellings):
+            respelt.append(index)
+        else:
+            spellings.append(as_written(cell))
+    words = Words(codes[indices], spellings)
+    odd = {"error": np.isin(indices, errors), "respelt": np.isin(indices, respelt)}
+    marks = [mark for mark in LIKELY_MISSING - declared if mark in known]
     others = [spelling for spelling in spellings if normalized_name(spelling) not in marks]
     if len(marks) == 1 and len(others) > 1 and all(map(parse_number, others)):
         odd["category"] = words.codes == known[marks[0]]
@@ -185,8 +214,10 @@ def data_rows(sheet: Sheet, columns: Mapping[int, Numbers]) -> tuple[Flags, list
     totals = summary_rows([column.values for column in columns.values()])
     outermost = totals in ([0], list(range(count - len(totals), count)))
     others = dict.fromkeys(totals, "sums up other rows")
-    if count > 1 and _has_units(list(columns.values())):
-        others[0] = "has units or titles in place of numbers"
+    titles = [top for top in range(1, min(count, MOST_TITLE_ROWS + 1)) if _has_units(columns, top)]
+    others |= dict.fromkeys(
+        range(max(titles, default=0)), "has units or titles in place of numbers"
+    )
     told = []
     for row, why in others.items():
         if sheet.reading.strict or not outermost:
@@ -204,15 +235,15 @@ def data_rows(sheet: Sheet, columns: Mapping[int, Numbers]) -> tuple[Flags, list
     return kept, told
 
 
-def _has_units(columns: Sequence[Numbers]) -> bool:
-    """Whether the first row has no number, and in several columns a word that no other row has."""
+def _has_units(columns: Mapping[int, Numbers], top: int) -> bool:
+    """Whether the `top` rows have no number, and in several columns words that no other row has."""
     lone = [
-        rows[0] and not rows[1:].any()
-        for column in columns
+        rows[top - 1] and not rows[top:].any()
+        for column in columns.values()
         for kind, rows in column.odd.items()
         if kind != "error"
     ]
-    return sum(lone) > 1 and all(np.isnan(column.values[0]) for column in columns)
+    return sum(lone) > 1 and all(np.isnan(own.values[:top]).all() for own in columns.values())
 
 
 def _is_footer(sheet: Sheet, row: int) -> bool:
@@ -249,10 +280,12 @@ def _refuse_other_cells(sheet: Sheet, at: int, column: Numbers, kept: Flags) -> 
 
 def _warnings(sheet: Sheet, at: int, odd: Mapping[str, Flags], lines: Index) -> Iterator[str]:
     column = f"column {tidy(sheet.header[at])}"
+    if at in sheet.hidden:
+        yield f"{column} is hidden in the workbook, and is read all the same."
     if at in sheet.gaps:
         yield f"{column}: {sheet.gaps[at]}. Such a cell counts as missing."
     for kind, rows in odd.items():
-        if kind in ("word", "limit") or not rows.any():
+        if kind in ("word", "limit", "respelt") or not rows.any():
             continue
         place = f"{column}, line {listing(lines[rows], 3)}"
         if kind == "error":

@@ -19,11 +19,12 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from fedpareto.core.errors import DataError, listing
-from fedpareto.core.spelling import normalized_name
+from fedpareto.core.spelling import normalized_name, rank
 
 from .cells import LONGEST_CELL, Reading, Row, Sheet, refuse_if_large
 from .conversion import Conversion, conversions
 from .headers import HEADER_WITHIN, Header, Wanted, find_header, require_header
+from .identifiers import names_a_key
 
 DELIMITERS = ",;\t|"
 BLOCK_BYTES = 2**21
@@ -82,6 +83,13 @@ def read_delimited(path: Path, wanted: Wanted, reading: Reading, numeric: Collec
     body = _body_below(top, origin, text.content)
 
     warnings = list(text.warnings)
+    if _may_have_row_names(body):
+        doubt = (
+            f"{origin}: each row has one more cell than the header, and the last is blank. If the "
+            "first holds row names, as R writes them, give that column a name in the header. If "
+            "not, add a separator at the header's end."
+        )
+        warnings.append(reading.refuse_rows(doubt))
     sheet = _fastest_reading(body, reading, numeric)
     if sheet is None:
         records = _records(text.content, top.delimiter)
@@ -178,11 +186,31 @@ def _body_below(top: _Top, origin: str, content: bytes) -> _Body:
 def _has_row_names(content: bytes, names: list[str], sample: list[Row]) -> bool:
     """R's `write.table` quotes the header, and leaves the column of row names out of it."""
     return (
-        all(len(cells) == len(names) + 1 for _, cells in sample)
-        and len({cells[0] for _, cells in sample}) == len(sample)
-        and re.match(rb'"[^\r\n]*[\r\n]+"', content) is not None
+        _has_one_more_key(names, sample)
+        and _is_quoted_as_in_r(content)
         and any(cells[-1] for _, cells in sample)
     )
+
+
+def _may_have_row_names(body: _Body) -> bool:
+    """Row names and a blank last column look just like a separator at the end of each row."""
+    if len(body.sample) < 2 or not _has_one_more_key(body.names, body.sample):
+        return False
+    if any(cells[-1] for _, cells in body.sample) or names_a_key(body.names[0]):
+        return False
+    firsts = [cells[0] for _, cells in body.sample]
+    count_up = all(map(str.isdecimal, firsts)) and firsts == sorted(firsts, key=rank)
+    return count_up or _is_quoted_as_in_r(body.content)
+
+
+def _has_one_more_key(names: list[str], sample: list[Row]) -> bool:
+    """Whether each row has one more cell than the header, and no two begin alike."""
+    is_longer = all(len(cells) == len(names) + 1 for _, cells in sample)
+    return is_longer and len({cells[0] for _, cells in sample}) == len(sample)
+
+
+def _is_quoted_as_in_r(content: bytes) -> bool:
+    return re.match(rb'"[^\r\n]*[\r\n]+"', content) is not None
 
 
 def _has_text(cells: list[str]) -> bool:

@@ -1,5 +1,6 @@
 """The two columns of a time to an event: a time, and whether it ended in an event."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,6 +8,7 @@ from numpy.typing import NDArray
 
 from fedpareto.core.spelling import normalized_name
 
+from .arrays import Flags, Index
 from .columns import Table
 
 OUTCOMES = (
@@ -18,6 +20,7 @@ OUTCOMES = (
     ("alive", "dead"),
 )
 """The spellings of censoring and of an event that need no declaration."""
+FEW_ROWS, UNEVEN, BEYOND_CHANCE = 5, 0.05, 3.5
 _PLAIN = {word: float(side) for pair in OUTCOMES for side, word in enumerate(pair)}
 
 
@@ -51,3 +54,30 @@ def times_and_events(
             "censoring first."
         )
     return times, events
+
+
+def uneven_follow_up(has_time: Flags, outcomes: Index, *, time: str, event: str) -> str | None:
+    """Say why leaving out the incomplete rows would bias survival, if it would.
+
+    `outcomes` numbers each row's value in the event's column, and is negative where it has none.
+    """
+    kinds, counts = np.unique(outcomes[outcomes >= 0], return_counts=True)
+    blanks = np.count_nonzero(has_time & (outcomes < 0))
+    if len(kinds) == 1 and blanks >= max(FEW_ROWS, UNEVEN * counts[0]):
+        return (
+            f"column {event} has one value, and is blank in {blanks:,} rows with a time. Leaving "
+            "those out would bias survival. If a blank means the other outcome, write that."
+        )
+    if len(kinds) != 2:
+        return None
+    lost = np.array([np.count_nonzero(~has_time & (outcomes == kind)) for kind in kinds])
+    share = lost.sum() / counts.sum()
+    error = math.sqrt(share * (1 - share) * (1 / counts).sum())
+    if lost.sum() < FEW_ROWS or np.ptp(lost / counts) <= max(UNEVEN, BEYOND_CHANCE * error):
+        return None
+    fewer, more = sorted(lost / counts)
+    return (
+        f"column {time} is blank in {more:.0%} of the rows with one value of {event}, and in "
+        f"{fewer:.0%} of the others. Leaving them out would bias survival. A censored row needs "
+        "its time too: how long it was followed."
+    )

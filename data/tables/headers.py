@@ -1,12 +1,16 @@
 """Which row of a file is the header, and which of several readings of the file holds the table."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow.compute as pc
 
 from fedpareto.core.errors import DataError, listing
 from fedpareto.core.spelling import normalized_name
 
-from .cells import Row, refuse_if_wide
+from .arrays import flags
+from .cells import Row, Sheet, refuse_if_wide
 from .missing import MISSING
 from .numbers import parse_number
 
@@ -44,31 +48,37 @@ def find_header(origin: str, top: Sequence[Row], wanted: Wanted) -> Header:
     """Choose the header among a file's first rows. It has no cells if no row fits at all."""
     names = set(map(normalized_name, wanted.names))
     rows = [cells for _, cells in top]
+    labels = set(map(normalized_name, wanted.labels))
     best = 0
-    best_fit = 0
+    merit = (0, False, 0)
     for at, cells in enumerate(rows):
         refuse_if_wide(origin, len(cells))
-        fit = len(names.intersection(map(normalized_name, cells))) if names else _words(cells)
-        if fit > best_fit:
+        keys = set(map(normalized_name, cells)) if names or labels else set()
+        fit = len(names & keys) if names else _words(cells)
+        own = (fit, not _is_comment(cells), len(labels & keys))
+        if fit and own > merit:
             best = at
-            best_fit = fit
-        if names and best_fit == len(names):
+            merit = own
+        if names and own == (len(names), True, len(labels)):
             break
+    best_fit = merit[0]
     if not best_fit:
         return Header(at=0, cells=[], merit=(0, 0, 0), complete=False)
+    if not names and _is_comment(rows[best]):
+        best = _below_the_comments(rows, best)
 
     like_data = False
     if not names:
-        wide = [at for at in range(best + 1) if 2 * _filled(rows[at]) > _filled(rows[best])]
+        above = [at for at in range(best) if not _is_comment(rows[at])]
+        wide = [at for at in (*above, best) if 2 * _filled(rows[at]) > _filled(rows[best])]
         if any(_is_like_data(rows, at) for at in {best, *wide[-2:]}):
             best = wide[0]
             like_data = _is_like_data(rows, best)
     found = set(map(normalized_name, rows[best]))
-    labels = found.intersection(map(normalized_name, wanted.labels))
     return Header(
         at=best,
         cells=rows[best],
-        merit=(len(labels), best_fit, len(rows[best])),
+        merit=(len(labels & found), best_fit, len(rows[best])),
         complete=bool(names) and found.issuperset(map(normalized_name, wanted.required)),
         like_data=like_data,
     )
@@ -89,6 +99,41 @@ def require_header(
         )
 
 
+def without_repeated_headers(sheet: Sheet) -> Sheet:
+    """Files that were joined, and exports by the page, have their header again among the rows."""
+    rows = None
+    compared = [at for at, name in enumerate(sheet.header) if name.strip()][:COLUMNS_COMPARED]
+    if len(compared) < 2 or any(sheet.columns[at].type != "string" for at in compared):
+        return sheet
+    for at in compared:
+        cells = pc.utf8_trim(sheet.text(at, rows), ' \ufeff"')
+        is_name = flags(pc.equal(pc.utf8_lower(cells), sheet.header[at].strip().lower()))
+        rows = np.flatnonzero(is_name) if rows is None else rows[is_name]
+        if not len(rows):
+            return sheet
+    assert rows is not None
+    told = f"line {listing(sheet.lines[rows], 3)} repeats the header, and is left out."
+    kept = ~np.isin(np.arange(len(sheet.lines)), rows)
+    return replace(sheet, warnings=(*sheet.warnings, told)).select(kept)
+
+
+def _is_comment(cells: list[str]) -> bool:
+    """A lone # is rather the name of a column that numbers the rows."""
+    return bool(cells) and cells[0].startswith("#") and cells[0].strip() != "#"
+
+
+def _below_the_comments(rows: Sequence[list[str]], at: int) -> int:
+    """Find the header under some comments. Where data follows at once, the last one is it."""
+    below = (own for own in range(at, len(rows)) if _filled(rows[own]))
+    first = next((own for own in below if not _is_comment(rows[own])), None)
+    if first is None:
+        return at
+    is_header = 2 * _words(rows[first]) > _filled(rows[first]) and not _is_like_data(rows, first)
+    if is_header:
+        return first
+    return first - 1 if _words(rows[first - 1]) >= _words(rows[at]) else at
+
+
 def _filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
@@ -98,7 +143,7 @@ def _is_like_data(rows: Sequence[list[str]], at: int) -> bool:
 
     One word that recurs says little, since a column `smoker` may well hold `smoker`.
     """
-    others = [row for row in rows if row != rows[at]]
+    others = [row for row in rows if row != rows[at] and not _is_comment(row)]
     likeness = 0
     for place, cell in enumerate(map(normalized_name, rows[at][:COLUMNS_COMPARED])):
         column = {normalized_name(row[place]) for row in others if place < len(row)} - MISSING

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from fedpareto.core.spelling import tidy
+
 from .columns import FEW_CATEGORIES, Reason, Words
 from .numbers import parse_number
 
@@ -26,6 +28,9 @@ _KEY_WORDS = {
     "ipp",
     "eid",
 }
+_ROW_NUMBERS = ("subject", "unnamed0", "index", "level0", "indexlevel0")
+_ICD = {"icd", "icd9", "icd10"}
+_CODE_WORDS = {"concept", "type", "category", "status", "source"}
 _PERSON = "pat(ient(en)?)?|pt|subj(ect)?|usubj|participant|person"
 _WHO = f"{_PERSON}|record|case|study|sample|fall|row"
 _KEY = re.compile(rf"(rand|p|{_WHO})id|({_WHO}|hospital|chart)(no|nr|num|number|nummer|key|code)")
@@ -40,6 +45,11 @@ _SHAPES: dict[str, Reason] = {
     r"\d\d?[- ]?[^\W\d]{3}[- ]?(\d\d){1,2}([ :]\d.*)?": "dates",
     r"(\+\d|\(?0\d)[\d ()/-]{7,}|\(?\d{3}\)?[ -]\d{3}[ -]\d{4}": "contact details",
 }
+_POSTCODE = re.compile(r"zip(code|\d)|post(al)?code|postleitzahl|codepostal")
+_COORDINATES = {"lat", "latitude", "lon", "long", "lng", "longitude"}
+_PLACE = r"[A-Z]{1,2}\d[A-Z\d]? \d[A-Z][A-Z\d]|\d{5}-\d{4}|-?\d\d?\.\d{3,}, ?-?\d{1,3}\.\d{3,}"
+_LETTERED_CODE = re.compile(r"[A-Z]\d\d+(\.\d+)?")
+"""As ICD-9 has among its numbers."""
 _WITH_UNIT = r"[+-]?\d[\d.,]* ?[^\d\s,.-][^\d]{0,8}"
 _PACKED_DATE = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
 _SERIAL = r"[^\W\d]{0,8}[-_ ]?\d[\d-]*|[0-9a-f-]{16,}"
@@ -50,10 +60,12 @@ def reason_to_leave_out(name: str, words: Words, numeric: bool) -> Reason | None
     values, filled = words.spellings, int((words.codes >= 0).sum())
     parts = name_parts(name)
     joined, many = "".join(parts), len(values) > FEW_NAMES
+    if is_coded(name, words):
+        return None
     if {"id", "mrn"} & set(parts) or parts == ["patient"]:
         return "an identifier"
     whole = all(map(str.isdigit, values[:SAMPLE]))
-    named = _KEY_WORDS & set(parts) or _KEY.fullmatch(joined) or joined in ("subject", "unnamed0")
+    named = _KEY_WORDS & set(parts) or _KEY.fullmatch(joined) or joined in _ROW_NUMBERS
     if many and named and (whole or not numeric):
         return "an identifier"
     if not numeric and (_NAME.fullmatch(joined) or (many and "name" in parts)):
@@ -79,7 +91,48 @@ def is_numeric(words: Words) -> bool:
     sample = words.spellings[:: len(words.spellings) // 500 + 1]
     numbers = [number for number in map(parse_number, sample) if number]
     bands = len(sample) <= FEW_BANDS and 3 * sum(n.limit for n in numbers) >= len(sample)
-    return 2 * len(numbers) > len(sample) and not bands
+    padded = [own for own in words.spellings if own[0] == "0" and own[1:2].isdigit()]
+    are_codes = bool(padded) and not set(map(tidy, padded)).isdisjoint(words.spellings)
+    are_codes |= any(map(_LETTERED_CODE.fullmatch, sample))
+    return 2 * len(numbers) > len(sample) and not bands and not are_codes
+
+
+def is_coded(name: str, words: Words) -> bool:
+    """Whether a column such as `sex_concept_id` has too few values to be naming people."""
+    parts = name_parts(name)
+    filled = int((words.codes >= 0).sum())
+    if not {"id", *_ICD} & set(parts) or "mrn" in parts or names_a_person(name):
+        return False
+    if (_CODE_WORDS | _ICD) & set(parts):
+        return len(words.spellings) <= min(max(FEW_CATEGORIES, math.sqrt(filled)), filled / 2)
+    is_personal = any(re.fullmatch(_WHO, part) for part in parts)
+    return not is_personal and len(words.spellings) <= min(FEW_NAMES, filled / 2)
+
+
+def holds_places(name: str, words: Words) -> bool:
+    """Whether a column has many postcodes or coordinates, which come close to an address."""
+    values = words.spellings
+    if len(values) <= FEW_NAMES:
+        return False
+    parts = name_parts(name)
+    if _POSTCODE.search("".join(parts)) or {"zip", "plz", "cep"} & set(parts):
+        return True
+    if _COORDINATES & set(parts) and _most_match(r"-?\d{1,3}[.,]\d{2,}", values):
+        return True
+    return _most_match(_PLACE, values)
+
+
+def lists_choices(words: Words) -> bool:
+    """Whether the cells may be answers such as `1,3`, to "select all that apply"."""
+    if not all(re.fullmatch(r"(0|[1-9]\d?)(, ?[1-9]\d?)*", own) for own in words.spellings):
+        return False
+    lists = [list(map(int, own.split(","))) for own in words.spellings if "," in own]
+    return bool(lists) and all(len(set(own)) == len(own) for own in lists)
+
+
+def names_a_key(name: str) -> bool:
+    parts = name_parts(name)
+    return bool({"no", "nr", "number", *_KEY_WORDS} & set(parts) or _KEY.fullmatch("".join(parts)))
 
 
 def name_parts(name: str) -> list[str]:
@@ -122,5 +175,5 @@ def _numbers_people(words: Words, filled: int) -> bool:
     if len(values[0]) >= 8 and len(set(map(len, values))) == 1:
         return sum(value.endswith("00") for value in values) < len(values) / 2
     in_runs = np.count_nonzero(np.diff(words.codes)) == len(values) - 1
-    counted = values == list(map(str, range(1, len(values) + 1)))
+    counted = list(map(tidy, values)) == list(map(str, range(1, len(values) + 1)))
     return bool(in_runs and counted and filled == len(words.codes))

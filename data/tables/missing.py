@@ -28,7 +28,19 @@ _CODES = [
     for code in (7 * ones, 8 * ones, 9 * ones - 2, 9 * ones - 1, 9 * ones)
 ]
 """Surveys tell the reasons for a gap apart, as in 997, 998 and 999."""
+_UNKNOWN = re.compile(
+    r"unknown|missing|refus|declined|(don.?t|do not) know|no (answer|response|data)|inapplicable"
+    r"|not (applicable|available|asked|answered|known|measured|recorded|done|stated)",
+    re.IGNORECASE,
+)
 _ERROR = re.compile(r"#[¡¿]?[^\W\d][\w/.]*[!?]|err:\d{3}")
+
+
+def says_unknown(label: str) -> bool:
+    """Whether a code's label, in a file of a statistics package, says that there is no value."""
+    return label.strip().casefold() in MISSING | LIKELY_MISSING - {"none"} or bool(
+        _UNKNOWN.search(label)
+    )
 
 
 def is_error(key: str) -> bool:

@@ -16,7 +16,7 @@ from fedpareto.core.spelling import normalized_name
 
 from .arrays import Flags, Index, as_arrow, bitmap, flags, floats_of, texts, values_of
 from .cells import Sheet
-from .missing import LIKELY_MISSING, MISSING, is_error
+from .missing import LIKELY_MISSING, MISSING, is_error, says_unknown
 from .threads import for_each
 
 LARGEST, GLANCE = 1e30, 200
@@ -247,7 +247,14 @@ def settle(sheet: Sheet, columns: dict[int, Numbers]) -> Iterator[str]:
                 MARK_BESIDE.get(sheet.delimiter),
             ):
                 yield f"In column {sheet.header[at]!r}, {mark!r} is taken for a decimal mark."
-        codes = _codes(sheet.missing_marks(at))
+        labels = sheet.value_labels.get(at, {})
+        unknown = [code for code, label in labels.items() if says_unknown(label)]
+        if count := np.isin(column.values, _codes(unknown)).sum():
+            yield (
+                f"In column {sheet.header[at]!r}, {count:,} of the values are labelled as unknown, "
+                "and count as missing."
+            )
+        codes = _codes([*sheet.missing_marks(at), *unknown])
         if codes:
             column.values[np.isin(column.values, codes)] = math.nan
 

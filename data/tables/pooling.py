@@ -2,12 +2,13 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from fedpareto.core.errors import listing
-from fedpareto.core.spelling import normalized_name, rank
+from fedpareto.core.spelling import class_key, normalized_name, rank, tidy
 
 LEAST_VALUES = 10
 
@@ -57,10 +58,22 @@ class PooledColumn:
 
 
 def union(parts: Sequence[Sequence[str]]) -> list[str]:
-    """Return each category once, in order, and spelt as the first site that has it does."""
+    """Return each category once, in order, and spelt as the first site that has it does.
+
+    Two spellings of a number are one category, unless some site has both.
+    """
+    told_apart = set()
+    for part in parts:
+        alike = Counter(map(normalized_name, set(map(class_key, part))))
+        told_apart |= {key for key, count in alike.items() if count > 1}
     spellings: dict[str, str] = {}
     for category in itertools.chain(*parts):
-        spellings.setdefault(normalized_name(category), category)
+        if normalized_name(category) in told_apart:
+            spellings.setdefault(class_key(category), category)
+        else:
+            spellings.setdefault(
+                normalized_name(category), category if "," in category else tidy(category)
+            )
     return sorted(spellings.values(), key=rank)
 
 

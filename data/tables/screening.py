@@ -1,7 +1,7 @@
 """A look at the first rows of a sheet, to find the columns that name people or say nothing."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +9,15 @@ from numpy.typing import NDArray
 from .arrays import Index
 from .cells import Sheet
 from .columns import FEW_CATEGORIES, Reason, Words, read_words
-from .identifiers import is_numeric, reason_to_leave_out, repeats_people
+from .identifiers import (
+    holds_places,
+    is_coded,
+    is_numeric,
+    lists_choices,
+    reason_to_leave_out,
+    repeats_people,
+)
+from .numbers import parse_number
 
 FIRST_ROWS = 20_000
 FEW_ROWS = 50
@@ -29,12 +37,43 @@ class Screening:
 def readable_columns(sheet: Sheet) -> list[int]:
     """Return the places of the columns that have a name and plain cells."""
     named = (at for at, name in enumerate(sheet.header) if name.strip())
-    return [at for at in named if not sheet.columns[at].type.num_fields]
+    return [at for at in named if sheet.is_readable(at)]
 
 
 def screen(sheet: Sheet, at: int) -> Screening:
     """Judge one column."""
     return _judged(sheet.header[at], _first_cells(sheet, at, FIRST_ROWS))
+
+
+def screen_for_draft(sheet: Sheet, columns: Sequence[int]) -> dict[int, Screening]:
+    """Also leave out what an experiment may use if it says so, and tell codes from numbers."""
+    found = {}
+    choices = []
+    marks = set()
+    for at in columns:
+        name, words = sheet.header[at], _first_cells(sheet, at, FIRST_ROWS)
+        own = _judged(name, words)
+        reason = own.reason
+        if reason not in NAMING_PEOPLE:
+            reason = _reason_in_draft(sheet, at, words) or reason
+        found[at] = Screening(own.is_numeric and not is_coded(name, words), reason)
+        if lists_choices(words):
+            choices.append(at)
+        elif own.is_numeric and not reason:
+            numbers = filter(None, map(parse_number, words.spellings[:FEW_ROWS]))
+            marks |= {number.mark for number in numbers if not number.two_ways}
+    has_commas = "," in marks or sheet.reading.decimal == ","
+    if not has_commas and (sheet.delimiter != ";" or "." in marks):
+        found |= {at: replace(found[at], is_numeric=False) for at in choices}
+    return found
+
+
+def _reason_in_draft(sheet: Sheet, at: int, words: Words) -> Reason | None:
+    if at in sheet.index and len(words.spellings) > FEW_CATEGORIES:
+        return "an identifier"
+    if at in sheet.hidden:
+        return "hidden cells"
+    return "places" if holds_places(sheet.header[at], words) else None
 
 
 def is_plain_measurement(sheet: Sheet, at: int, numbers: NDArray[np.float64] | None) -> bool:

@@ -1,23 +1,25 @@
 """Opening a table, whichever kind of file holds it."""
 
-import os
+import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 
 from fedpareto.core.errors import DataError, suggest
 from fedpareto.core.spelling import matching
 
-from .cells import Reading, Sheet, refuse_if_large, refuse_if_wide
+from .cells import Reading, Sheet
 from .delimited import read_delimited
-from .headers import Wanted
+from .headers import Wanted, without_repeated_headers
+from .packages import READERS, read_package
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 PARQUET = (".parquet", ".pq")
-MOST_PARQUET_CELLS = 250_000_000
-_PACKAGES = {".sav": "SPSS", ".dta": "Stata", ".sas7bdat": "SAS", ".xpt": "SAS", ".rds": "R"}
+_OF_R = (".rds", ".rdata", ".rda")
+_MARKUP = re.compile(
+    rb"\s*<(!doctype|html|head|body|meta|style|table|div|\?xml)|MIME-Version:", re.I
+)
 
 
 def open_sheet(
@@ -35,15 +37,20 @@ def open_sheet(
     suffix = path.suffix.lower()
     optional = matching(reading.optional, names)
     wanted = Wanted(names, [name for name in names if name not in optional], labels)
-    if suffix in _PACKAGES:
-        raise DataError(f"{path} is in {_PACKAGES[suffix]}'s own format. Export it as CSV.")
+    if suffix in _OF_R:
+        raise DataError(f"{path} is in R's own format. Export it as CSV or Parquet.")
     try:
+        _refuse_markup(path)
         if suffix in WORKBOOKS:
             from .workbooks import read_workbook
 
             sheet = read_workbook(path, wanted, reading)
         elif suffix in PARQUET:
-            sheet = _read_parquet(path, reading)
+            from .parquet import read_parquet
+
+            sheet = read_parquet(path, reading)
+        elif suffix in READERS:
+            sheet = read_package(path, reading)
         else:
             sheet = read_delimited(path, wanted=wanted, reading=reading, numeric=numeric)
     except (OSError, pa.ArrowException) as error:
@@ -55,25 +62,20 @@ def open_sheet(
                 "that a site does not record goes in data.optional."
             )
             raise DataError(" ".join([fault, *sheet.notes]))
+    sheet = without_repeated_headers(sheet)
     if not len(sheet.lines):
         raise DataError(f"{sheet.origin} has a header and no rows.")
     return sheet
 
 
-def _read_parquet(path: Path, reading: Reading) -> Sheet:
-    import pyarrow.parquet
-
-    refuse_if_large(path, path.stat().st_size)
-    path.open("rb").close()  # Python says more plainly why a file cannot be opened
-    with pa.OSFile(os.fsencode(path)) as stream:  # a Python stream could abort the process at exit
-        file = pyarrow.parquet.ParquetFile(stream)
-        refuse_if_wide(path, file.metadata.num_columns)
-        cells = file.metadata.num_rows * file.metadata.num_columns
-        if cells > MOST_PARQUET_CELLS:
-            raise DataError(
-                f"{path} holds {cells:,} cells, over the limit of {MOST_PARQUET_CELLS:,}. Leave "
-                "out unused columns, or load it through data.factory."
-            )
-        table = file.read()
-    lines = np.arange(1, table.num_rows + 1)
-    return Sheet(str(path), table.column_names, lines, table.columns, reading)
+def _refuse_markup(path: Path) -> None:
+    """Many systems export a web page under a spreadsheet's name."""
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+        start = file.read(256).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe")
+    if _MARKUP.match(start):
+        raise DataError(
+            f"{path} is a web page (HTML) or XML, whatever its name says. Open it in a spreadsheet "
+            "program, and save it as .xlsx or as CSV."
+        )

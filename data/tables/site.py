@@ -25,11 +25,21 @@ from fedpareto.data.rows import ClientData, Index, Rows, labelled_store, person_
 from .binning import count_cells
 from .cells import Reading, Sheet
 from .columns import Reason, Table, read_columns, read_words
+from .dates import with_follow_up
 from .encoding import encode_features, unknown_categories
 from .fingerprints import fingerprints_of
 from .giveaways import giveaway_in_words, giveaways_in
 from .identifiers import is_numeric, reason_to_leave_out
-from .labels import follow_up_of, has_label, label_columns, labels_of, outcome_columns
+from .labels import (
+    APART,
+    follow_up_of,
+    has_label,
+    label_columns,
+    labels_of,
+    never_beside,
+    outcome_columns,
+    require_even_follow_up,
+)
 from .off_scale import off_scale
 from .profile import ColumnProfile, Cover, is_withheld
 from .ramps import histogram
@@ -49,18 +59,19 @@ def open_table(file: Path, job: ClientJob, reader: Reader = "owner") -> Table:
     numeric, words = columns_by_kind(job)
     as_text = {
         normalized_name(name)
-        for name in (*words, *job.subgroups, job.data.group, job.data.split_by)
+        for name in (*words, *job.subgroups, *job.start_columns, job.data.group, job.data.split_by)
         if name
     }
     only_numeric = set(map(normalized_name, numeric)) - as_text
-    return read_table(
-        open_sheet(file, job.data.features, reading_of(job, reader), numeric=only_numeric), job
-    )
+    reading = reading_of(job, reader)
+    sheet = open_sheet(file, job.data.features, reading, outcome_columns(job), only_numeric)
+    return read_table(sheet, job)
 
 
 def read_table(sheet: Sheet, job: ClientJob) -> Table:
     """Read the columns that the experiment uses. Labels and optional features may be absent."""
     data = job.data
+    sheet = with_follow_up(sheet, job.start_columns)
     labels = [column for column in outcome_columns(job) if sheet.find(column) is not None]
     owners = {sheet.find(column): column for column in labels}
     for name in data.features:
@@ -79,7 +90,14 @@ def read_table(sheet: Sheet, job: ClientJob) -> Table:
             warning = sheet.reading.refuse_cell(text, "Such rows are left out.")
             table = table.select(np.flatnonzero(table.words[column].codes >= 0))
             table = replace(table, warnings=(*table.warnings, warning))
-    table = replace(table, warnings=(*table.warnings, *_near_misses(sheet, table, job)))
+    table = replace(
+        table,
+        warnings=(
+            *table.warnings,
+            *_near_misses(sheet, table, job),
+            *require_even_follow_up(table, job),
+        ),
+    )
     if DataPolicy.of(job).tells_exact_figures:
         table = _screened(table, sheet, job)
     return _with_subgroups(table, sheet, job) if job.subgroups else table
@@ -213,6 +231,7 @@ class SiteTable:
         warnings += self.beyond_ranges()
         warnings += self._unread_follow_up()
         warnings += starmap(giveaway_in_words, self.giveaways.items())
+        warnings += [f"column {name} {APART}" for name in self.apart_from_labels]
         if self._job.model.is_additive:
             warnings += off_scale(table, self._job, schema)
         if self._job.only_scores:
@@ -249,6 +268,13 @@ class SiteTable:
     @cached_property
     def giveaways(self) -> dict[str, str]:
         return giveaways_in(self.table, self._job)
+
+    @cached_property
+    def apart_from_labels(self) -> list[str]:
+        labels = [self.table.known(column) for column in outcome_columns(self._job)]
+        if any(map(np.all, labels)):
+            return []
+        return never_beside({name: self.table.known(name) for name in self._data.features}, labels)
 
     def _is_label(self, column: str) -> bool:
         is_group = normalized_name(column) == normalized_name(self._data.group or "")

@@ -8,7 +8,7 @@ import numpy as np
 from fedpareto.core.protocol.messages import MOST_GROUPS
 from fedpareto.core.schema import is_shareable
 from fedpareto.core.settings.sections import Data
-from fedpareto.core.spelling import matching, rank
+from fedpareto.core.spelling import matching, rank, spelt
 from fedpareto.objectives.arrays import Floats
 
 from .arrays import Index
@@ -55,7 +55,7 @@ def groups_of(table: Table, column: str, cuts: Sequence[float] | None) -> dict[s
     """Return each group's rows: between some cuts, or else by value. Too many values give none."""
     words = table.words[column].compact()
     if cuts is None:
-        names = words.spellings if len(words.spellings) <= MOST_GROUPS else []
+        names = spelt(words.spellings) if len(words.spellings) <= MOST_GROUPS else []
         ordered = sorted(filter(is_shareable, names), key=rank)
         groups = {name: np.flatnonzero(words.codes == names.index(name)) for name in ordered}
         blank = ~np.isin(words.codes, [names.index(name) for name in ordered])

@@ -1,29 +1,38 @@
-"""The table in a workbook. openpyxl reads .xlsx and .xlsm, and calamine reads .xls and .ods."""
+"""The table in a workbook, whichever format its cells came in."""
 
 import io
+import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
-import python_calamine
+import xlrd
 
 from fedpareto.core.errors import DataError, listing, suggest
 from fedpareto.core.spelling import matching
 
+from .arrays import Flags
 from .cells import Reading, Sheet, refuse_if_large
+from .grid import Cells, Position, Workbook, cell_name
 from .headers import HEADER_WITHIN, Header, Wanted, find_header, require_header
-from .xlsx import Cells, Position, Xlsx, cell_name
+from .ods import Ods
+from .xls import Xls
+from .xlsx import Xlsx
 
 MOST_CELLS = 50_000_000
 _SAVE_AGAIN = "Save it again as an ordinary Excel workbook, or as CSV."
 _DAMAGED = (
     zipfile.BadZipFile,
     zlib.error,
-    python_calamine.CalamineError,
+    xlrd.XLRDError,
+    xlrd.compdoc.CompDocError,
+    struct.error,
+    AssertionError,
+    OverflowError,
     EOFError,
     LookupError,
     SyntaxError,
@@ -32,37 +41,12 @@ _DAMAGED = (
 )
 
 
-class _OtherWorkbook:
-    """An .xls, .ods or Strict Open XML workbook. calamine gives its failed cells as blanks."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._book = python_calamine.CalamineWorkbook.from_filelike(file)
-
-    @property
-    def sheet_names(self) -> list[str]:
-        worksheet = python_calamine.SheetTypeEnum.WorkSheet
-        return [sheet.name for sheet in self._book.sheets_metadata if sheet.typ == worksheet]
-
-    def cells(self, name: str) -> Cells:
-        sheet = self._book.get_sheet_by_name(name)
-        first_row, first_column = sheet.start or (0, 0)
-        cells = Cells()
-        for line, row in enumerate(sheet.to_python(), first_row + 1):
-            numbered = enumerate(row, first_column + 1)
-            values = {column: value for column, value in numbered if value != ""}
-            if values:
-                cells.rows[line] = values
-        for (top, left), (bottom, right) in sheet.merged_cell_ranges or ():
-            cells.merged.append(((top + 1, left + 1), (bottom + 1, right + 1)))
-        return cells
-
-
 @dataclass(frozen=True)
 class _Page:
     """One sheet without its empty rows and columns.
 
     `lines` and `columns` give the numbers that the others have in the sheet. `gaps` says why
-    some cells only seem blank.
+    some cells only seem blank. `hidden_rows` are lines, and `hidden_columns` are places in a row.
     """
 
     name: str
@@ -71,6 +55,8 @@ class _Page:
     columns: list[int]
     header: Header
     gaps: dict[Position, str]
+    hidden_rows: set[int]
+    hidden_columns: frozenset[int]
 
     def count_numbers(self) -> int:
         return sum(type(cell) in (float, int) for row in self.rows for cell in row)
@@ -80,38 +66,66 @@ def read_workbook(path: Path, wanted: Wanted, reading: Reading) -> Sheet:
     """Read the sheet that `data.sheet` names, or else the one that holds the table."""
     try:
         book = _open(path)
-        names, warnings = _sheets_to_read(path, book.sheet_names, reading.sheet)
+        names, warnings = _sheets_to_read(path, book.sheets, reading.sheet)
         pages = [_page(path, name=name, cells=book.cells(name), wanted=wanted) for name in names]
     except _DAMAGED as error:
         raise DataError(f"Cannot read {path} as a workbook: {error}. {_SAVE_AGAIN}") from error
     page = _likeliest(path, pages, wanted)
-    require_header(path, page.header, wanted)
+    require_header(path, page.header, wanted, warnings)
     notes = (f"Its sheet {page.name!r} is read.",) if len(pages) > 1 else ()
     sheet = _sheet(path, page, reading)
-    return replace(sheet, notes=notes, warnings=warnings).without_empty_rows()
+    sheet = replace(sheet, notes=notes, warnings=warnings).without_empty_rows()
+    return _heeding_hidden_rows(sheet, np.isin(sheet.lines, list(page.hidden_rows)))
 
 
-def _open(path: Path) -> Xlsx | _OtherWorkbook:
+def _heeding_hidden_rows(sheet: Sheet, hidden: Flags) -> Sheet:
+    """Hidden rows may be patients who withdrew, or only a filter that was left on."""
+    if not hidden.any():
+        return sheet
+    choice = sheet.reading.hidden_rows
+    told = f"{hidden.sum():,} rows are hidden, first line {sheet.lines[hidden.argmax()]}."
+    outcome = "They are taken." if choice == "take" else "They are left out."
+    warning = f"{told} {outcome}"
+    if choice is None:
+        warning = sheet.reading.refuse_cell(
+            f'{sheet.origin}: {told} Set data.hidden_rows to "take" or to "leave", or unhide or '
+            "delete them. For `describe` and `init`, that is --hidden-rows.",
+            outcome,
+        )
+    sheet = replace(sheet, warnings=(*sheet.warnings, warning))
+    return sheet if choice == "take" else sheet.select(~hidden)
+
+
+def _open(path: Path) -> Workbook:
     """Go by the content, since programs write .xlsx under the name .xls and the reverse."""
     refuse_if_large(path, path.stat().st_size)
     content = path.read_bytes()
-    if zipfile.is_zipfile(io.BytesIO(content)):
-        with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            refuse_if_large(path, sum(member.file_size for member in archive.infolist()))
-            book = Xlsx(io.BytesIO(content)) if "xl/workbook.xml" in archive.namelist() else None
-        if book and book.sheet_names:  # openpyxl finds no sheet in Strict Open XML
-            return book
-    return _OtherWorkbook(io.BytesIO(content))
+    if not content.startswith(b"PK"):
+        return Xls(content)
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        refuse_if_large(path, sum(member.file_size for member in archive.infolist()))
+        if "content.xml" in archive.namelist():
+            return Ods(archive.open("content.xml"))
+    return Xlsx(content)
 
 
 def _sheets_to_read(
-    path: Path, names: list[str], chosen: str | None
+    path: Path, sheets: dict[str, bool], chosen: str | None
 ) -> tuple[list[str], tuple[str, ...]]:
-    """Return the sheets that may hold the table, and any warning about that choice."""
+    """Return the sheets that may hold the table, and any warning about that choice.
+
+    A hidden sheet is read only if it is named.
+    """
+    names = list(sheets)
+    shown = [name for name in names if sheets[name]]
     if not names:
         raise DataError(f"{path} has no sheet of cells. {_SAVE_AGAIN}")
     if chosen is None:
-        return names, ()
+        hidden = listing(name for name in names if name not in shown)
+        told = f"a hidden sheet is read only if data.sheet names it: {hidden}."
+        if not shown:
+            raise DataError(f"{path}: {told}")
+        return shown, (told,) if hidden else ()
     found = list(matching([chosen], names))
     if found:
         return found, ()
@@ -141,6 +155,8 @@ def _page(path: Path, *, name: str, cells: Cells, wanted: Wanted) -> _Page:
         columns=columns,
         header=find_header(str(path), top, wanted),
         gaps=dict.fromkeys(_covered(cells, columns), "is merged with another") | cells.failed,
+        hidden_rows=cells.hidden_rows,
+        hidden_columns=frozenset(at for at, own in enumerate(columns) if cells.hides_column(own)),
     )
 
 
@@ -177,7 +193,7 @@ def _sheet(path: Path, page: _Page, reading: Reading) -> Sheet:
         at: np.array([type(cell) is float for cell in column])
         for at, column in enumerate(zip(*body, strict=True))
     }
-    return replace(sheet, typed=typed, gaps=_gaps_by_column(page))
+    return replace(sheet, typed=typed, gaps=_gaps_by_column(page), hidden=page.hidden_columns)
 
 
 def _gaps_by_column(page: _Page) -> dict[int, str]:

@@ -5,60 +5,41 @@ formulas were never computed, and pads each row out to its farthest cell. So thi
 rows from that parser itself, and `pyproject.toml` holds openpyxl to one minor release.
 """
 
+import io
 import warnings
+import zipfile
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from datetime import datetime, time
 from typing import Any, BinaryIO
 from xml.etree import ElementTree
 
 from openpyxl.reader.excel import ExcelReader
 from openpyxl.styles.stylesheet import Stylesheet
-from openpyxl.utils import get_column_letter
 from openpyxl.utils.escape import unescape
 from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
-from openpyxl.xml.constants import ARC_STYLE
+from openpyxl.xml.constants import ARC_STYLE, ARC_WORKBOOK, REL_NS, SHEET_MAIN_NS
 
-Position = tuple[int, int]
-"""A cell's row and column in its sheet, both counted from 1."""
+from .grid import HOLDS_AN_ERROR, NOT_AVAILABLE, NOT_COMPUTED, Cells
 
-
-@dataclass
-class Cells:
-    """A sheet's filled cells, so that a stray one in a far corner costs no more than any other.
-
-    Attributes:
-        rows: The values by row and then by column. Every number is a float.
-        failed: Why a cell has no value, for errors and for formulas that were never computed.
-        merged: The top left and the bottom right cell of each merged range.
-    """
-
-    rows: dict[int, dict[int, Any]] = field(default_factory=dict)
-    failed: dict[Position, str] = field(default_factory=dict)
-    merged: list[tuple[Position, Position]] = field(default_factory=list)
-
-
-def cell_name(position: Position) -> str:
-    """Name a cell as a spreadsheet does, such as `B7`."""
-    row, column = position
-    return f"{get_column_letter(column)}{row}"
+_STRICT_NAMES = {
+    b"http://purl.oclc.org/ooxml/spreadsheetml/main": SHEET_MAIN_NS.encode(),
+    b"http://purl.oclc.org/ooxml/officeDocument/relationships": REL_NS.encode(),
+}
+_YES = ("1", "true")
 
 
 class Xlsx:
     """An .xlsx or .xlsm workbook, opened read-only."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, content: bytes) -> None:
+        file = _with_ordinary_names(io.BytesIO(content))
         self._reader = ExcelReader(file, read_only=True, data_only=True, keep_links=False)
         with warnings.catch_warnings(action="ignore"):
             self._reader.read_manifest()
             self._reader.read_strings()
             self._reader.read_workbook()
-            self._members = dict(self._worksheets())
+            self._members = {sheet.name: member for sheet, member in self._worksheets()}
+            self.sheets = {sheet.name: sheet.state == "visible" for sheet, _ in self._worksheets()}
             self._styles = self._number_formats()
-
-    @property
-    def sheet_names(self) -> list[str]:
-        return list(self._members)
 
     def cells(self, name: str) -> Cells:
         cells = Cells()
@@ -78,13 +59,18 @@ class Xlsx:
         for merged in parser.merged_cells.mergeCell if parser.merged_cells else ():
             corners = (merged.min_row, merged.min_col), (merged.max_row, merged.max_col)
             cells.merged.append(corners)
+        rows, columns = parser.row_dimensions.items(), parser.column_dimensions.values()
+        cells.hidden_rows = {int(float(line)) for line, own in rows if _is_hidden(own, "ht")}
+        cells.hidden_columns = [
+            (int(own["min"]), int(own["max"])) for own in columns if _is_hidden(own, "width")
+        ]
         return cells
 
-    def _worksheets(self) -> Iterator[tuple[str, str]]:
-        """Yield the name of each sheet of cells, and its file in the archive."""
+    def _worksheets(self) -> Iterator[tuple[Any, str]]:
+        """Yield each sheet of cells, and its file in the archive."""
         for sheet, link in self._reader.parser.find_sheets():
             if link.Type.endswith("/worksheet") and link.target in self._reader.valid_files:
-                yield sheet.name, link.target
+                yield sheet, link.target
 
     def _number_formats(self) -> Any:
         """Read the styles that tell dates from numbers.
@@ -117,23 +103,32 @@ class _Parser(WorkSheetParser):  # type: ignore[misc]
         return cell
 
 
+def _with_ordinary_names(file: BinaryIO) -> BinaryIO:
+    """Strict Open XML differs by its namespaces, which openpyxl does not know."""
+    with zipfile.ZipFile(file) as archive:
+        if not any(name in archive.read(ARC_WORKBOOK) for name in _STRICT_NAMES):
+            return file
+        renamed = io.BytesIO()
+        with zipfile.ZipFile(renamed, "w") as copy:
+            for member in archive.namelist():
+                content = archive.read(member)
+                for strict, ordinary in _STRICT_NAMES.items():
+                    content = content.replace(strict, ordinary)
+                copy.writestr(member, content)
+    return renamed
+
+
+def _is_hidden(dimensions: dict[str, str], size: str) -> bool:
+    return dimensions.get("hidden") in _YES or float(dimensions.get(size, 1)) == 0
+
+
 def _add(cell: dict[str, Any], cells: Cells) -> None:
     value = cell["value"]
     if cell["data_type"] == "e":
-        if value != "#N/A":  # Excel's way to say that a value is missing
-            cells.failed[cell["row"], cell["column"]] = "holds an error"
+        if value != NOT_AVAILABLE:
+            cells.failed[cell["row"], cell["column"]] = HOLDS_AN_ERROR
     elif cell["data_type"] == "f":
-        cells.failed[cell["row"], cell["column"]] = "is a formula with no stored value"
+        cells.failed[cell["row"], cell["column"]] = NOT_COMPUTED
     elif value is not None:
-        cells.rows.setdefault(cell["row"], {})[cell["column"]] = _plain(value)
-
-
-def _plain(value: Any) -> Any:
-    """Give a value the form that it has in the other kinds of workbook."""
-    if type(value) is int:
-        return float(value)
-    if type(value) is str and "_x" in value:
-        return unescape(value)
-    if type(value) is datetime and value.time() == time():
-        return value.date()
-    return value
+        is_escaped = type(value) is str and "_x" in value
+        cells.put(cell["row"], cell["column"], unescape(value) if is_escaped else value)

@@ -60,7 +60,7 @@ class Survival(LabelKind):
     headline = "concordance"
     ranks_rows = True
     without_headline = "has no event that a row outlives, so it has no concordance"
-    settings = ("event", "times")
+    settings = ("event", "start", "times")
     described_by_sites = False
     counts_rows = True
     score_fields = ("follow_up", "close_pairs", "by_time", "ranking_lost")

@@ -91,7 +91,7 @@ def test_keywords_go_over_a_file_and_take_python_values(tmp_path):
 
 
 def test_set_takes_dotted_keys_toml_values_and_bare_words():
-    experiment = load("", "strategy.name=ditto", "model.hidden=[3, 4]", "personal.lambda=auto")
+    experiment = load("seed = 0", "strategy.name=ditto", "model.hidden=[3, 4]", "personal.lambda=auto")
     assert (experiment.strategy.name, experiment.model.hidden) == ("ditto", [3, 4])
     assert ClientJob.of(experiment).ditto_lambdas == (0, 0.1, 1, 2)
     with pytest.raises(UserError, match="KEY=VALUE"):

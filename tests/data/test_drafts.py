@@ -348,7 +348,7 @@ def test_the_sample_drafts_without_a_doubt_and_is_never_overwritten(caplog):
 def test_describing_and_drafting_import_neither_torch_nor_flower():
     script = (
         "import sys, fedpareto.data.drafting.private_draft;"
-        "print({'torch', 'flwr', 'bs4', 'python_calamine'} & set(sys.modules))"
+        "print({'torch', 'flwr', 'bs4', 'xlrd'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 

@@ -8,7 +8,7 @@ import numpy as np
 from fedpareto.core.protocol.messages import EvaluateSubgroups, Finish, Spreads, Which
 from fedpareto.core.protocol.scores import Score
 from fedpareto.core.schema import ObjectiveSpec
-from fedpareto.core.spelling import normalized_name
+from fedpareto.core.spelling import places_among
 from fedpareto.core.task import Task
 from fedpareto.data.rows import Index, Rows
 from fedpareto.data.tables.pooling import union
@@ -100,9 +100,10 @@ def subgroup_figures(
                 pair for site in sites for pair in site.get(column, {}).get(spec.name, {}).items()
             ]
             names = union([[group for group, _ in told]])
+            places = places_among((group for group, _ in told), names)
             for name in sorted(names, key=[*spans, *sorted(names, key=lambda n: n == BLANK)].index):
                 alike = [
-                    own for group, own in told if normalized_name(group) == normalized_name(name)
+                    own for (_, own), at in zip(told, places, strict=True) if names[at or 0] == name
                 ]
                 whole = pool(alike)
                 by_group = figures.setdefault(column, {}).setdefault(spec.name, {})
