@@ -1,10 +1,11 @@
 """python -m benchmarks [PART ...]"""
 
 import argparse
-import os
 import platform
 
 import torch
+
+from fedpareto.core.cores import usable_cores
 
 from . import evaluation, memory, objectives, privacy, sketch, speed, start, table, tiny, transport
 
@@ -30,6 +31,6 @@ chosen = parser.parse_args().parts or list(PARTS)
 if unknown := set(chosen) - set(PARTS):
     parser.error(f"there is no part {unknown.pop()}")
 device = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
-print(f"{os.cpu_count()} cores, {platform.machine()}, {device}, torch {torch.__version__}")
+print(f"{usable_cores()} cores, {platform.machine()}, {device}, torch {torch.__version__}")
 for part in chosen:
     PARTS[part]()

@@ -2,7 +2,6 @@
 
 import importlib.util
 import logging
-import os
 import socket
 import tempfile
 import time
@@ -14,6 +13,7 @@ from urllib.request import getproxies
 import tomli_w
 
 from fedpareto.core.callback import Callback
+from fedpareto.core.cores import chosen_threads, thread_environment, usable_cores
 from fedpareto.core.errors import FedparetoError, UserError
 from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.export import to_toml
@@ -69,6 +69,8 @@ def run_on_flower(
             "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
             **_without_proxy_for_loopback(),
         }
+        if not ray:  # Ray gives each worker one thread, unless the user has chosen
+            environment |= thread_environment(count)
         link_port, *node_ports = _free_ports(1 if ray else 1 + count)
         link = {"address": f"{HOST}:{link_port}", "insecure": True}
         (home / "config.toml").write_text(tomli_w.dumps({"superlink": {"own": link}}))
@@ -79,12 +81,7 @@ def run_on_flower(
             for place, port in enumerate(node_ports):
                 node = ["flower-supernode", "--insecure", "--superlink", link["address"]]
                 children.start([*node, "--port", port, "--node-config", f"partition-id={place}"])
-            simulated = (
-                f"num-supernodes={count} client-resources-num-cpus=1 "
-                f"client-resources-num-gpus={_gpu_share(experiment)} "
-                f"init-args-num-cpus={os.cpu_count()}"
-            )
-            options = ["--federation-config", simulated] if ray else []
+            options = _ray_options(experiment) if ray else []
             _follow(
                 children,
                 ["flwr", "run", home / "bundle", "own", "--stream", *options],
@@ -111,10 +108,22 @@ def _write_bundle(home: Path, experiment: Experiment, out: Path, resume: bool) -
     (bundle / "components.py").write_text(_COMPONENTS.format(**places, resume=resume), "utf-8")
 
 
-def _gpu_share(experiment: Experiment) -> float:
+def _ray_options(experiment: Experiment) -> list[str]:
+    """Ask for as many workers as the cores have room for."""
+    threads = chosen_threads() or 1
+    workers = max(usable_cores() // threads, 1)
+    settings = (
+        f"num-supernodes={experiment.client_count} client-resources-num-cpus=1 "
+        f"client-resources-num-gpus={_gpu_share(experiment, workers)} "
+        f"init-args-num-cpus={workers}"
+    )
+    return ["--federation-config", settings]
+
+
+def _gpu_share(experiment: Experiment, workers: int) -> float:
     """Ray hides the cards from an actor that asks for no share of them."""
     on_card = choose_device(experiment.device).type == "cuda"
-    return 1 / (os.cpu_count() or 1) if on_card else 0.0
+    return 1 / workers if on_card else 0.0
 
 
 def _free_ports(count: int) -> list[int]:

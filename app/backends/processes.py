@@ -1,12 +1,12 @@
 """The grpc back end on one machine: real client processes, over mutual TLS on loopback."""
 
-import os
 import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from fedpareto.core.callback import Callback
+from fedpareto.core.cores import thread_environment
 from fedpareto.core.credentials import Credentials
 from fedpareto.core.errors import FedparetoError, UserError
 from fedpareto.core.names import client_folders
@@ -31,7 +31,6 @@ def run_over_grpc(
     require_processes(experiment, len(names), server_too=False)
     if experiment.data.source in _DOWNLOADED:  # download once, not once for each client
         open_source(ClientJob.of(experiment), access)
-    threads = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // len(names), 1))}
     with (
         RunFolder.claim(out, experiment, resume=resume) as folder,
         tempfile.TemporaryDirectory() as scratch,
@@ -40,7 +39,7 @@ def run_over_grpc(
         provision(keys, [HOST], names)
         credentials = client_folders(keys / "clients", names)
         states = client_folders(out.absolute() / CLIENTS, names)
-        children = Children(keys, threads)
+        children = Children(keys, thread_environment(len(names)))
         with _WatchfulGrid(Credentials.read(keys / "server", "server"), children) as grid, children:
             for name in names:
                 command = [

@@ -18,6 +18,7 @@ from fedpareto.backends.inspection import with_clients
 from fedpareto.backends.memory import run_in_memory
 from fedpareto.backends.remote import Listener
 from fedpareto.backends.stopping import Stopped, stop_after, stop_on_signals
+from fedpareto.core.cores import usable_cores
 from fedpareto.core.errors import Diverged, FedparetoError, UserError
 from fedpareto.core.imports import LIVE_OBJECT
 from fedpareto.core.settings import Experiment
@@ -156,7 +157,7 @@ class Venue:
         self, runs: Mapping[Path, Experiment], *, reports: bool
     ) -> Generator[Path, None, None]:
         """Give each core a run at a time. With one thread each, results ignore the core count."""
-        workers = min(torch.get_num_threads(), len(runs))
+        workers = min(torch.get_num_threads(), usable_cores(), len(runs))
         pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
         others = set(multiprocessing.active_children())
         try:

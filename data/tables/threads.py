@@ -6,6 +6,8 @@ from typing import TypeVar
 
 import pyarrow as pa
 
+from fedpareto.core.cores import usable_cores
+
 MANY_ROWS = 50_000
 MOST_THREADS = 8  # each holds a few copies of its column
 
@@ -19,5 +21,5 @@ def for_each(
     """Return each part's result, or raise the first one's error, as a loop would."""
     if rows < MANY_ROWS:
         return {part: work(part) for part in parts}
-    with ThreadPoolExecutor(min(pa.cpu_count(), MOST_THREADS)) as pool:
+    with ThreadPoolExecutor(min(pa.cpu_count(), usable_cores(), MOST_THREADS)) as pool:
         return dict(zip(parts, pool.map(work, parts), strict=True))
