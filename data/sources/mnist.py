@@ -19,9 +19,13 @@ TRAIN_ROWS = 60_000
 URLS = {
     "mnist": "https://ossci-datasets.s3.amazonaws.com/mnist/",
     "fashion-mnist": (
-        "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/"
+        "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/"
+        "b2617bb6d3ffa2e429640350f613e3291e10b141/data/fashion/"
     ),
-    "qmnist": "https://raw.githubusercontent.com/facebookresearch/qmnist/master/",
+    "qmnist": (
+        "https://raw.githubusercontent.com/facebookresearch/qmnist/"
+        "c5d0468d749822b3dfc4fcb7110a1e94d541b1c1/"
+    ),
 }
 _CHECKSUMS = {
     "mnist": {

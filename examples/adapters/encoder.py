@@ -5,7 +5,7 @@ from sklearn.metrics import accuracy_score, f1_score
 from torch import nn
 from torch.nn import functional as F
 from transformers import AutoModel
-from tweets import BACKBONE, CLASSES, NO_LABEL
+from tweets import BACKBONE, CLASSES, NO_LABEL, REVISION
 
 import fedpareto
 
@@ -15,7 +15,7 @@ class Encoder(nn.Module):
 
     def __init__(self, outputs):
         super().__init__()
-        backbone = AutoModel.from_pretrained(BACKBONE, add_pooling_layer=False)
+        backbone = AutoModel.from_pretrained(BACKBONE, revision=REVISION, add_pooling_layer=False)
         lora = LoraConfig(r=8, lora_alpha=16, target_modules=["query", "value"])
         self.backbone = get_peft_model(backbone, lora).eval()  # it trains without dropout
         width = backbone.config.hidden_size

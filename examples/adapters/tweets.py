@@ -12,6 +12,7 @@ import torch
 from transformers import AutoTokenizer
 
 BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"
+REVISION = "1110a243fdf4706b3f48f1d95db1a4f5529b4d41"
 CLASSES = {"emotion": 4, "irony": 2, "sentiment": 3}
 HOLDERS = {
     "emotion": ("north", "south"),
@@ -51,7 +52,7 @@ def load(site):
 
 @functools.cache
 def tokenizer():
-    return AutoTokenizer.from_pretrained(BACKBONE)
+    return AutoTokenizer.from_pretrained(BACKBONE, revision=REVISION)
 
 
 def collate(items):

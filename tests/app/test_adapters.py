@@ -1,6 +1,7 @@
 """The example that tunes a pretrained encoder. It downloads that encoder."""
 
 import json
+import runpy
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -21,9 +22,10 @@ def _the_backbone():
     hub = pytest.importorskip("huggingface_hub")
     if not find_spec("peft"):
         pytest.skip("the extra 'adapters' is not installed")
+    example = runpy.run_path(EXAMPLES / "adapters/tweets.py")
     try:
         for file in ("config.json", "tokenizer.json", "model.safetensors"):
-            hub.hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", file)
+            hub.hf_hub_download(example["BACKBONE"], file, revision=example["REVISION"])
     except OSError as error:
         pytest.skip(f"the model hub cannot be reached: {error}")
 
