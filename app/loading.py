@@ -119,6 +119,14 @@ class Run:
     def __repr__(self) -> str:
         return f"<Run {self.path}>"
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """Show the results where IPython shows no HTML, as in a console or a notebook's diff."""
+        from fedpareto.report.frames import summary_text
+
+        printer.text(repr(self))
+        if self.summary:
+            printer.text("\n" + summary_text(self.summary, table=self._task.features is not None))
+
     def _repr_html_(self) -> str | None:
         from fedpareto.report.frames import summary_html
 

@@ -1,11 +1,11 @@
-"""Results for a notebook: as a DataFrame, and as a small table in HTML."""
+"""Results for a notebook: as a DataFrame, and as a small table in HTML or in text."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jinja2
 
-from fedpareto.core.errors import UserError
+from fedpareto.core.errors import UserError, printable
 
 from .outcome import (
     MODELS,
@@ -58,10 +58,27 @@ def table_html(
 def summary_html(summary: Mapping[str, Any], *, table: bool) -> str | None:
     if not summary:
         return None
+    return table_html(*_overview(summary, table=table))
+
+
+def summary_text(summary: Mapping[str, Any], *, table: bool) -> str:
+    sentences, header, rows = _overview(summary, table=table)
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = list(sentences)
+    for row in [header, *rows]:
+        cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+        lines.append("  ".join(cells).rstrip())
+    return "\n".join(printable(line, len(line)) for line in lines)
+
+
+def _overview(
+    summary: Mapping[str, Any], *, table: bool
+) -> tuple[list[str], list[str], list[list[str]]]:
+    """Return a run's sentences, and the header and the rows of its main figures."""
     top = headlines(results(summary), table=table)
     columns = figure_columns(top)
     rows = [[own.model, own.objective, own.measure, *own.cells(columns)] for own in top]
     notes = [*delta_m_notes(summary), *rule_notes(summary), *privacy_notes(summary)]
     warnings = [f"Warning: {text}" for text in summary["warnings"]]
     header = ["model", "objective", "metric", *columns.values()]
-    return table_html([sentence(summary), *notes, *warnings], header, rows)
+    return [sentence(summary), *notes, *warnings], header, rows

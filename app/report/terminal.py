@@ -1,5 +1,6 @@
 """What a person sees in a terminal: messages, progress and tables. Users' text is never markup."""
 
+import importlib.util
 import io
 import logging
 import sys
@@ -120,7 +121,7 @@ def speaking(quiet: bool = False) -> Iterator[None]:
 @contextmanager
 def progress(rounds: int, quiet: bool = False) -> Iterator[Callable[[Mapping[str, Any]], None]]:
     """Yield a function that shows a round's line: on a live bar, or else now and then as text."""
-    live = (_out.is_terminal or _out.is_jupyter) and not quiet
+    live = _can_draw_a_bar() and not quiet
     columns = (
         TextColumn("round"),
         MofNCompleteColumn(),
@@ -146,6 +147,12 @@ def progress(rounds: int, quiet: bool = False) -> Iterator[Callable[[Mapping[str
 
     with bar if live else nullcontext():
         yield show
+
+
+def _can_draw_a_bar() -> bool:
+    if _out.is_jupyter:  # there, rich draws in a widget
+        return importlib.util.find_spec("ipywidgets") is not None
+    return _out.is_terminal
 
 
 def _brief(line: Mapping[str, Any]) -> str:
