@@ -44,9 +44,6 @@ def test_a_process_bound_to_one_core_of_many_counts_one(monkeypatch):
         ("grpc", 8, None, "4"),
         ("grpc", 1, None, "1"),
         ("grpc", 8, "3", "3"),
-        ("grpc", 8, "3,1", "3,1"),
-        ("grpc", 8, "", "4"),
-        ("grpc", 8, "0", "4"),
         ("flower", 8, None, "4"),
         ("flower", 8, "3", "3"),
     ],
@@ -62,7 +59,9 @@ def test_two_clients_get_the_users_threads_or_else_half_of_the_cores(
     assert children._environment["OMP_NUM_THREADS"] == expected
 
 
-@pytest.mark.parametrize(("threads", "workers"), [(None, 6), ("2", 3), ("16", 1)])
+@pytest.mark.parametrize(
+    ("threads", "workers"), [(None, 6), ("", 6), ("0", 6), ("2", 3), ("3,1", 2), ("16", 1)]
+)
 def test_rays_workers_fit_into_the_cores(monkeypatch, threads, workers):
     allow(monkeypatch, 6, threads)
     _, settings = _ray_options(fedpareto.Experiment())

@@ -16,7 +16,8 @@ def shown(monkeypatch):
     """The outputs of a cell, in a notebook without ipywidgets."""
     outputs = []
     monkeypatch.setitem(sys.modules, "ipywidgets", None)
-    monkeypatch.setattr("fedpareto.report.terminal._out", Console(force_jupyter=True))
+    console = Console(force_jupyter=True, highlight=False)
+    monkeypatch.setattr("fedpareto.report.terminal._out", console)
     monkeypatch.setattr("rich.jupyter.display", lambda segments, text: outputs.append(text))
     return outputs
 
