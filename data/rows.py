@@ -14,7 +14,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 from fedpareto.core.errors import DataError, UserError
 
 if TYPE_CHECKING:
-    from .tables.columns import Table
+    from .tables.table import Table
 
 Index = NDArray[np.int64]
 

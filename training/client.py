@@ -17,7 +17,6 @@ from fedpareto.core.protocol.messages import AboutModel, Join
 from fedpareto.core.protocol.scores import Score
 from fedpareto.data.policy import DataPolicy
 from fedpareto.data.rows import Rows
-from fedpareto.data.tables.splitting import folds_at_a_site
 from fedpareto.training.additive.rows import AdditiveRows
 from fedpareto.training.evaluation.closing import ClosingEvaluator
 from fedpareto.training.evaluation.scoring import losses_of, score
@@ -77,7 +76,7 @@ class Client:
 
     @cached_property
     def _own_folds(self) -> list["Client"]:
-        folds = range(folds_at_a_site(self.site.job))
+        folds = range(self.site.job.folds_at_a_site)
         return [self._with(self.splits.without_fold(fold), self.state) for fold in folds]
 
     def _with(self, splits: ClientSplits, state: StateFolder) -> "Client":

@@ -9,8 +9,8 @@ import torch
 
 from fedpareto.core.storage import blaming, read_notes, read_tensors, tensor_bytes
 from fedpareto.data.rows import Rows
-from fedpareto.data.tables.arrays import Flags
 from fedpareto.data.tables.fingerprints import Fingerprints, TrainedRows, digests_of
+from fedpareto.objectives.arrays import Flags
 
 ROWS = "rows.safetensors"
 _PLACES = (ROWS, f"*/{ROWS}", f"runs/*/{ROWS}", f"*/runs/*/{ROWS}")

@@ -12,8 +12,8 @@ from fedpareto.core.seeds import generator
 from fedpareto.core.settings.sections import DEFAULT_LAMBDA
 from fedpareto.data.partitions import split
 from fedpareto.data.rows import ClientData, Index, Rows
-from fedpareto.data.tables.columns import Table
 from fedpareto.data.tables.fingerprints import Fingerprints
+from fedpareto.data.tables.table import Table
 
 from .failures import require_agreed_objectives
 from .site import Site

@@ -14,11 +14,11 @@ from fedpareto.data.policy import DataPolicy
 from fedpareto.data.sources import Access, Source
 from fedpareto.data.sources.table import OwnTables
 from fedpareto.data.tables.arrays import Flags
-from fedpareto.data.tables.columns import UNKNOWN, Table
 from fedpareto.data.tables.giveaways import giveaway_in_words
 from fedpareto.data.tables.labels import APART, follow_up_of, has_label, label_columns
 from fedpareto.data.tables.missing import suspected_code
 from fedpareto.data.tables.site import SiteTable
+from fedpareto.data.tables.table import UNKNOWN, Table
 from fedpareto.data.tables.threads import for_each
 from fedpareto.report.guarantee import show_privacy
 from fedpareto.report.terminal import complain, say, show_table

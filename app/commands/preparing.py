@@ -14,7 +14,7 @@ from .options import ExperimentFile, Set
 
 if TYPE_CHECKING:
     from fedpareto.core.settings import Experiment
-    from fedpareto.data.tables.cells import Reading
+    from fedpareto.data.tables.reading import Reading
 
 EXPERIMENT = Path("experiment.toml")
 TEMPLATES = {
@@ -191,7 +191,7 @@ def _reading(
     decimal: str | None,
     hidden_rows: str | None,
 ) -> "Reading":
-    from fedpareto.data.tables.cells import Reading
+    from fedpareto.data.tables.reading import Reading
 
     if decimal not in (None, ".", ","):
         raise UserError(f"--decimal should be . or , and not {decimal!r}.")

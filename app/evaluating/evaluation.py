@@ -16,7 +16,7 @@ from fedpareto.core.settings import Experiment
 from fedpareto.core.storage import draft_of, is_vacant, make_folder, write_atomic, write_json
 from fedpareto.core.task import Task
 from fedpareto.data.rows import Index
-from fedpareto.data.tables.columns import Table
+from fedpareto.data.tables.columns import read_groupings
 from fedpareto.data.tables.dates import with_follow_up
 from fedpareto.data.tables.labels import (
     has_label,
@@ -25,7 +25,8 @@ from fedpareto.data.tables.labels import (
     outcome_columns,
     require_even_follow_up,
 )
-from fedpareto.data.tables.subgroups import groups_of, own_cuts, read_groupings
+from fedpareto.data.tables.subgroups import groups_of, own_cuts
+from fedpareto.data.tables.table import Table
 from fedpareto.data.tables.units import label_in_other_units
 from fedpareto.loading import Run, choose_model
 from fedpareto.objectives.arrays import Floats

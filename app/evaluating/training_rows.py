@@ -8,8 +8,8 @@ from fedpareto.client.home import RUNS
 from fedpareto.core.names import CLIENTS
 from fedpareto.core.stored_settings import started_from
 from fedpareto.data.tables.arrays import Flags
-from fedpareto.data.tables.columns import Table
 from fedpareto.data.tables.fingerprints import fingerprints_of
+from fedpareto.data.tables.table import Table
 from fedpareto.loading import Run
 from fedpareto.server.folder import RunFolder
 from fedpareto.training.earlier_rows import EarlierRows

@@ -23,12 +23,14 @@ from fedpareto.core.settings.sections import Data
 from fedpareto.core.spelling import normalized_name
 from fedpareto.core.task import Task
 from fedpareto.data.tables.arrays import Flags
-from fedpareto.data.tables.cells import LONGEST_CELL, Reading, Sheet
-from fedpareto.data.tables.columns import Table, read_columns
+from fedpareto.data.tables.cells import LONGEST_CELL, Sheet
+from fedpareto.data.tables.columns import read_columns
 from fedpareto.data.tables.encoding import encode_features, far_values, unknown_categories
 from fedpareto.data.tables.numbers import parse_number
 from fedpareto.data.tables.packages import READERS
+from fedpareto.data.tables.reading import Reading
 from fedpareto.data.tables.sheets import PARQUET, WORKBOOKS, open_sheet
+from fedpareto.data.tables.table import Table
 from fedpareto.data.tables.units import OtherUnit, features_in_other_units
 from fedpareto.objectives.kinds import LabelKind, has_labels, label_kind_of
 from fedpareto.objectives.kinds.label import prediction_column

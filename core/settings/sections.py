@@ -33,6 +33,7 @@ MAX_CLIENTS = 100_000
 DEFAULT_CLIENTS, MNIST_WRITERS = 10, 539
 DEFAULT_LAMBDA = 1.0
 MOST_SUBGROUP_COLUMNS = 10
+OWN_FOLDS = 5
 EVERY_COLUMN = "*"
 """In a table of `data.missing`, the key of the marks that hold for every column."""
 LOCAL_OPTIMIZERS = ("sgd", "adamw")
@@ -328,6 +329,14 @@ class Shared(Section):
         if not data.folds or (data.test_fraction and data.validation_fraction):
             return None
         return "validation" if data.test_fraction else "test"
+
+    @property
+    def folds_at_a_site(self) -> int:
+        """A site that is scored whole still needs folds, to test the models that it fits itself."""
+        folds = self.data.folds
+        if folds == "sites" or (self.only_scores and not folds):
+            return OWN_FOLDS
+        return folds
 
     @property
     def site_baselines(self) -> list[str]:

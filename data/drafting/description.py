@@ -15,20 +15,14 @@ from fedpareto.core.record import Record
 from fedpareto.core.schema import MOST_CATEGORIES
 from fedpareto.core.spelling import rank, tidy
 from fedpareto.data.tables.arrays import Flags, Index
-from fedpareto.data.tables.cells import Reading, Sheet
-from fedpareto.data.tables.columns import (
-    FEW_CATEGORIES,
-    Reason,
-    Table,
-    Words,
-    data_rows,
-    read_words,
-)
+from fedpareto.data.tables.cells import Sheet
+from fedpareto.data.tables.columns import data_rows, read_words
 from fedpareto.data.tables.giveaways import sample_of
 from fedpareto.data.tables.identifiers import could_number_rows
 from fedpareto.data.tables.missing import suspected_code
 from fedpareto.data.tables.numbers import Numbers, scan, settle
 from fedpareto.data.tables.profile import ColumnProfile, Cover
+from fedpareto.data.tables.reading import Reading
 from fedpareto.data.tables.screening import (
     NAMING_PEOPLE,
     readable_columns,
@@ -36,6 +30,7 @@ from fedpareto.data.tables.screening import (
     screen_for_draft,
 )
 from fedpareto.data.tables.sheets import open_sheet
+from fedpareto.data.tables.table import FEW_CATEGORIES, Reason, Table, Words
 
 FORMAT = 2
 MIN_COUNT = 5

@@ -13,8 +13,8 @@ from tomlkit.items import Table
 from fedpareto.core.errors import UserError, listing, printable
 from fedpareto.core.names import valid_name
 from fedpareto.core.spelling import normalized_name
-from fedpareto.data.tables.cells import Reading
 from fedpareto.data.tables.events import OUTCOMES
+from fedpareto.data.tables.reading import Reading
 from fedpareto.objectives.kinds import Content, kind_drafted_for, label_kind_named
 from fedpareto.objectives.registry import LABEL_KINDS
 

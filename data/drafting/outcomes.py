@@ -10,10 +10,10 @@ import numpy as np
 from fedpareto.core.errors import UserError, listing, printable
 from fedpareto.core.spelling import matching, normalized_name
 from fedpareto.data.tables.arrays import Flags
-from fedpareto.data.tables.columns import Table
 from fedpareto.data.tables.events import is_plain_outcome, uneven_follow_up
 from fedpareto.data.tables.giveaways import Values, giveaways_among
 from fedpareto.data.tables.labels import APART, never_beside
+from fedpareto.data.tables.table import Table
 from fedpareto.objectives.kinds import label_kind_named
 from fedpareto.objectives.positive import positive_class
 

@@ -2,9 +2,10 @@
 
 from fedpareto.core.errors import UserError, suggest
 from fedpareto.data.downloads import fetch
-from fedpareto.data.tables.cells import Reading, Sheet
-from fedpareto.data.tables.columns import Table
+from fedpareto.data.tables.cells import Sheet
+from fedpareto.data.tables.reading import Reading
 from fedpareto.data.tables.site import read_table
+from fedpareto.data.tables.table import Table
 
 from .table import OwnTables
 

@@ -12,9 +12,9 @@ from fedpareto.core.schema import Schema
 from fedpareto.core.settings.declared import columns_by_kind
 from fedpareto.core.spelling import class_key, normalized_name, rank, spelt
 from fedpareto.data.rows import ClientData
-from fedpareto.data.tables.columns import Table
 from fedpareto.data.tables.labels import label_columns
 from fedpareto.data.tables.site import SiteTable, open_table
+from fedpareto.data.tables.table import Table
 from fedpareto.objectives.arrays import Floats
 
 from .base import Access, Source

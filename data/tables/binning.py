@@ -9,8 +9,8 @@ from fedpareto.data.histograms import Counted, cells_by_column, edges_by_column
 from fedpareto.data.rows import Index
 from fedpareto.objectives.arrays import Floats
 
-from .columns import Table
 from .labels import follow_up_of, label_columns
+from .table import Table
 
 
 def count_cells(

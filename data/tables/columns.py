@@ -1,129 +1,30 @@
-"""A table's columns, as numbers or as categories."""
+"""Reading a sheet's columns, as numbers or as categories."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedpareto.core.errors import listing
+from fedpareto.core.settings.sections import Data
 from fedpareto.core.spelling import (
     as_written,
     class_key,
     matching,
     normalized_name,
-    places_among,
     tidy,
 )
 
 from .arrays import Flags, Index, values_of
-from .cells import Reading, Sheet
+from .cells import Sheet
 from .missing import LIKELY_MISSING, MISSING, is_error
 from .numbers import Numbers, parse_number, scan, settle
+from .table import ABSENT, Table, Words
 from .threads import for_each
 from .totals import summary_rows
 
-ABSENT, UNKNOWN = -1, -2
-FEW_CATEGORIES = 20
 MOST_TITLE_ROWS = 4
-Reason = Literal[
-    "an identifier",
-    "people's names",
-    "contact details",
-    "dates",
-    "free text",
-    "numbers with units",
-    "places",
-    "hidden cells",
-]
-"""What a column holds, if it is nothing to learn from."""
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?")
-
-
-@dataclass(frozen=True)
-class Words:
-    """Each row's position in `spellings`, or ABSENT."""
-
-    codes: Index
-    spellings: list[str]
-
-    def recoded(self, classes: Sequence[str]) -> Index:
-        """Return each row's position in `classes`, or ABSENT, or UNKNOWN."""
-        lookup = [UNKNOWN if at is None else at for at in places_among(self.spellings, classes)]
-        return np.array([*lookup, ABSENT])[self.codes]
-
-    def select(self, rows: Index | slice) -> "Words":
-        return Words(self.codes[rows], self.spellings)
-
-    def compact(self) -> "Words":
-        """Drop the spellings that no row has, as in one site's rows of a larger file."""
-        held = np.flatnonzero(np.bincount(self.codes[self.codes >= 0]))
-        if len(held) == len(self.spellings):
-            return self
-        codes = np.where(self.codes >= 0, held.searchsorted(self.codes), ABSENT)
-        return Words(codes, [self.spellings[code] for code in held])
-
-
-@dataclass(frozen=True)
-class Table:
-    """The columns that were read from a file.
-
-    `warnings` quote no value. `notes` say how the
-    file was read. `absent` has the optional features that it lacks. `reasons` says which columns
-    of numbers are nothing to learn from, and `identifiers` has the columns that name people,
-    whether or not the experiment uses them. `subgroups` has the columns by which results are
-    grouped. They stand apart, so that they move no row in the split.
-    """
-
-    origin: str
-    lines: Index
-    numbers: dict[str, NDArray[np.float64]]
-    words: dict[str, Words]
-    warnings: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
-    absent: frozenset[str] = frozenset()
-    reading: Reading = field(default_factory=Reading)
-    reasons: Mapping[str, Reason] = field(default_factory=dict)
-    identifiers: dict[str, Words] = field(default_factory=dict)
-    subgroups: "Table | None" = None
-
-    def __len__(self) -> int:
-        return len(self.lines)
-
-    def __contains__(self, column: str) -> bool:
-        return column in self.numbers or column in self.words
-
-    def known(self, column: str) -> NDArray[np.bool_]:
-        """Flag the rows that have a value; a column that the table lacks has none."""
-        if column in self.numbers:
-            return ~np.isnan(self.numbers[column])
-        if column in self.words:
-            return self.words[column].codes >= 0
-        return np.zeros(len(self), bool)
-
-    def select(self, rows: Index | slice) -> "Table":
-        lines = self.lines[rows]
-        return replace(
-            self,
-            lines=lines,
-            numbers=for_each(self.numbers, lambda name: self.numbers[name][rows], len(lines)),
-            words={name: own.select(rows) for name, own in self.words.items()},
-            identifiers={name: own.select(rows) for name, own in self.identifiers.items()},
-            subgroups=None if self.subgroups is None else self.subgroups.select(rows),
-        )
-
-    def sort_by(self, column: str) -> None:
-        """Bring the rows of each category together, in place and in their order."""
-        order = self.words[column].codes.argsort(kind="stable")
-        arrays = {id(values): values for values in self._arrays()}  # two labels may name one column
-        for_each(arrays, lambda key: np.copyto(arrays[key], arrays[key][order]), len(order))
-
-    def _arrays(self) -> list[NDArray[Any]]:
-        codes = [own.codes for own in (*self.words.values(), *self.identifiers.values())]
-        of_subgroups = [] if self.subgroups is None else self.subgroups._arrays()
-        return [self.lines, *self.numbers.values(), *codes, *of_subgroups]
 
 
 def read_columns(sheet: Sheet, numeric: Sequence[str], categorical: Sequence[str]) -> Table:
@@ -200,6 +101,23 @@ def read_words(sheet: Sheet, at: int, rows: Index) -> tuple[Words, dict[str, Fla
     if len(marks) == 1 and len(others) > 1 and all(map(parse_number, others)):
         odd["category"] = words.codes == known[marks[0]]
     return words, odd
+
+
+def read_groupings(sheet: Sheet, lines: Index, columns: Sequence[str], data: Data) -> Table:
+    """Read those of the columns that a sheet has: as words, and as numbers where all are that."""
+    rows = np.flatnonzero(np.isin(sheet.lines, lines))
+    found = Table(sheet.origin, lines, numbers={}, words={})
+    for column in columns:
+        at = sheet.find(column)
+        if at is None:
+            continue
+        found.words[column], _ = read_words(sheet, at, rows)
+        spellings = found.words[column].spellings
+        if not matching([column], data.categorical) and all(map(parse_number, spellings)):
+            scanned = scan(sheet, [at])
+            list(settle(sheet, scanned))
+            found.numbers[column] = scanned[at].values[rows]
+    return found
 
 
 def data_rows(sheet: Sheet, columns: Mapping[int, Numbers]) -> tuple[Flags, list[str]]:

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from .cells import Reading, Sheet
+from .cells import Sheet
 from .missing import MISSING
 from .numbers import is_moderate, parse_number
+from .reading import Reading
 from .threads import for_each
 
 _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,18}")

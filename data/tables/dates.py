@@ -11,7 +11,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from .cells import Sheet
-from .columns import Words, read_words
+from .columns import read_words
+from .table import Words
 
 SECONDS_IN_A_DAY = 86_400
 _CLEAR_FORMATS = ("%d.%m.%Y", "%Y/%m/%d", "%d%b%Y", "%d-%b-%Y", "%d %b %Y", "%d %B %Y")

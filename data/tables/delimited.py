@@ -21,10 +21,11 @@ import pyarrow.csv
 from fedpareto.core.errors import DataError, listing
 from fedpareto.core.spelling import normalized_name, rank
 
-from .cells import LONGEST_CELL, Reading, Row, Sheet, refuse_if_large
+from .cells import LONGEST_CELL, Row, Sheet, refuse_if_large
 from .conversion import Conversion, conversions
 from .headers import HEADER_WITHIN, Header, Wanted, find_header, require_header
 from .identifiers import names_a_key
+from .reading import Reading
 
 DELIMITERS = ",;\t|"
 BLOCK_BYTES = 2**21

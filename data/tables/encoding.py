@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from fedpareto.core.schema import Feature
 from fedpareto.data.rows import Index
 
-from .columns import UNKNOWN, Table
 from .ramps import CUT, ramps
+from .table import UNKNOWN, Table
 
 FAR = 10
 """In standard deviations."""

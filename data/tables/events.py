@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedpareto.core.spelling import normalized_name
+from fedpareto.objectives.arrays import Flags, Index
 
-from .arrays import Flags, Index
-from .columns import Table
+from .table import Table
 
 OUTCOMES = (
     ("0", "1"),

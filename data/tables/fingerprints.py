@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 from fedpareto.core.seeds import derive
 from fedpareto.core.settings.sections import Shared
 from fedpareto.core.spelling import normalized_name
+from fedpareto.objectives.arrays import Flags, Index
 
-from .arrays import Flags, Index
-from .columns import Table
 from .hashing import scramble
 from .labels import outcome_columns
+from .table import Table
 
 Fingerprints = NDArray[np.uint32]
 Keys = NDArray[np.uint64]

@@ -11,8 +11,8 @@ from fedpareto.core.spelling import matching
 from fedpareto.objectives.arrays import Floats
 
 from .arrays import Index
-from .columns import FEW_CATEGORIES, Table
 from .labels import outcome_columns
+from .table import FEW_CATEGORIES, Table
 
 MOST_ROWS = 20_000
 FEWEST_OF_A_CLASS, FEWEST_BESIDE_A_CUT = 10, 25

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from fedpareto.core.errors import DataError, listing
 from fedpareto.core.spelling import normalized_name
 
-from .arrays import flags
+from .arrays import flags, texts
 from .cells import Row, Sheet, refuse_if_wide
 from .missing import MISSING
 from .numbers import parse_number
@@ -107,7 +107,7 @@ def without_repeated_headers(sheet: Sheet) -> Sheet:
         return sheet
     for at in compared:
         cells = pc.utf8_trim(sheet.text(at, rows), ' \ufeff"')
-        is_name = flags(pc.equal(pc.utf8_lower(cells), sheet.header[at].strip().lower()))
+        is_name = flags(pc.is_in(pc.utf8_lower(cells), texts([sheet.header[at].strip().lower()])))
         rows = np.flatnonzero(is_name) if rows is None else rows[is_name]
         if not len(rows):
             return sheet

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from fedpareto.core.spelling import tidy
 
-from .columns import FEW_CATEGORIES, Reason, Words
 from .numbers import parse_number
+from .table import FEW_CATEGORIES, Reason, Words
 
 FEW_NAMES, FEW_BANDS, SAMPLE = 10, 10, 200
 

@@ -7,11 +7,11 @@ from numpy.typing import NDArray
 
 from fedpareto.core.schema import ObjectiveSpec
 from fedpareto.core.settings.sections import Shared
+from fedpareto.objectives.arrays import Flags
 from fedpareto.objectives.kinds import label_kind_of
 
-from .arrays import Flags
-from .columns import Table
 from .events import times_and_events, uneven_follow_up
+from .table import Table
 
 ENOUGH_TO_MEET = 20
 APART = (

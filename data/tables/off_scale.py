@@ -11,8 +11,8 @@ from fedpareto.core.schema import Schema
 from fedpareto.core.settings.sections import Shared
 from fedpareto.objectives.arrays import Floats
 
-from .columns import Table
 from .labels import label_columns
+from .table import Table
 
 LEAST_DISTINCT = 8
 """A column with fewer values holds codes or flags, which have no unit."""

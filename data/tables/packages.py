@@ -10,7 +10,8 @@ import pyarrow as pa
 from fedpareto.core.errors import DataError, listing
 from fedpareto.core.spelling import normalized_name, tidy
 
-from .cells import Reading, Sheet, refuse_if_large, refuse_if_many_cells
+from .cells import Sheet, refuse_if_large, refuse_if_many_cells
+from .reading import Reading
 
 READERS = {
     ".sav": "read_sav",

@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from .cells import Reading, Sheet, refuse_if_large, refuse_if_many_cells
+from .cells import Sheet, refuse_if_large, refuse_if_many_cells
+from .reading import Reading
 
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 _TICKS_IN_A_DAY = {"s": 86_400.0, "ms": 86_400e3, "us": 86_400e6, "ns": 86_400e9}

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from fedpareto.core.schema import MOST_CATEGORIES, Moments, is_shareable
 from fedpareto.core.spelling import rank
+from fedpareto.objectives.arrays import Flags, Index
 from fedpareto.objectives.averages import rows_to_average
 
-from .arrays import Flags, Index
-from .columns import FEW_CATEGORIES, Reason, Words
+from .table import FEW_CATEGORIES, Reason, Words
 
 GLANCE = 100
 """This many rows for each person that is needed usually show that there are enough."""

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from .arrays import Index
 from .cells import Sheet
-from .columns import FEW_CATEGORIES, Reason, Words, read_words
+from .columns import read_words
 from .identifiers import (
     holds_places,
     is_coded,
@@ -18,6 +18,7 @@ from .identifiers import (
     repeats_people,
 )
 from .numbers import parse_number
+from .table import FEW_CATEGORIES, Reason, Words
 
 FIRST_ROWS = 20_000
 FEW_ROWS = 50

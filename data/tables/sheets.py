@@ -9,10 +9,11 @@ import pyarrow as pa
 from fedpareto.core.errors import DataError, suggest
 from fedpareto.core.spelling import matching
 
-from .cells import Reading, Sheet
+from .cells import Sheet
 from .delimited import read_delimited
 from .headers import Wanted, without_repeated_headers
 from .packages import READERS, read_package
+from .reading import Reading
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 PARQUET = (".parquet", ".pq")

@@ -23,8 +23,8 @@ from fedpareto.data.reader import Reader
 from fedpareto.data.rows import ClientData, Index, Rows, labelled_store, person_weights
 
 from .binning import count_cells
-from .cells import Reading, Sheet
-from .columns import Reason, Table, read_columns, read_words
+from .cells import Sheet
+from .columns import read_columns, read_groupings, read_words
 from .dates import with_follow_up
 from .encoding import encode_features, unknown_categories
 from .fingerprints import fingerprints_of
@@ -43,10 +43,11 @@ from .labels import (
 from .off_scale import off_scale
 from .profile import ColumnProfile, Cover, is_withheld
 from .ramps import histogram
+from .reading import Reading
 from .screening import NAMING_PEOPLE, is_plain_measurement, readable_columns, repeating, screen
 from .sheets import open_sheet
 from .splitting import split_table
-from .subgroups import read_groupings
+from .table import Reason, Table, Words
 from .threads import for_each
 from .units import features_in_other_units
 
@@ -116,7 +117,8 @@ def _with_subgroups(table: Table, sheet: Sheet, job: ClientJob) -> Table:
         else:
             usable.append(column)
     subgroups = read_groupings(sheet, table.lines, usable, job.data)
-    subgroups = replace(subgroups, identifiers=table.identifiers)
+    people = {name: Words(codes, []) for name, codes in repeating(table.identifiers).items()}
+    subgroups = replace(subgroups, identifiers=people)
     return replace(table, subgroups=subgroups, warnings=(*table.warnings, *warnings))
 
 

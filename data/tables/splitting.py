@@ -14,12 +14,11 @@ from fedpareto.data.rows import Index
 from fedpareto.objectives.arrays import midpoints
 
 from .arrays import as_arrow, values_of
-from .columns import Table
 from .hashing import scramble
+from .table import Table
 from .threads import for_each
 
 BLOCK_ROWS = 2**16  # as many as stay in the cache
-OWN_FOLDS = 5
 
 
 class Split(NamedTuple):
@@ -48,17 +47,9 @@ def split_table(job: ClientJob, name: str, table: Table) -> Split:
         sides = np.digitize(draws, np.cumsum([tested, validated]))
         test, validation, train = (np.flatnonzero(sides == side) for side in range(3))
         places = (draws - tested - validated) / (1 - tested - validated)
-    count = folds_at_a_site(job)
+    count = job.folds_at_a_site
     folds = (places * count).astype(np.int64).clip(0, count - 1) if count else None
     return Split(train, validation, test, folds)
-
-
-def folds_at_a_site(job: ClientJob) -> int:
-    """A site that is scored whole still needs folds, to test the models that it fits itself."""
-    folds = job.data.folds
-    if folds == "sites" or (job.only_scores and not folds):
-        return OWN_FOLDS
-    return folds
 
 
 def _draws(job: ClientJob, table: Table) -> NDArray[np.float64]:

@@ -7,35 +7,14 @@ import numpy as np
 
 from fedpareto.core.protocol.messages import MOST_GROUPS
 from fedpareto.core.schema import is_shareable
-from fedpareto.core.settings.sections import Data
-from fedpareto.core.spelling import matching, rank, spelt
-from fedpareto.objectives.arrays import Floats
+from fedpareto.core.spelling import rank, spelt
+from fedpareto.objectives.arrays import Floats, Index
 
-from .arrays import Index
-from .cells import Sheet
-from .columns import Table, read_words
-from .numbers import parse_number, scan, settle
+from .table import Table
 
 FEW_NUMBERS = 10
 BLANK = "(blank)"
 QUARTILES = (0.25, 0.5, 0.75)
-
-
-def read_groupings(sheet: Sheet, lines: Index, columns: Sequence[str], data: Data) -> Table:
-    """Read those of the columns that a sheet has: as words, and as numbers where all are that."""
-    rows = np.flatnonzero(np.isin(sheet.lines, lines))
-    found = Table(sheet.origin, lines, numbers={}, words={})
-    for column in columns:
-        at = sheet.find(column)
-        if at is None:
-            continue
-        found.words[column], _ = read_words(sheet, at, rows)
-        spellings = found.words[column].spellings
-        if not matching([column], data.categorical) and all(map(parse_number, spellings)):
-            scanned = scan(sheet, [at])
-            list(settle(sheet, scanned))
-            found.numbers[column] = scanned[at].values[rows]
-    return found
 
 
 def has_many_numbers(table: Table, column: str) -> bool:

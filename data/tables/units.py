@@ -14,8 +14,8 @@ from fedpareto.core.schema import Feature, ObjectiveSpec
 from fedpareto.core.settings.sections import Data
 from fedpareto.objectives.arrays import Floats, midpoints
 
-from .columns import Table
 from .ramps import QUANTILES
+from .table import Table
 
 FEWEST_VALUES = 5
 """Fewer distinct values may be a few unusual patients, and so get only a warning."""

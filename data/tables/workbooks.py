@@ -16,10 +16,11 @@ from fedpareto.core.errors import DataError, listing, suggest
 from fedpareto.core.spelling import matching
 
 from .arrays import Flags
-from .cells import Reading, Sheet, refuse_if_large
+from .cells import Sheet, refuse_if_large
 from .grid import Cells, Position, Workbook, cell_name
 from .headers import HEADER_WITHIN, Header, Wanted, find_header, require_header
 from .ods import Ods
+from .reading import Reading
 from .xls import Xls
 from .xlsx import Xlsx
 

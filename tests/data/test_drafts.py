@@ -19,7 +19,7 @@ from fedpareto.commands.preparing import check, describe, init
 from fedpareto.core.errors import DataError, UserError
 from fedpareto.data.drafting.description import describe_file
 from fedpareto.data.sources import table as source
-from fedpareto.data.tables.cells import Reading
+from fedpareto.data.tables.reading import Reading
 from fedpareto.evaluating.evaluation import evaluate_file
 from fedpareto.loading import predict_file
 from tests.problems import as_file, clinic, flat, patients, train, write_rows

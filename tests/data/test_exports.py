@@ -18,9 +18,10 @@ from hypothesis import strategies as st
 
 from fedpareto.core.errors import DataError
 from fedpareto.data.tables import delimited
-from fedpareto.data.tables.cells import LONGEST_CELL, MOST_COLUMNS, Reading
+from fedpareto.data.tables.cells import LONGEST_CELL, MOST_COLUMNS
 from fedpareto.data.tables.columns import read_columns
 from fedpareto.data.tables.missing import suspected_code
+from fedpareto.data.tables.reading import Reading
 from fedpareto.data.tables.sheets import open_sheet
 
 

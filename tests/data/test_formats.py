@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 
 from fedpareto.core.errors import DataError
 from fedpareto.data.drafting.description import describe_file
-from fedpareto.data.tables.cells import Reading
+from fedpareto.data.tables.reading import Reading
 from fedpareto.data.tables.sheets import open_sheet
 from tests.data.test_exports import listed, table_of
 

@@ -12,8 +12,8 @@ from fedpareto import Experiment
 from fedpareto.core.errors import DataError
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.data.tables import delimited, numbers, ramps, splitting, threads
-from fedpareto.data.tables.cells import Reading
 from fedpareto.data.tables.columns import read_columns
+from fedpareto.data.tables.reading import Reading
 from fedpareto.data.tables.sheets import open_sheet
 from fedpareto.data.tables.site import SiteTable, open_table
 

@@ -8,7 +8,7 @@ from fedpareto import Experiment
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.schema import Feature, Schema
 from fedpareto.data.drafting.description import describe_file
-from fedpareto.data.tables.cells import Reading
+from fedpareto.data.tables.reading import Reading
 from fedpareto.data.tables.site import SiteTable, open_table
 from fedpareto.objectives.kinds import classifier_spec
 from tests.problems import write_rows

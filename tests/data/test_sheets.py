@@ -11,9 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedpareto.core.errors import DataError
-from fedpareto.data.tables.cells import MAX_BYTES, Reading
+from fedpareto.data.tables.cells import MAX_BYTES
 from fedpareto.data.tables.columns import read_columns
 from fedpareto.data.tables.delimited import DELIMITERS
+from fedpareto.data.tables.reading import Reading
 from fedpareto.data.tables.sheets import open_sheet
 
 CLEAN = "age,dose,ward\n63,2.5,süd\n41,?,north\n70,0.125,süd\n"

@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 
 from fedpareto.core.protocol import messages
 from fedpareto.data.drafting.description import describe_file
-from fedpareto.data.tables.cells import Reading
+from fedpareto.data.tables.reading import Reading
 from fedpareto.evaluating.evaluation import evaluate_file
 from fedpareto.objectives.kinds import classifier_spec
 from fedpareto.objectives.scores import coarsened, metrics, pool, score_of

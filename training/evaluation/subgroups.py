@@ -13,7 +13,6 @@ from fedpareto.core.task import Task
 from fedpareto.data.rows import Index, Rows
 from fedpareto.data.tables.pooling import union
 from fedpareto.data.tables.profile import Cover
-from fedpareto.data.tables.screening import repeating
 from fedpareto.data.tables.subgroups import BLANK, groups_of, has_many_numbers, spans_of
 from fedpareto.objectives.kinds import has_labels, label_kind_of
 from fedpareto.objectives.scores import coarsened, is_few, metrics, pool
@@ -38,8 +37,8 @@ def spreads_of(client: Client) -> Spreads:
             rows = client.splits.train
             rows = rows.subset(~np.isnan(table.numbers[column][rows.index]))
             index = rows.index[np.unique(rows.people, return_index=True)[1]]
-            for people in repeating(table.identifiers).values():
-                index = index[np.unique(people[index], return_index=True)[1]]
+            for people in table.identifiers.values():
+                index = index[np.unique(people.codes[index], return_index=True)[1]]
             values = np.sort(table.numbers[column][index])
             blocks = min(len(values) // (2 * client.site.job.data.min_count), MOST_BLOCKS)
             if blocks:
@@ -63,7 +62,7 @@ def subgroup_scores(
     models = [trial.models(request.closing) for trial in trials]
     which: Which = "personal" if "personal" in models[0] else "global"
     tested = client.splits.rows_of("test")
-    cover = Cover(least, list(repeating(table.identifiers).values()))
+    cover = Cover(least, [people.codes for people in table.identifiers.values()])
     told: dict[str, list[Index]] = {}
     found: BySubgroup = {}
     for column in table.words:
