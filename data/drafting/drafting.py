@@ -144,6 +144,9 @@ def data_table(found: Survey, paths: Mapping[str, str]) -> Table:
     if found.optional:
         note(data, "The features that some sites lack:")
         put(data, {"optional": found.optional})
+    if found.known_in_advance:
+        note(data, "Each of these alone tells a label. Keep it only if it is known beforehand:")
+        put(data, {"known_in_advance": found.known_in_advance})
     for text in _left_out(found):
         note(data, text)
     put(data, _settings(found.sites))

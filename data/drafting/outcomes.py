@@ -12,6 +12,7 @@ from fedpareto.core.spelling import matching, normalized_name
 from fedpareto.data.tables.arrays import Flags
 from fedpareto.data.tables.events import is_plain_outcome, uneven_follow_up
 from fedpareto.data.tables.giveaways import Values, giveaways_among
+from fedpareto.data.tables.identifiers import name_parts
 from fedpareto.data.tables.labels import APART, never_beside
 from fedpareto.data.tables.table import Table
 from fedpareto.objectives.kinds import label_kind_named
@@ -20,6 +21,9 @@ from fedpareto.objectives.positive import positive_class
 from .survey import JointColumn, Survey
 
 log = logging.getLogger(__name__)
+
+_KNOWN_ON_ARRIVAL = {"age", "sex", "gender", "race", "ethnicity", "years", "code", "concept", "id"}
+"""A name of only these words is that of no outcome."""
 
 
 def without_giveaways(found: Survey, samples: Sequence[Table]) -> Survey:
@@ -32,6 +36,15 @@ def without_giveaways(found: Survey, samples: Sequence[Table]) -> Survey:
     for sample in samples:
         for feature, label in giveaways_among(_values(sample, features), _values(sample, outcomes)):
             reasons[feature] = f"giving {label} away"
+    early = [name for name in reasons if set(name_parts(name)) <= _KNOWN_ON_ARRIVAL]
+    for name in early:
+        text = (
+            f"Column {name} is {reasons.pop(name)}: it alone tells nearly every row's label. By "
+            "its name it is known in advance, so the draft keeps it. If not, take it out of "
+            "data.features and data.known_in_advance."
+        )
+        log.warning("%s", printable(text))
+    found = replace(found, known_in_advance=early)
     if not reasons:
         return found
     advice = (

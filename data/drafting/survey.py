@@ -174,6 +174,7 @@ class Survey:
     disagreements: list[str]
     suspicions: list[str]
     times_to_events: list[TimeToEvent]
+    known_in_advance: list[str] = field(default_factory=list)
 
     @property
     def rows(self) -> int:

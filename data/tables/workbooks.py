@@ -101,6 +101,8 @@ def _open(path: Path) -> Workbook:
     """Go by the content, since programs write .xlsx under the name .xls and the reverse."""
     refuse_if_large(path, path.stat().st_size)
     content = path.read_bytes()
+    if not content:
+        raise DataError(f"{path} is empty.")
     if not content.startswith(b"PK"):
         return Xls(content)
     with zipfile.ZipFile(io.BytesIO(content)) as archive:

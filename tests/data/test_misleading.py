@@ -206,3 +206,10 @@ def test_the_drafted_model_is_calibrated_at_other_hospitals(data_file):
             died += (rows.died_in_hospital[known] == "yes").tolist()
     slope = LogisticRegression(C=1e9).fit(np.array(logits)[:, None], died).coef_[0, 0]
     assert 0.85 < slope < 1.15
+
+
+def test_a_patients_sex_may_tell_the_label_and_the_draft_says_so(caplog):
+    saved(TABLE.assign(sex=np.where(SICK, "f", "m")), "a.csv")
+    assert drafted(["a.csv"])["data"]["known_in_advance"] == ["sex"]
+    assert "sex is giving sick away" in caplog.text
+    check(Path("experiment.toml"))

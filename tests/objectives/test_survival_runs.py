@@ -91,7 +91,7 @@ def test_a_secure_sum_changes_neither_the_model_nor_the_scores():
 @pytest.mark.slow
 @pytest.mark.parametrize("masked", [False, True])
 def test_with_differential_privacy_the_intervals_are_declared(masked):
-    privacy = NOISY | {"secure_sum": masked}
+    privacy = NOISY | {"secure_sum": masked, "noise_from_seed": True}
     experiment = study({"ranges": RANGES}, 400, rounds=15, local={"lr": 0.3}, privacy=privacy)
     summary = train(experiment, "run").summary
     [spec] = json.loads(Path("run/task.json").read_text())["task"]["objectives"]

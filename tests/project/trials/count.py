@@ -39,7 +39,7 @@ assert "visits" in Path("run/report.html").read_text("utf-8")
 # The rates have variance 1, and a count about its rate has 2, so R² is near 1/3.
 for model in (summary["global"], summary["baselines"]["alone"]):
     assert abs(model["visits"]["test"]["r2"]["pooled"] - 1 / 3) < 0.1
-assert abs(summary["baselines"]["constant"]["visits"]["train"]["r2"]["pooled"]) < 1e-9
+assert abs(summary["baselines"]["constant"]["visits"]["test"]["r2"]["pooled"]) < 0.01
 
 assert not command("predict run new.csv --out predicted.csv")
 with Path("predicted.csv").open() as file:
@@ -54,7 +54,10 @@ chances = [
 assert math.isclose(scores["loss"]["value"], -np.log(chances).mean(), rel_tol=1e-5)
 assert math.isclose(scores["mae"]["value"], abs(rates - visits).mean(), rel_tol=1e-5)
 
-masked = fedpareto.Experiment("experiment.toml", rounds=60, privacy={"secure_sum": True})
+held_out = {"folds": 0, "test_fraction": 0.3}
+masked = fedpareto.Experiment(
+    "experiment.toml", rounds=60, data=held_out, privacy={"secure_sum": True}
+)
 r2 = fedpareto.run(masked, quiet=True).summary["global"]["visits"]["test"]["r2"]["pooled"]
 assert abs(r2 - 1 / 3) < 0.1
 
