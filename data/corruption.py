@@ -24,7 +24,8 @@ def corrupt_labels(
         if by_row:
             return rows
         partners = torch.from_numpy(rng.permutation(len(store.dataset)))
-        return replace(rows, store=replace(store, partners=partners))
+        labels = store.y[partners] if store.names else store.y
+        return replace(rows, store=replace(store, partners=partners, y=labels))
     y = store.y.numpy()[rows.index]
     for name, labels in zip(store.names, y.T, strict=True):
         known = ~np.isnan(labels)

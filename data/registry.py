@@ -25,7 +25,10 @@ SOURCES = {
         "data.sources.table:OwnTables",
         f"{TABULAR} path files split_by group decimal missing encoding sheet optional",
     ),
-    "python": SourceEntry("data.sources.datasets:OwnDatasets", "factory collate split"),
+    "python": SourceEntry(
+        "data.sources.datasets:OwnDatasets",
+        "factory collate public_examples split ranges categories",
+    ),
     "fonseca-fleming": SourceEntry("data.sources.synthetic:FonsecaFleming"),
     "point-estimation": SourceEntry(
         "data.sources.synthetic:PointEstimation", "samples dimensions sigma tau tau_corrupt"

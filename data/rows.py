@@ -13,6 +13,8 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 
 from fedpareto.core.errors import DataError, UserError
 
+from .calling import inputs_of
+
 if TYPE_CHECKING:
     from .tables.columns import Table
 
@@ -54,11 +56,16 @@ class Labelled:
 
 @dataclass(frozen=True, eq=False)
 class FromDataset:
-    """A torch dataset. With `partners`, each input is paired with another row's labels."""
+    """A torch dataset. With `partners`, each input is paired with another row's labels.
+
+    `y` has the encoded labels of the built-in objectives in `names`, as in a `Labelled`.
+    """
 
     dataset: Any
     partners: Tensor | None = None
     collate: Callable[[list[Any]], Any] | None = None
+    y: Tensor = field(default_factory=lambda: torch.zeros(0, 0))
+    names: Sequence[str] = ()
 
     @property
     def stackable(self) -> bool:
@@ -85,6 +92,10 @@ class FromDataset:
                 'the input under "x", or make each item (input, labels).'
             )
         return {**batch, "labels": others["labels"]}
+
+    def inputs(self, index: Tensor) -> Tensor:
+        x: Tensor = inputs_of(self._collate(index))
+        return x
 
     def _collate(self, index: Tensor) -> Any:
         if self.stackable:
@@ -125,7 +136,7 @@ class Rows:
     @cached_property
     def gaps(self) -> dict[str, NDArray[np.bool_]]:
         """Flag the rows that have a label, for each objective that lacks some."""
-        if not isinstance(self.store, Labelled):
+        if not self.store.names:
             return {}
         known = ~np.isnan(self.store.y.numpy()[self.index])
         columns = np.flatnonzero(~known.all(0)).tolist()
@@ -138,7 +149,6 @@ class Rows:
 
     def labels(self, objective: str) -> NDArray[Any]:
         """Return a built-in objective's labels for the whole store, to be indexed as it is."""
-        assert isinstance(self.store, Labelled)
         column: NDArray[Any] = self.store.y.numpy()[:, self.store.names.index(objective)]
         return column
 

@@ -17,6 +17,8 @@ from fedpareto.core.protocol.messages import Join, Opening, Train
 from fedpareto.core.settings import Experiment
 from fedpareto.core.settings.parts import part_of
 from fedpareto.core.task import Task
+from fedpareto.data.public_examples import public_examples
+from fedpareto.data.rows import FromDataset
 from fedpareto.data.sources import Access, Source, open_source
 from fedpareto.objectives.losses import SYNTHETIC, as_objective
 from fedpareto.training.engine.runtime import ModelRuntime
@@ -97,6 +99,14 @@ class Site:
         if isinstance(attack, OwnAttack):
             attack._function = self._code["attack.kind"]
         return attack
+
+    def public_examples(self) -> FromDataset | None:
+        """Return the user's items on which a model may be tried in the open, if there are any."""
+        load = self._code.get("data.public_examples")
+        if load is None or self.job.data.source != "python":
+            return None
+        with _kept_here():
+            return public_examples(load, self._code.get("data.collate"))
 
     def trainer(self, task: Task, initial: ModelState) -> Trainer:
         """Return the trainer of a task. Its model holds the frozen weights of `initial`."""

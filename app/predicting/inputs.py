@@ -15,6 +15,7 @@ from fedpareto.core.errors import UserError, blamed_on
 from fedpareto.core.torch_private import tree_leaves, tree_map, tree_map_only
 from fedpareto.data.calling import Caller, without_gradients
 from fedpareto.data.rows import FromDataset
+from fedpareto.objectives.kinds.label import prediction_column
 
 from .tables import Columns, Predictor
 
@@ -39,7 +40,20 @@ def predict_own(
                     misfits.add(name)
     if not (parts := {name: pieces for name, pieces in parts.items() if name not in misfits}):
         raise UserError("This model returns no tensor with a row per input; call its `.model`.")
-    return {name: _joined(pieces) for name, pieces in parts.items()}
+    labelled = {prediction_column(spec.name): spec.name for spec in predictor.answered}
+    columns: Columns = {}
+    for name, pieces in parts.items():
+        if name in labelled:
+            columns |= _predictions(predictor, labelled[name], torch.cat(pieces))
+        else:
+            columns[name] = _joined(pieces)
+    return columns
+
+
+def _predictions(predictor: Predictor, objective: str, outputs: Tensor) -> Columns:
+    if not outputs.isfinite().all():
+        raise UserError(f"The model's output for {objective} is not finite. Check the inputs.")
+    return predictor.kind_of(objective).predictions(outputs.double().numpy())
 
 
 def _outputs(predictor: Predictor, caller: Caller, batch: Any, whole: bool) -> dict[str, Tensor]:

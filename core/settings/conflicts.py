@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from fedpareto.core.errors import listing, suggest
 
-from .declared import declaration_conflicts
+from .declared import dataset_conflicts, declaration_conflicts
 from .folds import fold_conflicts, scoring_conflicts
 from .parts import strategy_of
 from .private import privacy_conflicts
@@ -29,6 +29,8 @@ def conflicts(experiment: Settings, objectives: Sequence[str] | None = None) -> 
     if experiment.data.is_table:
         yield from _table(experiment)
         yield from declaration_conflicts(experiment)
+    if experiment.data.source == "python":
+        yield from dataset_conflicts(experiment)
     if objectives:
         yield from _unjoined(experiment, objectives)
     for part in strategy_of(experiment).with_members():
@@ -87,10 +89,10 @@ def _objectives(experiment: Settings) -> Iterator[str]:
     if data.source == "python" and data.factory is None:
         yield 'Source python needs data.factory = "module:function".'
     for name, objective in experiment.objectives.items():
-        if objective.kind and not data.is_table:
+        if objective.kind and not data.is_table and data.source != "python":
             yield (
-                f"objectives.{name} has a kind, which only tables take; with source "
-                f'{data.source}, name an Objective as "module:name".'
+                f"objectives.{name} has a kind, which only tables and your own datasets take; "
+                f'with source {data.source}, name an Objective as "module:name".'
             )
     synthetic = data.source in ("fonseca-fleming", "point-estimation")
     if experiment.model.factory is None and synthetic != (experiment.model.name == "point"):
@@ -108,7 +110,7 @@ def _judging(experiment: Settings) -> Iterator[str]:
         if experiment.model.factory is not None or experiment.model.name == "point":
             yield 'personal.kind = "offsets" shifts the heads of a built-in model; use "ditto".'
         if data.source == "python":
-            yield 'personal.kind = "offsets" cannot see the labels of your datasets; use "ditto".'
+            yield 'personal.kind = "offsets" does not work on your own datasets; use "ditto".'
     if "single" in experiment.baselines and strategy_of(experiment).plan().returns == "nothing":
         yield 'The baseline "single" is held against a global model, and this strategy has none.'
     if "single" in experiment.baselines and strategy_of(experiment).plan().line_search:

@@ -24,7 +24,30 @@ def columns_by_kind(job: Shared) -> tuple[list[str], list[str]]:
 def declaration_conflicts(job: Shared) -> Iterator[str]:
     yield from _names(job)
     yield from _declared(job)
+    yield from _undeclared(job)
     yield from _events(job)
+
+
+def dataset_conflicts(job: Shared) -> Iterator[str]:
+    """Nothing is measured in the user's own datasets, so a label's spec must be declared."""
+    yield from _declared(job)
+    for name, table in job.objectives.items():
+        kind = table.label_kind
+        label = table.column or name
+        if kind is None or (job.data.declares(label) and not table.event):
+            continue
+        if table.event:
+            yield (
+                f"objectives.{name} is {table.kind}, which needs a table. On your own datasets, "
+                "give an Objective."
+            )
+        elif kind.has_classes and kind.most_classes != 2:
+            yield f"objectives.{name} needs its classes. List them in data.categories.{label}."
+        elif job.noisy and not kind.has_classes:
+            yield (
+                f"With privacy.epsilon, the scores of {name} need its label's [lowest, highest]. "
+                f"Give them in data.ranges.{label}."
+            )
 
 
 def _names(job: Shared) -> Iterator[str]:
@@ -81,6 +104,11 @@ def _declared(job: Shared) -> Iterator[str]:
                 f"objectives.{name}.positive is {table.positive!r}, and data.categories lists "
                 f"{listing(classes)}."
             )
+
+
+def _undeclared(job: Shared) -> Iterator[str]:
+    data = job.data
+    numbers, words = columns_by_kind(job)
     measured = words[: len(words) - len(job.event_columns)]  # events have fixed spellings
     if job.private and (missing := [name for name in measured if not data.declares(name)]):
         yield (

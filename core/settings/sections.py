@@ -103,6 +103,7 @@ class Data(Section):
 
     factory: Code = None
     collate: Code = None
+    public_examples: Code = None
 
     samples: Count = 30
     dimensions: Count = 1
@@ -362,6 +363,7 @@ class Shared(Section):
         """The user's code that clients run, by the key that names it."""
         code = {"model.factory": self.model.factory, "data.factory": self.data.factory}
         code["data.collate"] = self.data.collate
+        code["data.public_examples"] = self.data.public_examples
         if self.local.optimizer not in list(LOCAL_OPTIMIZERS):
             code["local.optimizer"] = self.local.optimizer
         code |= {f"objectives.{name}": table.factory for name, table in self.objectives.items()}

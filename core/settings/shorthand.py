@@ -7,7 +7,15 @@ from typing import Any
 from fedpareto.core import registry
 from fedpareto.core.spelling import normalized_name
 
-_DATASET_KEYS = ("collate", "validation_fraction", "split", "min_count", "assignment")
+_DATASET_KEYS = (
+    "collate",
+    "validation_fraction",
+    "split",
+    "min_count",
+    "assignment",
+    "ranges",
+    "categories",
+)
 _HEART_FEATURES = "age sex cp trestbps chol fbs restecg thalach exang oldpeak"
 _SOURCE_DEFAULTS: dict[str, dict[str, Any]] = {
     "table": {"data": {"min_count": 5}},
@@ -80,11 +88,14 @@ def _copier(module: Any, *, share_frozen: bool) -> Callable[..., Any]:
 def _with_datasets(data: dict[str, Any]) -> dict[str, Any]:
     """Datasets by client become a factory. The keys that apply to them may stand beside them."""
     keys = {k: v for k, v in data.items() if k in _DATASET_KEYS and not _is_dataset(v)}
+    if "public_examples" in data:
+        examples = data["public_examples"]
+        keys["public_examples"] = (lambda: examples) if _is_dataset(examples) else examples
     sets = {name: value for name, value in data.items() if name not in keys}
     given = [value for value in sets.values() if not isinstance(value, list) or value]
     if given and all(map(_is_dataset, given)):
         return {"clients": list(sets), "factory": sets.__getitem__, **keys}
-    return data
+    return data | keys
 
 
 def _with_declared_categories(data: dict[str, Any]) -> dict[str, Any]:

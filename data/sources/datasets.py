@@ -1,6 +1,7 @@
 """The user's own torch datasets, from `data.factory`."""
 
 from collections.abc import Mapping, Sized
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from fedpareto.core.schema import Schema
 from fedpareto.core.seeds import torch_seeded
 from fedpareto.core.torch_private import tree_leaves
 from fedpareto.data.calling import inputs_of
+from fedpareto.data.item_labels import ItemLabels
 from fedpareto.data.overlap import AT_A_SITE, BY_CHANCE, overlaps
 from fedpareto.data.rows import ClientData, FromDataset, Rows, whole
 
@@ -29,6 +31,7 @@ class OwnDatasets(FixedSchema):
     def __init__(self, job: ClientJob, access: Access) -> None:
         super().__init__(job, access)
         self._made: dict[str, ClientData] = {}
+        self._labels = ItemLabels(job)
 
     def schema(self, name: str) -> Schema:
         """The input's shape is that of its first tensor, in the first item."""
@@ -49,7 +52,7 @@ class OwnDatasets(FixedSchema):
             )
         leaves = tree_leaves(dict(x) if isinstance(x, Mapping) else x)
         shapes = (leaf.shape[1:] for leaf in leaves if isinstance(leaf, Tensor) and leaf.numel())
-        return Schema(input_shape=next(shapes, ()), objectives=[])
+        return Schema(input_shape=next(shapes, ()), objectives=self._labels.specs)
 
     def load(self, name: str, schema: Schema) -> ClientData:
         return self._data(name)
@@ -72,7 +75,7 @@ class OwnDatasets(FixedSchema):
                     f"The test set of {name} holds rows of its training set. With privacy.epsilon "
                     "each has the whole ε, so give every row to one of them only."
                 )
-            warnings = [] if train else ["its training set is empty."]
+            warnings = self._labels.warnings(train) if train else ["its training set is empty."]
             self._made[name] = ClientData(train, test, warnings, next(iter(validation), None))
         return self._made[name]
 
@@ -87,7 +90,10 @@ class OwnDatasets(FixedSchema):
                 + mend
                 * isinstance(dataset, DataLoader)
             )
-        return whole(FromDataset(dataset, collate=self.job.data.collate), len(dataset))
+        store = FromDataset(dataset, collate=self.job.data.collate)
+        if self._labels.names:
+            store = replace(store, y=self._labels.read(store, name), names=self._labels.names)
+        return whole(store, len(dataset))
 
 
 def _dataset_of(rows: Rows) -> Any:

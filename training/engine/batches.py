@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fedpareto.core.seeds import generator
 from fedpareto.core.torch_private import tree_map
-from fedpareto.data.rows import Index, Labelled
+from fedpareto.data.rows import Index
 
 from .runtime import ModelRuntime
 from .stack import Stack
@@ -22,13 +22,15 @@ from .stack import Stack
 class Piece:
     """Some of a step's rows, lane after lane.
 
-    A row counts `share` times in an own loss, and by its entry in `weights` in a built-in one.
-    `mask` is the dropout of a built-in model, by lane, row and unit.
+    A row counts `share` times in an own loss, and by its entry in `weights` in a built-in one,
+    whose `labels` have 0 for a missing one. `mask` is the dropout of a built-in model, by lane,
+    row and unit.
     """
 
     batch: Any
     shape: tuple[int, ...]
     share: float
+    labels: dict[str, Tensor]
     weights: dict[str, Tensor]
     mask: Tensor | None
 
@@ -57,24 +59,23 @@ class BatchLoader:
 
     def pieces(self, step: int) -> Iterator[Piece]:
         step %= len(self._stack.batches)
+        labels, weights = self._labels_and_weights
         for span in self.spans:
             first, *rest = (store.take(rows[step, :, span].flatten()) for store, rows in self._runs)
             batch = tree_map(lambda *leaves: torch.cat(leaves), first, *rest) if rest else first
             yield Piece(
-                self._runtime.to_device(batch),
-                (len(self._stack), span.stop - span.start),
-                1 / self.width,
-                {name: weights[step, :, span] for name, weights in self._weights.items()},
-                self.mask(span),
+                batch=self._runtime.to_device(batch),
+                shape=(len(self._stack), span.stop - span.start),
+                share=1 / self.width,
+                labels={name: own[step, :, span] for name, own in labels.items()},
+                weights={name: own[step, :, span] for name, own in weights.items()},
+                mask=self.mask(span),
             )
 
     def inputs(self, step: int, span: slice) -> Tensor:
         """Return a built-in model's inputs, by lane and row."""
         step %= len(self._stack.batches)
-        parts = [
-            cast(Labelled, store).inputs(rows[step, :, span].flatten())
-            for store, rows in self._runs
-        ]
+        parts = [store.inputs(rows[step, :, span].flatten()) for store, rows in self._runs]
         return self._flat(parts).view(len(self._stack), span.stop - span.start, -1)
 
     def distinct_inputs(self, span: slice) -> tuple[Tensor, Tensor]:
@@ -84,7 +85,7 @@ class BatchLoader:
             batches = self._stack.batches[0, lanes, span]
             rows, inverse = np.unique(batches, return_inverse=True)
             resident, index = self._runtime.resident(store, torch.from_numpy(rows))
-            parts.append(cast(Labelled, resident).inputs(index))
+            parts.append(resident.inputs(index))
             places.append(inverse.reshape(batches.shape) + count)
             count += len(rows)
         return self._flat(parts), self._runtime.to_device(torch.from_numpy(np.concatenate(places)))
@@ -98,7 +99,6 @@ class BatchLoader:
         """
         stack, parts = self._stack, []
         for (store, _), lanes in zip(stack.stores, self._lanes, strict=True):
-            assert isinstance(store, Labelled)
             columns = np.array([store.names.index(name) for name in objectives])[chosen[lanes]]
             parts.append(store.y.numpy()[stack.batches[:, lanes, :, None], columns[:, None]])
         labels = np.concatenate(parts, 1)
@@ -120,12 +120,13 @@ class BatchLoader:
         return self._runtime.to_device(torch.from_numpy(kept))
 
     @cached_property
-    def _weights(self) -> dict[str, Tensor]:
+    def _labels_and_weights(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         if not (names := [s for s in self.recipe.objectives if s not in self._runtime.custom]):
-            return {}
+            return {}, {}
         every = np.tile(np.arange(len(names)), (len(self._stack), 1))
-        _, weights = self.labels(names, every, self._runtime.layout.parameters.dtype)
-        return dict(zip(names, weights.unbind(3), strict=True))
+        labels, weights = self.labels(names, every, self._runtime.layout.parameters.dtype)
+        by_name = dict(zip(names, labels.unbind(3), strict=True))
+        return by_name, dict(zip(names, weights.unbind(3), strict=True))
 
     def _flat(self, parts: list[Tensor]) -> Tensor:
         x = self._runtime.to_device(torch.cat(parts) if parts[1:] else parts[0])

@@ -124,7 +124,7 @@ class Differentiator:
         prediction = prediction_of(output, name).reshape(*piece.shape, -1)
         if prediction.itemsize < 4:  # half precision cannot hold every label
             prediction = prediction.float()
-        label = piece.batch[1][name].view(piece.shape).to(prediction.dtype)
+        label = piece.labels[name].to(prediction.dtype)
         row_loss = ROW_LOSSES[self._runtime.task.specs[name].kind]
         return (row_loss(prediction, label.nan_to_num()) * piece.weights[name]).sum(-1)
 

@@ -124,4 +124,6 @@ def _joined(stores: list[Store]) -> JoinedStores:
     batches = (
         store.take(torch.arange(n)) for store, n in zip(stores, np.diff(starts), strict=True)
     )
-    return FromDataset(TensorDataset(*map(torch.cat, zip(*batches, strict=True)))), starts
+    dataset = TensorDataset(*map(torch.cat, zip(*batches, strict=True)))
+    labels = torch.cat([store.y for store in stores])
+    return FromDataset(dataset, y=labels, names=stores[0].names), starts
