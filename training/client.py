@@ -133,6 +133,9 @@ class Client:
             objective: trainer.traits(objective, initial, rows)
             for objective, rows in self.splits.by_objective.items()
         }
+        if not DataPolicy.of(self.site.job).isolates_rows:
+            for objective, rows in self.splits.by_objective.items():
+                trainer.require_whole_gradient(objective, initial, rows)
         self.reach = {objective: found.reach for objective, found in traits.items()}
         self._remarks = list(dict.fromkeys(text for t in traits.values() for text in t.warnings))
 

@@ -240,7 +240,7 @@ def test_a_loss_that_training_makes_nan_is_not_taken_for_a_lack_of_labels():
         run(layer(), TensorDataset(X / 10, Y), loss, rounds=3, local={"steps": 5, "lr": 5})
 
 
-def test_a_metric_sees_the_whole_split_where_a_mean_sees_its_pieces():
+def test_a_metric_sees_the_whole_split():
     x, model = X[X[:, 0].argsort()], layer()
     model.weight.data, model.bias.data = (
         torch.tensor([[-9.0, 0, 0, 0], [9, 0, 0, 0]]),
@@ -255,7 +255,7 @@ def test_a_metric_sees_the_whole_split_where_a_mean_sees_its_pieces():
     }
     local = {"steps": 1, "lr": 1e-9, "eval_batch_size": 4}
     summary = run(model, (rows, rows), Objective(entropy, metrics), local=local).summary
-    assert [figure(summary, "a", name) for name in metrics] == [1, 1, 24, 4]
+    assert [figure(summary, "a", name) for name in metrics] == [1, 1, 24, 24]
 
 
 @pytest.mark.parametrize("split", [0, 1])

@@ -97,16 +97,6 @@ def test_without_a_trial_only_what_cannot_be_averaged_is_constant():
     assert constant_buffers(model, (4,), trial=False) == {"mask"}
 
 
-def test_a_frozen_parameter_that_forward_writes_to_is_warned_of():
-    def forward(block, x):
-        block.teacher.lerp_(block.layer.weight.detach(), 0.5)
-        return block.layer(x)
-
-    teacher = nn.Parameter(layer().weight.detach(), requires_grad=False)
-    result = run(Block(forward, layer=layer(), teacher=teacher), ROWS)
-    assert "changes teacher" in result.summary["warnings"][0]
-
-
 def test_a_lazy_layer_gets_its_shape_or_the_mend_is_named():
     assert run(nn.LazyLinear(2), ROWS).model.weight.shape == (2, 4)
     nested = Block(lambda block, x: block.layer(x["scan"]), layer=nn.LazyLinear(2))

@@ -15,7 +15,6 @@ from fedpareto.core.torch_private import (
     gradient_hooks,
     has_forward_hooks,
     unsaved_buffers,
-    write_count,
 )
 
 from .lanes import Lane
@@ -126,7 +125,7 @@ def _random_state(runtime: ModelRuntime) -> object:
 
 
 def _unshared_state(runtime: ModelRuntime) -> dict[str, str]:
-    """Sum up the model's numbers that no message carries: counters, and frozen parameters."""
+    """Sum up the model's numbers that no message carries, such as counters."""
     if runtime.job.model.factory is None:
         return {}
     found = {}
@@ -135,12 +134,6 @@ def _unshared_state(runtime: ModelRuntime) -> dict[str, str]:
         plain = {key: value for key, value in vars(part).items() if _is_plain_state(value)}
         for key, value in (plain | unsaved_buffers(part)).items():
             found[prefix + key] = repr(_checksum(value))
-        for key, parameter in part.named_parameters(recurse=False):
-            if not parameter.requires_grad:
-                # A step of size 0 may write the same value again, as to a momentum teacher.
-                is_renormed = getattr(part, "max_norm", None) is not None
-                writes = 0 if is_renormed else write_count(parameter)
-                found[prefix + key] = repr((_checksum(parameter), writes))
     return found
 
 

@@ -47,14 +47,15 @@ def run_alone(runtime: ModelRuntime, lane: Lane) -> Block:
         totals = [
             torch.view_as_complex(view.clone()) if v.is_complex() else view for view, v in pairs
         ]
-    descend(
-        replica.parameters,
-        gradients,
-        recipe=recipe,
-        stepping=runtime.stepping,
-        corrections=lane_corrections(runtime, lane.anchor, pull=lane.pull, shift=lane.shift),
-        totals=totals,
-    )
+    with runtime.keeping_frozen(replica.module):
+        descend(
+            replica.parameters,
+            gradients,
+            recipe=recipe,
+            stepping=runtime.stepping,
+            corrections=lane_corrections(runtime, lane.anchor, pull=lane.pull, shift=lane.shift),
+            totals=totals,
+        )
     if totals is None or not segment.uniform:
         copy_all(views, [as_real(t.detach()) for t in totals or replica.parameters])
     return vector[None], runtime.trained_buffers(replica)[None], gradients.first_losses
@@ -101,14 +102,15 @@ def run_stacked(runtime: ModelRuntime, stack: Stack) -> Trained:
     if recipe.sum_gradients:
         vectors = torch.zeros_like(vectors)
         totals = segment.views(vectors)
-    descend(
-        parameters,
-        gradients,
-        recipe=recipe,
-        stepping=runtime.stepping,
-        corrections=stack.corrections(lambda rows: segment.views(runtime.to_device(rows))),
-        totals=totals,
-    )
+    with runtime.keeping_frozen(module):
+        descend(
+            parameters,
+            gradients,
+            recipe=recipe,
+            stepping=runtime.stepping,
+            corrections=stack.corrections(lambda rows: segment.views(runtime.to_device(rows))),
+            totals=totals,
+        )
     losses = gradients.first_losses.new_zeros(len(stack), len(runtime.task.specs))
     losses[:, runtime.columns_of(recipe)] = gradients.first_losses
     return Trained([vectors], losses)

@@ -3,9 +3,10 @@
 import math
 import sys
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar, cast
 
 import torch
@@ -25,12 +26,14 @@ from fedpareto.core.torch_private import (
     tree_map_only,
 )
 from fedpareto.data.calling import Advice, Call, Caller, inputs_of
+from fedpareto.data.policy import DataPolicy
 from fedpareto.data.rows import Labelled, Store
 from fedpareto.objectives.losses import ROW_LOSSES
 from fedpareto.training.models import MultiHead
 from fedpareto.training.models.constants import is_unchanged
 from fedpareto.training.models.copying import copy_of, overlapping
 from fedpareto.training.models.modes import kept_in_eval, set_mode
+from fedpareto.training.models.writes import WriteWatch, frozen_parameters, frozen_was_written
 
 from .dense import DenseModel
 from .lanes import Recipe
@@ -74,6 +77,7 @@ class ModelRuntime:
         self.task = task
         self.layout = task.layout
         self.device = choose_device(job.device)
+        self._given_objectives = custom
         self.custom = {name: _on(self.device, objective) for name, objective in custom.items()}
         if self.device.type == "cuda":  # by default cuDNN rounds to TF32, and its sums vary
             torch.backends.cudnn.deterministic, torch.backends.cudnn.allow_tf32 = True, False
@@ -91,8 +95,8 @@ class ModelRuntime:
             local.clip,
             inexact=not self.layout.parameters.uniform or bool(overlapping(model)),
         )
-        # With BatchNorm, cutting a batch up would change its gradient.
-        self._normalises = own_model and any(map(is_batch_norm, model.modules()))
+        # With BatchNorm, or a loss that is no mean, cutting a batch up would change its gradient.
+        self.couples_rows = own_model and any(map(is_batch_norm, model.modules()))
         self.row_bytes: dict[Store, int] = {}
         self._caller = Caller(model, casts=not own_model or job.data.source != "python")
         buffers = dict(model.named_buffers())
@@ -107,13 +111,17 @@ class ModelRuntime:
         }
         self.head_width = model.width if isinstance(model, MultiHead) else 0
         self._model = model
+        self._has_frozen = own_model and bool(frozen_parameters(model))
+        # Where rows are isolated, a write must be undone, and that needs the untouched weights.
+        self._shares_frozen = job.model.frozen != "sent" and not DataPolicy.of(job).isolates_rows
+        self._written_for_good: str | None = None
         self._local = threading.local()
         self._resident: dict[Store, Store] = {}
 
     @property
     def replica(self) -> Replica:
         if not hasattr(self._local, "replica"):
-            shares = self.job.model.frozen != "sent"
+            shares = self._shares_frozen
             module = copy_of(self._model, share_frozen=shares).to(self.device)
             set_mode(module, resting := kept_in_eval(module), training=True)
             named = dict(module.named_parameters(remove_duplicate=False))
@@ -171,6 +179,16 @@ class ModelRuntime:
     def forget_replicas(self) -> None:
         self._local = threading.local()
 
+    def on_cpu(self) -> "ModelRuntime":
+        """Return a runtime of the same model and losses that computes on the CPU."""
+        if self.device.type == "cpu":
+            return self
+        job = self.job.model_copy(update={"device": "cpu"})
+        twin = ModelRuntime(job, self.task, self._model, self._given_objectives)
+        twin.channels_last = self.channels_last
+        twin._caller = self._caller
+        return twin
+
     def size_like(self, train: Store, others: Iterable[Store]) -> None:
         """No step is tried on validation or test rows, so take them to be as large as these."""
         if train in self.row_bytes:
@@ -179,17 +197,39 @@ class ModelRuntime:
 
     def gradient_rows(self, store: Store) -> int:
         """Return how many rows of a full batch are differentiated at once."""
-        most = sys.maxsize if self._normalises and store in self.row_bytes else self.piece_rows
+        most = sys.maxsize if self.couples_rows and store in self.row_bytes else self.piece_rows
         return self._rows_within(GRADIENT_BYTES, store, min(self.job.local.batch_size, 2), most)
 
     def scoring_rows(self, store: Store) -> int:
         chosen, least = self.job.local.eval_batch_size, self.job.local.batch_size
         return chosen or self._rows_within(SCORING_BYTES, store, least, self.piece_rows)
 
+    def takes_single_items(self, store: Store) -> bool:
+        """Whether the items may not go together at all."""
+        fit_together = store.stackable or isinstance(store, Labelled)
+        return self.job.local.batch_size == 1 and not fit_together
+
     def _rows_within(self, budget: int, store: Store, least: int, most: int) -> int:
-        if self.job.local.batch_size == 1 and not (store.stackable or isinstance(store, Labelled)):
-            return 1  # such items may not go together at all
+        if self.takes_single_items(store):
+            return 1
         return min(max(budget // max(self.row_bytes.get(store, 0), 1), least), most)
+
+    @contextmanager
+    def keeping_frozen(self, module: nn.Module) -> Iterator[None]:
+        """Refuse a block of work that changes a frozen parameter of this copy of the model."""
+        if not self._has_frozen:
+            yield
+            return
+        watch = WriteWatch(partial(frozen_parameters, module))
+        try:
+            yield
+        finally:
+            written = self._written_for_good or watch.first_changed()
+            if written:
+                self.forget_replicas()
+                if self._shares_frozen:
+                    self._written_for_good = written
+                raise frozen_was_written(written)
 
     def trained_buffers(self, replica: Replica) -> Tensor:
         """Pack a copy's buffers after training, which must have left the constant ones alone."""

@@ -11,13 +11,14 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from fedpareto.core.errors import DataError, blamed_on
+from fedpareto.core.errors import DataError, UserError, blamed_on
 from fedpareto.core.layout import ModelState
 from fedpareto.core.seeds import torch_seeded
 from fedpareto.data.rows import Index, Rows, Store
 
 from .lanes import Lane, Outcome, Recipe
 from .probe import Traits, probe_model
+from .row_means import may_be_a_mean
 from .runners import run_alone, run_stacked
 from .runtime import ModelRuntime
 from .stack import Stack
@@ -54,6 +55,23 @@ class Trainer:
             trial = self._trial(objective, state, rows)
             self._traits[objective] = probe_model(self.runtime, trial)
         return self._traits[objective]
+
+    def require_whole_gradient(self, objective: str, state: ModelState, rows: Rows) -> None:
+        """Keep a full batch in one piece if the user's loss is not a mean over rows."""
+        runtime = self.runtime
+        is_cut = runtime.job.work.full_batch and len(rows) > runtime.gradient_rows(rows.store)
+        if not (is_cut and runtime.is_users(objective)):
+            return
+        module = runtime.load(state.parameters, state.buffers, training=False).module
+        with blamed_on(f"The loss of {objective}", DataError):
+            if may_be_a_mean(runtime, module, rows, objective):
+                return
+        runtime.couples_rows = True
+        if len(rows) > runtime.gradient_rows(rows.store):
+            raise UserError(
+                f"The loss of {objective} is not a mean over rows, and a full batch is too large "
+                'to take in one piece. Use a strategy with mini-batches, such as "fsmgda".'
+            )
 
     def forget_trials(self) -> None:
         """Let go of what was tried on one client's rows, once it has joined."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -64,7 +64,22 @@ def try_step(
         if trial.strays:
             message += " Give a term on the model's weights as Objective(penalty=...)."
         raise UserError(message)
+    has_unreached = len(trial.reach) < len(runtime.layout.parameters.slots)
+    if has_unreached and not trial.edits and runtime.job.model.factory is not None:
+        return replace(trial, edits=_edits_once_moved(runtime, trial.lane))
     return trial
+
+
+def _edits_once_moved(runtime: ModelRuntime, lane: Lane) -> bool:
+    """A momentum teacher starts as its student's copy, so at first a write changes nothing."""
+    with torch_seeded("trial"):
+        moved = lane.parameters + 1e-2 * torch.randn_like(lane.parameters)
+        try:
+            return _step(runtime, replace(lane, parameters=moved)).edits
+        except UserError:
+            raise
+        except Exception:  # the model may not take such weights
+            return False
 
 
 def _batches(runtime: ModelRuntime, rows: Rows) -> Iterator[Index]:
@@ -138,7 +153,8 @@ def _step(runtime: ModelRuntime, lane: Lane) -> Trial:
     before = [parameter.detach().clone() for parameter in replica.parameters]
     loader = BatchLoader(runtime, Stack.of([lane]))
     source = Watching(runtime, loader, [name], replica.parameters, forward, stacked=False)
-    reach = [at for at, gradient in enumerate(source(0)) if gradient is not None]
+    with runtime.keeping_frozen(replica.module):
+        reach = [at for at, gradient in enumerate(source(0)) if gradient is not None]
     if runtime.has_users_code:
         known = runtime.row_bytes.get(lane.rows.store, 0)
         runtime.row_bytes[lane.rows.store] = max(known, sum(held.values()) // count)

@@ -7,19 +7,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedpareto.core.errors import DataError, UserError, blamed_on
 from fedpareto.core.objective import Metric
 from fedpareto.core.protocol.scores import Score
 from fedpareto.core.seeds import torch_seeded
 from fedpareto.data.calling import without_gradients
-from fedpareto.data.rows import Rows
+from fedpareto.data.rows import Index, Rows
 from fedpareto.objectives.arrays import Floats
 from fedpareto.objectives.losses import prediction_of
 from fedpareto.objectives.scores import pool, score_of
+from fedpareto.training.engine.row_means import may_be_a_mean
 from fedpareto.training.engine.runtime import ModelRuntime
 from fedpareto.training.engine.unlabelled import has_no_label
+
+from .held_pieces import HeldPieces
 
 
 @torch.no_grad()
@@ -41,14 +44,19 @@ def score(
         for name in objectives
         if name in runtime.custom
     }
-    with _seeded(runtime, rows):
-        for size, batch, output in _forward(runtime, parameters, buffers, rows, objectives):
+    is_cut = len(rows) > runtime.scoring_rows(rows.store)
+    held = HeldPieces(len(rows)) if is_cut and any(map(runtime.is_users, own)) else None
+    module = runtime.load(parameters, buffers, training=False).module
+    with _seeded(runtime, rows), runtime.keeping_frozen(module):
+        for index, batch, output in _forward(runtime, module, rows, objectives):
+            if held:
+                held.add(len(index), output, batch)
             for name in objectives:
                 if name in own:
-                    found = own[name].add(size, output, batch)
+                    found = own[name].add(len(index), output, batch)
                 else:
                     outputs = _as_array(prediction_of(output, name))
-                    labels = _as_array(batch[1][name])
+                    labels = rows.labels(name)[index].astype(np.float64)
                     spec = runtime.task.specs[name]
                     found = score_of(spec, outputs, labels, losses_only=losses_only)
                 if found:
@@ -57,6 +65,8 @@ def score(
         scores = {name: pool(parts) if parts[1:] else parts[0] for name, parts in pieces.items()}
         for name in own.keys() & scores.keys():
             scores[name].means.update(own[name].over_the_split())
+            if held and runtime.is_users(name):
+                scores[name].means.update(own[name].at_once(held, rows))
     return {name: scores[name] for name in objectives if name in scores}
 
 
@@ -79,8 +89,7 @@ class _OwnScores:
             loss = float(objective.loss(output, batch))
             if self._runtime.is_users(self._name) and has_no_label(objective, loss, output, batch):
                 return None
-            if objective.penalty:
-                loss += float(objective.penalty(self._runtime.replica.module))
+            loss += self._penalty()
             means = {key: float(f(output, batch)) for key, f in self._means.items()}
             for key, metric in self._wholes.items():
                 found = metric.collect(output, batch)
@@ -89,6 +98,28 @@ class _OwnScores:
                     [torch.as_tensor(t).to("cpu", copy=True) for t in parts]
                 )
         return Score(rows=size, means={"loss": loss, **_defined(means)})
+
+    def at_once(self, held: HeldPieces, rows: Rows) -> dict[str, float]:
+        """Return the whole split's loss and plain metrics. One that is a mean may be left out."""
+        found = {key: held.value_of(function) for key, function in self._means.items()}
+        values = _defined({key: value for key, value in found.items() if value is not None})
+        loss = held.value_of(self._objective.loss)
+        runtime = self._runtime
+        with blamed_on(f"Scoring {self._name}", DataError):
+            if loss is not None:
+                return values | {"loss": loss + self._penalty()}
+            if may_be_a_mean(runtime, runtime.replica.module, rows, self._name):
+                return values
+        raise UserError(
+            f"The loss of {self._name} is not a mean over rows, so it needs a whole split at once. "
+            "What it reads is too large to hold, or cannot be joined along its first axis. Let "
+            "the model return a small tensor with an entry for each row, or raise "
+            "local.eval_batch_size to the size of the largest split."
+        )
+
+    def _penalty(self) -> float:
+        penalty = self._objective.penalty
+        return float(penalty(self._runtime.replica.module)) if penalty else 0.0
 
     def over_the_split(self) -> dict[str, float]:
         values = {}
@@ -114,8 +145,9 @@ def outputs_of(
     runtime: ModelRuntime, parameters: Tensor, buffers: Tensor, rows: Rows, objective: str
 ) -> Floats:
     """Return a built-in objective's outputs for some rows, of which there is at least one."""
-    with _seeded(runtime, rows):
-        pieces = _forward(runtime, parameters, buffers, rows, [objective])
+    module = runtime.load(parameters, buffers, training=False).module
+    with _seeded(runtime, rows), runtime.keeping_frozen(module):
+        pieces = _forward(runtime, module, rows, [objective])
         return np.concatenate([_as_array(prediction_of(out, objective)) for _, _, out in pieces])
 
 
@@ -134,18 +166,13 @@ def _seeded(runtime: ModelRuntime, rows: Rows) -> AbstractContextManager[None]:
 
 
 def _forward(
-    runtime: ModelRuntime,
-    parameters: Tensor,
-    buffers: Tensor,
-    rows: Rows,
-    objectives: Sequence[str],
-) -> Iterator[tuple[int, Any, Any]]:
-    """Yield each piece's size, its batch and the model's output."""
+    runtime: ModelRuntime, module: nn.Module, rows: Rows, objectives: Sequence[str]
+) -> Iterator[tuple[Index, Any, Any]]:
+    """Yield each piece's rows, its batch and the model's output."""
     if count := -(-len(rows) // runtime.scoring_rows(rows.store)):
-        module = runtime.load(parameters, buffers, training=False).module
         for index in np.array_split(rows.index, count):
             store, at = runtime.resident(rows.store, torch.from_numpy(index))
             with blamed_on(f"Scoring a batch of {len(index)} (local.eval_batch_size)", DataError):
                 batch = runtime.to_device(store.take(at))
                 outputs = [without_gradients(module, runtime.call(batch, objectives))]
-            yield len(index), batch, outputs.pop()
+            yield index, batch, outputs.pop()

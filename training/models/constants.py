@@ -4,6 +4,8 @@ The choice only saves traffic. A buffer that is not chosen is averaged, which is
 a client checks the chosen ones each time it has trained.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
@@ -13,6 +15,7 @@ from fedpareto.core.torch_private import keeps_statistics, write_count
 
 from .copying import copy_of
 from .modes import kept_in_eval, set_mode
+from .writes import WriteWatch, frozen_parameters, frozen_was_written
 
 LEAST_NUMBERS = 4096
 """A smaller buffer costs little to average."""
@@ -74,10 +77,15 @@ def _unwritten(
     set_mode(twin, kept_in_eval(twin), training=True)
     before = tensors_of(twin)
     writes = {name: write_count(before[name]) for name in buffers}
+    watch = WriteWatch(partial(frozen_parameters, twin))
     with torch_seeded("constants"):
         dtypes = (torch.float32, torch.int64, torch.float64)
-        if not any(_takes_rows(twin, shape, dtype) for dtype in dtypes):
-            return None
+        has_run = any(_takes_rows(twin, shape, dtype) for dtype in dtypes)
+    written = watch.first_changed()
+    if written:
+        raise frozen_was_written(written)
+    if not has_run:
+        return None
     after = tensors_of(twin)
     return {
         name
