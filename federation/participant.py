@@ -28,6 +28,7 @@ from fedpareto.privacy.journal import Journal, StoredJournal
 from fedpareto.privacy.protection import SiteContext
 from fedpareto.training.client import Client
 from fedpareto.training.evaluation.own_scores import own_scores
+from fedpareto.training.failures import on_own_rows
 from fedpareto.training.site import Host
 from fedpareto.training.state import SCORES, StateFolder
 
@@ -124,8 +125,9 @@ class Participant:
 
     def write_scores(self, finish: Finish) -> StateFolder:
         """Store how each model of the finished run does here, and return its folder."""
-        scores = own_scores(self.client(finish), self.with_own_closing(finish))
-        write_json(self.state.path / SCORES, scores)
+        with on_own_rows("Scoring the final models", self.job):
+            scores = own_scores(self.client(finish), self.with_own_closing(finish))
+            write_json(self.state.path / SCORES, scores)
         return self.state
 
     def _guard_of(self, run: str) -> Guard:

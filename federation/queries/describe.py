@@ -15,7 +15,7 @@ from fedpareto.federation.participant import Participant
 from fedpareto.objectives.score_checks import check_spec
 from fedpareto.privacy.answers import Disclosure, UnderMasks, UnderNoise
 from fedpareto.privacy.dp.noise import SecretNoise
-from fedpareto.privacy.dp.per_row import may_be_ragged
+from fedpareto.privacy.dp.trial import may_be_ragged
 
 from .base import Query, Sender
 

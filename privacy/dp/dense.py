@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedpareto.data.rows import Index
+from fedpareto.core.layout import ModelState
+from fedpareto.data.rows import Index, Store
 from fedpareto.objectives.losses import ROW_LOSSES
 from fedpareto.training.engine.runtime import ModelRuntime
 from fedpareto.training.models import MultiHead
 
-from .per_row import PerRow, Weights
+from .per_row import Batch, PerRow, Weights
 from .units import Units, clip_factors
 
 Layer = tuple[int, Tensor, Tensor]
@@ -67,7 +68,7 @@ class DensePerRow(PerRow):
     def _layers(self, index: Index, weights: Weights) -> list[Layer]:
         model, batch = self.runtime.replica.module, self.batch(index)
         assert isinstance(model, MultiHead)
-        seen, a = list[Layer](), self.runtime.call(batch, [])[0][0]
+        seen, a = list[Layer](), self.runtime.call(batch.items, [])[0][0]
         for part in model.trunk.children():
             before, a = a, part(a)
             if isinstance(part, nn.Linear):
@@ -83,8 +84,14 @@ class DensePerRow(PerRow):
         plain = {id(a): a.detach() for _, a, _ in seen}
         return [(at, plain[id(a)], delta) for (at, a, _), delta in zip(seen, slopes, strict=True)]
 
-    def _can_stack(self, weights: Weights, dummy: object) -> bool:
+    def can_stack(self, made_up: Batch, weights: Weights) -> bool:
         return True
+
+
+def per_row_of(runtime: ModelRuntime, store: Store, initial: ModelState, *, stacks: bool) -> PerRow:
+    """Choose the quickest way to each row's gradient that fits the model."""
+    kind = DensePerRow if is_dense(runtime) else PerRow
+    return kind(runtime, store, initial, stacks=stacks)
 
 
 def _squares(rows: Tensor) -> Tensor:

@@ -32,9 +32,10 @@ from fedpareto.training.planning import Plan, update_for
 from fedpareto.training.sketch import Sketcher
 
 from .accounting import Mechanism
-from .dense import DensePerRow, is_dense
+from .dense import per_row_of
 from .noise import SecretNoise
 from .per_row import PerRow
+from .trial import PrivateTrial
 from .units import Units, clipped_sum
 from .weighing import loss_scale, step_bound
 
@@ -55,20 +56,23 @@ class NoisyClient:
         rows = Rows(splits.train.store, np.union1d(splits.train.index, splits.held_back.index))
         self._units = Units.of(rows)
         self._initial = ModelState(join.parameters, join.buffers, join.frozen)
-        with blamed_on("A trial on dummy rows", DataError):
-            self._rows = self._per_row(rows)
+        site = client.site
+        trial = PrivateTrial(runtime, self._initial, self._held)
+        self._findings = trial.run(rows, site.public_examples(), site.access.reader)
+        self._rows = self._per_row(rows)
         self._segment = runtime.layout.parameters
 
     def joined(self) -> Joined:
         labelled = dict.fromkeys(self._held, self._declared)
-        name, reach = self._client.name, self._rows.reach
+        name, reach = self._client.name, self._findings.reach
         unreported = [
             f"with privacy.epsilon, only the loss of {objective} is reported, and not its metrics."
             for objective in self._held
             if self._runtime.is_users(objective) and self._runtime.custom[objective].metrics
         ]
+        warnings = unreported + self._findings.warnings
         return Joined(
-            name=name, rows=self._declared, labelled=labelled, reach=reach, warnings=unreported
+            name=name, rows=self._declared, labelled=labelled, reach=reach, warnings=warnings
         )
 
     def train(self, request: Train, noise: SecretNoise) -> Tensor:
@@ -150,7 +154,7 @@ class NoisyClient:
         heads = self._heads(request)
         bound = step_bound(self._settings.clip, count)
         x = self._runtime.to_device(request.parameters).clone()
-        reached = {at for reach in self._rows.reach.values() for at in reach}
+        reached = {at for reach in self._findings.reach.values() for at in reach}
 
         def gradients() -> Sequence[Tensor | None]:
             mean = self._mean(self._gradient_sum(plan, x, noise), bound, noise)
@@ -249,16 +253,16 @@ class NoisyClient:
     def _heads(self, request: Train) -> dict[int, str]:
         """Map each parameter tensor that is an own head here to its objective."""
         own = {at for at, flag in enumerate(request.task_specific) if flag}
-        return {at: name for name, reach in self._rows.reach.items() for at in reach if at in own}
+        return {
+            at: name for name, reach in self._findings.reach.items() for at in reach if at in own
+        }
 
     @property
     def _slots(self) -> range:
         return range(len(self._segment.slots))
 
     def _per_row(self, rows: Rows) -> PerRow:
-        kind = DensePerRow if is_dense(self._runtime) else PerRow
-        at_site = self._client.site.access.reader == "site"
-        return kind(self._runtime, rows.store, self._initial, self._held, at_site=at_site)
+        return per_row_of(self._runtime, rows.store, self._initial, stacks=self._findings.stacks)
 
 
 @dataclass

@@ -98,10 +98,8 @@ WEIGHTS = {"sick": 0.7, "grade": 1e-12, "days": -2.0}
 def per_row(kind, joined, x, y):
     runtime, initial = joined
     rows = (PerRow if kind == "loop" else kind)(
-        runtime, Labelled(x, y, [*WEIGHTS]), initial, [*WEIGHTS]
+        runtime, Labelled(x, y, [*WEIGHTS]), initial, stacks=kind != "loop"
     )
-    assert rows._stacks
-    rows._stacks = kind != "loop"
     rows.load(initial.parameters, training=True)
     return rows
 
@@ -330,7 +328,7 @@ def own_model(model, loss=lambda output, batch: (output - batch[1]).square().mea
 def test_own_models_train_unless_they_mix_rows():
     class Branching(nn.Linear):
         def forward(self, x):
-            return super().forward(x if x.sum() > 0 else -x)
+            return super().forward(torch.stack([row if row.sum() > 0 else -row for row in x]))
 
     for layer in (nn.Sequential(nn.LayerNorm(3), nn.Dropout(), nn.Linear(3, 1)), Branching(3, 1)):
         run = train(own_model(layer))
