@@ -20,6 +20,8 @@ from fedpareto.core.settings.export import changed
 from fedpareto.core.storage import blaming, read_json, read_tensors, unreadable
 from fedpareto.core.stored_settings import read_stored
 from fedpareto.core.task import Task
+from fedpareto.data.public_examples import public_examples
+from fedpareto.data.rows import FromDataset
 from fedpareto.objectives.doubts import doubts_in_words
 from fedpareto.server.folder import CLIENTS, EXPERIMENT, MODEL, SUMMARY, TASK, RunFolder
 from fedpareto.training.models import MultiHead, build_model
@@ -279,6 +281,16 @@ def predict_file(
     predictor, name = choose_model(load(path), client, use_global=use_global, force=force)
     predictor.annotate(file, out)
     return name
+
+
+def examples_of(experiment: Experiment) -> FromDataset | None:
+    """Import a run's public examples, unless they were Python objects that only it had."""
+    data = experiment.data
+    folder = Path(experiment.base_dir)
+    if data.public_examples in (None, LIVE_OBJECT) or data.collate == LIVE_OBJECT:
+        return None
+    function = resolve("data.public_examples", data.public_examples, folder)
+    return public_examples(function, resolve("data.collate", data.collate, folder))
 
 
 def choose_model(

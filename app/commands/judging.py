@@ -52,12 +52,13 @@ def export(
     allow: Allow = None,
 ) -> None:
     """Write a run's model and its preprocessing as one ONNX file."""
-    if find_spec("onnx") is None:
+    if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise UserError('export needs the extra onnx: pip install "fedpareto[onnx]".')
-    from fedpareto.loading import choose_model, load
+    from fedpareto.loading import choose_model, examples_of, load
     from fedpareto.predicting.exporting import export_model
 
     with importing_only(allow or ()):
-        predictor, name = choose_model(load(run), client)
-        export_model(predictor, out)
+        loaded = load(run)
+        predictor, name = choose_model(loaded, client)
+        export_model(predictor, out, examples_of(loaded.experiment))
     say(f"Wrote {out}, with {name}.")

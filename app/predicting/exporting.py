@@ -1,8 +1,6 @@
 """A trained model, with its preprocessing, as one ONNX file."""
 
-import io
 import logging
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,25 +9,50 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from fedpareto.core.errors import UserError, blamed_on
+from fedpareto.core.errors import UserError
 from fedpareto.core.schema import Feature
 from fedpareto.core.storage import FORMAT, write_atomic
+from fedpareto.data.rows import FromDataset
 from fedpareto.objectives.kinds.label import prediction_column
 from fedpareto.training.models import MultiHead
 
-from .onnx_graph import OPSET, Graph, add_columns, encoded, layer
+from .onnx_check import require_same_predictions
+from .onnx_graph import Graph, add_columns, encoded, layer
+from .onnx_inputs import table_cases, tensor_batches, tensor_cases, with_shape_of
+from .onnx_torch import exported_graph
 from .tables import Predictor
 
 log = logging.getLogger(__name__)
 
 ROUNDING = 1e-4
 """A feature is warned of if float32 moves it by more than this share of its spread."""
-SAMPLE_ROWS = 3
 
 
-def export_model(predictor: Predictor, out: Path) -> None:
+def export_model(predictor: Predictor, out: Path, examples: FromDataset | None = None) -> None:
+    """Write the file, once it has been run and has given what `predict` gives.
+
+    It is run on made-up inputs, and on those of the user's public `examples`.
+    """
     _require_free(out)
-    task, graph, sample = predictor.task, Graph(), _sample(predictor)
+    if predictor.task.features is None:
+        predictor = with_shape_of(predictor, examples)
+        batches = tensor_batches(predictor, examples)
+        model = _onnx_model(predictor, batches[0])
+        cases = tensor_cases(predictor, batches)
+    else:
+        task = predictor.task
+        sample = torch.zeros(5, *task.input_shape, dtype=task.layout.parameters.dtype)
+        model = _onnx_model(predictor, sample)
+        cases = table_cases(predictor)
+    content = model.SerializeToString()
+    require_same_predictions(content, predictor, cases)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    write_atomic(out, content)
+
+
+def _onnx_model(predictor: Predictor, sample: Tensor) -> onnx.ModelProto:
+    task = predictor.task
+    graph = Graph()
     if task.features is None:
         x = graph.input("x", _kind(sample), task.input_shape)
     else:
@@ -37,37 +60,23 @@ def export_model(predictor: Predictor, out: Path) -> None:
         _warn_of_rounding(task.features)
     for caution in predictor.cautions:
         log.warning("%s", caution)
-    examples = predictor.outputs(sample)
+    samples = predictor.outputs(sample)
     if isinstance(predictor.model, MultiHead) and predictor.model.is_dense:
         outputs = _dense(graph, predictor, x)
     else:
-        traced = graph.include(_traced(predictor, sample, list(examples)), x)
-        outputs = dict(zip(examples, traced, strict=True))
+        included = graph.include(exported_graph(predictor, sample, list(samples)), x)
+        outputs = dict(zip(samples, included, strict=True))
     specs = {prediction_column(spec.name): spec for spec in predictor.answered}
     for name, value in outputs.items():
         if spec := specs.get(name):
             add_columns(graph, predictor.kind_of(spec.name), value)
-        elif (example := examples[name]).shape[1:] == (1,):
+        elif (example := samples[name]).shape[1:] == (1,):
             graph.output(name, graph.op("Reshape", value, [-1]), _kind(example))
         else:
             graph.output(name, value, _kind(example), example.shape[1:])
     model = graph.model()
     onnx.helper.set_model_props(model, {"format": str(FORMAT)})
-    onnx.checker.check_model(model)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    write_atomic(out, model.SerializeToString())
-
-
-def _sample(predictor: Predictor) -> Tensor:
-    """Return some rows of zeros. A run does not record whether its inputs were whole numbers."""
-    task = predictor.task
-    sample = torch.zeros(SAMPLE_ROWS, *task.input_shape, dtype=task.layout.parameters.dtype)
-    try:
-        predictor.outputs(sample)
-    except RuntimeError:
-        with blamed_on("The model cannot be exported: called on rows of zeros, it"):
-            predictor.outputs(sample := sample.long())
-    return sample
+    return model
 
 
 def _kind(tensor: Tensor) -> int:
@@ -87,41 +96,6 @@ def _dense(graph: Graph, predictor: Predictor, x: str) -> dict[str, str]:
         head = model.heads[model.objectives.index(spec.name)]
         outputs[prediction_column(spec.name)] = layer(graph, head, trunks[model])
     return outputs
-
-
-class _Outputs(nn.Module):
-    """A predictor as a module that returns the named raw outputs."""
-
-    def __init__(self, predictor: Predictor, names: Sequence[str]) -> None:
-        super().__init__()
-        self.model, self.fallback = predictor.model, predictor.fallback
-        self._predictor, self._names = predictor, names
-
-    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
-        found = self._predictor.forward(x)
-        return tuple(found[name] for name in self._names)
-
-
-def _traced(predictor: Predictor, sample: Tensor, names: Sequence[str]) -> onnx.GraphProto:
-    """Trace any other model. One that branches on its input would be wrong on other rows."""
-    content, module = io.BytesIO(), _Outputs(predictor, names).eval()
-    with (
-        blamed_on("The model cannot be exported: torch's ONNX exporter"),
-        warnings.catch_warnings(),
-    ):
-        warnings.simplefilter("ignore")
-        unsafe = torch.jit.TracerWarning  # type: ignore[attr-defined,unused-ignore]
-        warnings.filterwarnings("error", category=unsafe, module=r"(?!torch\.)")
-        torch.onnx.export(
-            module,
-            (sample,),
-            content,  # type: ignore[arg-type,unused-ignore]
-            input_names=["x"],
-            dynamic_axes={"x": {0: "rows"}},
-            opset_version=OPSET,
-            dynamo=False,
-        )
-    return onnx.load_from_string(content.getvalue()).graph
 
 
 def _warn_of_rounding(features: Sequence[Feature]) -> None:

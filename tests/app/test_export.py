@@ -15,6 +15,7 @@ from fedpareto.core.layout import Layout
 from fedpareto.core.schema import ObjectiveSpec, Schema
 from fedpareto.core.spelling import normalized_name, tidy
 from fedpareto.core.task import Task
+from fedpareto.data.rows import FromDataset
 from fedpareto.objectives.kinds import classifier_spec
 from fedpareto.predicting.tables import Predictor
 from fedpareto.training.models import build_model
@@ -22,6 +23,7 @@ from tests.problems import clinic, patients, train, write_rows
 
 onnxruntime = pytest.importorskip("onnxruntime")
 
+from fedpareto.predicting import onnx_graph  # noqa: E402
 from fedpareto.predicting.exporting import export_model  # noqa: E402
 from fedpareto.predicting.onnx_graph import STRING, Graph, TensorProto  # noqa: E402
 from fedpareto.predicting.patterns import pattern_of  # noqa: E402
@@ -120,6 +122,7 @@ def predictor_of(model, x, spec=None):
     return Predictor(model.eval(), task, None, {"y": 0.5}, ["y"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "x"),
     [(nn.Linear(4, 8), torch.rand(7, 4)), (nn.Embedding(9, 2), torch.arange(8).view(2, 4))],
@@ -135,9 +138,104 @@ class Branching(nn.Linear):
         return super().forward(x) if x.sum() > 0 else -super().forward(x)
 
 
+class Clamping(nn.Linear):
+    def forward(self, x):
+        hidden = super().forward(x)
+        hidden.data.clamp_(-3, 3)
+        return hidden
+
+
+class Doubling(nn.Linear):
+    def forward(self, x):
+        return super().forward(x * torch.tensor(2.0))
+
+
+class BySize(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) + (1 if len(x) == 1 else 0)
+
+
+class Text(nn.Module):
+    def __init__(self, pool, padding=0):
+        super().__init__()
+        self.pool, self.padding, self.words = pool, padding, nn.Embedding(10, 4)
+        self.encoder = nn.TransformerEncoder(
+            nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1
+        )
+
+    def forward(self, x):
+        return self.pool(self.encoder(self.words(x), src_key_padding_mask=x == self.padding))
+
+
+class Sorted(nn.Linear):
+    def forward(self, x):
+        if not torch.compiler.is_exporting() and (x.diff() < 0).any():
+            raise ValueError("the times must rise")
+        return super().forward(x)
+
+
+TOKENS = torch.tensor([[3, 4, 5, 0, 0], [1, 2, 9, 8, 7], [6, 0, 0, 0, 0]])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("build", "x"),
+    [
+        (lambda: nn.Sequential(nn.RMSNorm(4), nn.Linear(4, 2)), torch.randn(3, 4)),
+        (lambda: Doubling(4, 2), torch.randn(3, 4)),
+        (lambda: nn.Linear(4, 2).double(), torch.randn(3, 4).double()),
+        (lambda: Text(lambda hidden: hidden[:, 0]), TOKENS),
+    ],
+    ids=["RMSNorm", "a constant tensor", "float64", "padded tokens"],
+)
+def test_the_file_gives_what_the_module_gives(build, x):
+    model = build()
+    export_model(predictor_of(model, x), Path("model.onnx"))
+    assert_same(answers({"x": x.numpy()}), {"predicted": model(x).detach().numpy()})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("build", "x", "cause"),
+    [
+        (lambda: Branching(4, 1), torch.rand(2, 4), r"test_export.py, line.*input's values"),
+        (lambda: Clamping(4, 2), torch.rand(2, 4), r"\.data"),
+        (lambda: BySize(4, 2), torch.rand(2, 4), "batch of 1.*differs.*by 1"),
+        (lambda: nn.Conv1d(1, 2, 3).double(), torch.rand(2, 1, 4), "Conv.*float64"),
+        (lambda: Text(lambda hidden: hidden.mean(1)), TOKENS, "enable_nested_tensor"),
+    ],
+    ids=["a branch", "data", "one row", "float64", "padded places"],
+)
+def test_a_file_that_would_be_wrong_is_not_written(build, x, cause):
+    with pytest.raises(UserError, match=cause):
+        export_model(predictor_of(build(), x), Path("model.onnx"))
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.slow
+def test_public_examples_stand_in_for_rows_that_cannot_be_made_up():
+    x = torch.rand(3, 12).cumsum(1)
+    predictor = predictor_of(Sorted(12, 2), x)
+    with pytest.raises(UserError, match=r"must rise.*data\.public_examples"):
+        export_model(predictor, Path("model.onnx"))
+    export_model(predictor, Path("model.onnx"), FromDataset([(row, 0) for row in x]))
+    assert_same(answers({"x": x.numpy()}), {"predicted": predictor.model(x).detach().numpy()})
+
+
+def test_a_table_model_is_compared_too(monkeypatch):
+    train(clinic({"a": patients()}, rounds=1), "run")
+    monkeypatch.setattr(onnx_graph, "pattern_of", lambda category: "no such ward")
+    with pytest.raises(UserError, match="differs"):
+        export(Path("run"), Path("model.onnx"))
+    assert not Path("model.onnx").exists()
+
+
 def test_refusals(monkeypatch):
-    predictor = predictor_of(Branching(4, 1), torch.rand(2, 4))
-    with pytest.raises(UserError, match=r"cannot be exported.*test_export.py, line"):
+    scripted = predictor_of(torch.jit.script(nn.Linear(4, 1)), torch.rand(2, 4))
+    with pytest.raises(UserError, match="TorchScript"):
+        export_model(scripted, Path("model.onnx"))
+    predictor = predictor_of(nn.Bilinear(4, 4, 1), torch.rand(2, 4))
+    with pytest.raises(UserError, match=r"one tensor.*input2"):
         export_model(predictor, Path("model.onnx"))
     with pytest.raises(UserError, match=r"must end in \.onnx"):
         export_model(predictor, Path("north.csv"))

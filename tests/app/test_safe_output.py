@@ -64,7 +64,7 @@ def build(shape, outputs):
     [
         ("predict", "run", "site-0.csv", "--out=p.csv"),
         ("evaluate", "run", "site-0.csv", "--out=scored", "--force"),
-        ("export", "run", "--out=m.onnx"),
+        pytest.param(("export", "run", "--out=m.onnx"), marks=pytest.mark.slow),
     ],
 )
 def test_a_folders_code_is_imported_only_with_allow(arguments):
