@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fedpareto.core.torch_private import tree_leaves, tree_map
+from fedpareto.data.rows import FromDataset
 
 ROWS = 4
 LEAST_BATCHES = 8
@@ -29,7 +30,7 @@ def plain_batch(like: Any, runs: Callable[[Any], bool]) -> Any:
 
 def varied_batches(plain: Any, runs: Callable[[Any], bool]) -> Iterator[Any]:
     """Yield batches that run, with values of all kinds that each part takes, and every class."""
-    tensors = {id(leaf): leaf for leaf in tree_leaves(plain) if isinstance(leaf, Tensor)}
+    tensors = {id(leaf): leaf for leaf in _tensors(plain)}
     fillers: dict[int, list[Filler]] = {}
     count = LEAST_BATCHES
     for key, tensor in tensors.items():
@@ -49,6 +50,20 @@ def varied_batches(plain: Any, runs: Callable[[Any], bool]) -> Iterator[Any]:
             if own:
                 filled[key] = own[(number + place) % len(own)](tensors[key], number // len(own))
         batch = _replaced(plain, filled)
+        if runs(batch):
+            yield batch
+
+
+def drawn_batches(examples: FromDataset, runs: Callable[[Any], bool]) -> Iterator[Any]:
+    """Yield batches that run, in which each part has the values of some examples of its own."""
+
+    def draw() -> Any:
+        return examples.take(torch.randint(len(examples.dataset), (ROWS,)))
+
+    for _ in range(LEAST_BATCHES):
+        batch = draw()
+        drawn = {id(own): _tensors(draw())[at] for at, own in enumerate(_tensors(batch))}
+        batch = _replaced(batch, drawn)
         if runs(batch):
             yield batch
 
@@ -106,6 +121,10 @@ def _normal(like: Tensor, number: int) -> Tensor:
 
 def _uniform(like: Tensor, number: int) -> Tensor:
     return torch.rand_like(like)
+
+
+def _tensors(batch: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor)]
 
 
 def _replaced(batch: Any, tensors: dict[int, Tensor]) -> Any:

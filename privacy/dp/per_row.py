@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.func import grad
 
-from fedpareto.core.layout import ModelState, tensors_of
+from fedpareto.core.layout import ModelState
 from fedpareto.core.torch_private import tree_map_only
 from fedpareto.data.rows import Index, Store
 from fedpareto.objectives.losses import ROW_LOSSES, prediction_of
@@ -37,16 +37,32 @@ class Batch(NamedTuple):
 
 
 def watch_state(replica: Replica) -> WriteWatch:
-    """Watch all of a model's stored tensors, through which one row could reach the next."""
-    saved = set(tensors_of(replica.module))
+    """Watch all of a model's parameters and buffers, through which one row could reach the next."""
 
     def tensors() -> dict[str, Tensor]:
         named = replica.module.named_parameters()
         trained: dict[str, Tensor] = {name: p for name, p in named if p.requires_grad}
-        buffers = {name: b for name, b in replica.module.named_buffers() if name in saved}
-        return trained | frozen_parameters(replica.module) | buffers
+        return trained | frozen_parameters(replica.module) | dict(replica.module.named_buffers())
 
-    return WriteWatch(tensors)
+    return WriteWatch(tensors, no_more=True)
+
+
+def _without_nan(
+    gradients_of: Callable[[Index, Weights], Tensor], index: Index, weights: Weights
+) -> Tensor:
+    """Return each row's gradient, without the objectives in which it is NaN.
+
+    A mean over no labels is 0/0, whose gradient is NaN even at weight 0. So such rows are taken
+    again, for each objective apart.
+    """
+    found = gradients_of(index, weights)
+    spoilt = found.isnan().any(1)
+    if spoilt.any():
+        found[spoilt] = 0
+        for name, weight in weights.items() if len(weights) > 1 else ():
+            own = gradients_of(index[spoilt.cpu().numpy()], {name: weight})
+            found[spoilt] += own.masked_fill(own.isnan().any(1, keepdim=True), 0)
+    return found
 
 
 class PerRow:
@@ -86,18 +102,31 @@ class PerRow:
 
     def can_stack(self, made_up: Batch, weights: Weights) -> bool:
         """Whether `torch.vmap` gives the gradients that the loop does."""
-        expected = torch.stack([self._gradient(row_of(made_up, at), weights) for at in range(ROWS)])
+
+        def looped(rows: Index, weights: Weights) -> Tensor:
+            return torch.stack(
+                [self._gradient(row_of(made_up, at), weights) for at in rows.tolist()]
+            )
+
+        def stacked(rows: Index, weights: Weights) -> Tensor:
+            return self._stacked_gradients(made_up, weights)[rows.tolist()]
+
+        expected = _without_nan(looped, np.arange(ROWS), weights)
         try:
             with warnings.catch_warnings(action="ignore"):  # of a rule that vmap lacks
-                found = self._stacked_gradients(made_up, weights)
+                found = _without_nan(stacked, np.arange(ROWS), weights)
                 self.load(self._parameters, training=True)
                 self._stacked_gradients(made_up, weights)
         except Exception:  # vmap has no rule for what the model does, whatever it raises
+            self.runtime.forget_replicas()  # it may have left one of its own tensors in a buffer
             return False
         return bool((found - expected).norm() <= 1e-3 * expected.norm())
 
     def gradients(self, index: Index, weights: Weights) -> Tensor:
         """Return each row's gradient of Σ w_s f_s, as a row of the result."""
+        return _without_nan(self._gradients, index, weights)
+
+    def _gradients(self, index: Index, weights: Weights) -> Tensor:
         blank = torch.zeros(self.segment.size, device=self.runtime.device)
         return self._for_each(
             index,

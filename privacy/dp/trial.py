@@ -28,7 +28,7 @@ from fedpareto.training.failures import failing_here
 
 from .class_weights import ClassWeights
 from .dense import per_row_of
-from .made_up import ROWS, plain_batch, row_of, varied_batches
+from .made_up import ROWS, drawn_batches, plain_batch, row_of, varied_batches
 from .no_chance import NoChance
 from .per_row import Batch, watch_state
 
@@ -36,6 +36,10 @@ MOST_BATCHES = 16
 """So many batches are tried of the public examples, and of the real rows."""
 CPU_ROUNDING = 1e-4
 GIVE_EXAMPLES = "give a few items that anybody may see, as data.public_examples"
+MAY_BE_A_MASK = (
+    " If the loss is a mean under a mask of 0 and 1, make that mask a bool tensor, or "
+    f"{GIVE_EXAMPLES}."
+)
 
 
 def may_be_ragged(job: ClientJob) -> bool:
@@ -123,12 +127,14 @@ class PrivateTrial:
                 plain_batch(store.take(torch.zeros(ROWS, dtype=torch.int64)), runs)
             )
 
-    def _try_variations(self, plain: Any) -> None:
+    def _try_variations(self, plain: Any, examples: FromDataset | None = None) -> None:
         on_cpu = self._runtime.on_cpu()  # on a card, a class out of range would end the process
-        for batch in varied_batches(plain, partial(self._runs, on_cpu)):
+        runs = partial(self._runs, on_cpu)
+        batches = varied_batches(plain, runs) if examples is None else drawn_batches(examples, runs)
+        for batch in batches:
             sample = _sample_of(batch)
             try:
-                self._require_means(on_cpu, sample)
+                self._require_means(on_cpu, sample, is_made_up=examples is None)
             except UserError:
                 raise
             except Exception:  # the user's code need not take every value that is made up
@@ -168,8 +174,8 @@ class PrivateTrial:
                 error.add_note(f"If your code needs rows like the real ones, {GIVE_EXAMPLES}.")
             raise
         if runtime.has_users_code:
-            self._require_means(runtime, _sample_of(batch.items))
-            self._try_variations(plain)
+            self._require_means(runtime, _sample_of(batch.items), is_made_up=examples is None)
+            self._try_variations(plain, examples)
         return Findings(reach, stacks)
 
     def _require_supported(self) -> None:
@@ -205,8 +211,11 @@ class PrivateTrial:
                 "one that keeps no state."
             )
 
-    def _require_means(self, runtime: ModelRuntime, sample: Sample) -> None:
+    def _require_means(
+        self, runtime: ModelRuntime, sample: Sample, *, is_made_up: bool = False
+    ) -> None:
         """Hold each loss on a batch against its rows' own, in both of the model's modes."""
+        hint = MAY_BE_A_MASK if is_made_up and runtime.job.data.source == "python" else ""
         for training in (False, True):
             replica = runtime.load(self._nudged, self._initial.buffers, training=training)
             with runtime.keeping_frozen(replica.module), NoChance():
@@ -224,7 +233,8 @@ class PrivateTrial:
                 if not _is_mean(loss, own, rounding):
                     raise _not_a_mean(
                         f"The loss of {name} on a batch is not the mean of its rows' losses, so "
-                        "the model or the loss couples rows"
+                        "the model or the loss couples rows",
+                        hint,
                     )
 
     def _runs(self, runtime: ModelRuntime, batch: Any) -> bool:
@@ -262,10 +272,11 @@ def _is_mean(together: float, by_row: Any, rounding: float) -> bool:
     return any(abs(together * count - losses.sum()) <= slack for count in counts)
 
 
-def _not_a_mean(cause: str) -> UserError:
+def _not_a_mean(cause: str, hint: str = "") -> UserError:
     return UserError(
         f"{cause}. With privacy.epsilon each row is taken by itself. For class weights, or a mean "
         'over tokens, use reduction="none", work out each row\'s own loss, and take their mean.'
+        + hint
     )
 
 

@@ -1,5 +1,6 @@
 """With noise, a loss has its effect or is refused, and no real row decides which."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -8,6 +9,7 @@ from torch.utils.data import TensorDataset, default_collate
 
 from fedpareto.core.errors import UserError
 from fedpareto.privacy.dp.noise import SecretNoise
+from fedpareto.privacy.dp.per_row import PerRow
 from fedpareto.privacy.dp.trial import PrivateTrial
 from tests.problems import flat, train
 from tests.training.test_frozen_writes import WRITES, pair
@@ -186,3 +188,56 @@ def test_a_write_that_no_trial_saw_reaches_no_other_row(frozen):
     x[3, 0] = 77
     result = run(entropy, {"factory": build(), "frozen": frozen}, TensorDataset(x, Y))
     assert_one_step(result, lambda model: entropy(model.layer(x), (x, Y)), build())
+
+
+@pytest.mark.parametrize("start", [torch.ones(()), None])
+def test_a_buffer_that_is_not_stored_carries_nothing_to_another_row(start):
+    def forward(block, x):
+        output = block.layer(x) * (1 if block.scale is None else block.scale)
+        if (x == 77).any():
+            block.scale = torch.tensor(2.0)
+        return output
+
+    model = Block(forward, layer=linear())
+    model.register_buffer("scale", start, persistent=False)
+    x = X.clone()
+    x[3, 0] = 77
+    result = run(entropy, model, TensorDataset(x, Y))
+    assert_one_step(result, lambda layer: entropy(layer(x), (x, Y)))
+
+
+MASK = torch.arange(12) % 3 == 0
+
+
+def masked(output, batch):
+    return (by_row(output, batch) * batch[2]).sum() / batch[2].sum()
+
+
+@pytest.mark.parametrize("stacks", [False, True])
+def test_a_row_without_one_label_counts_for_its_other_objectives(stacks, monkeypatch):
+    seen, gradients = [], PerRow.gradients
+    monkeypatch.setattr(PerRow, "can_stack", lambda *_: stacks)
+
+    def spy(self, index, weights):
+        if not seen:
+            seen.append(gradients(self, np.arange(12), {"a": 1.0, "b": 2.0}))
+        return gradients(self, index, weights)
+
+    monkeypatch.setattr(PerRow, "gradients", spy)
+    train(
+        rounds=1,
+        model=linear(),
+        data={"p": TensorDataset(X, Y, MASK)},
+        objectives={"a": entropy, "b": masked},
+        privacy={"epsilon": 3.0, "rate": 1.0, "rows": 12},
+    )
+    slopes = (linear()(X).softmax(1) - functional.one_hot(Y)) * (1 + 2 * MASK[:, None])
+    torch.testing.assert_close(seen[0][:, -5:], slopes)
+
+
+def test_a_mask_of_floats_needs_examples():
+    rows = TensorDataset(X, Y, MASK.float())
+    with pytest.raises(UserError, match=r"bool.*data\.public_examples"):
+        run(masked, rows=rows)
+    result = run(masked, rows=rows, public_examples=TensorDataset(-X, Y, MASK.float()))
+    assert_one_step(result, lambda model: (by_row(model(X), (X, Y)) * MASK).mean())

@@ -15,11 +15,15 @@ class WriteWatch:
     """Holds checksums of some named tensors, so that a large backbone needs no second copy.
 
     It goes by values, since torch does not count a write through `.data` or numpy. `tensors` is
-    called anew each time, since one may have been replaced.
+    called anew each time, since one may have been replaced. With `no_more`, a tensor that appears
+    counts as changed.
     """
 
-    def __init__(self, tensors: Callable[[], Mapping[str, Tensor]]) -> None:
+    def __init__(
+        self, tensors: Callable[[], Mapping[str, Tensor]], *, no_more: bool = False
+    ) -> None:
         self._tensors = tensors
+        self._no_more = no_more
         self._before = {name: _checksums(tensor) for name, tensor in tensors().items()}
 
     def first_changed(self) -> str | None:
@@ -28,7 +32,7 @@ class WriteWatch:
         for name, before in self._before.items():
             if name not in now or not _checksums(now[name]).equal(before):
                 return name
-        return None
+        return min(now.keys() - self._before.keys(), default=None) if self._no_more else None
 
 
 def frozen_parameters(model: nn.Module) -> dict[str, Tensor]:
