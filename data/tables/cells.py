@@ -107,15 +107,12 @@ class Sheet:
 
     def rows(self) -> Iterator[list[str]]:
         step = max(BATCH_CELLS // len(self.header), 100)
+        readable = [self.is_readable(at) for at in range(len(self.header))]
         for start in range(0, len(self.lines), step):
             part = replace(self, columns=[column.slice(start, step) for column in self.columns])
-            cells = (part._shown(at) for at in range(len(self.header)))
+            blank = [""] * len(part.columns[0])
+            cells = (part.text(at).to_pylist() if own else blank for at, own in enumerate(readable))
             yield from map(list, zip(*cells, strict=True))
-
-    def _shown(self, at: int) -> list[str]:
-        if self.is_readable(at):
-            return list(self.text(at).to_pylist())
-        return [""] * len(self.columns[at])
 
     def blank_rows(self, columns: Iterable[int]) -> Index:
         """Return the rows that have nothing in any of these columns."""
@@ -155,7 +152,8 @@ class Sheet:
         return f"{self.origin}, line {self.lines[row]}, column {self.header[at]!r}: {shown}"
 
     def is_readable(self, at: int) -> bool:
-        return _is_plain(self.columns[at].type)
+        column = self.columns[at]
+        return _is_plain(column.type) and not has_other_bytes(column)
 
     @cached_property
     def _missing_by_place(self) -> dict[int, list[str]]:
@@ -178,6 +176,18 @@ class Sheet:
         for at, name in enumerate(self.header):
             positions.setdefault(normalized_name(name), []).append(at)
         return positions
+
+
+def has_other_bytes(column: Any) -> bool:
+    """Whether a binary column has a cell that is not UTF-8."""
+    kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+    if "binary" not in str(kind) or not _is_plain(kind):
+        return False
+    try:
+        column.cast(pa.large_string())
+    except pa.ArrowInvalid:
+        return True
+    return False
 
 
 def _is_plain(kind: Any) -> bool:

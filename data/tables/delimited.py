@@ -186,10 +186,14 @@ def _body_below(top: _Top, origin: str, content: bytes) -> _Body:
 
 def _has_row_names(content: bytes, names: list[str], sample: list[Row]) -> bool:
     """R's `write.table` quotes the header, and leaves the column of row names out of it."""
+    longer = [cells for _, cells in sample if len(cells) == len(names) + 1]
+    keys = len({cells[0] for cells in longer})
+    odd_rows = len(sample) - keys  # ragged, or with another's name
     return (
-        _has_one_more_key(names, sample)
+        odd_rows < keys
+        and odd_rows <= 1 + len(sample) // 10
         and _is_quoted_as_in_r(content)
-        and any(cells[-1] for _, cells in sample)
+        and any(cells[-1] for cells in longer)
     )
 
 

@@ -9,6 +9,7 @@ from openpyxl.utils import get_column_letter
 Position = tuple[int, int]
 """A cell's row and column in its sheet, both counted from 1."""
 HOLDS_AN_ERROR, NOT_COMPUTED = "holds an error", "is a formula with no stored value"
+UNREADABLE = "holds a value that cannot be read"
 NOT_AVAILABLE = "#N/A"
 """The error by which a spreadsheet says that a value is missing."""
 

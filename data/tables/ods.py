@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 from typing import IO, Any
 from xml.etree.ElementTree import Element, iterparse
 
-from .grid import HOLDS_AN_ERROR, NOT_AVAILABLE, NOT_COMPUTED, Cells
+from .grid import HOLDS_AN_ERROR, NOT_AVAILABLE, NOT_COMPUTED, UNREADABLE, Cells
 
 MOST_REPEATED_CELLS = 2_000_000
 _OFFICE, _STYLE, _TABLE, _TEXT = (
@@ -59,7 +59,10 @@ class Ods:
             if self._repeated > MOST_REPEATED_CELLS:
                 raise ValueError(f"it repeats cells beyond the limit of {MOST_REPEATED_CELLS:,}")
             fault = _fault_of(cell)
-            value = "" if fault else _value_of(cell)
+            try:
+                value = "" if fault else _value_of(cell)
+            except (OverflowError, ValueError):  # such as a date beyond the calendar
+                value, fault = "", UNREADABLE
             for line in lines:
                 for column in columns:
                     cells.put(line, column, value)

@@ -1,6 +1,9 @@
 """The tables of SPSS, Stata and SAS, read by pyreadstat. Their missing codes become blanks."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
+from datetime import date, datetime, time, timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +24,10 @@ READERS = {
     ".xpt": "read_xport",
 }
 _CATALOG = ".sas7bcat"
+_WITHIN_THE_CALENDAR = 700_000
+"""No smaller number is beyond the years 1 to 9999, in any package's unit."""
+_TIME = re.compile(r"(D?TIME|HHMM|TOD|TIMEAMPM|\w+8601TM)[\d.]*|%tcHH:MM(:SS)?")
+_DATE_AND_TIME = re.compile(r"(DATETIME|YMDHMS|\w+AMPM|\w+8601D[TN])[\d.]*|%t[cC]")
 
 
 def read_package(path: Path, reading: Reading) -> Sheet:
@@ -32,11 +39,16 @@ def read_package(path: Path, reading: Reading) -> Sheet:
         ) from None
 
     refuse_if_large(path, path.stat().st_size)
-    read = getattr(pyreadstat, READERS[path.suffix.lower()])
+    reader = READERS[path.suffix.lower()]
+    read = partial(getattr(pyreadstat, reader), str(path), output_format="dict")
+    lost: dict[str, list[int]] = {}
     try:
-        _, about = read(str(path), metadataonly=True, output_format="dict")
+        _, about = read(metadataonly=True)
         refuse_if_many_cells(path, about.number_rows or 0, len(about.column_names))
-        values, about = read(str(path), output_format="dict")
+        try:
+            values, about = read()
+        except OverflowError:
+            values, lost = _without_far_dates(read, reader)
         labels = about.variable_value_labels | _from_catalogs(path, about)
         columns = [_column(own, about.readstat_variable_types[n]) for n, own in values.items()]
     except (
@@ -56,9 +68,52 @@ def read_package(path: Path, reading: Reading) -> Sheet:
         lines=np.arange(1, len(columns[0]) + 1 if columns else 1),
         columns=columns,
         reading=reading,
+        gaps={
+            header.index(name): f"line {listing(lines, 3)} holds a date beyond the calendar"
+            for name, lines in lost.items()
+        },
         notes=(f"As categories, the codes of {names} count as their labels.",) if labelled else (),
         value_labels=labelled,
     )
+
+
+def _without_far_dates(
+    read: Callable[..., Any], reader: str
+) -> tuple[dict[str, Any], dict[str, list[int]]]:
+    """Return the columns, and the lines in which some have a date that is left blank.
+
+    pyreadstat gives up a whole file for one such date, so those columns are converted here.
+    """
+    values, about = read(disable_datetime_conversion=True)
+    lost = {}
+    for name, numbers in values.items():
+        if not any(isinstance(n, int | float) and abs(n) > _WITHIN_THE_CALENDAR for n in numbers):
+            continue
+        try:
+            read(usecols=[name])
+        except OverflowError:
+            form = about.original_variable_types[name]
+            values[name] = [None if n is None else _moment(n, form, reader) for n in numbers]
+            pairs = enumerate(zip(numbers, values[name], strict=True), 1)
+            lost[name] = [line for line, (n, own) in pairs if n is not None and own is None]
+    others = [name for name in values if name not in lost]
+    return values | (read(usecols=others)[0] if others else {}), lost
+
+
+def _moment(number: float, form: str, reader: str) -> date | time | None:
+    """SPSS counts seconds. SAS and Stata count days, or with a clock seconds and milliseconds."""
+    is_time, has_clock = _TIME.fullmatch(form), _DATE_AND_TIME.fullmatch(form)
+    try:
+        if reader == "read_sav":
+            moment = datetime(1582, 10, 14) + timedelta(seconds=number)
+        elif is_time or has_clock:
+            seconds = number / 1000 if reader == "read_dta" else number
+            moment = datetime(1960, 1, 1) + timedelta(seconds=seconds)
+        else:
+            moment = datetime(1960, 1, 1) + timedelta(days=int(number))
+    except (OverflowError, ValueError):
+        return None
+    return moment.time() if is_time else moment if has_clock else moment.date()
 
 
 def _column(values: Any, stored_as: str) -> Any:

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from .cells import Sheet, refuse_if_large, refuse_if_many_cells
+from .cells import Sheet, has_other_bytes, refuse_if_large, refuse_if_many_cells
 from .reading import Reading
 
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
@@ -27,12 +27,19 @@ def read_parquet(path: Path, reading: Reading) -> Sheet:
     index = (table.schema.pandas_metadata or {}).get("index_columns", [])
     kept = [at for at, name in enumerate(table.column_names) if not _UNNAMED_INDEX.fullmatch(name)]
     table = table.select(kept)
+    columns = [_in_days(own) if pa.types.is_duration(own.type) else own for own in table.columns]
+    mended = [at for at, own in enumerate(columns) if reading.forgives and has_other_bytes(own)]
+    for at in mended:
+        columns[at] = pa.chunked_array(
+            [list(map(_decoded, columns[at].to_pylist()))], pa.large_string()
+        )
     return Sheet(
         origin=str(path),
         header=table.column_names,
         lines=np.arange(1, table.num_rows + 1),
-        columns=[_in_days(own) if pa.types.is_duration(own.type) else own for own in table.columns],
+        columns=columns,
         reading=reading,
+        gaps=dict.fromkeys(mended, "a cell is not UTF-8"),
         notes=tuple(
             f"Column {field.name!r} holds durations, which are read as days."
             for field in table.schema
@@ -40,6 +47,13 @@ def read_parquet(path: Path, reading: Reading) -> Sheet:
         ),
         index=frozenset(at for at, name in enumerate(table.column_names) if name in index),
     )
+
+
+def _decoded(cell: bytes | None) -> str | None:
+    try:
+        return None if cell is None else cell.decode()
+    except UnicodeDecodeError:
+        return None
 
 
 def _in_days(durations: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import xlrd
 from openpyxl.styles.numbers import is_timedelta_format
 
-from .grid import HOLDS_AN_ERROR, NOT_AVAILABLE, Cells
+from .grid import HOLDS_AN_ERROR, NOT_AVAILABLE, UNREADABLE, Cells
 
 
 class Xls:
@@ -26,7 +26,10 @@ class Xls:
             typed = zip(sheet.row_types(row), sheet.row_values(row), strict=True)
             for column, (kind, value) in enumerate(typed):
                 if kind != xlrd.XL_CELL_ERROR:
-                    cells.put(row + 1, column + 1, self._value(kind, value, sheet, row, column))
+                    try:
+                        cells.put(row + 1, column + 1, self._value(kind, value, sheet, row, column))
+                    except (OverflowError, ValueError):  # a date beyond the calendar
+                        cells.failed[row + 1, column + 1] = UNREADABLE
                 elif xlrd.error_text_from_code.get(value) != NOT_AVAILABLE:
                     cells.failed[row + 1, column + 1] = HOLDS_AN_ERROR
         for top, below, left, beside in sheet.merged_cells:
