@@ -250,7 +250,8 @@ def _read(
     spare = set(sheet.header) - {*data.features, *outcome_columns(run.experiment)}
     events = run.experiment.event_columns
     for name in predictor.task.specs:
-        needed = filter(None, [wanted.get(name), events.get(name)])
+        start = run.experiment.start_columns.get(wanted.get(name, ""))
+        needed = filter(None, [start, wanted.get(name), events.get(name)])
         if name not in answered:
             notes.append(f"{name} is not scored: this model has no built-in prediction of it.")
         elif lacking := [column for column in needed if sheet.find(column) is None]:
