@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Literal, get_args
 
@@ -13,13 +13,13 @@ from fedpareto.core import migrations
 from fedpareto.core.errors import UserError, listing
 from fedpareto.core.record import Record
 from fedpareto.core.schema import MOST_CATEGORIES
-from fedpareto.core.spelling import rank, tidy
+from fedpareto.core.spelling import normalized_name, rank, tidy
 from fedpareto.data.tables.arrays import Flags, Index
 from fedpareto.data.tables.cells import Sheet
 from fedpareto.data.tables.columns import data_rows, read_words
 from fedpareto.data.tables.giveaways import sample_of
 from fedpareto.data.tables.identifiers import could_number_rows
-from fedpareto.data.tables.missing import suspected_code
+from fedpareto.data.tables.missing import says_unknown, suspected_code
 from fedpareto.data.tables.numbers import Numbers, scan, settle
 from fedpareto.data.tables.profile import ColumnProfile, Cover
 from fedpareto.data.tables.reading import Reading
@@ -63,7 +63,8 @@ class Column(Record):
 
     `values` is "counts" for a few whole numbers from 0 up, and "few" for any other few classes.
     A `serial` column could be numbering the rows. An identifier that `repeats` names about so many
-    `people`.
+    `people`. `unknown` has the file's value labels that say that there is no value, and `values`
+    does not count those.
 
     The last three fields stay on the machine that has the file, and are never written. Among them,
     `code` could stand for a missing value.
@@ -77,6 +78,7 @@ class Column(Record):
     people: Count = 0
     serial: bool = False
     categories: list[str] = Field(default_factory=list)
+    unknown: list[str] = Field(default_factory=list)
     numbers: Spread | None = Field(default=None, exclude=True)
     code: FiniteFloat | None = Field(default=None, exclude=True)
     seen: list[str] = Field(default_factory=list, exclude=True)
@@ -174,7 +176,7 @@ def examine_file(
         elif at in numeric:
             column = Column(name=name, kind="number", values="many", left_out=reasons[at])
         else:
-            column = _of_words(name, read_words(sheet, at, rows)[0], cover, reason=reasons[at])
+            column = _of_words(sheet, at, rows=rows, cover=cover, reason=reasons[at])
         if reasons[at] == "an identifier" and sheet.header[at] in people:
             count = rough(len(np.unique(people[sheet.header[at]])))
             column = column.model_copy(update={"repeats": True, "people": count})
@@ -211,6 +213,8 @@ def in_words(column: Column) -> str:
         parts.append("no value repeats")
     if column.categories:
         parts.append(listing(column.categories, len(column.categories)))
+    if column.unknown:
+        parts.append(f"labelled as unknown: {listing(column.unknown, len(column.unknown))}")
     return "; ".join(parts) or "nothing"
 
 
@@ -261,18 +265,36 @@ def _stray_words(sheet: Sheet, scanned: dict[int, Numbers], kept: Flags) -> Iter
             yield f"{place} is no number. Correct it, or pass it as --missing."
 
 
-def _of_words(name: str, words: Words, cover: Cover, *, reason: Reason | None = None) -> Column:
+def _of_words(
+    sheet: Sheet, at: int, *, rows: Index, cover: Cover, reason: Reason | None = None
+) -> Column:
+    name, (words, _) = tidy(sheet.header[at]), read_words(sheet, at, rows)
     profile = ColumnProfile.of(np.flatnonzero(words.codes >= 0), cover, words=words, reason=reason)
     if not profile.is_covered:
         return Column(name=name, kind="empty", left_out=reason)
+    unknown = [] if reason else _labelled_unknown(sheet.value_labels.get(at, {}), words)
     return Column(
         name=name,
         kind="category",
-        values=_how_many(len(words.spellings)),
+        values=_how_many(max(len(other_than(unknown, words.spellings)), 1)),
+        unknown=unknown,
         left_out=reason,
         categories=[value for value in profile.categories if value.isprintable()],
         seen=sorted(words.spellings[:MOST_CATEGORIES], key=rank),
     )
+
+
+def other_than(marks: Iterable[str], values: Iterable[str]) -> list[str]:
+    keys = set(map(normalized_name, marks))
+    return [value for value in values if normalized_name(value) not in keys]
+
+
+def _labelled_unknown(labels: Mapping[str, str], words: Words) -> list[str]:
+    """One of only two classes is meant as a class, as `declined` is. So is a sign such as `-`."""
+    worded = (tidy(own) for own in labels.values() if any(map(str.isalpha, own)))
+    unknown = list(filter(says_unknown, worded))
+    others = (other_than(unknown, values) for values in (labels.values(), words.spellings))
+    return unknown if unknown and max(map(len, others)) > 1 else []
 
 
 def _how_many(values: int) -> Values:
@@ -294,7 +316,7 @@ def _of_numbers(sheet: Sheet, at: int, column: Numbers, *, rows: Index, cover: C
     are_codes = len(distinct) <= FEW_CLASSES and bool((distinct == distinct.round()).all())
     told: dict[str, object] = {"values": "many"}
     if are_codes or len(distinct) <= 2:
-        told = dict(_of_words(name, read_words(sheet, at, rows)[0], cover))
+        told = dict(_of_words(sheet, at, rows=rows, cover=cover))
         if told["values"] == "few" and distinct.tolist() == list(range(len(distinct))):
             told["values"] = "counts"
     if profile.moments:

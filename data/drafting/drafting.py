@@ -12,6 +12,7 @@ from tomlkit.items import Table
 
 from fedpareto.core.errors import UserError, listing, printable
 from fedpareto.core.names import valid_name
+from fedpareto.core.settings.sections import EVERY_COLUMN
 from fedpareto.core.spelling import normalized_name
 from fedpareto.data.tables.events import OUTCOMES
 from fedpareto.data.tables.reading import Reading
@@ -149,7 +150,11 @@ def data_table(found: Survey, paths: Mapping[str, str]) -> Table:
         put(data, {"known_in_advance": found.known_in_advance})
     for text in _left_out(found):
         note(data, text)
-    put(data, _settings(found.sites))
+    settings: dict[str, Any] = _settings(found.sites)
+    if found.unknown_outcomes:
+        everywhere = {EVERY_COLUMN: settings["missing"]} if "missing" in settings else {}
+        settings["missing"] = everywhere | found.unknown_outcomes
+    put(data, settings)
     if len(paths) < len(found.sites):
         put(data, {"clients": list(found.sites)})
     return data
@@ -252,6 +257,12 @@ def _announce(found: Survey) -> None:
     log.info("Objectives: %s.", printable(listing(kinds, 50), 5000))
     for text in _left_out(found):
         log.info("%s", printable(text, 5000))
+    for name, unknown in found.unknown_outcomes.items():
+        log.warning(
+            "In %s, the draft takes %s for a missing outcome. If it is a real one, take it out of "
+            "data.missing.",
+            *map(printable, (name, listing(unknown))),
+        )
     for text in found.disagreements[:MOST_WARNINGS] + found.suspicions[:MOST_WARNINGS]:
         log.warning("%s", printable(text))
     if len(found.disagreements) > MOST_WARNINGS:

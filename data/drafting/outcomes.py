@@ -114,9 +114,11 @@ def choose_positives(found: Survey, samples: Sequence[Table], stated: Sequence[s
     events = [one.event for one in found.times_to_events]
     for text in stated:
         _take_stated(text, [*labels, *events])
-    for event in events:
-        if event.positive is None and not all(map(is_plain_outcome, event.classes)):
-            event.positive = positive_class(event.classes)
+    for one in found.times_to_events:
+        event = one.event
+        is_plain = all(map(is_plain_outcome, event.classes))
+        if event.positive is None and (one.is_doubtful or not is_plain):
+            event.positive = None if one.is_doubtful else positive_class(event.classes)
             if event.positive is None:
                 raise UserError(
                     printable(

@@ -15,7 +15,7 @@ from fedpareto.data.tables.pooling import PooledColumn, union
 from fedpareto.objectives.kinds import Content, kind_drafted_for, label_kind_named
 from fedpareto.objectives.registry import LABEL_KINDS
 
-from .description import Column, TableDescription
+from .description import Column, TableDescription, other_than
 from .writing import line_for_missing
 
 MOST_PAIRS = 200
@@ -24,6 +24,7 @@ KIND_WITH_EVENT = "survival"
 SERIAL_AT_ONE, SERIAL_IN_ALL = 60, 100
 """With more rows than these, whole numbers that repeat at no site are no measurements."""
 _CENSORING = re.compile(r"cens(?!us)\w*|cnsr|surviv(ed|es|or)|alive|living")
+_NEGATIONS = {"not", "no", "non", "un", "never", "without"}
 _PAIRS = [("no", "yes"), ("0", "1"), ("false", "true"), ("n", "y"), ("negative", "positive")]
 
 
@@ -43,6 +44,20 @@ class JointColumn:
     @property
     def filled(self) -> dict[str, Column]:
         return {site: column for site, column in self.sites.items() if column.kind != "empty"}
+
+    @property
+    def unknown(self) -> list[str]:
+        """The values that some site's file labels as unknown."""
+        return list(dict.fromkeys(own for told in self.sites.values() for own in told.unknown))
+
+    def drop_unknown(self) -> None:
+        """A feature may keep such a value as a category, but it is no outcome."""
+        for site, told in self.sites.items():
+            kept = {
+                "categories": other_than(self.unknown, told.categories),
+                "seen": other_than(self.unknown, told.seen),
+            }
+            self.sites[site] = told.model_copy(update=kept)
 
     @property
     def is_numeric(self) -> bool:
@@ -130,15 +145,25 @@ class TimeToEvent:
         values = self.event.classes
         if self.event.positive is not None or not all(map(is_plain_outcome, values)):
             return sorted(values, key=lambda value: value == self.event.positive)
-        parts = name_parts(self.event.name)
-        flags_censoring = any(_CENSORING.fullmatch(part) for part in parts)
-        pair = next((p for p in OUTCOMES[:4] if set(map(normalized_name, values)) <= set(p)), None)
-        return list(pair[::-1]) if flags_censoring and pair else None
+        pair = self._no_and_yes
+        return list(pair[::-1]) if pair and _flags_censoring(self.event.name) else None
+
+    @property
+    def is_doubtful(self) -> bool:
+        """Whether the event's column says yes or no, and its name leaves open to what."""
+        return self._no_and_yes is not None and _flags_censoring(self.event.name) is None
+
+    @property
+    def _no_and_yes(self) -> tuple[str, str] | None:
+        values = set(map(normalized_name, self.event.classes))
+        return next((pair for pair in OUTCOMES[:4] if values <= set(pair)), None)
 
     def require_usable(self) -> None:
         time, event = self.time, self.event
         if time is event or not self.sites:
             raise UserError(f"No file has values in two columns {time.name} and {event.name}.")
+        if self.start is time:
+            raise UserError(f"--survival START:END:EVENT has {time.name} as both of its dates.")
         if self.start is None and (not time.is_numeric or time.left_out == "dates"):
             raise UserError(
                 f"--survival takes the time first, and {time.name} holds no plain numbers. For "
@@ -194,6 +219,11 @@ class Survey:
         return max(usable, key=names_a_person, default=None)
 
     @property
+    def unknown_outcomes(self) -> dict[str, list[str]]:
+        columns = [*self.labels, *(one.event for one in self.times_to_events)]
+        return {column.name: column.unknown for column in columns if column.unknown}
+
+    @property
     def optional(self) -> list[str]:
         return [column.name for column in self.features if len(column.sites) < len(self.sites)]
 
@@ -211,11 +241,19 @@ def survey_of(
         *start, time, event = (_named(name, columns) for name in pair)
         taken = event.name in (*chosen, *(other.name for other in timed))
         timed.append(TimeToEvent(f"{time.name}_to_" * taken + event.name, time, event, *start))
+        event.drop_unknown()
         timed[-1].require_usable()
+        if any(one.time is time and one.start is not timed[-1].start for one in timed):
+            raise UserError(
+                f"--survival gives {time.name} two starts, and a column can end only one time. "
+                "Copy it under another name, or give both the same start."
+            )
     reasons = {name: column.left_out for name, column in columns.items()}
     usable = [name for name, reason in reasons.items() if not reason]
     partial = [name for name in usable if len(columns[name].sites) < len(sites)]
     chosen = chosen if chosen or timed else [*usable[-1:], *partial]
+    for name in chosen:
+        columns[name].drop_unknown()
     objectives = {*chosen, *(column.name for one in timed for column in (one.time, one.event))}
     objectives |= {one.start.name for one in timed if one.start}
     for name in partial:
@@ -235,6 +273,21 @@ def survey_of(
         suspicions=[text for column in compared for text in _figures(column)],
         times_to_events=timed,
     )
+
+
+def _flags_censoring(name: str) -> bool | None:
+    """Whether a yes in a column of this name means that no event happened. None if unclear.
+
+    `no_relapse` means that and `no_show` does not. `relapse_free_status` is used in both ways.
+    """
+    *before, last = name_parts(name) or [""]
+    negations = len(_NEGATIONS.intersection(before))
+    if any(part.endswith("free") for part in before):
+        return None
+    if negations:
+        is_plain = negations == 1 and before[-1] in _NEGATIONS and _CENSORING.fullmatch(last)
+        return False if is_plain else None
+    return last.endswith("free") or any(map(_CENSORING.fullmatch, [*before, last]))
 
 
 def _label(text: str, columns: Mapping[str, JointColumn]) -> JointColumn:

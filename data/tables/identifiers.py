@@ -33,6 +33,12 @@ _ICD = {"icd", "icd9", "icd10"}
 _CODE_WORDS = {"concept", "type", "category", "status", "source"}
 _PERSON = "pat(ient(en)?)?|pt|subj(ect)?|usubj|participant|person"
 _WHO = f"{_PERSON}|record|case|study|sample|fall|row"
+_KIN = "family|household|mother|father|parent|child|twin|sibling|couple|donor|member"
+_PLACE_OR_KIND = re.compile(
+    r"ward|(care)?site|hospital|clinic|(care)?unit|department|dept|cent(re|er)|facility|practice"
+    r"|institution|lab|laboratory|region|district|county|state|country|specialty|speciality"
+    r"|kind|class|arm|stage|grade|race|ethnicity|gender|sex"
+)
 _KEY = re.compile(rf"(rand|p|{_WHO})id|({_WHO}|hospital|chart)(no|nr|num|number|nummer|key|code)")
 _NAME = re.compile(
     r"(sur|fore|first|last|given|family|maiden|middle|full|patient|nach|vor|familien)name"
@@ -94,6 +100,7 @@ def is_numeric(words: Words) -> bool:
     padded = [own for own in words.spellings if own[0] == "0" and own[1:2].isdigit()]
     are_codes = bool(padded) and not set(map(tidy, padded)).isdisjoint(words.spellings)
     are_codes |= any(map(_LETTERED_CODE.fullmatch, sample))
+    are_codes |= bool(padded) and _are_few_of_one_width(words.spellings)
     return 2 * len(numbers) > len(sample) and not bands and not are_codes
 
 
@@ -103,7 +110,7 @@ def is_coded(name: str, words: Words) -> bool:
     filled = int((words.codes >= 0).sum())
     if not {"id", *_ICD} & set(parts) or "mrn" in parts or names_a_person(name):
         return False
-    if (_CODE_WORDS | _ICD) & set(parts):
+    if (_CODE_WORDS | _ICD) & set(parts) or _names_a_place_or_kind(parts):
         return len(words.spellings) <= min(max(FEW_CATEGORIES, math.sqrt(filled)), filled / 2)
     is_personal = any(re.fullmatch(_WHO, part) for part in parts)
     return not is_personal and len(words.spellings) <= min(FEW_NAMES, filled / 2)
@@ -160,6 +167,18 @@ def could_number_rows(values: NDArray[np.float64]) -> bool:
     return bool(
         one_length or dense or (np.diff(values) > 0).all() or 4 * (middle - low) > high - low
     )
+
+
+def _names_a_place_or_kind(parts: Sequence[str]) -> bool:
+    """The last word decides, so `ward_id` does and `ward_stay_id` does not."""
+    words = [part for part in parts if part != "id"]
+    is_personal = any(re.fullmatch(f"{_WHO}|{_KIN}", word) for word in words)
+    return not is_personal and any(map(_PLACE_OR_KIND.fullmatch, words[-1:]))
+
+
+def _are_few_of_one_width(values: Sequence[str]) -> bool:
+    is_few = len(values) <= FEW_CATEGORIES
+    return is_few and all(map(str.isdecimal, values)) and len(set(map(len, values))) == 1
 
 
 def _most_match(shape: str, values: Sequence[str]) -> bool:

@@ -28,19 +28,23 @@ _CODES = [
     for code in (7 * ones, 8 * ones, 9 * ones - 2, 9 * ones - 1, 9 * ones)
 ]
 """Surveys tell the reasons for a gap apart, as in 997, 998 and 999."""
-_UNKNOWN = re.compile(
-    r"unknown|missing|refus|declined|(don.?t|do not) know|no (answer|response|data)|inapplicable"
-    r"|not (applicable|available|asked|answered|known|measured|recorded|done|stated)",
-    re.IGNORECASE,
+_NO_VALUE = (
+    r"unknown|(system[ -])?missing( (data|values?))?|refus(al|ed?)( to answer)?|inapplicable"
+    r"|dk|n/?a|declined( to (answer|say|state))?|(don.?t|do not|doesn.?t|does not) know"
+    r"|no (answer|response|data)"
+    r"|not (applicable|available|asked|answered|known|measured|recorded|reported|done|stated)"
 )
+_UNKNOWN = re.compile(
+    rf"([(\[]?-?\d+[\s)\]:=.-]+)?({_NO_VALUE})(( ?[/,;] ?| or | - )({_NO_VALUE}))*\.?( \(-?\d+\))?"
+)
+"""A whole label, such as `9 = don't know / refused`. Equal labels are told apart by a last code."""
 _ERROR = re.compile(r"#[¡¿]?[^\W\d][\w/.]*[!?]|err:\d{3}")
 
 
 def says_unknown(label: str) -> bool:
     """Whether a code's label, in a file of a statistics package, says that there is no value."""
-    return label.strip().casefold() in MISSING | LIKELY_MISSING - {"none"} or bool(
-        _UNKNOWN.search(label)
-    )
+    text = " ".join(label.casefold().split())
+    return text in MISSING | LIKELY_MISSING - {"none"} or bool(_UNKNOWN.fullmatch(text))
 
 
 def is_error(key: str) -> bool:

@@ -78,7 +78,8 @@ class ClassKind(LabelKind):
             found = "; ".join(f"{site} has {listing(own)}" for site, own in by_site)
             raise UserError(
                 f"objectives.{name} is {settings.kind}, but has {len(classes)} classes ({found}). "
-                'Spell its labels alike everywhere, or make it "multiclass".'
+                'Spell its labels alike everywhere, add one that means "unknown" to data.missing, '
+                'or make it "multiclass".'
             )
         classes = cls.ordered(name, settings, classes, are_declared=False)
         return spec_for(name, settings, outputs=cls.outputs_for(len(classes)), classes=classes)
