@@ -117,9 +117,12 @@ class PerRow:
                 found = _without_nan(stacked, np.arange(ROWS), weights)
                 self.load(self._parameters, training=True)
                 self._stacked_gradients(made_up, weights)
+                if self._watch.first_changed():
+                    return False
         except Exception:  # vmap has no rule for what the model does, whatever it raises
-            self.runtime.forget_replicas()  # it may have left one of its own tensors in a buffer
             return False
+        finally:
+            self.runtime.forget_replicas()  # vmap may have left one of its own tensors in a buffer
         return bool((found - expected).norm() <= 1e-3 * expected.norm())
 
     def gradients(self, index: Index, weights: Weights) -> Tensor:

@@ -206,6 +206,20 @@ def test_a_buffer_that_is_not_stored_carries_nothing_to_another_row(start):
     assert_one_step(result, lambda layer: entropy(layer(x), (x, Y)))
 
 
+def test_a_running_maximum_that_no_trial_moved_reaches_no_other_row():
+    def forward(block, x):
+        if block.training:
+            block.most = torch.maximum(block.most, x.amax())
+        return block.layer(x / block.most)
+
+    model = Block(forward, layer=linear())
+    model.register_buffer("most", torch.tensor(20.0), persistent=False)
+    x = X.index_put((torch.tensor(3), torch.tensor(0)), torch.tensor(77.0))
+    result = run(entropy, model, TensorDataset(x, Y))
+    scaled = x / x.amax(1, keepdim=True).clamp(min=20)
+    assert_one_step(result, lambda layer: entropy(layer(scaled), (x, Y)))
+
+
 MASK = torch.arange(12) % 3 == 0
 
 
