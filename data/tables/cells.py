@@ -204,7 +204,12 @@ def _as_text(column: Any) -> Any:
         return pc.replace_substring_regex(text, r"^0E.*", "0")
     if column.type not in (pa.float32(), pa.float64()):
         return text
-    is_whole = pc.and_(pc.equal(pc.floor(column), column), pc.less(pc.abs(column), 2.0**53))
+    is_exact = pc.less(pc.abs(column), 2.0**53)
+    is_whole = pc.and_(pc.equal(pc.floor(column), column), is_exact)
+    is_long = pc.and_(pc.and_not(is_exact, is_whole), pc.greater(pc.abs(column), 1e10))
+    if pc.any(is_long).as_py():  # pyarrow writes these with an exponent, and Python does not
+        in_full = [None if own is None else repr(own) for own in column.to_pylist()]
+        text = pc.if_else(is_long, pa.array(in_full, text.type), text)
     return pc.if_else(is_whole, column.cast(pa.int64(), safe=False).cast(text.type), text)
 
 
