@@ -26,6 +26,11 @@ def gradient_rounds(rounds: int) -> int:
     return rounds - min(CALIBRATIONS, rounds // 4)
 
 
+def rough_rounds(rounds: int) -> int:
+    """Say how many rounds of an analysis with ε only find the way to the optimum."""
+    return rounds // 2
+
+
 class Mix(Record):
     """One loss from several: the work of a weights-first round.
 
