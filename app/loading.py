@@ -113,9 +113,12 @@ class Run:
 
         There is a row for each `model`, `objective`, `split` and `metric`, baselines included.
         The figures are `pooled`, `mean`, `std` and `worst`, and with noise `low` and `high`.
+        An analysis gives the rows of its `effects.csv`.
         """
         from fedpareto.report.frames import data_frame, rows_of
 
+        if "analysis" in self.summary:
+            return data_frame(self.summary["analysis"].get("effects", []))
         return data_frame(rows_of(self.summary))
 
     def __repr__(self) -> str:
@@ -213,6 +216,8 @@ class Run:
     def _predictor(self, client: str | None, *, force: bool = False) -> "Predictor":
         from fedpareto.predicting.tables import Predictor
 
+        if self.experiment.analysis is not None:
+            raise UserError(f"{self.path} holds an analysis, which has tables and no model.")
         model = self.model if client is None else self.personal_model(client)
         shared = [spec.name for spec in self._task.objectives if not spec.unscaled]
         held = shared if client is None else self._clients[client]

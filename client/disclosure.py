@@ -31,12 +31,12 @@ def content_of(reply: messages.Reply) -> dict[str, Any]:
 
 def disclose(job: ClientJob) -> Iterator[str]:
     """Yield sentences that tell a site's operator what this job does here."""
-    data, work = job.data, job.work
+    data = job.data
     if data.is_table:
         labels = [table.column or name for name, table in job.objectives.items() if table.kind]
         labels += [*job.event_columns.values(), *job.start_columns.values()]
         keys = [column for column in (data.group, data.split_by) if column]
-        keys += [column for column in job.subgroups if column not in data.features]
+        keys += [column for column in job.grouping_columns if column not in data.features]
         yield f"It reads the columns {listing([*data.features, *keys], 500)}."
         yield f"It reads the labels {listing(labels, 500) or 'of no column'}."
         counts = job.model.is_tabular or job.model.is_additive
@@ -53,6 +53,18 @@ def disclose(job: ClientJob) -> Iterator[str]:
         yield f"It reads the data source {data.source}, and sends the rows' shape{count}."
     if code := list(map(str, job.client_code.values())):
         yield f"It runs this code here: {listing(code, 50)}."
+    yield from _of_training(job) if job.analysis is None else _of_analysis(job)
+    if job.noisy and job.privacy:
+        noise = "its part of the sites' noise" if job.shares_noise else "noise"
+        yield f"It adds {noise} to all of that, for ε = {job.privacy.epsilon:g} over the whole run."
+    if job.masked:
+        yield "It masks all of that, so that the server gets only sums over sites."
+    if job.attack and job.attack.fraction:
+        yield "It may have this site corrupt its own updates, as an experiment."
+
+
+def _of_training(job: ClientJob) -> Iterator[str]:
+    work = job.work
     if job.rounds:
         yield _each_round(job)
     if job.fold_count:
@@ -76,13 +88,15 @@ def disclose(job: ClientJob) -> Iterator[str]:
         yield "At the end it sends a few sums over each fold's rows, to recalibrate the model."
     if job.event_columns:
         yield "For a time to an event, those count events and censored rows by risk and by period."
-    if job.noisy and job.privacy:
-        noise = "its part of the sites' noise" if job.shares_noise else "noise"
-        yield f"It adds {noise} to all of that, for ε = {job.privacy.epsilon:g} over the whole run."
-    if job.masked:
-        yield "It masks all of that, so that the server gets only sums over sites."
-    if job.attack and job.attack.fraction:
-        yield "It may have this site corrupt its own updates, as an experiment."
+
+
+def _of_analysis(job: ClientJob) -> Iterator[str]:
+    yield f"In each of up to {job.rounds} rounds it sends each label's score and information."
+    yield "In the first it also sends the counts and sums of the cohort table."
+    if job.event_columns:
+        yield "For a time to an event, it counts events and censored rows by period."
+    if not job.noisy:
+        yield "Those sums are exact, however few rows they cover. The server hides small cells."
 
 
 def _each_round(job: ClientJob) -> str:

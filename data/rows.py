@@ -175,7 +175,8 @@ def labelled_store(x: NDArray[Any], labels: Mapping[str, NDArray[Any]]) -> Label
 class ClientData:
     """A client's rows. Without `validation` rows, any are taken from the training rows.
 
-    A table also has each row's `fingerprints`, and the columns of its `subgroups`.
+    A table also has each row's `fingerprints`, and the columns of its `subgroups`. An
+    analysis keeps the whole `table`.
     """
 
     train: Rows
@@ -184,6 +185,7 @@ class ClientData:
     validation: Rows | None = None
     fingerprints: NDArray[np.uint32] | None = None
     subgroups: "Table | None" = None
+    table: "Table | None" = None
 
 
 def person_weights(people: Index) -> NDArray[np.float64]:

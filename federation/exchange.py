@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from fedpareto.core.errors import printable
+from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.limits import NotFinite
 from fedpareto.core.protocol.messages import BadMessage, Reply, Request, size_of
 from fedpareto.core.protocol.nodes import NamedNodes, OwnNodes
@@ -41,6 +42,7 @@ class Exchange:
     requests: Mapping[int, Request]
     names: Mapping[int, str]
     setup: RunSetup | None
+    job: ClientJob
     timeout: float
     traffic: Counter[int]
     """Gains the bytes of every message that comes back, good or bad, by node."""
@@ -98,7 +100,9 @@ class Exchange:
 
     def _checked(self, node: int, reply: ReplyT) -> ReplyT | Failure:
         try:
-            check_reply(self.requests[node], reply, Sender(self.names.get(node, ""), self.setup))
+            check_reply(
+                self.requests[node], reply, Sender(self.names.get(node, ""), self.setup, self.job)
+            )
         except BadMessage as error:
             return dropped(error)
         self.received_bytes += size_of(reply)

@@ -226,6 +226,7 @@ class Federation:
             requests=by_node,
             names=self._registry.names,
             setup=self.setup,
+            job=self.job,
             timeout=self.timeout,
             traffic=self._registry.traffic,
         )

@@ -125,6 +125,8 @@ class Participant:
 
     def write_scores(self, finish: Finish) -> StateFolder:
         """Store how each model of the finished run does here, and return its folder."""
+        if self.job.analysis is not None:
+            return self.state
         with on_own_rows("Scoring the final models", self.job):
             scores = own_scores(self.client(finish), self.with_own_closing(finish))
             write_json(self.state.path / SCORES, scores)

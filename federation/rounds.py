@@ -204,6 +204,8 @@ class Rounds:
     def close(self, state: ServerState, *, evaluate: bool) -> Closed:
         """Recalibrate, work out the job's offsets, baselines and thresholds, and evaluate."""
         federation = self.federation
+        if self._job.analysis is not None:
+            return Closed(state)
         state, figures = recalibrated_run(federation, state)
         closing = closing_for(federation, state)
         is_balanced = any(spec.balanced for spec in federation.setup.task.objectives)

@@ -33,7 +33,10 @@ from fedpareto.training.state import StateFolder
 FOLDER, _SECRET = "privacy", "secret.json"
 TAKEN_NAMES = ("secret", "steps", "scores", "histograms")
 """A statistic's name is also that of its files and of its release, so none may have these."""
-_ROUND_PHASES = ("weigh", "train", "gradients", "calibration", "evaluate", "measure", "front")
+_ROUND_PHASES = (
+    *("weigh", "train", "gradients", "calibration", "analysis"),
+    *("evaluate", "measure", "front"),
+)
 NEW_RUN = "To go on from its model, start a new run with start_from, in a new folder."
 
 

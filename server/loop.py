@@ -112,7 +112,7 @@ class Loop:
         line |= {key: value for key, value in figures.items() if value not in ({}, [])}
 
         verdict = self._heed(callback.on_round(line) for callback in self.callbacks)
-        if verdict.stop and not is_evaluated:
+        if verdict.stop and not is_evaluated and self.rounds.experiment.analysis is None:
             line |= self._evaluate(state)
         text = as_line(line)
         metrics.write(text)

@@ -104,8 +104,10 @@ def _jump_in_schedule(rounds: Rounds, planned: int | None, played: int) -> Itera
 def _all_callbacks(rounds: Rounds, folder: RunFolder, given: Sequence[Callback]) -> list[Callback]:
     experiment = rounds.experiment
     setup = rounds.federation.setup
-    callbacks = [RunDiagnostics(setup), *rounds.algorithm.callbacks(setup)]
-    callbacks.append(ResultReview(experiment, setup.task, folder.path / SCORES))
+    callbacks = rounds.algorithm.callbacks(setup)
+    if experiment.analysis is None:
+        review = ResultReview(experiment, setup.task, folder.path / SCORES)
+        callbacks = [RunDiagnostics(setup), *callbacks, review]
     if experiment.keep == "best" or experiment.patience:
         callbacks.append(KeepBest(experiment.keep == "best", experiment.patience))
     return [*callbacks, *given]

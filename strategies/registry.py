@@ -50,6 +50,12 @@ AGGREGATORS = {
 _WITH_UPDATES = dict.fromkeys(UPDATES, "strategies.with_update:FedAvgWithUpdate")
 
 register("strategy", STRATEGIES | _WITH_UPDATES)
-register("fitting", {"additive": "strategies.additive.algorithm:AdditiveFit"})
+register(
+    "fitting",
+    {
+        "additive": "strategies.additive.algorithm:AdditiveFit",
+        "analysis": "strategies.analysis:Analysis",
+    },
+)
 register("rule", RULES, users_own="strategies.rules.own:OwnRule")
 register("aggregator", AGGREGATORS, users_own="strategies.aggregators.own:OwnAggregator")

@@ -17,10 +17,12 @@ from fedpareto.core.protocol.messages import AboutModel, Join
 from fedpareto.core.protocol.scores import Score
 from fedpareto.data.policy import DataPolicy
 from fedpareto.data.rows import Rows
+from fedpareto.objectives.analysis.plan import AnalysisPlan
 from fedpareto.training.additive.rows import AdditiveRows
 from fedpareto.training.evaluation.closing import ClosingEvaluator
 from fedpareto.training.evaluation.scoring import losses_of, score
 
+from .analysis import AnalysisRows
 from .data_watch import watch_data
 from .earlier_rows import ROWS, note_of
 from .failures import objectives_to_drop, on_own_rows
@@ -108,6 +110,18 @@ class Client:
             )
             if note:
                 self.state.note_rows(note)
+
+    @cached_property
+    def analysis_rows(self) -> AnalysisRows:
+        splits = self.splits
+        assert splits.table is not None
+        return AnalysisRows(
+            AnalysisPlan.of(self.site.job, self.join.task),
+            splits.table,
+            site=self.name,
+            held=splits.objectives,
+            people=Rows(splits.train.store, np.arange(len(splits.table))).people,
+        )
 
     @cached_property
     def additive_rows(self) -> AdditiveRows:

@@ -45,6 +45,7 @@ class ClientSplits:
     trains: bool = True
     fingerprints: Fingerprints | None = None
     subgroups: Table | None = None
+    table: Table | None = None
 
     def sides(self) -> dict[Split, Rows]:
         """Return the rows on which the final model is scored."""
@@ -138,6 +139,7 @@ def hold(name: str, site: Site, join: Join, *, unlabelled: Collection[str] = ())
         trains=not job.only_scores,
         fingerprints=data.fingerprints,
         subgroups=data.subgroups,
+        table=data.table,
     )
 
 

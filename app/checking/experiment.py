@@ -11,6 +11,7 @@ from fedpareto.data.sources import Access
 from fedpareto.federation.cohorts.accumulators import KeepsReplies
 from fedpareto.federation.costs import upload_bytes
 from fedpareto.federation.state import RunSetup
+from fedpareto.objectives.analysis.terms import terms_of
 from fedpareto.privacy.choice import protection_of
 from fedpareto.privacy.protection import Protection
 from fedpareto.report.guarantee import show_privacy
@@ -45,7 +46,10 @@ def check(experiment: Experiment) -> None:
     _show_holdings(setup, declared=not protection.gives_exact_figures)
     if experiment.fold_count:
         say(f"{experiment.fold_count} models train beside the final one, each without one fold.")
-    if not experiment.only_scores:
+    if experiment.analysis is not None:
+        terms = terms_of(setup.task.features or (), noisy=False)
+        say(printable(f"The terms are {listing((term.name for term in terms), 100)}.", 5000))
+    elif not experiment.only_scores:
         _show_costs(experiment, protection, setup)
     show_privacy(experiment)
     say("The experiment is ready to run.")

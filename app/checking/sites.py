@@ -150,7 +150,7 @@ def _suspected_codes(table: Table) -> dict[str, float | None]:
 def show_tables(experiment: Experiment, sites: Mapping[str, SiteTable]) -> None:
     tables = [site.table for site in sites.values()]
     rows: list[list[object]] = [["rows", *map(len, tables)]]
-    if experiment.cross_validated != "test":
+    if experiment.cross_validated != "test" and experiment.analysis is None:
         rows.append(["test rows", *(len(site.test) for site in sites.values())])
     for feature in experiment.data.features:
         missing = [

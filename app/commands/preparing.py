@@ -78,6 +78,9 @@ def init(
             metavar="LABEL=CLASS", help="Which of two classes is to be found; repeatable."
         ),
     ] = None,
+    analysis: Annotated[
+        bool, typer.Option("--analysis", help="For `table`: effects with intervals, and no model.")
+    ] = False,
 ) -> None:
     """Write a commented experiment file or, with `sample` or `clinics`, tables to try."""
     if template not in (choices := [*TEMPLATES, *SAMPLES]):
@@ -85,7 +88,7 @@ def init(
     about_files = (
         label or survival or positive or missing or encoding or sheet or decimal or hidden_rows
     )
-    if (files and template != "table") or (about_files and not files):
+    if (files and template != "table") or ((about_files or analysis) and not files):
         raise UserError("To draft from files: fedpareto init table FILE... [--label COLUMN].")
     if template != "table" and (private or epsilon is not None):
         raise UserError("--private and --epsilon go with `init table`.")
@@ -105,6 +108,7 @@ def init(
         raise UserError(f"{out} already exists, and is never overwritten. Choose another --out.")
     text = TEMPLATES[template].read_text(encoding="utf-8")
     if template == "table":
+        from fedpareto.data.drafting.analysis_draft import as_analysis
         from fedpareto.data.drafting.drafting import draft, example, survey_files
         from fedpareto.data.drafting.private_draft import EPSILON, draft_private, private_example
 
@@ -117,6 +121,7 @@ def init(
                 folder=out.parent,
                 rare_values=private is False,
                 positives=positive or [],
+                predicts=not analysis,
             )
         if private is False:
             text = draft(text, found, paths) if files else example(text)
@@ -124,6 +129,8 @@ def init(
             text = draft_private(found, paths, epsilon=epsilon or EPSILON)
         else:
             text = private_example(epsilon or EPSILON)
+        if analysis:
+            text = as_analysis(text, found, private=private is not False)
     out.parent.mkdir(parents=True, exist_ok=True)
     out.write_text(text, encoding="utf-8")
     if template == "table" and private is False:

@@ -14,6 +14,7 @@ def write_report(folder: Path) -> Path:
     from fedpareto.server.folder import TASK
     from fedpareto.training.state import RECORD
 
+    from .analysis import write_tables
     from .comparison import comparison_page
     from .evaluation import EVALUATION, evaluation_page
     from .front import FRONT, front_page
@@ -31,6 +32,7 @@ def write_report(folder: Path) -> Path:
         EVALUATION: evaluation_page,
         RECORD: site_page,
     }
+    write_tables(folder)
     for manifest, build in pages.items():
         if (folder / manifest).is_file():
             write_atomic(folder / "report.html", render(build, folder).encode(), sync=False)

@@ -18,6 +18,11 @@ MOST_LINES = 20
 
 def show_conclusion(folder: Path) -> None:
     summary = read_json(folder / SUMMARY)
+    if "analysis" in summary:
+        from .analysis import show_analysis
+
+        show_analysis(folder, summary)
+        return
     if absences := absences_in_words(summary):
         say(f"\nNot every site took part throughout: {absences}")
     if worth := read_worth(folder, summary):

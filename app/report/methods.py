@@ -26,6 +26,11 @@ _PERSONAL = {
     "refit": "Each site then refitted the model to its own rows.",
     "ditto": "Each site also trained a personal model by Ditto.",
 }
+_REGRESSIONS = {
+    "odds ratio": "Odds ratios are from logistic regression, with an intercept for each site.",
+    "difference": "Differences are from linear regression, with an intercept for each site.",
+    "hazard ratio": "Hazard ratios are from Cox's model, stratified by site, with Efron's ties.",
+}
 _NO_GUARANTEE = "No differential privacy was applied."
 
 
@@ -40,6 +45,32 @@ def run_methods(folder: Path, summary: Mapping[str, Any]) -> str:
         _validation(job) if is_tested else "The run has no figures from unseen rows.",
         recalibrated * ("recalibration" in summary and is_tested),
         _comparison(job) * ("gains" in summary),
+        _guarantee(summary.get("privacy")),
+    ]
+    return " ".join(filter(None, sentences))
+
+
+def analysis_methods(folder: Path, summary: Mapping[str, Any]) -> str:
+    job = ClientJob.of(read_stored(folder))
+    results = summary["analysis"]
+    sites = sum(bool(own["labelled"]) for own in read_json(folder / TASK)["clients"].values())
+    measures = dict.fromkeys(effect["measure"] for effect in results.get("effects", ()))
+    intervals = "The 95% intervals are Wald's."
+    if job.analyses_with_noise:
+        intervals = (
+            "Rows with unusual terms had less weight, and a number's residuals were cut at two "
+            "standard deviations of the label. The 95% intervals include the privacy noise."
+        )
+    elif job.data.group:
+        intervals = f"The 95% intervals are cluster-robust, by {job.data.group}."
+    sentences = [
+        _when(summary.get("version"), summary.get("date")),
+        f"The rows stayed at {_sites(sites)}, which sent sums over them.",
+        *(_REGRESSIONS[measure] for measure in measures),
+        f"Each fit used the complete rows of the sites that record its label. {intervals}"
+        * bool(measures),
+        "Survival is Kaplan and Meier's estimate, with times rounded up to the end of their period."
+        * ("survival" in results),
         _guarantee(summary.get("privacy")),
     ]
     return " ".join(filter(None, sentences))

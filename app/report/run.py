@@ -20,6 +20,7 @@ from fedpareto.server.summary import absences_in_words, summarise
 from fedpareto.strategies.base import algorithm_of
 
 from . import clients
+from .analysis import analysis_page
 from .calibration import as_cells, calibration_grid, subgroup_grids
 from .cards import cards_of
 from .drawing import MOST_POINTS, Series, curves, heat_map, over_rounds
@@ -60,6 +61,9 @@ def run_page(folder: Path) -> Page:
     if summary.get("rounds") != len(history):
         summary = summarise(read_stored(folder), history)
         summary["warnings"] = saved_warnings(RunFolder(folder))
+    if read_stored(folder).analysis is not None:
+        summary = {"analysis": {}} | summary
+        return analysis_page(folder, summary, settings=shareable_settings(folder))
     if read_stored(folder).rounds:
         summary = algorithm_of(read_stored(folder)).summary() | summary
     stored = read_json(folder / TASK)

@@ -55,11 +55,13 @@ def site_page(folder: Path) -> Page:
         page.notes = [" ".join(in_words(figures))]
     is_shared = not all(spec.get("unscaled") for spec in record["task"]["objectives"])
     has_curves = is_shared or (job.personal and record.get("held"))
-    if job.model.is_additive and has_curves and (folder / MODEL).exists():
+    if job.analysis is not None:
+        page.sentence = f"This run is an analysis, and the server has its tables. {total}"
+    elif job.model.is_additive and has_curves and (folder / MODEL).exists():
         page.curves = feature_curves(folder)
     did = Grid("What the job did here", [""], [[text] for text in disclose(job)])
     page.appendix = [_sent(sent, job), did, *([_every_metric(results)] if results else [])]
-    page.methods = site_methods(folder, record, figures)
+    page.methods = "" if job.analysis else site_methods(folder, record, figures)
     return page
 
 
@@ -84,6 +86,8 @@ def show_own_results(folder: Path) -> None:
     """Print what a site's page says first. In a private run, nobody else has these figures."""
     record = StateFolder(folder, "").record()
     assert record is not None
+    if not (folder / SCORES).exists():
+        return
     results = read_json(folder / SCORES)
     table = _results(record, results)
     say(printable(_verdict(results), 5000))

@@ -63,7 +63,13 @@ class ClientJob(Shared):
             tables |= _SCORED_MODEL
         return tables if self.global_model else tables | _NO_GLOBAL_MODEL
 
+    @property
+    def analyses_with_noise(self) -> bool:
+        return self.analysis is not None and self.noisy
+
     def evaluates(self, round: int) -> bool:
+        if self.analysis is not None:
+            return False
         is_due = round % self.evaluate_every == 0 and not self.work.front_points
         return is_due or round == self.rounds
 

@@ -228,6 +228,12 @@ class SumCalibration(AboutFold):
     spreads: list[Unit]
 
 
+class SumAnalysis(AboutModel):
+    """A round of an analysis: each label's score and information, at its `coefficients`."""
+
+    coefficients: list[list[Annotated[float, Field(ge=-1e12, le=1e12)]]]
+
+
 class Combine(Request):
     """Return one combination of the updates that were sketched in this round.
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from fedpareto.core.errors import listing, suggest
 
+from .analysis import analysis_conflicts
 from .declared import dataset_conflicts, declaration_conflicts
 from .folds import fold_conflicts, scoring_conflicts
 from .parts import strategy_of
@@ -24,6 +25,7 @@ def conflicts(experiment: Settings, objectives: Sequence[str] | None = None) -> 
     yield from _judging(experiment)
     yield from fold_conflicts(experiment)
     yield from scoring_conflicts(experiment)
+    yield from analysis_conflicts(experiment)
     yield from privacy_conflicts(experiment)
     yield from variation_conflicts(experiment)
     if experiment.data.is_table:

@@ -63,7 +63,7 @@ def _names(job: Shared) -> Iterator[str]:
     for name, objective in job.objectives.items():
         if objective.kind and tidy(objective.column or name) in features:
             yield f"The label of objectives.{name} is also in data.features; take it out there."
-    columns = [*itertools.chain(*columns_by_kind(job)), *job.subgroups]
+    columns = [*itertools.chain(*columns_by_kind(job)), *job.grouping_columns]
     columns += filter(None, [data.group, data.split_by, *job.start_columns.values()])
     for name in data.missing_by_column.keys() - {EVERY_COLUMN}:
         if not matching([name], columns):
@@ -76,9 +76,10 @@ def _names(job: Shared) -> Iterator[str]:
 
 def _declared(job: Shared) -> Iterator[str]:
     data, (numbers, words) = job.data, columns_by_kind(job)
+    by = job.grouping_columns if job.analysis else []
     for key, declared, columns, kind in (
         ("ranges", data.ranges, numbers, "numbers"),
-        ("categories", data.categories, words, "categories"),
+        ("categories", data.categories, [*words, *by], "categories"),
     ):
         known = set(map(normalized_name, columns))
         for name in declared:

@@ -146,6 +146,6 @@ def strategy_of(experiment: Settings) -> StrategyPart:
     """A model that has its own way to train brings that, whatever [strategy] names."""
     kind, name = "strategy", experiment.strategy.name
     if experiment.model.is_additive:
-        kind, name = "fitting", experiment.model.name
+        kind, name = "fitting", "analysis" if experiment.analysis else experiment.model.name
     part: StrategyPart = part_of(experiment, kind, name, experiment.strategy)
     return part

@@ -154,6 +154,7 @@ class KindOfLabel(Protocol):
     settings: tuple[str, ...]
     has_classes: bool
     most_classes: int | None
+    effect_measure: str | None
 
 
 class ObjectiveSettings(Section):
@@ -266,6 +267,10 @@ class Privacy(Section):
     public_start: bool = False
 
 
+class Analysis(Section):
+    by: str | None = None
+
+
 class Shared(Section):
     """The settings that the server and its clients both have."""
 
@@ -283,6 +288,7 @@ class Shared(Section):
     personal: Personal | None = None
     attack: Annotated[pydantic.SerializeAsAny[Attack], BeforeValidator(Attack.parse)] | None = None
     privacy: Privacy | None = None
+    analysis: Analysis | None = None
 
     @property
     def noisy(self) -> bool:
@@ -348,6 +354,12 @@ class Shared(Section):
     def event_columns(self) -> dict[str, str]:
         """Map each objective with an event to the column that tells an event from censoring."""
         return {name: table.event for name, table in self.objectives.items() if table.event}
+
+    @property
+    def grouping_columns(self) -> list[str]:
+        """The columns by which results are broken down."""
+        by = self.analysis.by if self.analysis else None
+        return [by] if by else self.subgroups
 
     @property
     def start_columns(self) -> dict[str, str]:

@@ -52,6 +52,8 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
 def expand(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Turn Python objects into tables, and add the defaults of the source and of the model."""
     full: dict[str, Any] = _plain(settings)
+    if full.get("analysis") is not None:
+        full = merge(_analysis_defaults(full), full)
     if callable(model := full.get("model")):
         full["model"] = model = {"factory": model}
     if isinstance(model, dict) and _is_module(model.get("factory")):
@@ -73,6 +75,14 @@ def expand(settings: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(objectives := full.get("objectives"), dict):
         full["objectives"] = {name: _objective(value) for name, value in objectives.items()}
     return full
+
+
+def _analysis_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """An exact fit ends once it has settled. One with noise divides its budget among its rounds."""
+    privacy = settings.get("privacy")
+    has_noise = isinstance(privacy, dict) and privacy.get("epsilon") is not None
+    rounds = 8 if has_noise else 11
+    return {"rounds": rounds, "model": {"name": "additive"}, "data": {"test_fraction": 0.0}}
 
 
 def _is_module(value: Any) -> bool:

@@ -18,6 +18,7 @@ from fedpareto.data.tables.reading import Reading
 from fedpareto.objectives.kinds import Content, kind_drafted_for, label_kind_named
 from fedpareto.objectives.registry import LABEL_KINDS
 
+from .analysis_draft import for_analysis
 from .description import MIN_COUNT, TableDescription, examine_file, read_description
 from .outcomes import choose_positives, require_even_follow_up, without_giveaways, without_strangers
 from .survey import KIND_WITH_EVENT, JointColumn, Survey, TimeToEvent, survey_of
@@ -46,6 +47,7 @@ def survey_files(
     folder: Path,
     rare_values: bool,
     positives: Sequence[str] = (),
+    predicts: bool = True,
 ) -> tuple[Survey, dict[str, str]]:
     """Return the survey, and the paths from `folder` of the tables that are on this machine.
 
@@ -79,8 +81,12 @@ def survey_files(
     if len(set(paths.values())) < len(paths):  # each site described its own export.csv
         paths = {file.stem: paths[file.stem] for file in files if file.suffix.lower() != ".json"}
     found = survey_of(sites, labels, times_and_events)
+    if not predicts:
+        found = for_analysis(found, labels, times_and_events)
+        paths = {name: path for name, path in paths.items() if name in found.sites}
     require_even_follow_up(found, samples)
-    found = without_giveaways(without_strangers(found, samples), samples)
+    found = without_strangers(found, samples)
+    found = without_giveaways(found, samples) if predicts else found
     choose_positives(found, samples, positives)
     _announce(found)
     return found, paths

@@ -101,7 +101,7 @@ class OwnTables(Source):
                 data,
                 label_columns(job),
                 columns_by_kind(job),
-                job.subgroups,
+                job.grouping_columns,
                 self.policy.isolates_rows and self.access.reader,
             )
         )

@@ -60,7 +60,13 @@ def open_table(file: Path, job: ClientJob, reader: Reader = "owner") -> Table:
     numeric, words = columns_by_kind(job)
     as_text = {
         normalized_name(name)
-        for name in (*words, *job.subgroups, *job.start_columns, job.data.group, job.data.split_by)
+        for name in (
+            *words,
+            *job.grouping_columns,
+            *job.start_columns,
+            job.data.group,
+            job.data.split_by,
+        )
         if name
     }
     only_numeric = set(map(normalized_name, numeric)) - as_text
@@ -101,14 +107,14 @@ def read_table(sheet: Sheet, job: ClientJob) -> Table:
     )
     if DataPolicy.of(job).tells_exact_figures:
         table = _screened(table, sheet, job)
-    return _with_subgroups(table, sheet, job) if job.subgroups else table
+    return _with_subgroups(table, sheet, job) if job.grouping_columns else table
 
 
 def _with_subgroups(table: Table, sheet: Sheet, job: ClientJob) -> Table:
     """A column that names people makes no subgroups, since its values would leave the site."""
     usable = []
     warnings = []
-    for column in job.subgroups:
+    for column in job.grouping_columns:
         at = sheet.find(column)
         if at is None:
             warnings.append(f"it has no column {column!r}, so it is in none of those subgroups.")
@@ -265,11 +271,13 @@ class SiteTable:
             validation=validation,
             fingerprints=None if on_demand else fingerprints_of(table, self._job),
             subgroups=table.subgroups,
+            table=table if self._job.analysis else None,
         )
 
     @cached_property
     def giveaways(self) -> dict[str, str]:
-        return giveaways_in(self.table, self._job)
+        """In an analysis, such a term shows as separation."""
+        return {} if self._job.analysis else giveaways_in(self.table, self._job)
 
     @cached_property
     def apart_from_labels(self) -> list[str]:

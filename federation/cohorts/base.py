@@ -93,10 +93,11 @@ class CombinesUpdates(Cohort):
 
 
 class RowSum(NamedTuple):
-    """A plain sum over the rows of so many `sites`."""
+    """A plain sum over the rows of so many `sites`. Without masks, it is also known `by_site`."""
 
     values: Tensor
     sites: int
+    by_site: Mapping[str, Tensor]
 
 
 class SumsRows(Cohort):

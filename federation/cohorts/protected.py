@@ -85,9 +85,12 @@ class ProtectedCohort(DrawnCohort, SumsRows):
             failures=dict(self.failures),
             warnings=[],
         )
+        size = query.size(self.setup.task, self._federation.job, self._state.round)
         with reading_a_sum():
-            total = query.read(pooled(contributions), self.setup.task)
-        return RowSum(total, sites=len(self._answered))
+            total = query.read(pooled(contributions), size)
+        alone = (own for own in contributions if len(own.sites) == 1)
+        by_site = {own.sites[0]: query.read(own.sums, size) for own in alone}
+        return RowSum(total, sites=len(self._answered), by_site=by_site)
 
     def noise_at_one_site(self, release: str) -> float:
         return self._federation.protection.noise_at_one_site(release)

@@ -238,6 +238,7 @@ class ClientRegistry:
             requests=requests,
             names=self.names,
             setup=setup,
+            job=self._job,
             timeout=self.join_seconds,
             traffic=self.traffic,
         )

@@ -32,11 +32,11 @@ class RoundSum(SummedQuery[Any], UnderMasks, UnderNoise):
         """Sum over the site's rows. No row may make this fail."""
 
     @abstractmethod
-    def size(self, task: Task) -> int:
+    def size(self, task: Task, job: ClientJob, round: int) -> int:
         """Count the numbers in all parts."""
 
     def is_planned_by(self, job: ClientJob, protection: Protection) -> bool:
-        return job.model.is_additive
+        return job.model.is_additive and job.analysis is None
 
     def quota(self, request: Any, job: ClientJob) -> Quota:
         return Quota(type(request).__name__, due=True, spare=spare_rounds(job))
@@ -56,14 +56,16 @@ class RoundSum(SummedQuery[Any], UnderMasks, UnderNoise):
         return StatisticSum(values=torch.cat(released))
 
     def check(self, request: Any, reply: StatisticSum, sender: Sender) -> None:
-        check_vector(reply.values, (self.size(sender.setup.task),), torch.float64)
+        check_vector(
+            reply.values, (self.size(sender.setup.task, sender.job, request.round),), torch.float64
+        )
 
     def sums(self, reply: StatisticSum, answered: Answered) -> Sums:
         return Sums({(answered.phase,): Weighted(reply.values.numpy())})
 
-    def read(self, pooled: Sums, task: Task) -> Tensor:
+    def read(self, pooled: Sums, size: int) -> Tensor:
         [phase] = self.phases
-        return torch.from_numpy(pooled[phase,].total.reshape(self.size(task)))
+        return torch.from_numpy(pooled[phase,].total.reshape(size))
 
 
 class GradientsQuery(RoundSum):
@@ -84,7 +86,7 @@ class GradientsQuery(RoundSum):
     def parts(self, request: SumGradients, site: Participant) -> list[Part]:
         return row_sums.gradients(site.client(request).additive_rows, request)
 
-    def size(self, task: Task) -> int:
+    def size(self, task: Task, job: ClientJob, round: int) -> int:
         return task.layout.parameters.size + len(row_sums.with_sizes(task))
 
 
@@ -107,5 +109,5 @@ class CalibrationQuery(RoundSum):
     def parts(self, request: SumCalibration, site: Participant) -> list[Part]:
         return [row_sums.calibration(site.client(request).additive_rows, request)]
 
-    def size(self, task: Task) -> int:
+    def size(self, task: Task, job: ClientJob, round: int) -> int:
         return sum(map(row_sums.calibration_width, task.objectives))

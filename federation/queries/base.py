@@ -47,6 +47,7 @@ class Sender:
 
     name: str
     known_setup: RunSetup | None
+    job: ClientJob
 
     @property
     def setup(self) -> RunSetup:

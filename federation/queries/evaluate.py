@@ -13,6 +13,7 @@ from fedpareto.objectives.noisy_scores import width_of
 from fedpareto.objectives.score_checks import check_score
 from fedpareto.privacy.answers import Disclosure, UnderMasks, UnderNoise
 from fedpareto.privacy.dp.noise import SecretNoise
+from fedpareto.privacy.protection import Protection
 from fedpareto.training.evaluation.evaluate import evaluate
 from fedpareto.training.evaluation.withholding import safe_scores
 
@@ -35,6 +36,9 @@ class EvaluateQuery(SummedQuery[Evaluate], UnderMasks, UnderNoise):
     discloses_noisy = Disclosure(
         NoisyScores, "noisy scores", "counts and errors on the test rows, with noise"
     )
+
+    def is_planned_by(self, job: ClientJob, protection: Protection) -> bool:
+        return job.analysis is None
 
     def verdicts(self, request: Evaluate, terms: Terms) -> Verdicts:
         protection = terms.protection

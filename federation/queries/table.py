@@ -9,6 +9,7 @@ from fedpareto.federation.terms import Terms
 from fedpareto.privacy.answers import Summed
 
 from .additive import CalibrationQuery, GradientsQuery
+from .analysis import AnalysisQuery
 from .base import Query, Sender
 from .bins import BinsQuery
 from .collect import CollectOpeningQuery, CollectQuery, check_ready
@@ -34,7 +35,11 @@ TRAIN = TrainQuery()
 COMBINE = CombineQuery()
 EVALUATE = EvaluateQuery()
 FRONT = EvaluateFrontQuery()
-ROUND_SUMS = {"gradients": GradientsQuery(), "calibration": CalibrationQuery()}
+ROUND_SUMS = {
+    "gradients": GradientsQuery(),
+    "calibration": CalibrationQuery(),
+    "analysis": AnalysisQuery(),
+}
 STATISTICS: dict[str, Statistic] = {
     name: registry.load(code)(name) for name, code in registry.TABLES["statistic"].items()
 }

@@ -22,7 +22,7 @@ class Played(NamedTuple):
 
 
 class Estimates(NamedTuple):
-    """The terms' coefficients, on their own scales. With finite `freedom`, they follow Student's t."""
+    """The terms' coefficients, on their own scales. A finite `freedom` means Student's t."""
 
     coefficients: Floats
     errors: Floats
@@ -55,7 +55,7 @@ def effects_of(
     for term, coefficient, error in zip(terms, found.coefficients, found.errors, strict=True):
         ends = coefficient + np.array([0, -quantile, quantile]) * error
         ends *= label_scale / term.scale
-        estimate, low, high = (ends if measure == "difference" else np.exp(ends.clip(-700, 700)))
+        estimate, low, high = ends if measure == "difference" else np.exp(ends.clip(-700, 700))
         p = 2 * scipy.special.stdtr(found.freedom, -abs(coefficient) / max(error, 1e-300))
         figures = {"estimate": estimate, "low": low, "high": high, "p": p}
         yield {

@@ -48,8 +48,11 @@ class FitSums(NamedTuple):
 
 
 class _Derivatives(NamedTuple):
+    """The rows' `residuals` are their parts of the score, for a robust covariance."""
+
     log_likelihood: float
-    score_by_row: Floats
+    score: Floats
+    residuals: Floats
     information: Floats
 
 
@@ -61,10 +64,10 @@ def fit_sums(measure: str, sample: Sample, coefficients: Floats) -> Floats:
     found = _LIKELIHOODS[measure](sample, x @ coefficients)
     _, people = np.unique(sample.people, return_inverse=True)
     by_person = np.zeros((people.max() + 1, x.shape[1]))
-    np.add.at(by_person, people, found.score_by_row)
+    np.add.at(by_person, people, found.residuals)
     events = 0.0 if measure == "difference" else sample.y.sum()
     counts = [len(x), events, len(by_person), 1, found.log_likelihood]
-    parts = [by_person.sum(0), (x**2).sum(0), found.information, by_person.T @ by_person]
+    parts = [found.score, (x**2).sum(0), found.information, by_person.T @ by_person]
     return np.concatenate([counts, *(part.ravel() for part in parts)])
 
 
@@ -72,15 +75,20 @@ def _linear(sample: Sample, outputs: Floats) -> _Derivatives:
     residuals = sample.y - outputs
     residuals -= residuals.mean()
     centred = sample.x - sample.x.mean(0)
-    squared_error = float(residuals @ residuals)
-    return _Derivatives(-squared_error / 2, centred * residuals[:, None], centred.T @ centred)
+    return _Derivatives(
+        log_likelihood=-float(residuals @ residuals) / 2,
+        score=residuals @ centred,
+        residuals=centred * residuals[:, None],
+        information=centred.T @ centred,
+    )
 
 
 def _logistic(sample: Sample, outputs: Floats) -> _Derivatives:
     """A site with only one class has an infinite intercept, and tells nothing of the terms."""
     x, y = sample.x, sample.y
     if y.min() == y.max():
-        return _Derivatives(0.0, np.zeros_like(x), np.zeros((x.shape[1], x.shape[1])))
+        nothing = np.zeros_like(x)
+        return _Derivatives(0.0, nothing[0], nothing, nothing.T @ nothing)
     level = scipy.special.logit(y.mean())
     intercept = scipy.optimize.brentq(
         lambda own: (y - sigmoid(outputs + own)).sum(),
@@ -94,13 +102,14 @@ def _logistic(sample: Sample, outputs: Floats) -> _Derivatives:
     centred = x - np.average(x, axis=0, weights=weights)
     return _Derivatives(
         log_likelihood=float((y * logits - np.logaddexp(0, logits)).sum()),
-        score_by_row=centred * (y - sigmoid(logits))[:, None],
+        score=(y - sigmoid(logits)) @ centred,
+        residuals=centred * (y - sigmoid(logits))[:, None],
         information=(centred * weights[:, None]).T @ centred,
     )
 
 
 def _cox(sample: Sample, outputs: Floats) -> _Derivatives:
-    """Cox's partial likelihood. Of d tied events, Efron's l-th has l/d of each out of its risk set."""
+    """Of d tied events, the l-th has l/d of each out of its risk set (Efron)."""
     assert sample.times is not None
     x = sample.x - sample.x.mean(0)
     is_event = sample.y > 0
@@ -122,17 +131,19 @@ def _cox(sample: Sample, outputs: Floats) -> _Derivatives:
     tied = by_time(weighted[is_event], when[is_event])
     risk_sets = at_risk[event_times] - gone[:, None] * tied[event_times]
     means = risk_sets / risk_sets[:, :1]
-    hazards = means / risk_sets[:, :1]
-    exposure = by_time(hazards, event_times).cumsum(0)[when]
-    exposure -= is_event[:, None] * by_time(gone[:, None] * hazards, event_times)[when]
+    exposure = by_time(1 / risk_sets[:, :1], event_times).cumsum(0)[when, 0]
+    exposure -= is_event * by_time(gone[:, None] / risk_sets[:, :1], event_times)[when, 0]
 
-    expected = (by_time(means, event_times) / ties.clip(1)[:, None])[when, 1:]
-    scores = is_event[:, None] * (x - expected)
-    scores -= risks[:, None] * (exposure[:, :1] * x - exposure[:, 1:])
+    # The residuals are Lin and Wei's, which take tied events to share one risk set.
+    plain_means = at_risk / at_risk[:, :1]
+    hazards = (ties[:, None] * plain_means / at_risk[:, :1]).cumsum(0)[when]
+    residuals = is_event[:, None] * (x - plain_means[when, 1:])
+    residuals -= risks[:, None] * (hazards[:, :1] * x - hazards[:, 1:])
     return _Derivatives(
         log_likelihood=float(outputs[is_event].sum() - np.log(risk_sets[:, 0]).sum()),
-        score_by_row=scores,
-        information=(x * (risks * exposure[:, 0])[:, None]).T @ x - means[:, 1:].T @ means[:, 1:],
+        score=x[is_event].sum(0) - means[:, 1:].sum(0),
+        residuals=residuals,
+        information=(x * (risks * exposure)[:, None]).T @ x - means[:, 1:].T @ means[:, 1:],
     )
 
 

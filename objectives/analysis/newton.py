@@ -1,4 +1,4 @@
-"""The server's half of an exact fit: Newton's method on the sites' summed scores and information."""
+"""The server's half of an exact fit: Newton's method on summed scores and information."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -72,7 +72,7 @@ class ExactFit:
 
     def _covariance(self, sums: FitSums) -> tuple[Floats, float]:
         """Return the covariance and its degrees of freedom. The corrections are Stata's."""
-        inverse = np.linalg.inv(sums.information)
+        inverse = np.linalg.inv(sums.information).astype(np.float64)
         freedom = max(sums.rows - sums.sites - len(self.terms), 1)
         if self.clustered:
             correction = sums.people / max(sums.people - 1, 1) * (sums.rows - 1) / freedom
@@ -93,7 +93,7 @@ class ExactFit:
                 "collinear with the sites. Leave it out."
             )
         sizes, directions = np.linalg.eigh(first.information / np.sqrt(np.outer(spreads, spreads)))
-        involved = (abs(directions[:, sizes < SINGULAR]) > 1e-4).any(1)
+        involved = abs(directions[:, sizes < SINGULAR]).max(1, initial=0) > 1e-4
         if involved.any():
             raise NoFigures(
                 f"the terms {self._names(involved)} are collinear: one follows from the others. "
@@ -116,5 +116,4 @@ class ExactFit:
     @cached_property
     def _step(self) -> Floats:
         sums = self._sums[self._best]
-        step: Floats = np.linalg.lstsq(sums.information, sums.score, rcond=1e-15)[0]
-        return step
+        return np.linalg.lstsq(sums.information, sums.score, rcond=1e-15)[0].astype(np.float64)

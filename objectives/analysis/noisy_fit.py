@@ -1,8 +1,8 @@
 """The server's half of a fit with differential privacy. Its intervals hold the noise.
 
 The first rounds find a rough way to the optimum, on little of the budget. Each later one tells
-where the optimum lies, and the estimate is their mean. Its covariance is H⁻¹ (H + σ² I) H⁻¹, for the
-information H and the noise σ of the mean score.
+where the optimum lies, and the estimate is their mean. Its covariance is H⁻¹ (H + σ² I) H⁻¹, for
+the information H and the noise σ of the mean score.
 """
 
 import math
@@ -96,7 +96,7 @@ class NoisyFit:
         sizes, directions = np.linalg.eigh(whole - across.T @ np.linalg.solve(intercepts, across))
         if sizes[0] >= CLEAR * self._blur:
             return float(self._blur / sizes[0])
-        hidden = (abs(directions[:, sizes < CLEAR * self._blur]) > 0.3).any(1)
+        hidden = abs(directions[:, sizes < CLEAR * self._blur]).max(1) > 0.3
         names = self._names(hidden if hidden.any() else ~hidden)
         if sizes[0] < self._blur:
             raise NoFigures(
@@ -151,7 +151,7 @@ class NoisyFit:
 
     @cached_property
     def _information(self) -> Floats:
-        """The noisy information, with what is known of it: no row has two sites, and it is positive."""
+        """The noisy information, made positive, and with no row at two sites."""
         sites = len(self.holders)
         is_used = np.concatenate([self.holders, np.ones(len(self.terms), bool)])
         information = self._mean.information * np.outer(is_used, is_used)

@@ -33,6 +33,7 @@ _PREDICTIVE = ("npv", "ppv")
 
 class Binary(ClassKind):
     headline = "auc"
+    effect_measure = "odds ratio"
     ranks_rows = True
     drafted_for = ("two values",)
     settings = ("threshold", "positive")

@@ -62,6 +62,8 @@ class LabelKind(ObjectiveKind, ABC):
     """
 
     headline: ClassVar[str]
+    effect_measure: ClassVar[str | None] = None
+    """What an analysis gives for each term, if it can have this kind of label."""
     """The metric by which a model is judged. Higher is better."""
     ranks_rows: ClassVar[bool] = False
     """Whether that metric compares rows with each other, as AUC does."""

@@ -23,6 +23,7 @@ _MOST_SAVED = 2.0
 
 
 class Regression(NumberKind):
+    effect_measure = "difference"
     drafted_for = ("counts", "numbers")
     is_squared_error = True
     squared_error = "loss"

@@ -58,6 +58,7 @@ def survival_spec(name: str, edges: list[float], times: list[float] | None) -> O
 
 class Survival(LabelKind):
     headline = "concordance"
+    effect_measure = "hazard ratio"
     ranks_rows = True
     without_headline = "has no event that a row outlives, so it has no concordance"
     settings = ("event", "start", "times")

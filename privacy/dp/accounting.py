@@ -41,6 +41,7 @@ class Mechanism:
     training_share: float
     sums: Mapping[str, Share]
     honest: int
+    has_scores: bool = True
 
     @classmethod
     def of(cls, job: ClientJob) -> "Mechanism":
@@ -61,7 +62,7 @@ class Mechanism:
         rows = sum(map(mechanism.rows_of, job.client_names or [""] * sites))
         rest = 1 - sum(job.work.statistics.values())
         additive = shares_of_additive(job, noise=noise, rows=rows, budget=rest)
-        return replace(mechanism, steps=0, sums=sums | additive)
+        return replace(mechanism, steps=0, sums=sums | additive, has_scores=job.analysis is None)
 
     @property
     def noise_multiplier(self) -> float:
@@ -90,7 +91,8 @@ class Mechanism:
         if self.steps:
             rate = self.settings.rate
             releases.append(Release("steps", "train", self.steps, self.noise_multiplier, rate))
-        return (*releases, Release("scores", "test", 1, self.score_noise, 1.0))
+        scores = Release("scores", "test", 1, self.score_noise, 1.0)
+        return (*releases, scores) if self.has_scores else tuple(releases)
 
     @property
     def epsilon_if_all_collude(self) -> float:

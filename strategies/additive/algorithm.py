@@ -1,6 +1,7 @@
 """The additive model's rounds: full-batch steps on clipped gradients, and then calibration."""
 
 from collections.abc import Iterator, Sequence
+from typing import ClassVar
 
 from fedpareto.core.protocol.work import LocalWork, gradient_rounds
 from fedpareto.core.settings.parts import Part, part_of
@@ -19,6 +20,11 @@ class AdditiveFit(Algorithm):
         "privacy.rate privacy.clip"
     )
 
+    reason: ClassVar[str] = (
+        "Model additive takes one step in each round, on a plain sum over all sites' rows, and is "
+        "calibrated in its last rounds."
+    )
+
     def round(self, state: ServerState, cohort: Cohort) -> tuple[ServerState, Metrics]:
         from .calibration import calibration_round
         from .descent import gradient_round
@@ -31,7 +37,7 @@ class AdditiveFit(Algorithm):
     def local_work(self, round: int, setup: RunSetup | None) -> LocalWork:
         return LocalWork(returns="sums", steps=1, lr=1.0, full_batch=True)
 
-    def paced_by(self) -> str:
+    def paced_by(self) -> str | None:
         return 'model.name = "additive"'
 
     def members(self) -> dict[str, Part]:
@@ -56,9 +62,6 @@ class AdditiveFit(Algorithm):
             "an objective of your own": any(own.factory for own in experiment.objectives.values()),
         }
         for key in (key for key, used in unfit.items() if used):
-            yield (
-                "Model additive takes one step in each round, on a plain sum over all sites' rows, "
-                f"and is calibrated in its last rounds. So it cannot have {key}."
-            )
+            yield f"{self.reason} So it cannot have {key}."
         if named.personal and named.personal.is_trained:
             yield 'Model additive gets its personal models from personal.kind = "refit".'
