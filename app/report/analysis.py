@@ -28,7 +28,7 @@ _EXACT = (
 )
 _NOISY = (
     "Each figure has noise, and a dash stands for one that the noise hides. A number counts as at "
-    "most four standard deviations from the mean."
+    "most three standard deviations from the mean."
 )
 
 

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
 
 import numpy as np
+import pyarrow as pa
 
 from fedpareto.core.errors import listing
 from fedpareto.core.settings.sections import Data
@@ -75,6 +77,8 @@ def read_words(sheet: Sheet, at: int, rows: Index) -> tuple[Words, dict[str, Fla
     """
     encoded = sheet.text(at, rows if len(rows) < len(sheet.lines) else None).dictionary_encode()
     cells, indices = encoded.dictionary.to_pylist(), values_of(encoded.indices, np.int32)
+    if pa.types.is_floating(sheet.columns[at].type):
+        cells = [f"{Decimal(cell):f}" if "e" in cell else cell for cell in cells]
     declared = set(map(normalized_name, sheet.declared_categories(at)))
     blanks = (MISSING - declared) | set(map(normalized_name, sheet.missing_marks(at)))
     labels = sheet.value_labels.get(at, {})

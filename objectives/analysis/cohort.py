@@ -12,7 +12,7 @@ BINS, BIN_RANGE = 128, 3.0
 """A number is binned by asinh(z) within this range, which reaches ten standard deviations."""
 ROWS, PEOPLE, TOTAL, SQUARES = range(4)
 """The exact sums of each cell. A person's rows count as one in all, toward PEOPLE."""
-NOISY_CUT = 4.0
+NOISY_CUT = 3.0
 BLANK = "blank"
 
 
@@ -69,14 +69,14 @@ def sums_for_noise(
 ) -> Floats:
     """Return sums of shape (groups, all variables' noisy cells), in which each person counts once.
 
-    A number has three: that it is known, its cut z-score and its square, each at most 1.
+    A number has three: that it is known, its cut z-score and its square. Each fills -1 to 1.
     """
     shares = _shares(people)
     columns = []
     for variable, own in zip(variables, values, strict=True):
         if variable.levels is None:
             z = (np.nan_to_num((own - variable.centre) / variable.scale) / NOISY_CUT).clip(-1, 1)
-            columns += [~np.isnan(own), z, z**2]
+            columns += [~np.isnan(own), z, (2 * z**2 - 1) * ~np.isnan(own)]
         else:
             columns += [*(own == place for place in range(len(variable.levels))), np.isnan(own)]
     return np.stack([np.bincount(groups, shares * column, count) for column in columns], 1)

@@ -139,10 +139,13 @@ def noisy_table(
 ) -> list[Row]:
     """`noise` is the deviation on each of the `sums`, whose first cell counts all rows."""
     shown = np.flatnonzero(sums[:, 0] > CLEAR_COUNT * noise)
-    whole = sums.sum(0, keepdims=True)
+    rest = np.delete(sums[:, 0], shown)
+    is_rest_empty = len(shown) > 0 and rest.sum() < CLEAR_COUNT * noise * math.sqrt(len(rest))
+    counted = sums[shown] if is_rest_empty else sums  # an empty group would add only noise
+    whole = counted.sum(0, keepdims=True)
     shown = shown if len(shown) > 1 else shown[:0]
     columns = np.concatenate([whole, sums[shown]])
-    noises = noise * np.sqrt([len(sums), *[1] * len(shown)])
+    noises = noise * np.sqrt([len(counted), *[1] * len(shown)])
     sizes = columns[:, 0].clip(1)
 
     def counts(cells: Floats, wholes: Floats) -> list[str]:
@@ -160,8 +163,12 @@ def noisy_table(
     for variable, start, end in zip(variables[1:], ends[1:], ends[2:], strict=False):
         own = columns[:, start:end]
         if variable.levels is None:
-            means = map(_noisy_mean, [variable] * len(own), own, noises)
-            rows = [["mean (SD)", *means], [BLANK, *counts(sizes - own[:, 0], sizes)]]
+            means, errors = zip(*map(_noisy_mean, [variable] * len(own), own, noises), strict=True)
+            rows = [
+                ["mean (SD)", *means],
+                ["noise on the mean", *errors],
+                [BLANK, *counts(sizes - own[:, 0], sizes)],
+            ]
         else:
             names = [*variable.levels, BLANK]
             rows = [
@@ -172,12 +179,14 @@ def noisy_table(
     return table
 
 
-def _noisy_mean(variable: Variable, sums: Floats, noise: float) -> str:
+def _noisy_mean(variable: Variable, sums: Floats, noise: float) -> tuple[str, str]:
+    """Return the cell of the mean, and the deviation of its noise."""
     known, total, squares = sums.tolist()
     if known < CLEAR_MEAN * noise:
-        return HIDDEN
+        return HIDDEN, HIDDEN
     mean = NOISY_CUT * total / known
-    variance = NOISY_CUT**2 * squares / known - mean**2
-    is_clear = variance > CLEAR_COUNT * NOISY_CUT**2 * noise / known
+    variance = NOISY_CUT**2 * (squares / known + 1) / 2 - mean**2
+    is_clear = variance > CLEAR_COUNT * NOISY_CUT**2 * noise / known / math.sqrt(2)
     spread = _text(math.sqrt(variance) * variable.scale, variable.scale) if is_clear else HIDDEN
-    return f"{_value(variable, mean)} ({spread})"
+    error = _text(NOISY_CUT * noise / known * variable.scale, variable.scale)
+    return f"{_value(variable, mean)} ({spread})", error

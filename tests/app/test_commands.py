@@ -32,7 +32,7 @@ def test_help_shows_its_brackets_plainly(cli):
     ],
 )
 def test_a_mistake_ends_with_status_2_before_any_training(cli, change, words):
-    Path("e.toml").touch()
+    Path("e.toml").write_text("seed = 0")
     output = cli("run", "e.toml", "--out", "run", "--set", change, status=2)
     assert words in output.splitlines()[-1] and "round 1" not in output and not Path("run").exists()
 

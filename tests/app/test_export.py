@@ -224,7 +224,7 @@ def test_public_examples_stand_in_for_rows_that_cannot_be_made_up():
 
 def test_a_table_model_is_compared_too(monkeypatch):
     train(clinic({"a": patients()}, rounds=1), "run")
-    monkeypatch.setattr(onnx_graph, "pattern_of", lambda category: "no such ward")
+    monkeypatch.setattr(onnx_graph, "pattern_of", lambda *_: "no such ward")
     with pytest.raises(UserError, match="differs"):
         export(Path("run"), Path("model.onnx"))
     assert not Path("model.onnx").exists()

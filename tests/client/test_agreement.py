@@ -155,7 +155,7 @@ def test_a_request_with_any_one_field_changed_is_refused_unless_that_field_is_ha
     experiment, requests = recorded
     harmless = "run parameters buffers frozen accepted keep thresholds exact_losses participants"
     harmless += " broadcast task_specific shared own mix cards by_rows doubts bound controls"
-    harmless += " earlier_runs recalibrations"
+    harmless += " earlier_runs recalibrations coefficients"
     assert set(harmless.split()) == {"run"}.union(*(query.servers_choices for query in QUERIES))
     check = partial(require_implied, terms=terms.Terms(ClientJob.of(experiment), [experiment], "a"))
     check(request := data.draw(st.sampled_from(requests)))

@@ -97,7 +97,7 @@ def test_set_takes_dotted_keys_toml_values_and_bare_words():
     assert (experiment.strategy.name, experiment.model.hidden) == ("ditto", [3, 4])
     assert ClientJob.of(experiment).ditto_lambdas == (0, 0.1, 1, 2)
     with pytest.raises(UserError, match="KEY=VALUE"):
-        load("", "rounds")
+        load("seed = 0", "rounds")
     with pytest.raises(UserError, match="rounds is a value"):
         apply({"rounds": 1}, ["rounds.x=1"])
 

@@ -32,6 +32,10 @@ JOBS = {
         MASKED | {"epsilon": 50.0, "rows": 60},
         ADDITIVE | {"rounds": 4, "data": {"ranges": {}}},
     ),
+    "analysis": (
+        MASKED | {"epsilon": 50.0, "rows": 60},
+        {"analysis": {}, "rounds": 4, "objectives": {"sick": "binary"}, "data": {"ranges": {}}},
+    ),
 }
 FILLERS = [[1], ["sick"], {"global": {"sick": 0.4}}, {}, {"sick": [0.1]}, 0.5, "sick"]
 """Values to try for a field that is empty."""

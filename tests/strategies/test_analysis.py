@@ -1,6 +1,7 @@
 """An analysis from end to end: its fits, its tables, its protections and its refusals."""
 
 import json
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from fedpareto.core.errors import UserError
 from fedpareto.core.protocol import messages
 from fedpareto.core.settings.export import changed
 from tests.privacy.jobs import recorded, with_keys
-from tests.problems import as_file, train
+from tests.problems import EXAMPLES, as_file, train
 from tests.sites import sites_of
 from tests.studies import TERMS, analysis, clinics, effects_of, pooled_fit
 from tests.wards import saved
@@ -210,3 +211,19 @@ def test_real_studies_give_the_pooled_fit(name, grouped, data_file):
             group="patient_id" if grouped else None,
         )
         assert found == pytest.approx(expected, abs=1e-6) and set(table.rows) == {count}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["grpc", "flower"])
+def test_other_back_ends_give_the_same_tables(backend, cli):
+    experiment = analysis(clinics(names="ab"), by="ward")
+    cli("run", as_file(experiment), "--out", "run", "--backend", backend)
+    train(experiment, "memory")
+    for name in ("cohort.csv", "effects.csv", "survival.csv"):
+        assert Path("run", name).read_text() == Path("memory", name).read_text()
+
+
+@pytest.mark.slow
+def test_private_intervals_cover_the_truth_and_are_not_much_wider():
+    found = runpy.run_path(EXAMPLES / "privacy" / "intervals.py")["cell"](30, 3000, 3.0)
+    assert found["printed"] == 30 and found["covered"] > 0.92 and found["width"] < 1.4
