@@ -71,7 +71,7 @@ def _fits(plan: AnalysisPlan, state: ServerState, cohort: SumsRows) -> Iterator[
     )
     for at, spec in enumerate(plan.schema.objectives):
         played = [Played(sent[at], got[at]) for sent, got in zip(coefficients, sums, strict=True)]
-        if not plan.noisy:
+        if plan.is_exact:
             clustered = plan.job.data.group is not None
             yield ExactFit(plan.measure_of(spec), plan.terms, played, clustered)
             continue
@@ -120,7 +120,7 @@ def _effects(plan: AnalysisPlan, fits: list[Fit]) -> Metrics:
 def _descriptions(plan: AnalysisPlan, total: RowSum, cohort: SumsRows, least: int) -> Metrics:
     """Work out the cohort table and the survival curves, from the sums of round 1."""
     _, by_group, *endings = _split(plan, total.values, 1)
-    if plan.noisy:
+    if not plan.is_exact:
         noise = _noise_of_all(cohort, COHORT_TABLE) * noisy_sensitivity(plan.variables)
         return {"cohort": noisy_table(plan.variables, by_group, plan.group_titles, noise)}
 

@@ -42,7 +42,7 @@ class AnalysisRows:
         values = [self._values[variable.name] for variable in plan.variables[1:]]
         values.insert(0, np.full(len(self._table), np.nan))
         count = len(plan.groups) + 1
-        summed = cohort.sums_for_noise if plan.noisy else cohort.exact_sums
+        summed = cohort.exact_sums if plan.is_exact else cohort.sums_for_noise
         sums = summed(plan.variables, values, self._groups, count, self._people)
         yield _part(sums, cohort.noisy_sensitivity(plan.variables), COHORT_TABLE)
         for name, ends in plan.periods.items():
@@ -52,7 +52,7 @@ class AnalysisRows:
     def _fit(self, spec: ObjectiveSpec, coefficients: Floats, round: int) -> Iterator[Part]:
         plan = self._plan
         measure, sample = plan.measure_of(spec), self._sample(spec)
-        if not plan.noisy:
+        if plan.is_exact:
             yield _part(fit_sums(measure, sample, coefficients))
             return
         site = plan.sites.index(self._site)

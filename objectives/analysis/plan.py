@@ -30,20 +30,20 @@ class AnalysisPlan:
 
     job: ClientJob
     schema: Schema
-    noisy: bool
+    is_exact: bool
 
     @classmethod
     def of(cls, job: ClientJob, schema: Schema) -> Self:
-        return cls(job, schema, noisy=job.analyses_with_noise)
+        return cls(job, schema, is_exact=not job.analyses_with_noise)
 
     @cached_property
     def terms(self) -> list[Term]:
-        return terms_of(self.schema.features or (), noisy=self.noisy)
+        return terms_of(self.schema.features or (), noisy=not self.is_exact)
 
     @cached_property
     def sites(self) -> list[str]:
         """Those whose intercepts are among the coefficients. Without noise, each finds its own."""
-        return sorted(self.job.client_names or ()) if self.noisy else []
+        return [] if self.is_exact else sorted(self.job.client_names or ())
 
     @property
     def width(self) -> int:
@@ -51,7 +51,7 @@ class AnalysisPlan:
 
     @property
     def fit_size(self) -> int:
-        return (NoisySums if self.noisy else FitSums).size(self.width)
+        return (FitSums if self.is_exact else NoisySums).size(self.width)
 
     def measure_of(self, spec: ObjectiveSpec) -> str:
         measure = label_kind_of(spec).effect_measure
@@ -75,7 +75,7 @@ class AnalysisPlan:
         for feature in self.schema.features or ():
             if feature.categories is not None:
                 variables.append(Variable(feature.name, feature.categories))
-            elif feature.used and (feature.quantiles or not self.noisy):
+            elif feature.used and (feature.quantiles or self.is_exact):
                 variables.append(Variable(feature.name, None, feature.offset, feature.scale))
         for spec in self.schema.objectives:
             if spec.name in self.job.event_columns:
@@ -84,7 +84,7 @@ class AnalysisPlan:
                 variables.append(Variable(time_of(spec.name), None, middle, middle))
             elif not spec.unscaled:
                 variables.append(Variable(spec.name, spec.classes or None, spec.mean, spec.scale))
-            if not self.noisy:
+            if self.is_exact:
                 variables.append(Variable(uses_of(spec.name), USES, only_in_all=True))
         return variables
 
@@ -109,7 +109,7 @@ class AnalysisPlan:
 
     @property
     def cohort_shape(self) -> tuple[int, ...]:
-        if self.noisy:
+        if not self.is_exact:
             return len(self.groups) + 1, sum(own.noisy_cells for own in self.variables)
         return len(self.groups) + 1, sum(own.cells for own in self.variables), 4
 

@@ -19,7 +19,17 @@ from fedpareto.core.protocol import encoding, messages
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.settings.export import changed
 from fedpareto.federation.queries.table import QUERIES
-from tests.privacy.jobs import ADDITIVE, MASKED, NOISY, last, opened, private, real_sites, recorded
+from tests.privacy.jobs import (
+    ADDITIVE,
+    CATEGORIES,
+    MASKED,
+    NOISY,
+    last,
+    opened,
+    private,
+    real_sites,
+    recorded,
+)
 from tests.problems import ROOT, as_file, history_of, patients
 from tests.sites import SiteGrid, ask, deploy, site, sites_of
 
@@ -34,7 +44,17 @@ JOBS = {
     ),
     "analysis": (
         MASKED | {"epsilon": 50.0, "rows": 60},
-        {"analysis": {}, "rounds": 4, "objectives": {"sick": "binary"}, "data": {"ranges": {}}},
+        {
+            "analysis": {},
+            "model": {"name": "additive"},
+            "local": {"steps": 1},
+            "rounds": 4,
+            "objectives": {"sick": "binary"},
+            "data": {
+                "ranges": {},
+                "categories": {key: CATEGORIES[key] for key in ("ward", "sick")},
+            },
+        },
     ),
 }
 FILLERS = [[1], ["sick"], {"global": {"sick": 0.4}}, {}, {"sick": [0.1]}, 0.5, "sick"]
@@ -164,8 +184,8 @@ def test_a_lie_in_any_one_field_is_refused_or_spoils_the_masks_or_is_listed(job,
         share = min(share, 0.4)
     _, passed = recorded(experiment, real_sites(experiment))
     requests = {kind_of(request): request for name, request, _ in passed if name == "b"}
-    if job == "front":  # its other requests are those of "noise"
-        requests = {kind: own for kind, own in requests.items() if "ront" in str(kind)}
+    if job in ("front", "analysis"):  # their other requests are those of another job
+        requests = {kind: own for kind, own in requests.items() if job in str(kind).lower()}
         share = min(5 * share, 1)
     listed, tried, through = choices_in_the_manual(), 0, []
     for request in requests.values():
@@ -181,14 +201,14 @@ def test_a_lie_in_any_one_field_is_refused_or_spoils_the_masks_or_is_listed(job,
                 if not is_listed(request, path, listed) and gets_through(experiment, request, path):
                     through.append((kind_of(request), path))
     assert not through, str(through)
-    assert tried > (10 if job == "front" else 150) * share
+    assert tried > (10 if job in ("front", "analysis") else 150) * share
 
 
 def test_the_walk_meets_every_request_that_a_private_site_answers():
     met = set()
     for name, (privacy, settings) in JOBS.items():
         experiment = private(privacy, **TABULAR | settings)
-        handlers = real_sites(experiment, f"{name}-state", budget=60 if experiment.noisy else None)
+        handlers = real_sites(experiment, f"{name}-state", budget=120 if experiment.noisy else None)
         sites, passed = recorded(experiment, handlers, out=name)
         met |= {type(request) for _, request, _ in passed}
         join, finish = last(passed, messages.Join), last(passed, messages.Finish)

@@ -290,7 +290,7 @@ def test_the_personal_model_trains_without_noise():
 @pytest.mark.parametrize("masked", [{}, MASKED])
 def test_released_scores_are_near_the_sites_own(masked):
     files = {name: patients(900, at) for at, name in enumerate("abc")}
-    privacy = {"epsilon": 30.0, "rows": 900, "rate": 0.25} | masked
+    privacy = {"epsilon": 30.0, "rows": 900, "rate": 0.25, "noise_from_seed": True} | masked
     settings = {"rounds": 3, "local": {"steps": 5, "lr": 0.5}, "strategy": {"rule": "chebyshev"}}
     summary = train(private(privacy, files=files, **settings), "run").summary
     own = [json.loads(Path("run/clients", n, "scores.json").read_text())["scores"] for n in "abc"]
