@@ -93,7 +93,7 @@ def read_delimited(path: Path, wanted: Wanted, reading: Reading, numeric: Collec
         warnings.append(reading.refuse_rows(doubt))
     sheet = _fastest_reading(body, reading, numeric)
     if sheet is None:
-        records = _records(text.content, top.delimiter)
+        records = _records(text.content, top.delimiter, width=len(body.names))
         rows: Iterator[Row] = itertools.islice(records, top.header.at + 1, None)
         if reading.forgives:
             rows = _without_bad_rows(body, rows, warnings)
@@ -223,8 +223,12 @@ def _has_text(cells: list[str]) -> bool:
     return any(map(str.strip, cells))
 
 
-def _records(content: bytes, delimiter: str) -> Iterator[Row]:
-    """Yield each record. A broken one takes only its first line, so that it swallows no others."""
+def _records(content: bytes, delimiter: str, width: int = 0) -> Iterator[Row]:
+    """Yield each record. A broken one takes only its first line, so that it swallows no others.
+
+    Two stray quotation marks look like one cell of many lines. They show by a line between them
+    that has a row's `width`.
+    """
     lines = io.TextIOWrapper(io.BytesIO(content), encoding="utf-8", newline="")
     given_back: deque[str] = deque()
     taken: list[str] = []
@@ -240,6 +244,8 @@ def _records(content: bytes, delimiter: str) -> Iterator[Row]:
             for cells in csv.reader(
                 source, delimiter=delimiter, strict=True, skipinitialspace=True
             ):
+                if width > 1 and any(own.count(delimiter) == width - 1 for own in taken[1:-1]):
+                    raise csv.Error(_UNCLOSED)
                 yield line, cells
                 line += len(taken)
                 taken.clear()
@@ -346,7 +352,11 @@ def _by_arrow(body: _Body, conversion: Conversion) -> Sheet | None:
     count = len(columns[0])
     lines_per_row = np.ones(count, np.int64)
     if quoted and _line_breaks(body.content, span) >= count:
+        other = rf"[^{body.delimiter}\r\n]*"
+        whole_row = rf"[\r\n]{other}([{body.delimiter}]{other}){{{min(width - 1, 1000)},}}[\r\n]"
         for column in texts.values():
+            if pc.any(pc.match_substring_regex(column, whole_row)).as_py():
+                return None
             lines_per_row += pc.count_substring_regex(column, r"\r\n|\r|\n").to_numpy()
     columns += [pa.chunked_array([pa.repeat("", count)]) for _ in body.names[width:]]
     sheet = Sheet(

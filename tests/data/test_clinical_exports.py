@@ -254,3 +254,10 @@ def test_the_work_on_which_features_matter_does_not_grow_with_their_number(monke
         return sum(counts[1:])
 
     assert rows_predicted(2) == rows_predicted(20) == 400
+
+
+def test_two_stray_quotation_marks_swallow_no_rows():
+    file = written('x,y,w\n1,1,a\n2,2,"b\n3,3,c\n4,4,d"\n5,5,"two\nor three\nlines"\n')
+    with pytest.raises(DataError, match="line 3: a quotation mark"):
+        table_of(file)
+    assert listed(table_of(file, strict=True, reader="site").numbers["x"]) == [1, 3, 4, 5]
