@@ -10,7 +10,7 @@ import scipy
 import torch
 from torch import Tensor
 
-from fedpareto.core.errors import UserError
+from fedpareto.core.errors import UserError, listing
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.schema import ObjectiveSpec
 from fedpareto.core.settings import Experiment
@@ -27,6 +27,10 @@ from fedpareto.objectives.analysis.terms import MOST_TERMS, references_of
 from fedpareto.objectives.arrays import Floats
 
 from .base import Metrics
+
+QUANTILES = (0, 0.25, 0.5, 0.75, 1)
+SKEWED = 4
+"""One tail reaches so many times as far from the median as the other."""
 
 Fit = ExactFit | NoisyFit
 
@@ -122,7 +126,8 @@ def _descriptions(plan: AnalysisPlan, total: RowSum, cohort: SumsRows, least: in
     _, by_group, *endings = _split(plan, total.values, 1)
     if not plan.is_exact:
         noise = _noise_of_all(cohort, COHORT_TABLE) * noisy_sensitivity(plan.variables)
-        return {"cohort": noisy_table(plan.variables, by_group, plan.group_titles, noise)}
+        table = noisy_table(plan.variables, by_group, plan.group_titles, noise)
+        return {"cohort": table, "cautions": list(_skewed(plan))}
 
     groups = dict(zip(plan.group_titles, by_group, strict=True))
     sites = {site: _split(plan, own, 1)[1].sum(0) for site, own in total.by_site.items()}
@@ -141,3 +146,19 @@ def _descriptions(plan: AnalysisPlan, total: RowSum, cohort: SumsRows, least: in
             "rows, whose values are whole numbers from 0 to 9, or are listed in [data.categories]."
         )
     return {"cohort": table, "survival": survival, "cautions": cautions}
+
+
+def _skewed(plan: AnalysisPlan) -> Iterator[str]:
+    """With noise, far values count for less. Warn of the numbers for which that matters."""
+    names = []
+    for column in (*(plan.schema.features or ()), *plan.schema.objectives):
+        if column.quantiles:
+            low, first, median, third, high = np.quantile(column.quantiles, QUANTILES)
+            shorter, longer = sorted([median - low, high - median])
+            is_flag = min(median - first, third - median) < 0.05
+            names += [column.name] * bool(longer > SKEWED * shorter and not is_flag)
+    if names:
+        yield (
+            f"These numbers are skewed: {listing(names, 20)}. With noise their far values count "
+            "for less, so means and effects may differ from the exact ones. Use their logarithms."
+        )

@@ -47,7 +47,8 @@ class AnalysisRows:
         yield _part(sums, cohort.noisy_sensitivity(plan.variables), COHORT_TABLE)
         for name, ends in plan.periods.items():
             times, events = self._values[time_of(name)], self._values[name]
-            yield _part(ending_counts(ends, times, events, self._groups, count))
+            shares = cohort.person_shares(self._people)
+            yield _part(ending_counts(ends, times, events, self._groups, count, shares))
 
     def _fit(self, spec: ObjectiveSpec, coefficients: Floats, round: int) -> Iterator[Part]:
         plan = self._plan

@@ -27,8 +27,8 @@ _EXACT = (
     "follow. For the same reason, a rare value is counted with another."
 )
 _NOISY = (
-    "Each figure has noise, and a dash stands for one that the noise hides. A number counts as at "
-    "most three standard deviations from the mean."
+    "Each figure has noise, and a dash stands for one that the noise hides. A number's far values "
+    "are cut, so the mean and the spread of a skewed one come out too low."
 )
 
 
@@ -52,7 +52,7 @@ def analysis_page(folder: Path, summary: Mapping[str, Any], *, settings: str) ->
     page.notes = [" ".join(in_words(privacy))] if privacy else []
     is_noisy = bool(privacy and privacy["epsilon"])
     for label, effects in _by_label(results):
-        caption = f"{_counts(effects[0], is_noisy)} {_references(results)}"
+        caption = f"{_counts(effects[0], privacy)} {_references(results)}"
         page.tables.append(Grid(f"Effects on {label}", *_table(effects), caption=caption))
         page.charts.append(_forest(label, effects))
     if "cohort" in results:
@@ -69,7 +69,7 @@ def show_analysis(folder: Path, summary: Mapping[str, Any]) -> None:
     results = summary["analysis"]
     privacy = summary.get("privacy")
     for label, effects in _by_label(results):
-        say(printable(f"\n{label}: {_counts(effects[0], bool(privacy and privacy['epsilon']))}"))
+        say(printable(f"\n{label}: {_counts(effects[0], privacy)}"))
         show_table(*_table(effects))
     say(printable(f"{_sentence(results)} {_references(results)}", 5000))
     if privacy:
@@ -96,10 +96,12 @@ def _sentence(results: Mapping[str, Any]) -> str:
     return " ".join(parts + [f"It has none for {listing(lacking, 20)}."] * bool(lacking))
 
 
-def _counts(effect: Effect, is_noisy: bool) -> str:
-    about = "about " * is_noisy
+def _counts(effect: Effect, privacy: Mapping[str, Any] | None) -> str:
+    unit = privacy.get("unit") if privacy else None
+    about = "about " * bool(unit)
+    rows = "complete rows" if unit in (None, "row") else "people with complete rows"
     events = "" if effect["events"] is None else f", with {about}{effect['events']:,} events"
-    return f"The fit has {about}{effect['rows']:,} complete rows{events}."
+    return f"The fit has {about}{effect['rows']:,} {rows}{events}."
 
 
 def _references(results: Mapping[str, Any]) -> str:

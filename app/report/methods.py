@@ -69,7 +69,8 @@ def analysis_methods(folder: Path, summary: Mapping[str, Any]) -> str:
         *(_REGRESSIONS[measure] for measure in measures),
         f"Each fit used the complete rows of the sites that record its label. {intervals}"
         * bool(measures),
-        "Survival is Kaplan and Meier's estimate, with times rounded up to the end of their period."
+        "Survival is Kaplan and Meier's estimate, with times rounded up to the end of their "
+        "period. Its intervals are Greenwood's, and take the rows to be independent."
         * ("survival" in results),
         _guarantee(summary.get("privacy")),
     ]

@@ -54,7 +54,7 @@ def exact_sums(
             np.isnan(own), variable.cells - 1, bins if variable.levels is None else own
         )
         places = groups * variable.cells + cells.astype(np.int64)
-        weights = (np.ones(len(z)), _shares(people), z, z**2)
+        weights = (np.ones(len(z)), person_shares(people), z, z**2)
         sums = [np.bincount(places, weight, count * variable.cells) for weight in weights]
         parts.append(np.stack(sums, -1).reshape(count, variable.cells, 4))
     return np.concatenate(parts, 1)
@@ -71,7 +71,7 @@ def sums_for_noise(
 
     A number has three: that it is known, its cut z-score and its square. Each fills -1 to 1.
     """
-    shares = _shares(people)
+    shares = person_shares(people)
     columns = []
     for variable, own in zip(variables, values, strict=True):
         if variable.levels is None:
@@ -86,7 +86,7 @@ def noisy_sensitivity(variables: Sequence[Variable]) -> float:
     return math.sqrt(sum(3 if variable.levels is None else 1 for variable in variables))
 
 
-def _shares(people: Index) -> Floats:
+def person_shares(people: Index) -> Floats:
     _, person, rows = np.unique(people, return_inverse=True, return_counts=True)
     shares: Floats = 1 / rows[person]
     return shares

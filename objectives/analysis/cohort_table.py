@@ -13,6 +13,8 @@ from .small_cells import are_few, hidden_columns, merged_levels
 HIDDEN = "–"
 HEADER = ("variable", "statistic", "all")
 QUARTILES = np.array([0.25, 0.5, 0.75])
+FEW_VALUES = 6
+"""A number with no more values is counted by them. Its mean and spread would tell a rare one."""
 CLEAR_COUNT, CLEAR_MEAN = 3, 20
 """A noisy count must be so many times its noise for itself to be shown, and for its mean."""
 
@@ -60,22 +62,27 @@ def _rows_of(variable: Variable, parts: Sequence[Floats], least: int) -> Iterato
         return _counts([*variable.levels, BLANK], parts, least)
     [whole] = parts[0]
     filled = np.flatnonzero(whole[:BINS, ROWS] > 0.5)
-    moments = [_moments(whole[at : at + 1]) for at in filled[:3]]
-    if len(filled) <= 2 and all(spread < 1e-6 for _, spread in moments):
-        values = [round(variable.centre + variable.scale * z, 9) + 0 for z, _ in moments]
-        names = [*(f"{value:g}" for value in values), BLANK]
-        return _counts(names, [own[:, [*filled, BINS]] for own in parts], least)
+    moments = [_moments(whole[at : at + 1]) for at in filled[: FEW_VALUES + 1]]
+    if len(filled) <= FEW_VALUES and all(spread < 1e-3 for _, spread in moments):
+        values = [variable.centre + variable.scale * z for z, _ in moments]
+        names = [f"{own * (abs(own) > 1e-6 * variable.scale):z.6g}" for own in values]
+        is_rare = are_few(whole[filled, PEOPLE], least)
+        names = ["other" if rare else name for name, rare in zip(names, is_rare, strict=True)]
+        return _counts([*names, BLANK], [own[:, [*filled, BINS]] for own in parts], least)
     return _numbers(variable, parts, least)
 
 
 def _counts(names: Sequence[str], parts: Sequence[Floats], least: int) -> Iterator[Row]:
     levels = merged_levels(parts[0][0, :, PEOPLE], least)
     merged = [np.stack([own[:, level].sum(1) for level in levels], 1) for own in parts]
-    hidden = np.concatenate([hidden_columns(own[..., PEOPLE], least) for own in merged])
+    hidden = _hidden([own[..., PEOPLE] for own in merged], parts, least)
     rows = np.concatenate(merged)[..., ROWS]
     for at, level in enumerate(levels):
         cells = (f"{own[at]:.0f} ({own[at] / own.sum():.1%})" for own in rows)
-        yield [" or ".join(names[place] for place in level), *_without(hidden, cells)]
+        yield [
+            " or ".join(dict.fromkeys(names[place] for place in level)),
+            *_without(hidden, cells),
+        ]
 
 
 def _numbers(variable: Variable, parts: Sequence[Floats], least: int) -> Iterator[Row]:
@@ -86,7 +93,7 @@ def _numbers(variable: Variable, parts: Sequence[Floats], least: int) -> Iterato
         np.column_stack([people, people - own[:, commonest, PEOPLE]])
         for people, own in zip(known, parts, strict=True)
     ]
-    hidden = np.concatenate([hidden_columns(own, least) for own in cells])
+    hidden = _hidden(cells, parts, least)
     people = np.concatenate(known)
     bins = np.concatenate(parts)[:, :BINS]
 
@@ -103,6 +110,15 @@ def _numbers(variable: Variable, parts: Sequence[Floats], least: int) -> Iterato
         yield [title, *(HIDDEN if h else text(own) for h, own in zip(is_hidden, bins, strict=True))]
     gaps = [np.stack([own[:, :BINS].sum(1), own[:, BINS]], 1) for own in parts]
     yield from (row for row in _counts(["known", BLANK], gaps, least) if row[0] == BLANK)
+
+
+def _hidden(people: Sequence[Floats], parts: Sequence[Floats], least: int) -> Flags:
+    """Flag the columns to hide in each of the `parts`, whose cells have so many `people`."""
+    flags = [
+        hidden_columns(own, least, is_blank=part[:, :-1, ROWS].sum(1) < 0.5)
+        for own, part in zip(people, parts, strict=True)
+    ]
+    return np.concatenate(flags)
 
 
 def _without(hidden: Flags, cells: Iterator[str]) -> Iterator[str]:

@@ -24,30 +24,32 @@ def periods_of(spec: ObjectiveSpec) -> Floats:
     return np.union1d(ends, spec.times)
 
 
-def ending_counts(ends: Floats, times: Floats, events: Floats, groups: Index, count: int) -> Floats:
-    """Count the rows by group, by period and by whether they end in an event.
+def ending_counts(
+    ends: Floats, times: Floats, events: Floats, groups: Index, count: int, shares: Floats
+) -> Floats:
+    """Count by group and by period: the rows that end there, the events, and the people of both.
 
-    One more period holds the rows that outlast the others.
+    One more period holds the rows that outlast the others. Each row is a share of its person.
     """
     known = ~np.isnan(times + events)
-    periods = ends.searchsorted(times[known])
-    places = (groups[known] * (len(ends) + 1) + periods) * 2 + events[known].astype(np.int64)
-    counts = np.bincount(places, minlength=count * (len(ends) + 1) * 2)
-    return counts.reshape(count, len(ends) + 1, 2).astype(float)
+    places = groups[known] * (len(ends) + 1) + ends.searchsorted(times[known])
+    weights = (np.ones(len(times)), events, shares, shares * events)
+    counts = [np.bincount(places, own[known], count * (len(ends) + 1)) for own in weights]
+    return np.stack(counts, -1).reshape(count, len(ends) + 1, 4).astype(np.float64)
 
 
 def curve_of(ends: Floats, counts: Floats, least: int) -> Iterator[dict[str, Any]]:
-    """Yield a point after each `least` more events, with Greenwood's log-log interval."""
+    """Yield a point after the events of each `least` people, with Greenwood's log-log interval."""
     survival, variance, unshown = 1.0, 0.0, 0.0
-    left = round(counts.sum())
-    for end, (censored, events) in zip(ends.tolist(), counts.round().tolist(), strict=False):
-        at_risk, left = left, left - round(censored + events)
-        if left < least:
+    left, people = round(counts[:, 0].sum()), counts[:, 2].sum()
+    for end, (rows, events, gone, struck) in zip(ends.tolist(), counts.tolist(), strict=False):
+        at_risk, left, people = left, left - round(rows), people - gone
+        if people < least - 1e-6:
             return
         survival *= 1 - events / at_risk
         variance += events / (at_risk * (at_risk - events))
-        unshown += events
-        if unshown >= least:
+        unshown += struck
+        if unshown > least - 1e-6:
             unshown = 0
             stretch = math.exp(-Z * math.sqrt(variance) / math.log(survival))
             low, high = survival**stretch, survival ** (1 / stretch)

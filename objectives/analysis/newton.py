@@ -15,9 +15,10 @@ from .terms import Term
 
 SETTLED = 1e-7
 LONGEST_STEP = 3.0
-"""In log-odds or log-hazard, per standard deviation of a number."""
-RUNNING_OFF = 0.1
-"""Under separation, Newton's steps never get shorter than about this."""
+"""In log-odds or log-hazard, per standard deviation of a number. It holds in the first rounds."""
+CAREFUL_ROUNDS = 3
+FADING, VANISHED = 30, 1e10
+"""Under separation a term's variance grows without end. These are multiples of that in round 1."""
 SINGULAR = 1e-10
 
 
@@ -35,7 +36,7 @@ class ExactFit:
         if not self.played:
             return np.zeros(len(self.terms))
         step = self._step
-        if self.measure != "difference":
+        if self.measure != "difference" and self._best < CAREFUL_ROUNDS:
             step = step / max(abs(step).max() / LONGEST_STEP, 1)
         overshot = len(self.played) - 1 - self._best
         coefficients: Floats = self.played[self._best].coefficients + step / 2**overshot
@@ -51,14 +52,16 @@ class ExactFit:
     def estimates(self) -> Estimates:
         """Raise NoFigures if there are none."""
         self._require_estimable()
-        steps = abs(self._step)
-        if steps.max() > RUNNING_OFF:
+        is_settled = abs(self._step).max() < SETTLED
+        growth = _variances(self._sums[self._best]) / _variances(self._sums[0])
+        running_off = growth > (VANISHED if is_settled else FADING)
+        if running_off.any():
             raise NoFigures(
-                f"there is separation by {self._names(steps > RUNNING_OFF * steps.max())}: some "
-                "values occur with only one outcome, so the estimate is infinite. Merge rare "
-                "categories, or leave the term out."
+                f"there is separation by {self._names(running_off)}: some value, or the reference, "
+                "occurs with only one outcome, so the estimate is infinite. Merge rare categories, "
+                "or leave the term out. One far outlier can look the same."
             )
-        if steps.max() >= SETTLED:
+        if not is_settled:
             raise NoFigures("the fit has not settled. Raise rounds.")
         sums = self._sums[self._best]
         covariance, freedom = self._covariance(sums)
@@ -117,3 +120,9 @@ class ExactFit:
     def _step(self) -> Floats:
         sums = self._sums[self._best]
         return np.linalg.lstsq(sums.information, sums.score, rcond=1e-15)[0].astype(np.float64)
+
+
+def _variances(sums: FitSums) -> Floats:
+    sizes, directions = np.linalg.eigh(sums.information)
+    variances: Floats = directions**2 @ (1 / sizes.clip(1e-15 * sums.rows))
+    return variances

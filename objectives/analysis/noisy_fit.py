@@ -24,8 +24,8 @@ CLEAR = 3.0
 """The least information in any direction must be so many times its noise, or nothing is printed."""
 FLOOR = 2.0
 LONGEST_STEP = 1.5
-SITES_DIFFER = 1.0
-"""The prior deviation of a site's intercept. It matters only where noise hides the site's own."""
+SITES_DIFFER = 10.0
+"""The prior deviation of a site's intercept. A narrower one would let the sites confound terms."""
 UNSETTLED = 4.0
 """In standard errors: how far the estimate may lie from where its sums were taken."""
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from fedpareto.objectives.arrays import Floats, sigmoid
 
+from .cohort import person_shares
 from .likelihoods import Sample
 
 CUT = 2.0
@@ -61,8 +62,7 @@ def noisy_sums(
     flags = np.zeros((len(sample.x), sites))
     flags[:, site] = 1
     x = np.column_stack([flags, sample.x.clip(-FARTHEST, FARTHEST)])
-    _, people, visits = np.unique(sample.people, return_inverse=True, return_counts=True)
-    shares = 1 / visits[people]
+    shares = person_shares(sample.people)
     weights = shares * np.minimum(1, (sample.x.shape[1] + 1) / (x**2).sum(1))
 
     outputs = x @ coefficients

@@ -1,6 +1,7 @@
 """What an analysis sums, and in which order. The server and every site work this out alike."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -12,13 +13,14 @@ from fedpareto.core.spelling import matching
 from fedpareto.objectives.arrays import Floats
 from fedpareto.objectives.kinds import label_kind_of
 
-from .cohort import BLANK, Variable
+from .cohort import BLANK, NOISY_CUT, Variable
 from .kaplan_meier import periods_of
 from .likelihoods import FitSums
 from .noisy_sums import NoisySums, sensitivities
 from .terms import Term, terms_of
 
 COHORT_TABLE = "cohort table"
+MOST_STRETCH = 4
 DIGITS = list("0123456789")
 """The groups of a column whose values nobody has named."""
 USES = ("in the fit", "left out, as a term is blank", "left out, as the label is blank")
@@ -76,17 +78,24 @@ class AnalysisPlan:
             if feature.categories is not None:
                 variables.append(Variable(feature.name, feature.categories))
             elif feature.used and (feature.quantiles or self.is_exact):
-                variables.append(Variable(feature.name, None, feature.offset, feature.scale))
+                scale = feature.scale * self._stretch(feature.quantiles)
+                variables.append(Variable(feature.name, None, feature.offset, scale))
         for spec in self.schema.objectives:
             if spec.name in self.job.event_columns:
                 middle = spec.edges[len(spec.edges) // 2]
                 variables.append(Variable(spec.name, ["censored", "event"]))
                 variables.append(Variable(time_of(spec.name), None, middle, middle))
             elif not spec.unscaled:
-                variables.append(Variable(spec.name, spec.classes or None, spec.mean, spec.scale))
+                scale = spec.scale * self._stretch(spec.quantiles)
+                variables.append(Variable(spec.name, spec.classes or None, spec.mean, scale))
             if self.is_exact:
                 variables.append(Variable(uses_of(spec.name), USES, only_in_all=True))
         return variables
+
+    def _stretch(self, quantiles: Sequence[float]) -> float:
+        """With noise a number is cut. Move that cut out, so that a rare flag's ones count whole."""
+        farthest = 1.2 * max(map(abs, quantiles), default=0)
+        return 1.0 if self.is_exact else min(max(farthest / NOISY_CUT, 1), MOST_STRETCH)
 
     @property
     def by(self) -> str | None:
@@ -105,7 +114,7 @@ class AnalysisPlan:
 
     @property
     def group_titles(self) -> list[str]:
-        return [f"{self.by}={value}" for value in (*self.groups, BLANK)]
+        return [f"{self.by}={value}" for value in (*self.groups, f"other or {BLANK}")]
 
     @property
     def cohort_shape(self) -> tuple[int, ...]:
@@ -120,7 +129,7 @@ class AnalysisPlan:
 
     def shapes(self, round: int) -> list[tuple[int, ...]]:
         fits = (len(self.schema.objectives), self.fit_size)
-        curves = [(len(self.groups) + 1, len(ends) + 1, 2) for ends in self.periods.values()]
+        curves = [(len(self.groups) + 1, len(ends) + 1, 4) for ends in self.periods.values()]
         return [fits, self.cohort_shape, *curves] if round == 1 else [fits]
 
 

@@ -22,14 +22,14 @@ def merged_levels(people: Floats, least: int) -> list[list[int]]:
     return groups
 
 
-def hidden_columns(people: Floats, least: int) -> Flags:
+def hidden_columns(people: Floats, least: int, *, is_blank: Flags) -> Flags:
     """Flag the columns to hide, of a table (columns, cells) whose sums over the columns are known.
 
     A column with a small cell is hidden whole. The next smallest join it, until the hidden ones
-    have no small cell together.
+    have no small cell together. A column that `is_blank` throughout hides nothing, as that shows.
     """
     hidden = are_few(people, least).sum(1) > 0
     for column in np.argsort(people.sum(1), kind="stable"):
         if are_few(people[hidden].sum(0), least).any():
-            hidden[column] |= bool(people[column].any())
+            hidden[column] |= not is_blank[column]
     return np.asarray(hidden)

@@ -79,13 +79,19 @@ def test_one_patients_many_rows_are_a_small_cell():
 
 
 def test_no_mean_gives_a_few_values_away():
-    flag = table_of(Variable("x"), [0] * 30 + [1] * 2, [0] * 32)
-    assert flag[2:] == [["x", "0 or 1", "32 (100.0%)"]]
-    nearly_constant = table_of(Variable("x"), [0] * 30 + [1, 2], [0] * 32)
+    score = table_of(Variable("x"), [0] * 30 + [1] * 9 + [2.5], [0] * 40)
+    assert [row[1:] for row in score[2:]] == [["0 or other", "31 (77.5%)"], ["1", "9 (22.5%)"]]
+    nearly_constant = table_of(Variable("x"), [0] * 30 + [1, 1.01], [0] * 32)
     assert [row[2] for row in nearly_constant[2:]] == [HIDDEN, HIDDEN]
     values = [*np.linspace(-1, 1, 52), *[np.nan] * 18]
     rare_in_one = table_of(Variable("x"), values, [0] * 30 + [1] * 20 + [2] * 20)
     assert rare_in_one[2][3:] == ["-0.43 (0.35)", HIDDEN, HIDDEN]
+
+
+def test_a_site_without_the_column_hides_no_other_sites_blank():
+    values = [np.nan, *np.linspace(-1, 1, 59), *[np.nan] * 10]
+    blanks = table_of(Variable("x"), values, [0] * 20 + [1] * 40 + [2] * 10)[-1]
+    assert blanks[1:] == ["blank", "11 (15.7%)", HIDDEN, HIDDEN, "10 (100.0%)"]
 
 
 NUMBERS = st.floats(-1e30, 1e30) | st.floats(-3, 3)

@@ -91,6 +91,10 @@ def test_separation_names_its_term(label):
     [
         (lambda t: t.assign(dose=2 * t.age + 1), "terms age, dose are collinear"),
         (lambda t: t.assign(dose=float(t.patient[0][0])), "dose does not vary within any site"),
+        (
+            lambda t: t.assign(dose=((t.sick.cumsum() < 7) & (t.sick == 1)) * 1),
+            "separation by dose:",
+        ),
         (lambda t: t.assign(sick=(t.index < 4).astype(int)), "age, dose, ward=b, ward=c need 20"),
     ],
 )
