@@ -100,16 +100,18 @@ def _filled(others: Sequence[_Statistics], cells: list[float]) -> list[tuple[_St
 
 
 def _is_sum(others: Sequence[_Statistics], cells: list[float]) -> bool:
-    """A few small counts may add up by chance, so then most of the row must agree."""
+    """A few counts, or numbers that cancel, may add up by chance. Then most cells must agree."""
     filled = _filled(others, cells)
-    terms = [
-        known.terms
-        for known, cell in filled
-        if known.sums_to(cell) and abs(cell) > 2 * known.largest
+    summed = [
+        known for known, cell in filled if known.sums_to(cell) and abs(cell) > 2 * known.largest
     ]
+    is_sure = any(
+        known.terms >= SURE_TERMS and abs(known.total) > np.abs(known.sample).sum() / 2
+        for known in summed
+    )
     agreeing = sum(known.sums_to(cell) or known.averages_to(cell) for known, cell in filled)
     most = 2 * agreeing > len(filled)
-    return max(terms, default=0) >= SURE_TERMS or (most and sum(terms) >= LEAST_TERMS)
+    return is_sure or (most and sum(known.terms for known in summed) >= LEAST_TERMS)
 
 
 def _is_mean(others: Sequence[_Statistics], cells: list[float]) -> bool:
