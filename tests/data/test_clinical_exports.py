@@ -265,5 +265,5 @@ def test_two_stray_quotation_marks_swallow_no_rows():
 
 def test_a_row_that_equals_a_sum_of_both_signs_by_chance_is_no_subtotal():
     values = [*[1.0, -0.75] * 12, 3.0, 0.5]
-    rows = "".join(f"{value},{at % 7}\n" for at, value in enumerate(values))
+    rows = "".join(f"{value},{at + 100}\n" for at, value in enumerate(values))
     assert listed(table_of(written(f"x,y\n{rows}"), "xy").numbers["x"]) == values
