@@ -123,7 +123,7 @@ def test_a_member_that_is_always_too_slow_is_asked_less_and_less_often(ward):
 def test_on_flower_a_request_expires_with_the_timeout(ward):
     SiteGrid([])  # lets Flower make messages
     request = messages.Describe(run="run", settings={}, work=ClientJob.of(ward).work)
-    [message] = Exchange(object(), {2: request}, {}, None, 7, None).messages()
+    [message] = Exchange(object(), {2: request}, {}, None, None, 7, None).messages()
     assert message.metadata.ttl == 7
 
 
