@@ -7,10 +7,25 @@ import torch
 
 from fedpareto.core.cores import usable_cores
 
-from . import evaluation, memory, objectives, privacy, sketch, speed, start, table, tiny, transport
+from . import (
+    evaluation,
+    memory,
+    objectives,
+    own_models,
+    privacy,
+    sketch,
+    speed,
+    start,
+    table,
+    tiny,
+    transport,
+)
 
 PARTS = {
     "speed": speed.against_loop,
+    "sgemm": speed.against_sgemm,
+    "own": own_models.against_loop,
+    "pfl": own_models.against_pfl,
     "objectives": objectives.main,
     "tiny": tiny.against_loop,
     "scale": tiny.at_scale,

@@ -1,5 +1,6 @@
 """Timing rounds, and measuring a fresh process's memory."""
 
+import itertools
 import json
 import re
 import statistics
@@ -7,12 +8,17 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
+from contextlib import contextmanager
 from pathlib import Path
+
+import torch
 
 import fedpareto
 from fedpareto.core.settings.export import changed, to_toml
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
+TURNS = 3
 # A child's ru_maxrss starts at its parent's size, so the child reads its own peak from /proc.
 _MEASURED = """
 import atexit, pathlib, fedpareto.commands
@@ -29,6 +35,38 @@ def typical_round(history) -> float:
 def round_seconds(experiment, rounds: int, backend: str = "memory") -> float:
     short = changed(experiment, rounds=rounds, evaluate_every=rounds)
     return typical_round(fedpareto.run(short, backend=backend, quiet=True).history)
+
+
+def round_cpu_seconds(experiment, rounds: int) -> float:
+    """The median round's CPU time on the memory back end, with all that lies between rounds."""
+    times = []
+    short = changed(experiment, rounds=rounds, evaluate_every=rounds)
+    fedpareto.run(short, quiet=True, on_round=lambda line: times.append(time.process_time()))
+    return typical_interval(times[:-1])
+
+
+def typical_interval(times) -> float:
+    return statistics.median(later - earlier for earlier, later in itertools.pairwise(times))
+
+
+def cpu_seconds_of(work) -> float:
+    return timeit.timeit(work, number=1, timer=time.process_time)
+
+
+def in_turns(*measurements) -> list[float]:
+    """Return each one's median. They take turns, so that a busy spell of the machine hits all."""
+    turns = [[measure() for measure in measurements] for _ in range(TURNS)]
+    return [statistics.median(own) for own in zip(*turns, strict=True)]
+
+
+@contextmanager
+def one_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def in_fresh_process(command: str, experiment) -> tuple[float, float, list[dict]]:

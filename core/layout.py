@@ -65,9 +65,13 @@ class Segment(Record):
         """Whether every tensor has the vector's type, so that a view of the vector can be it."""
         return all(getattr(torch, slot.dtype) == self.dtype for slot in self.slots)
 
-    def pack(self, tensors: Mapping[str, Tensor]) -> Tensor:
-        parts = [as_real(tensors[s.name].detach()).reshape(-1).to(self.dtype) for s in self.slots]
-        return torch.cat(parts) if parts else torch.zeros(0)
+    def pack(self, tensors: Mapping[str, Tensor], lanes: tuple[int, ...] = ()) -> Tensor:
+        """Join the slots' tensors into a vector, or into one for each of their leading `lanes`."""
+        parts = []
+        for slot in self.slots:
+            numbers = as_real(tensors[slot.name].detach())
+            parts.append(numbers.reshape(*lanes, slot.size).to(self.dtype))
+        return torch.cat(parts, -1) if parts else torch.zeros(*lanes, 0)
 
     def views(self, vector: Tensor) -> list[Tensor]:
         """View a vector, or a stack of vectors, as the slots' tensors."""

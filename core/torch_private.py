@@ -6,11 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 __all__ = [
     "COMPILED",
+    "DispatchMode",
     "accumulation_hooks",
+    "argument_names",
+    "changes_its_input",
     "copy_all",
     "gradient_hooks",
     "graph_mark",
@@ -22,15 +26,34 @@ __all__ = [
     "is_convolution",
     "is_extra_state",
     "keeps_statistics",
+    "tree_flatten",
     "tree_leaves",
     "tree_map",
     "tree_map_only",
+    "tree_unflatten",
     "unsaved_buffers",
     "write_count",
 ]
 
 COMPILED = "_orig_mod"
 """The child in which `torch.compile` keeps the module that it wraps."""
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees each of torch's basic operations, after `vmap` has given it the axis of lanes."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operation imports the compiler, which takes seconds
+
+
+def argument_names(operation: Any) -> list[str]:
+    """Name the arguments of an operation that a `DispatchMode` sees."""
+    return [argument.name for argument in operation._schema.arguments]
+
+
+def changes_its_input(operation: Any) -> bool:
+    return bool(operation._schema.is_mutable)
 
 
 def inner_name(name: str) -> str:

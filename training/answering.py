@@ -111,7 +111,7 @@ class ClientWave(Wave):
                 buffers=request.buffers,
                 rows=rows,
                 batches=drawn[rows],
-                seed=(*seed, *recipe.objectives),
+                client_seed=seed,
                 anchor=request.parameters if plan.pulls[at] else None,
                 pull=float(plan.pulls[at]),
                 client=client.name,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fedpareto.core.seeds import generator
-from fedpareto.core.torch_private import tree_map
+from fedpareto.core.torch_private import tree_map, tree_map_only
 from fedpareto.data.rows import Index
 
 from .runtime import ModelRuntime
@@ -33,6 +33,10 @@ class Piece:
     labels: dict[str, Tensor]
     weights: dict[str, Tensor]
     mask: Tensor | None
+
+    def by_lane(self, tree: Any) -> Any:
+        """Give each tensor of a nest of these rows an axis of lanes, and then one of rows."""
+        return tree_map_only(Tensor, lambda tensor: tensor.unflatten(0, self.shape), tree)
 
 
 class BatchLoader:

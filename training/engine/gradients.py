@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from fedpareto.core.errors import UserError
-from fedpareto.core.torch_private import tree_map_only
 from fedpareto.objectives.losses import ROW_LOSSES, prediction_of
 
 from .batches import BatchLoader, Piece
 from .runtime import ModelRuntime
+from .stacking import Vmap
 from .unlabelled import has_no_label
 
 Gradients = Sequence[Tensor | None]
@@ -21,29 +21,30 @@ Gradients = Sequence[Tensor | None]
 class Differentiator:
     """Gives `descend` its gradients, and keeps the losses of the first step.
 
-    `forward` returns one lane's output or, when `stacked`, outputs with a leading axis of lanes.
+    `forward` returns one lane's output. In a stack, which has a `vmap` for the user's losses, it
+    returns outputs with a leading axis of lanes.
     """
 
     def __init__(
         self,
         runtime: ModelRuntime,
         loader: BatchLoader,
-        objectives: Sequence[str],
         parameters: Sequence[Tensor],
         forward: Callable[..., Any],
         *,
-        stacked: bool,
+        vmap: Vmap | None = None,
     ) -> None:
         self._runtime = runtime
         self._loader = loader
-        self._objectives = objectives
+        self._objectives = loader.recipe.objectives
         self._parameters = parameters
         self._forward = forward
         self._mixture = loader.recipe.mixture
         self._first: Tensor | None = None
         self._saw_nan: Tensor | None = None
-        self._shares = dict.fromkeys(objectives, 1.0)
-        self.stacked = stacked
+        self._shares = dict.fromkeys(self._objectives, 1.0)
+        self._vmap = vmap
+        self.stacked = vmap is not None
         self.loss: Tensor | float = 0.0
 
     @property
@@ -130,9 +131,9 @@ class Differentiator:
 
     def _own_loss(self, name: str, output: Any, piece: Piece) -> Tensor | None:
         objective, is_users = self._runtime.custom[name], self._runtime.is_users(name)
-        if self.stacked:
-            batch = tree_map_only(Tensor, lambda t: t.unflatten(0, piece.shape), piece.batch)
-            value: Tensor = torch.vmap(objective.loss)(output, batch).reshape(piece.shape[0])
+        if self._vmap:
+            batch = piece.by_lane(piece.batch)
+            value: Tensor = self._vmap(objective.loss)(output, batch).reshape(piece.shape[0])
             if is_users:
                 is_nan = value.isnan()[:, None]
                 self._saw_nan = is_nan if self._saw_nan is None else self._saw_nan | is_nan

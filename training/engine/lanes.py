@@ -59,6 +59,7 @@ class Recipe(NamedTuple):
 class Lane:
     """`batches` has a row of positions in `rows` for each step, or one row for all steps.
 
+    The `client_seed` holds the run's seed, the round and the client's name.
     With an `anchor`, each step also pulls the parameters toward it, by `pull`. A `shift` is a
     vector like the parameters, which is added to each step's gradient.
     """
@@ -68,11 +69,15 @@ class Lane:
     buffers: Tensor
     rows: Rows
     batches: Index
-    seed: tuple[int | str, ...]
+    client_seed: tuple[int | str, ...]
     anchor: Tensor | None = None
     pull: float = 0.0
     shift: Tensor | None = None
     client: str = ""
+
+    @property
+    def seed(self) -> tuple[int | str, ...]:
+        return *self.client_seed, *self.recipe.objectives
 
     @property
     def step_name(self) -> str:

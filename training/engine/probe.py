@@ -2,7 +2,9 @@
 
 import random
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
+from warnings import catch_warnings
 
 import numpy as np
 import torch
@@ -17,6 +19,8 @@ from fedpareto.core.torch_private import (
     unsaved_buffers,
 )
 
+from .collating import with_collated_rows
+from .draws import default_generator
 from .lanes import Lane
 from .runners import run_alone, run_stacked
 from .runtime import ModelRuntime
@@ -31,8 +35,9 @@ MOST_STACKED_BYTES = {"cpu": 16 * 2**20, "cuda": 256 * 2**20}
 class Traits:
     """What a step on one objective does.
 
-    `reach` lists the parameters in its autograd graph. A `random` step must not run beside
-    another. `paddable` means that no row's loss depends on the other rows of its batch.
+    `reach` lists the parameters in its autograd graph. A `random` step may draw numbers, so
+    outside a stack it must not run beside another. `paddable` means that rows which count for
+    nothing may be added to its batch.
     """
 
     reach: list[int]
@@ -44,17 +49,19 @@ class Traits:
 
 def probe_model(runtime: ModelRuntime, trial: Trial) -> Traits:
     """Repeat a trial's step, alone and in a stack, to see how such steps may be run."""
-    lane = trial.lane
+    [[lane]] = with_collated_rows(runtime, [trial.lane])
     module = runtime.replica.module
     [objective] = lane.recipe.objectives
-    with torch_seeded("trial"), blamed_on(f"A step on {objective}", DataError):
-        generators = _random_state(runtime)
+    with torch_seeded(*lane.seed), blamed_on(f"A step on {objective}", DataError):
+        torchs_generators = _torchs_random_state(runtime)
+        other_generators = _other_random_states(runtime)
         before = _unshared_state(runtime)
         [vector], [buffers], _ = run_alone(runtime, lane)
         after = _unshared_state(runtime)
         moved = [name for name, value in before.items() if after.get(name, value) != value]
-        is_random = (
-            generators != _random_state(runtime)
+        draws = torchs_generators != _torchs_random_state(runtime)
+        takes_turns = (
+            other_generators != _other_random_states(runtime)
             or not lane.rows.store.stackable
             or bool(moved)
             or runtime.stepping.is_own
@@ -63,14 +70,16 @@ def probe_model(runtime: ModelRuntime, trial: Trial) -> Traits:
         )
         stackable = False
         paddable = False
-        if not is_random and buffers.cpu().equal(lane.buffers) and _may_stack(runtime, lane):
-            stackable = _stack_agrees(runtime, [lane, lane], vector)
-            if objective not in runtime.custom:
+        if not takes_turns and _may_stack(runtime, lane):
+            agrees = partial(_stack_agrees, runtime, vector=vector, buffers=buffers, draws=draws)
+            stackable = agrees([replace(lane, client_seed=("another",)), lane])
+            changes_buffers = not buffers.cpu().equal(lane.buffers)
+            if not (objective in runtime.custom or draws or changes_buffers):
                 longer = replace(lane, batches=np.c_[lane.batches, lane.batches[:, :3]])
-                paddable = _stack_agrees(runtime, [lane, longer], vector)
+                paddable = agrees([longer, lane])
     return Traits(
         reach=trial.reach,
-        random=is_random,
+        random=draws or takes_turns,
         stackable=stackable,
         paddable=paddable,
         warnings=_warnings(module, trial, moved),
@@ -117,11 +126,16 @@ def _may_stack(runtime: ModelRuntime, lane: Lane) -> bool:
     )
 
 
-def _random_state(runtime: ModelRuntime) -> object:
-    on_card = [torch.cuda.get_rng_state(runtime.device)] if runtime.device.type == "cuda" else []
+def _torchs_random_state(runtime: ModelRuntime) -> bytes:
+    return default_generator(runtime.device).get_state().numpy().tobytes()
+
+
+def _other_random_states(runtime: ModelRuntime) -> object:
+    """The states of the generators that a stack does not keep for each lane."""
     _, keys, place, *_ = np.random.get_state()
-    torchs = torch.cat([torch.get_rng_state(), *on_card]).numpy().tobytes()
-    return torchs, np.asarray(keys).tobytes(), place, random.getstate()
+    is_elsewhere = default_generator(runtime.device) is not torch.default_generator
+    on_host = torch.get_rng_state().numpy().tobytes() if is_elsewhere else b""
+    return on_host, np.asarray(keys).tobytes(), place, random.getstate()
 
 
 def _unshared_state(runtime: ModelRuntime) -> dict[str, str]:
@@ -148,9 +162,15 @@ def _checksum(value: Any) -> Any:
     return value.sum().item() if value.is_floating_point() and value.itemsize > 1 else value.numel()
 
 
-def _stack_agrees(runtime: ModelRuntime, lanes: list[Lane], expected: torch.Tensor) -> bool:
+def _stack_agrees(
+    runtime: ModelRuntime, lanes: list[Lane], *, vector: Tensor, buffers: Tensor, draws: bool
+) -> bool:
+    """Whether the last lane of a stack comes to the `vector` and `buffers` that it did alone."""
     try:
-        found = run_stacked(runtime, Stack.of(lanes)).vectors()[0]
+        with catch_warnings(action="ignore"):  # of a rule that vmap lacks
+            trained = run_stacked(runtime, Stack.of(lanes), draws=draws)
     except Exception:  # vmap refuses much that is fine in a loop, each with its own error
         return False
-    return bool((found - expected).norm() <= 1e-2 * expected.norm())
+    if trained.buffers is not None and not trained.buffers[-1].allclose(buffers, 1e-3, 1e-5):
+        return False
+    return bool((trained.vectors()[-1] - vector).norm() <= 1e-2 * vector.norm())

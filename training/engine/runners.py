@@ -13,11 +13,12 @@ from .batches import BatchLoader, Piece
 from .corrections import Corrections
 from .dense_stack import DenseStack
 from .descent import descend
+from .draws import LaneDraws
 from .gradients import Differentiator
 from .lanes import Lane
 from .runtime import ModelRuntime
 from .stack import Stack, Trained
-from .stacking import stacked_forward
+from .stacking import StackedModel
 
 Block = tuple[Tensor, Tensor, Tensor]
 """The vector, buffers and first losses of a lane, as one row each, still on the device."""
@@ -31,14 +32,8 @@ def run_alone(runtime: ModelRuntime, lane: Lane) -> Block:
         mask = {} if piece.mask is None else {"mask": piece.mask[0]}
         return replica.module(*args, **kwargs, **mask)
 
-    gradients = Differentiator(
-        runtime,
-        BatchLoader(runtime, Stack.of([lane])),
-        recipe.objectives,
-        replica.parameters,
-        forward,
-        stacked=False,
-    )
+    loader = BatchLoader(runtime, Stack.of([lane]))
+    gradients = Differentiator(runtime, loader, replica.parameters, forward)
     vector = torch.zeros(segment.size, dtype=segment.dtype, device=runtime.device)
     views = segment.views(vector)
     totals = None
@@ -58,7 +53,8 @@ def run_alone(runtime: ModelRuntime, lane: Lane) -> Block:
         )
     if totals is None or not segment.uniform:
         copy_all(views, [as_real(t.detach()) for t in totals or replica.parameters])
-    return vector[None], runtime.trained_buffers(replica)[None], gradients.first_losses
+    buffers = runtime.trained_buffers(replica.module, replica.buffers())
+    return vector[None], buffers[None], gradients.first_losses
 
 
 def lane_corrections(
@@ -75,29 +71,33 @@ def lane_corrections(
     return Corrections(anchors=anchors, pulls=pulls, shifts=shifts)
 
 
-def run_stacked(runtime: ModelRuntime, stack: Stack) -> Trained:
-    """The model must change no buffer."""
+def run_stacked(runtime: ModelRuntime, stack: Stack, *, draws: bool = False) -> Trained:
+    """Train a stack. If the model or a loss `draws` random numbers, each lane needs its seed."""
     recipe, segment = stack.recipe, runtime.layout.parameters
     if runtime.runs_dense(recipe):
         if recipe.sum_gradients and (recipe.steps, recipe.lr) == (1, 0):
             count = len(stack)
             return DenseStack(runtime, stack).gradients(np.arange(count), np.ones(count), count)
         return DenseStack(runtime, stack).train()
-    module = runtime.load(None, stack.buffers, training=True).module
+    module = runtime.load(None, stack.buffers[0], training=True).module
     vectors = runtime.to_device(stack.copies())
     parameters = [view.detach().requires_grad_() for view in segment.views(vectors)]
-    named = {slot.name: tensor for slot, tensor in zip(segment.slots, parameters, strict=True)}
-
-    model = stacked_forward(module, named)
-
-    def forward(piece: Piece, x: Tensor, *rest: Any) -> Any:
-        if any(isinstance(more, Tensor) for more in rest):
-            raise TypeError("A stack takes one input.")
-        return model(x.unflatten(0, piece.shape), piece.mask, *rest)
-
-    gradients = Differentiator(
-        runtime, BatchLoader(runtime, stack), recipe.objectives, parameters, forward, stacked=True
+    buffers = runtime.layout.buffers.unpack(runtime.to_device(stack.buffers))
+    vmap = LaneDraws(stack.seeds, runtime.device).vmap if draws else torch.vmap
+    model = StackedModel(
+        module,
+        parameters={slot.name: v for slot, v in zip(segment.slots, parameters, strict=True)},
+        buffers={name: buffer.clone() for name, buffer in buffers.items()},
+        vmap=vmap,
     )
+
+    def forward(piece: Piece, /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = piece.by_lane((args, kwargs))
+        mask = {} if piece.mask is None else {"mask": piece.mask}
+        return model(*args, **kwargs, **mask)
+
+    loader = BatchLoader(runtime, stack)
+    gradients = Differentiator(runtime, loader, parameters, forward, vmap=vmap)
     totals = None
     if recipe.sum_gradients:
         vectors = torch.zeros_like(vectors)
@@ -113,4 +113,5 @@ def run_stacked(runtime: ModelRuntime, stack: Stack) -> Trained:
         )
     losses = gradients.first_losses.new_zeros(len(stack), len(runtime.task.specs))
     losses[:, runtime.columns_of(recipe)] = gradients.first_losses
-    return Trained([vectors], losses)
+    trained = runtime.trained_buffers(module, model.buffers, lanes=(len(stack),))
+    return Trained([vectors], losses, buffers=trained)

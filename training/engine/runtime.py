@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar, cast
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -97,7 +98,7 @@ class ModelRuntime:
         )
         # With BatchNorm, or a loss that is no mean, cutting a batch up would change its gradient.
         self.couples_rows = own_model and any(map(is_batch_norm, model.modules()))
-        self.row_bytes: dict[Store, int] = {}
+        self.row_bytes: WeakKeyDictionary[Store, int] = WeakKeyDictionary()
         self._caller = Caller(model, casts=not own_model or job.data.source != "python")
         buffers = dict(model.named_buffers())
         fixed = [slot.name for slot in self.layout.frozen.slots]
@@ -231,16 +232,17 @@ class ModelRuntime:
                     self._written_for_good = written
                 raise frozen_was_written(written)
 
-    def trained_buffers(self, replica: Replica) -> Tensor:
-        """Pack a copy's buffers after training, which must have left the constant ones alone."""
-        buffers = replica.buffers()
+    def trained_buffers(
+        self, module: nn.Module, buffers: Mapping[str, Tensor], lanes: tuple[int, ...] = ()
+    ) -> Tensor:
+        """Pack buffers after training, which must have left the module's constant ones alone."""
         for slot in self.layout.buffers.slots:
-            if buffers[slot.name].shape != slot.shape:
+            if buffers[slot.name].shape != (*lanes, *slot.shape):
                 raise UserError(
                     f"The model's buffer {slot.name} changes its shape. Call the model once on a "
                     "batch before you hand it over, or register a cache with persistent=False."
                 )
-        now = dict(replica.module.named_buffers()) if self._constants else {}
+        now = dict(module.named_buffers()) if self._constants else {}
         for name, constant in self._constants.items():
             if not is_unchanged(now[name], constant):
                 raise UserError(
@@ -249,7 +251,7 @@ class ModelRuntime:
                     f"every call, if only by self.{name.rpartition('.')[2]}.add_(0). If it starts "
                     "out infinite, call the model once on a batch before you hand it over."
                 )
-        return self.layout.buffers.pack(buffers)
+        return self.layout.buffers.pack(buffers, lanes)
 
     def load(self, parameters: Tensor | None, buffers: Tensor, *, training: bool) -> Replica:
         """Put a state into this thread's copy of the model. A stack brings its own parameters."""

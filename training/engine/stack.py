@@ -25,10 +25,11 @@ class Stack:
         follows: Each lane's place in `recipes`.
         models: Vectors of parameters, a row each.
         starts: Each lane's row in `models`.
+        buffers: Each lane's vector of buffers, a row each.
         stores: Each store, with how many neighbouring lanes take their rows from it.
         batches: Rows of the stores, by step and lane. A single step stands for all.
         sizes: The rows in each lane's batch. The rest is padding, which counts for nothing.
-        seeds: Each lane's. A model without dropout needs none.
+        seeds: Each lane's. Where nothing draws random numbers, none are needed.
         anchor: Where each step pulls the lanes, each by its entry in `pulls`.
         shifts: What each step adds to each lane's gradient, a row each.
     """
@@ -63,7 +64,7 @@ class Stack:
             follows=np.array([recipes[lane.recipe] for lane in lanes]),
             models=as_rows(list(models.values())),
             starts=np.array([places[id(lane.parameters)] for lane in lanes]),
-            buffers=lanes[0].buffers,
+            buffers=as_rows([lane.buffers for lane in lanes]),
             stores=[(store, len(list(run))) for store, run in stores],
             batches=batches,
             sizes=sizes,
@@ -113,11 +114,13 @@ class Trained:
     """What a stack comes to, with a row for each lane, and still on the device.
 
     The `parts`, side by side, are the summed gradients or the final parameters. `losses` are
-    those of the first step, with a column for each of the task's objectives.
+    those of the first step, with a column for each of the task's objectives. A dense model has no
+    `buffers`.
     """
 
     parts: Sequence[Tensor]
     losses: Tensor
+    buffers: Tensor | None = None
 
     def vectors(self) -> Tensor:
         return torch.cat([*self.parts], 1)

@@ -1,60 +1,98 @@
 """One forward pass for a stack of models. Inputs and outputs have a leading axis of lanes."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from fedpareto.core.torch_private import tree_flatten, tree_unflatten
 from fedpareto.training.models import MultiHead
+
+Vmap = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def with_parameters(module: nn.Module, values: dict[str, Tensor]) -> Callable[..., Any]:
-    """Return the module's forward pass on other parameters, which need only one name each.
-
-    `functional_call`'s own tying leaves them behind in a layer that the model holds twice.
-    """
-    named = dict(module.named_parameters(remove_duplicate=False))
-    by_tensor = {id(named[name]): value for name, value in values.items()}
-    places = {
-        name: by_tensor[id(tensor)]
-        for path, part in module.named_modules()
-        for name, tensor in part.named_parameters(path, recurse=False, remove_duplicate=False)
-        if id(tensor) in by_tensor
-    }
+    """Return the module's forward pass on other parameters, which need only one name each."""
+    places = {place: values[name] for place, name in _places_of(module, values).items()}
     return lambda *args, **kwargs: functional_call(module, places, args, kwargs, tie_weights=False)
 
 
-def stacked_forward(module: nn.Module, parameters: dict[str, Tensor]) -> Callable[..., Any]:
-    """Return forward(x, mask, *rest) of the models whose stacked parameters are given."""
-    if isinstance(module, MultiHead) and module.is_dense:
-        silu = any(isinstance(layer, nn.SiLU) for layer in module.trunk.children())
-        activation = nn.functional.silu if silu else torch.relu_
-        return partial(_dense, list(parameters.values()), module.objectives, activation)
+def _places_of(module: nn.Module, names: Iterable[str]) -> dict[str, str]:
+    """Find each place that holds one of the named tensors, and give that tensor's name for it.
 
-    def forward(x: Tensor, mask: Tensor | None, *rest: Any) -> Any:
-        def one_lane(weights: dict[str, Tensor], rows: Tensor, more: dict[str, Tensor]) -> Any:
-            return with_parameters(module, weights)(rows, *rest, **more)
+    `functional_call`'s own tying leaves tensors behind in a layer that the model holds twice.
+    """
+    named = dict(_named_tensors(module, "", recurse=True))
+    by_tensor = {id(named[name]): name for name in names}
+    return {
+        place: by_tensor[id(tensor)]
+        for path, part in module.named_modules()
+        for place, tensor in _named_tensors(part, path, recurse=False)
+        if id(tensor) in by_tensor
+    }
 
-        return torch.vmap(one_lane)(parameters, x, {} if mask is None else {"mask": mask})
 
-    return forward
+def _named_tensors(module: nn.Module, path: str, *, recurse: bool) -> Iterator[tuple[str, Tensor]]:
+    yield from module.named_parameters(path, recurse, remove_duplicate=False)
+    yield from module.named_buffers(path, recurse, remove_duplicate=False)
+
+
+class StackedModel:
+    """A model whose `parameters` and `buffers` have a leading axis of lanes.
+
+    After a call, `buffers` holds what each lane's forward pass has made of its own.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        *,
+        parameters: dict[str, Tensor],
+        buffers: dict[str, Tensor],
+        vmap: Vmap,
+    ) -> None:
+        self.buffers = buffers
+        self._module = module
+        self._parameters = parameters
+        self._places = _places_of(module, [*parameters, *buffers])
+        self._vmap = vmap
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module = self._module
+        if isinstance(module, MultiHead) and module.is_dense:
+            return _dense(module, list(self._parameters.values()), *args, **kwargs)
+        leaves, structure = tree_flatten((args, kwargs))
+        inputs = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
+
+        def one_lane(tensors: dict[str, Tensor], rows: dict[int, Tensor]) -> Any:
+            own_leaves = [rows.get(at, leaf) for at, leaf in enumerate(leaves)]
+            own_args, own_kwargs = tree_unflatten(own_leaves, structure)
+            places = {place: tensors[name] for place, name in self._places.items()}
+            output = functional_call(module, places, own_args, own_kwargs, tie_weights=False)
+            # `places` now has the new tensor of a buffer that `forward` has assigned to.
+            return output, {name: places[name] for name in self.buffers}
+
+        output, buffers = self._vmap(one_lane)(self._parameters | self.buffers, inputs)
+        self.buffers = {name: buffer.detach().contiguous() for name, buffer in buffers.items()}
+        return output
 
 
 def _dense(
+    module: MultiHead,
     tensors: Sequence[Tensor],
-    objectives: list[str],
-    activation: Callable[[Tensor], Tensor],
     x: Tensor,
-    mask: Tensor | None,
     only: Sequence[str] = (),
+    mask: Tensor | None = None,
 ) -> dict[str, Tensor]:
     """The built-in dense models under autograd, as own losses need, at half of vmap's cost.
 
     Rows run along the last axis, so that a weight's gradient comes in the weight's own order.
     """
+    silu = any(isinstance(layer, nn.SiLU) for layer in module.trunk.children())
+    activation = nn.functional.silu if silu else torch.relu_
+    objectives = module.objectives
     layers = list(zip(tensors[::2], tensors[1::2], strict=True))
     depth = len(layers) - len(objectives)
     heads = dict(zip(objectives, layers[depth:], strict=True))

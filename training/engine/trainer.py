@@ -16,12 +16,13 @@ from fedpareto.core.layout import ModelState
 from fedpareto.core.seeds import torch_seeded
 from fedpareto.data.rows import Index, Rows, Store
 
+from .collating import with_collated_rows
 from .lanes import Lane, Outcome, Recipe
 from .probe import Traits, probe_model
 from .row_means import may_be_a_mean
 from .runners import run_alone, run_stacked
 from .runtime import ModelRuntime
-from .stack import Stack
+from .stack import Stack, Trained
 from .trial import Trial, try_step
 
 T = TypeVar("T")
@@ -89,17 +90,32 @@ class Trainer:
 
     def run(self, lanes: Sequence[Lane]) -> list[Outcome]:
         """Train the lanes, and return their outcomes in the same order."""
+        groups = with_collated_rows(self.runtime, lanes)
+        return [outcome for group in groups for outcome in self._run_group(group)]
+
+    def run_stack(self, stack: Stack) -> Trained | None:
+        """Return None if the user's code fails in a stack. Each lane alone then shows why."""
+        try:
+            return run_stacked(self.runtime, stack, draws=self.draws(stack.recipe))
+        except Exception as error:
+            if isinstance(error, UserError) or not self.runtime.has_users_code:
+                raise
+            return None
+
+    def draws(self, recipe: Recipe) -> bool:
+        """Whether the model or a loss of such a lane draws random numbers."""
+        return any(self._traits[name].random for name in recipe.objectives)
+
+    def _run_group(self, lanes: Sequence[Lane]) -> list[Outcome]:
         jobs = self._jobs(lanes)
-        # Lanes that draw random numbers take turns, since torch has one generator for all threads.
-        in_turn = any(map(self._is_random, lanes))
+        # Alone, lanes that draw must take turns, since torch has one generator for all threads.
+        in_turn = any(len(job) == 1 and self._is_random(lanes[job[0]]) for job in jobs)
         work = [partial(self._run_job, [lanes[at] for at in job]) for job in jobs]
-        outcomes: dict[int, Outcome] = {}
-        for job, found in zip(jobs, self.run_all(work, in_turn=in_turn), strict=True):
-            outcomes.update(zip(job, found, strict=True))
-        for at in (at for job in jobs if job[1:] and self.runtime.has_users_code for at in job):
-            if any(map(math.isnan, outcomes[at].losses)):  # alone, it can leave a batch out
-                [outcomes[at]] = self.run([lanes[at]])
-        return [outcomes[at] for at in range(len(lanes))]
+        found: dict[int, Outcome | None] = {}
+        for job, outcomes in zip(jobs, self.run_all(work, in_turn=in_turn), strict=True):
+            found.update(zip(job, outcomes, strict=True))
+        with torch.enable_grad():
+            return [found[at] or self._run_alone(lane) for at, lane in enumerate(lanes)]
 
     def run_all(self, jobs: Sequence[Callable[[], T]], *, in_turn: bool = False) -> list[T]:
         """Give each core whole jobs, if there are enough of them."""
@@ -136,29 +152,41 @@ class Trainer:
         """Cut lanes of one key into one stack, or an even number. Each has `copies` of a model."""
         runtime, rows = self.runtime, min(width, self.runtime.piece_rows)
         numbers = rows * (runtime.input_size + 2 * runtime.head_width)
-        lane_bytes = 4 * (copies * runtime.layout.parameters.size + numbers)
+        numbers += copies * runtime.layout.parameters.size + runtime.layout.buffers.size
+        lane_bytes = 4 * numbers
         held = rows * runtime.row_bytes.get(store, 0)
         room = STACK_BYTES["cpu" if runtime.device.type == "cpu" else "cuda"]
         count = -(-len(lanes) // max(room // max(lane_bytes, held // 8), 1))
         return np.array_split(lanes, min(count + count % 2, len(lanes))) if count > 1 else [lanes]
 
-    def _run_job(self, lanes: Sequence[Lane]) -> list[Outcome]:
-        runtime, lane = self.runtime, lanes[0]
-        if lanes[1:] or (runtime.runs_dense(lane.recipe) and self._stack_key_of(lane)):
-            trained = run_stacked(runtime, Stack.of(lanes))
-            rows = zip(lanes, trained.vectors().cpu(), trained.losses.tolist(), strict=True)
-            return [
-                Outcome(vector, one.buffers, [losses[at] for at in runtime.columns_of(one.recipe)])
-                for one, vector, losses in rows
-            ]
+    def _run_job(self, lanes: Sequence[Lane]) -> Sequence[Outcome | None]:
+        """A lane that has no outcome must run again, alone."""
+        runtime, first = self.runtime, lanes[0]
+        is_dense = runtime.runs_dense(first.recipe) and self._stack_key_of(first)
+        if len(lanes) == 1 and not is_dense:
+            return [self._run_alone(first)]
+        stack = Stack.of(lanes)
+        trained = self.run_stack(stack)
+        if trained is None:
+            return [None] * len(lanes)
+        buffers = stack.buffers if trained.buffers is None else trained.buffers.cpu()
+        rows = zip(lanes, trained.vectors().cpu(), buffers, trained.losses.tolist(), strict=True)
+        outcomes: list[Outcome | None] = []
+        for lane, vector, own_buffers, every_loss in rows:
+            losses = [every_loss[at] for at in runtime.columns_of(lane.recipe)]
+            # Alone, a lane can leave out a batch that has no label.
+            may_lack_labels = runtime.has_users_code and any(map(math.isnan, losses))
+            outcomes.append(None if may_lack_labels else Outcome(vector, own_buffers, losses))
+        return outcomes
+
+    def _run_alone(self, lane: Lane) -> Outcome:
         seeded = torch_seeded(*lane.seed) if self._is_random(lane) else nullcontext()
         with blamed_on(lane.step_name, DataError), seeded:
-            [vector], [buffers], [losses] = run_alone(runtime, lane)
-        return [Outcome(vector.cpu(), buffers.cpu(), losses.tolist())]
+            [vector], [buffers], [losses] = run_alone(self.runtime, lane)
+        return Outcome(vector.cpu(), buffers.cpu(), losses.tolist())
 
     def _is_random(self, lane: Lane) -> bool:
-        random = any(self._traits[name].random for name in lane.recipe.objectives)
-        return random or not lane.rows.store.stackable
+        return self.draws(lane.recipe) or not lane.rows.store.stackable
 
     def _jobs(self, lanes: Sequence[Lane]) -> list[list[int]]:
         """Group the lanes' positions into stacks; a lane that cannot be stacked goes alone."""

@@ -152,7 +152,7 @@ def _step(runtime: ModelRuntime, lane: Lane) -> Trial:
     outputs: list[Any] = []
     before = [parameter.detach().clone() for parameter in replica.parameters]
     loader = BatchLoader(runtime, Stack.of([lane]))
-    source = Watching(runtime, loader, [name], replica.parameters, forward, stacked=False)
+    source = Watching(runtime, loader, replica.parameters, forward)
     with runtime.keeping_frozen(replica.module):
         reach = [at for at, gradient in enumerate(source(0)) if gradient is not None]
     if runtime.has_users_code:

@@ -10,7 +10,6 @@ from torch import Tensor
 from fedpareto.core.protocol.messages import Train
 from fedpareto.data.rows import Index
 from fedpareto.training.client import Client
-from fedpareto.training.engine.runners import run_stacked
 from fedpareto.training.engine.stack import Trained
 from fedpareto.training.holdings import Floats
 from fedpareto.training.planning import HELD_BACK, Plan
@@ -93,7 +92,11 @@ class ArrayWave(Wave):
                 trained.write(slice(split, None), self._personal_vectors, rows)
 
         def run(lanes: Index) -> None:
-            write(lanes, run_stacked(runtime, table.stack(lanes)))
+            trained = trainer.run_stack(table.stack(lanes))
+            if trained:
+                write(lanes, trained)
+            else:
+                losses[lanes] = np.nan
 
         jobs, alone = [], []
         for lanes in table.groups():

@@ -73,16 +73,18 @@ class LaneTable:
         population = self.population
         used, follows = distinct(self.follows[lanes])
         pulls = None if self.pulls is None else self.pulls[lanes]
+        draws = population.trainer.draws(self.recipe(lanes[0]))
+        needs_seeds = draws or population.site.job.model.drops
         return Stack(
             recipes=[self.recipes[at] for at in used],
             follows=follows,
             models=self.models,
             starts=self.starts[lanes],
-            buffers=population.clients[0].join.buffers,
+            buffers=torch.zeros(len(lanes), 0),
             stores=[(population.sets.store, len(lanes))],
             batches=self.batches.padded(self.sets[lanes]),
             sizes=self.batches.widths[self.sets[lanes]],
-            seeds=list(map(self._seed, lanes)) if population.site.job.model.drops else [],
+            seeds=list(map(self._seed, lanes)) if needs_seeds else [],
             anchor=self.anchor if pulls is not None and pulls.any() else None,
             pulls=pulls,
             shifts=self._shifts(lanes),
@@ -95,19 +97,22 @@ class LaneTable:
         return Lane(
             stack.recipe,
             parameters=self.models[self.starts[at]],
-            buffers=stack.buffers,
+            buffers=stack.buffers[0],
             rows=Rows(self.population.sets.store, batches.ravel()),
             batches=np.arange(batches.size).reshape(batches.shape),
-            seed=self._seed(at),
+            client_seed=self._client_seed(at),
             anchor=stack.anchor,
             pull=0.0 if stack.pulls is None else float(stack.pulls[0]),
             shift=None if stack.shifts is None else stack.shifts[0],
             client=self.population.names[self.owners[at]],
         )
 
-    def _seed(self, lane: int) -> tuple[int | str, ...]:
+    def _client_seed(self, lane: int) -> tuple[int | str, ...]:
         name = self.population.names[self.owners[lane]]
-        return self.population.site.job.seed, self.round, name, *self.recipe(lane).objectives
+        return self.population.site.job.seed, self.round, name
+
+    def _seed(self, lane: int) -> tuple[int | str, ...]:
+        return *self._client_seed(lane), *self.recipe(lane).objectives
 
     def _shifts(self, lanes: Index) -> Tensor | None:
         if self.shifts is None or lanes[0] >= len(self.shifts):

@@ -1,0 +1,86 @@
+"""Random numbers in a stack. Each lane gets those that it would draw if it trained alone."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedpareto.core.seeds import derive
+from fedpareto.core.torch_private import DispatchMode, argument_names, changes_its_input, tree_map
+
+_GENERATOR_LOCK = threading.Lock()
+"""Torch has one generator for all threads."""
+
+
+class LaneDraws(DispatchMode):
+    """Takes each random operation of a `vmap` lane by lane, from that lane's own stream.
+
+    Under `vmap`, such an operation comes with a leading axis of lanes. Any other is refused.
+    """
+
+    def __init__(self, seeds: Sequence[tuple[int | str, ...]], device: torch.device) -> None:
+        super().__init__()
+        self._generator = default_generator(device)
+        seeded = torch.Generator(self._generator.device)
+        self._states = [seeded.manual_seed(derive(*seed)).get_state() for seed in seeds]
+
+    def vmap(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Like `torch.vmap`, for a function that may draw."""
+
+        def stacked(*arguments: Any) -> Any:
+            with self:
+                return torch.vmap(function, randomness="different")(*arguments)
+
+        return stacked
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded not in func.tags:
+            return func(*args, **kwargs)
+        by_lane = self._arguments_by_lane(func, args, kwargs)
+        results = []
+        with _GENERATOR_LOCK:
+            callers_state = self._generator.get_state()
+            try:
+                for lane, arguments in enumerate(by_lane):
+                    self._generator.set_state(self._states[lane])
+                    results.append(func(*arguments, **kwargs))
+                    self._states[lane] = self._generator.get_state()
+            finally:
+                self._generator.set_state(callers_state)
+        if changes_its_input(func):
+            return args[0]
+        if isinstance(results[0], Tensor):
+            return torch.stack(results)
+        return tree_map(lambda *parts: torch.stack(parts), *results)
+
+    def _arguments_by_lane(
+        self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> list[tuple[Any, ...]]:
+        """Cut an operation's tensors, and the size that it is asked for, into one for each lane."""
+        count = len(self._states)
+        columns: list[Sequence[Any]] = []
+        leading_axes = set()
+        for name, value in zip(argument_names(func), args, strict=False):
+            if isinstance(value, Tensor):
+                leading_axes.add(tuple(value.shape[:1]))
+                columns.append(value.unbind())
+            elif name == "size":
+                leading_axes.add(tuple(value[:1]))
+                columns.append([value[1:]] * count)
+            else:
+                columns.append([value] * count)
+        has_more = any(isinstance(value, Tensor | torch.Generator) for value in kwargs.values())
+        if leading_axes != {(count,)} or has_more:
+            raise NotImplementedError(f"A stack cannot draw {func} lane by lane.")
+        return list(zip(*columns, strict=True))
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    """Return the generator that torch draws from on a device."""
+    if device.type != "cuda":
+        return torch.default_generator
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return torch.cuda.default_generators[index]
