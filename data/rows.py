@@ -99,7 +99,7 @@ class FromDataset:
 
     def _collate(self, index: Tensor) -> Any:
         if self.stackable:
-            return list(self.dataset[index])
+            return [tensor.index_select(0, index) for tensor in self.dataset.tensors]
         rows, fetch = index.tolist(), getattr(self.dataset, "__getitems__", None)
         # A subclass of Subset inherits a __getitems__ that would skip its own __getitem__.
         if fetch is None or isinstance(self.dataset, Subset):

@@ -1,9 +1,9 @@
-"""A round's batches from the user's own dataset, read once for all of a client's lanes.
+"""A round's batches from the users' own datasets, read once for all of a client's lanes.
 
-As plain tensors they can share a stack with other clients' batches.
+The batches of many clients then lie in one store of plain tensors, which a stack reads quickly.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,13 +14,13 @@ from torch import Tensor
 from fedpareto.core.errors import DataError, blamed_on
 from fedpareto.core.seeds import torch_seeded
 from fedpareto.core.torch_private import tree_flatten, tree_unflatten
-from fedpareto.data.rows import FromDataset, whole
+from fedpareto.data.rows import FromDataset, Rows
 
 from .lanes import Lane
 from .runtime import ModelRuntime
 
 MOST_FOR_A_CLIENT = 16 * 2**20
-"""Batches that take more bytes in a round are read step by step, and are not stacked."""
+"""Batches that take more bytes in a round are read step by step, as they are needed."""
 MOST_AT_ONCE = 64 * 2**20
 
 
@@ -36,74 +36,130 @@ class Collated(FromDataset):
 
     @property
     def form(self) -> object:
-        return self.structure, _form_of(self.dataset)
-
-    @property
-    def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.dataset)
+        return id(self)  # it holds all the batches of its form
 
     def _collate(self, index: Tensor) -> Any:
         tensors = [tensor.index_select(0, index) for tensor in self.dataset]
         return tree_unflatten(tensors, self.structure)
 
 
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """One client's batches: the rows of the `store` by step, and their tensors in some `parts`."""
+
+    store: FromDataset
+    index: Tensor
+    parts: list[list[Tensor]]
+    structure: Any
+
+    @property
+    def form(self) -> Hashable:
+        return self.structure, _form_of(self.parts[0]), tuple(self.store.names)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for part in self.parts for tensor in part)
+
+
 def with_collated_rows(runtime: ModelRuntime, lanes: Sequence[Lane]) -> Iterator[list[Lane]]:
-    """Yield the lanes in their order, in groups whose collated batches fit into memory together.
+    """Yield the lanes in their order, in groups whose batches fit into memory together.
 
     Lanes that were given the same batches share their items, and so any augmentation of them.
     """
+    stores = {lane.rows.store for lane in lanes}
+    if len(stores) == 1 and stores.pop().stackable:
+        yield list(lanes)
+        return
     group: list[Lane] = []
-    stores: dict[tuple[int, int], Collated | None] = {}
+    readings: dict[int, Reading | None] = {}
     size = 0
     for lane in lanes:
-        key = id(lane.batches), lane.recipe.steps
-        if key not in stores:
-            if size > MOST_AT_ONCE and lane.client != group[-1].client:
-                yield group
-                group, stores, size = [], {}, 0
-            store = _collate(runtime, lane)
-            stores[key] = store
-            size += store.nbytes if store else 0
-        group.append(_reading_from(stores[key], lane))
-    yield group
+        if size > MOST_AT_ONCE and lane.client != group[-1].client:
+            yield _on_joined_stores(runtime, group, readings)
+            group = []
+            readings = {}
+            size = 0
+        if id(lane.batches) not in readings:
+            reading = _read(runtime, lane)
+            readings[id(lane.batches)] = reading
+            size += reading.nbytes if reading else 0
+        group.append(lane)
+    yield _on_joined_stores(runtime, group, readings)
 
 
-def _reading_from(store: Collated | None, lane: Lane) -> Lane:
-    if store is None:
-        return lane
-    rows = whole(store, len(store.dataset[0]))
-    return replace(lane, rows=rows, batches=rows.index.reshape(lane.recipe.steps, -1))
+def _on_joined_stores(
+    runtime: ModelRuntime, lanes: list[Lane], readings: dict[int, Reading | None]
+) -> list[Lane]:
+    """`readings` goes by the identity of a lane's batches, and is emptied to free their memory."""
+    by_form: dict[Hashable, dict[int, Reading]] = {}
+    for key, reading in readings.items():
+        if reading:
+            by_form.setdefault(reading.form, {})[key] = reading
+    readings.clear()
+    moved: dict[int, dict[str, Any]] = {}
+    for alike in by_form.values():
+        store = _joined(runtime, list(alike.values()))
+        start = 0
+        for key, reading in alike.items():
+            places = np.arange(reading.index.numel())
+            rows = Rows(store, start + places)
+            moved[key] = {"rows": rows, "batches": places.reshape(reading.index.shape)}
+            start += len(places)
+    return [replace(lane, **moved.get(id(lane.batches), {})) for lane in lanes]
 
 
-def _collate(runtime: ModelRuntime, lane: Lane) -> Collated | None:
+def _joined(runtime: ModelRuntime, readings: list[Reading]) -> Collated:
+    first = readings[0]
+    parts = [part for reading in readings for part in reading.parts]
+    labels = first.store.y
+    if first.store.names:
+        labels = torch.cat([reading.store.y[reading.index.flatten()] for reading in readings])
+    store = Collated(
+        [torch.cat(tensors) for tensors in zip(*parts, strict=True)],
+        y=labels,
+        names=first.store.names,
+        structure=first.structure,
+    )
+    runtime.size_like(first.store, [store])
+    return store
+
+
+def _read(runtime: ModelRuntime, lane: Lane) -> Reading | None:
     """Read a lane's batches, unless they are too large, or more than tensors of one form."""
     store = lane.rows.store
-    steps, width = lane.recipe.steps, lane.batches.shape[1]
-    if store.stackable or not isinstance(store, FromDataset):
+    if not isinstance(store, FromDataset):
         return None
+    width = lane.batches.shape[1]
     if lane.recipe.full_batch and width > runtime.gradient_rows(store):
         return None
-    index = torch.from_numpy(lane.rows.index[np.resize(lane.batches, (steps, width))])
-    batches = []
-    forms = []
+    index = torch.from_numpy(lane.rows.index[lane.batches])
+    if store.stackable:
+        return _in_calls(store, index)
+    # Even a full batch is read anew for each step, since its items may differ each time.
     with blamed_on(lane.step_name, DataError), torch_seeded(*lane.client_seed, "items"):
-        for rows in index:
-            tensors, structure = tree_flatten(store.take(rows))
-            if not tensors or not all(_has_rows(tensor, width) for tensor in tensors):
-                return None
-            forms.append((structure, _form_of(tensors)))
-            size = steps * sum(tensor.nbytes for tensor in tensors)
-            if forms[-1] != forms[0] or size > MOST_FOR_A_CLIENT:
-                return None
-            batches.append([tensor.clone() for tensor in tensors])  # a collate may reuse its own
-    collated = Collated(
-        [torch.cat(parts) for parts in zip(*batches, strict=True)],
-        y=store.y[index.flatten()] if store.names else store.y,
-        names=store.names,
-        structure=structure,
-    )
-    runtime.size_like(store, [collated])
-    return collated
+        return _in_calls(store, index.expand(lane.recipe.steps, width))
+
+
+def _in_calls(store: FromDataset, index: Tensor) -> Reading | None:
+    """The first batch shows the size. The default collate may then take all the others at once."""
+    steps, width = index.shape
+    calls = list(index)
+    if steps > 2 and width > 1 and store.collate is None:
+        calls = [index[0], index[1:].flatten()]
+    parts = []
+    forms = []
+    for rows in calls:
+        tensors, structure = tree_flatten(store.take(rows))
+        if not tensors or not all(_has_rows(tensor, len(rows)) for tensor in tensors):
+            return None
+        forms.append((structure, _form_of(tensors)))
+        row_bytes = sum(tensor.nbytes for tensor in tensors) // len(rows)
+        if forms[-1] != forms[0] or row_bytes * index.numel() > MOST_FOR_A_CLIENT:
+            return None
+        if store.collate:  # it may fill the same tensors again
+            tensors = [tensor.clone() for tensor in tensors]
+        parts.append(tensors)
+    return Reading(store, index, parts, structure)
 
 
 def _has_rows(leaf: Any, count: int) -> bool:
@@ -112,5 +168,5 @@ def _has_rows(leaf: Any, count: int) -> bool:
     return leaf.shape[:1] == (count,) and leaf.is_cpu and not leaf.requires_grad
 
 
-def _form_of(tensors: Sequence[Tensor]) -> object:
+def _form_of(tensors: Sequence[Tensor]) -> Hashable:
     return tuple((tensor.shape[1:], tensor.dtype) for tensor in tensors)

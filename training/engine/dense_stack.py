@@ -17,6 +17,9 @@ from .outer import Gradients, Outer, add_scaled, scaled
 from .runtime import ModelRuntime
 from .stack import Stack, Trained
 
+LEAST_LR_TO_SUBTRACT = 1e-3
+"""Dividing by a smaller rate would blow up the rounding of the weights."""
+
 
 class DenseStack:
     """Trains or measures a stack. A lane that sums one objective's gradients holds only its head.
@@ -46,12 +49,13 @@ class DenseStack:
     def train(self) -> Trained:
         stack, model, recipe = self._stack, self._model, self._stack.recipe
         tensors = self._tensors
+        shares_start = recipe.sum_gradients and model.trunk and not np.ptp(stack.starts)
+        if shares_start and self._runtime.stepping.is_plain:
+            first = tensors[0][0]  # held by columns, it takes its products more quickly
+            tensors[0] = first.T.contiguous().repeat(len(stack), 1, 1).mT
         totals = None
-        if recipe.sum_gradients:
-            totals = list(map(torch.zeros_like, tensors))
-            if self._runtime.stepping.is_plain and model.trunk and not np.ptp(stack.starts):
-                # Lanes that return no weights hold the first layer by columns, which is quicker.
-                tensors[0] = tensors[0][0].T.contiguous().repeat(len(stack), 1, 1).mT
+        if recipe.sum_gradients and not self._may_subtract():
+            totals = [tensor.new_zeros(tensor.shape) for tensor in tensors]
         descend(
             tensors,
             self,
@@ -60,6 +64,9 @@ class DenseStack:
             corrections=stack.corrections(self._as_layers),
             totals=totals,
         )
+        if recipe.sum_gradients and totals is None:
+            pairs = zip(self._starting_tensors(), tensors, strict=True)
+            totals = [start.sub_(end).div_(recipe.lr) for start, end in pairs]
         *trunk, weight, bias = (tensor.flatten(1) for tensor in totals or tensors)
         heads = bias.new_zeros(len(stack), stack.models.shape[1] - model.heads_start)
         places = self._runtime.to_device(torch.from_numpy(self._places))
@@ -128,8 +135,17 @@ class DenseStack:
             total = gradients
         return list(map(scaled, total, self._mixture.gradients)) if self._mixture else total
 
+    def _may_subtract(self) -> bool:
+        """Whether Δ may be taken as (x⁰ − x^K)/η_L, which saves forming each gradient twice."""
+        recipe = self._stack.recipe
+        is_precise = recipe.lr >= LEAST_LR_TO_SUBTRACT
+        return is_precise and recipe.steps > 1 and not recipe.measures
+
     @cached_property
     def _tensors(self) -> list[Tensor]:
+        return self._starting_tensors()
+
+    def _starting_tensors(self) -> list[Tensor]:
         """Each lane's own parameters. A batched product is fast only into a contiguous tensor."""
         stack, model = self._stack, self._model
         trunk = [stack.copies(start, stop).view(-1, *shape) for start, stop, shape in model.trunk]

@@ -1,7 +1,8 @@
 """Random numbers in a stack. Each lane gets those that it would draw if it trained alone."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -22,9 +23,10 @@ class LaneDraws(DispatchMode):
 
     def __init__(self, seeds: Sequence[tuple[int | str, ...]], device: torch.device) -> None:
         super().__init__()
-        self._generator = default_generator(device)
-        seeded = torch.Generator(self._generator.device)
-        self._states = [seeded.manual_seed(derive(*seed)).get_state() for seed in seeds]
+        self._default = default_generator(device)
+        self._generators = [
+            torch.Generator(self._default.device).manual_seed(derive(*seed)) for seed in seeds
+        ]
 
     def vmap(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Like `torch.vmap`, for a function that may draw."""
@@ -39,28 +41,38 @@ class LaneDraws(DispatchMode):
         kwargs = kwargs or {}
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs)
-        by_lane = self._arguments_by_lane(func, args, kwargs)
+        lanes = zip(self._arguments_by_lane(func, args, kwargs), self._generators, strict=True)
         results = []
-        with _GENERATOR_LOCK:
-            callers_state = self._generator.get_state()
-            try:
-                for lane, arguments in enumerate(by_lane):
-                    self._generator.set_state(self._states[lane])
+        if "generator" in argument_names(func):
+            for arguments, generator in lanes:
+                results.append(func(*arguments, **kwargs | {"generator": generator}))
+        else:
+            for arguments, generator in lanes:
+                with self._as_default(generator):
                     results.append(func(*arguments, **kwargs))
-                    self._states[lane] = self._generator.get_state()
-            finally:
-                self._generator.set_state(callers_state)
         if changes_its_input(func):
             return args[0]
         if isinstance(results[0], Tensor):
             return torch.stack(results)
         return tree_map(lambda *parts: torch.stack(parts), *results)
 
+    @contextmanager
+    def _as_default(self, generator: torch.Generator) -> Iterator[None]:
+        """Let an operation that takes no generator draw from this one."""
+        with _GENERATOR_LOCK:
+            callers_state = self._default.get_state()
+            self._default.set_state(generator.get_state())
+            try:
+                yield
+            finally:
+                generator.set_state(self._default.get_state())
+                self._default.set_state(callers_state)
+
     def _arguments_by_lane(
         self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> list[tuple[Any, ...]]:
         """Cut an operation's tensors, and the size that it is asked for, into one for each lane."""
-        count = len(self._states)
+        count = len(self._generators)
         columns: list[Sequence[Any]] = []
         leading_axes = set()
         for name, value in zip(argument_names(func), args, strict=False):

@@ -18,7 +18,7 @@ from .gradients import Differentiator
 from .lanes import Lane
 from .runtime import ModelRuntime
 from .stack import Stack, Trained
-from .stacking import StackedModel
+from .stacking import StackedModel, stacked_parameters
 
 Block = tuple[Tensor, Tensor, Tensor]
 """The vector, buffers and first losses of a lane, as one row each, still on the device."""
@@ -80,13 +80,12 @@ def run_stacked(runtime: ModelRuntime, stack: Stack, *, draws: bool = False) -> 
             return DenseStack(runtime, stack).gradients(np.arange(count), np.ones(count), count)
         return DenseStack(runtime, stack).train()
     module = runtime.load(None, stack.buffers[0], training=True).module
-    vectors = runtime.to_device(stack.copies())
-    parameters = [view.detach().requires_grad_() for view in segment.views(vectors)]
+    parameters = stacked_parameters(module, segment, runtime.to_device(stack.copies()))
     buffers = runtime.layout.buffers.unpack(runtime.to_device(stack.buffers))
     vmap = LaneDraws(stack.seeds, runtime.device).vmap if draws else torch.vmap
     model = StackedModel(
         module,
-        parameters={slot.name: v for slot, v in zip(segment.slots, parameters, strict=True)},
+        parameters=parameters,
         buffers={name: buffer.clone() for name, buffer in buffers.items()},
         vmap=vmap,
     )
@@ -97,14 +96,12 @@ def run_stacked(runtime: ModelRuntime, stack: Stack, *, draws: bool = False) -> 
         return model(*args, **kwargs, **mask)
 
     loader = BatchLoader(runtime, stack)
-    gradients = Differentiator(runtime, loader, parameters, forward, vmap=vmap)
-    totals = None
-    if recipe.sum_gradients:
-        vectors = torch.zeros_like(vectors)
-        totals = segment.views(vectors)
+    tensors = list(parameters.values())
+    gradients = Differentiator(runtime, loader, tensors, forward, vmap=vmap)
+    totals = list(map(torch.zeros_like, tensors)) if recipe.sum_gradients else None
     with runtime.keeping_frozen(module):
         descend(
-            parameters,
+            tensors,
             gradients,
             recipe=recipe,
             stepping=runtime.stepping,
@@ -114,4 +111,5 @@ def run_stacked(runtime: ModelRuntime, stack: Stack, *, draws: bool = False) -> 
     losses = gradients.first_losses.new_zeros(len(stack), len(runtime.task.specs))
     losses[:, runtime.columns_of(recipe)] = gradients.first_losses
     trained = runtime.trained_buffers(module, model.buffers, lanes=(len(stack),))
-    return Trained([vectors], losses, buffers=trained)
+    parts = [tensor.detach().reshape(len(stack), -1) for tensor in totals or tensors]
+    return Trained(parts, losses, buffers=trained)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from fedpareto.core.layout import Segment
 from fedpareto.core.torch_private import tree_flatten, tree_unflatten
 from fedpareto.training.models import MultiHead
 
@@ -37,6 +38,22 @@ def _places_of(module: nn.Module, names: Iterable[str]) -> dict[str, str]:
 def _named_tensors(module: nn.Module, path: str, *, recurse: bool) -> Iterator[tuple[str, Tensor]]:
     yield from module.named_parameters(path, recurse, remove_duplicate=False)
     yield from module.named_buffers(path, recurse, remove_duplicate=False)
+
+
+def stacked_parameters(module: nn.Module, segment: Segment, vectors: Tensor) -> dict[str, Tensor]:
+    """Turn the lanes' vectors into tensors to train, each in memory of its own.
+
+    A linear layer's weight lies by columns, which is the order that its gradient comes in.
+    """
+    linear = {f"{path}.weight" for path, part in module.named_modules() if type(part) is nn.Linear}
+    is_dense = isinstance(module, MultiHead) and module.is_dense
+    parameters = {}
+    for slot, view in zip(segment.slots, segment.views(vectors), strict=True):
+        if slot.name in linear and not is_dense:
+            parameters[slot.name] = view.mT.contiguous().mT.detach().requires_grad_()
+        else:
+            parameters[slot.name] = view.contiguous().detach().requires_grad_()
+    return parameters
 
 
 class StackedModel:
