@@ -1,4 +1,4 @@
-"""What the checks of all replies share. docs/deployment.md states the limits."""
+"""What the checks of all replies share. docs/security.md states the limits."""
 
 from collections.abc import Iterable
 

@@ -13,7 +13,7 @@ from tests.plain import PlainGrid, flwr_run
 from tests.problems import EXAMPLES, ROOT
 from tests.project.manual import blocks
 
-APP, PAGE = EXAMPLES / "flower-app", ROOT / "docs/flower.md"
+APP, PAGE = EXAMPLES / "flower-app", ROOT / "docs/deployment.md"
 
 
 def context(node_config=(), run_config=()):

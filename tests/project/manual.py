@@ -22,6 +22,13 @@ def blocks(page, language):
     return [block for kind, block in fenced(page.read_text("utf-8")) if kind == language]
 
 
+def section(name, title):
+    """The text of a page from a `##` heading up to the next."""
+    page = (ROOT / "docs" / name).read_text("utf-8")
+    _, text = page.split(f"\n## {title}\n")
+    return text.partition("\n## ")[0]
+
+
 def on_a_free_port(page):
     return page.read_text("utf-8").replace("9092", str(free_port()))
 

@@ -9,13 +9,13 @@ import pytest
 from fedpareto import Experiment
 from fedpareto.core.settings.explain import keys_of
 from tests.problems import EXAMPLES, ROOT, patients, summary_of, train, write_rows
-from tests.project.manual import TUTORIALS, blocks, run_commands
+from tests.project.manual import TUTORIALS, assert_shown, blocks, fenced, run_commands, section
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.fixture(autouse=True)
-def _the_readers_files():
+@pytest.fixture
+def the_readers_files():
     for seed, name in enumerate(("north", "south", "new")):
         write_rows(f"{name}.csv", patients(100, seed))
     script = (EXAMPLES / "own-model/train.py").read_text().partition("experiment =")[0]
@@ -24,22 +24,56 @@ def _the_readers_files():
     )
 
 
-@pytest.mark.slow
-def test_the_commands_pages_studies(processes):
-    run_commands("".join(blocks(ROOT / "docs/commands.md", "sh")), processes)
-    assert all(
-        Path(f"runs/{study}/report.html").exists()
-        for study in ("attack", "front", "rules", "search")
-    )
+def follow_commands(text, processes):
+    """Run each `sh` block, and hold a `text` block against the output of the one before it."""
+    printed = ""
+    for language, block in fenced(text):
+        if language == "sh":
+            printed = run_commands(block, processes)
+        elif language == "text":
+            assert_shown(block, printed)
 
 
 @pytest.mark.slow
-def test_the_steering_pages_commands(processes, data_file):
+def test_drafting_from_the_sample_files(processes):
+    run_commands("fedpareto init clinics", processes)
+    follow_commands(section("own-tables.md", "Draft the experiment"), processes)
+
+
+@pytest.mark.slow
+def test_judging_and_predicting_on_the_sample_files(processes):
+    run_commands("fedpareto init clinics", processes)
+    follow_commands(section("judging.md", "Was it worth it?"), processes)
+    follow_commands(section("judging.md", "Predict"), processes)
+
+
+@pytest.mark.slow
+def test_comparing_and_tuning(processes):
+    follow_commands(section("studies.md", "Compare settings"), processes)
+    follow_commands(section("studies.md", "Tune settings"), processes)
+    for study in ("attack", "rules", "search"):
+        assert Path(f"runs/{study}/report.html").exists()
+
+
+@pytest.mark.slow
+def test_tracing_a_front_and_picking_a_point(processes, data_file):
     data_file("heart-disease")
     file = shutil.copytree(EXAMPLES / "fairness", Path("examples/fairness")) / "experiment.toml"
     file.write_text(file.read_text().replace("rounds = 300", "rounds = 10"))
-    run_commands("".join(blocks(ROOT / "docs/steering.md", "sh")), processes)
+    follow_commands(section("studies.md", "Trace the Pareto front"), processes)
+    assert Path("runs/front/report.html").exists()
     assert summary_of("runs/next")["status"] == "finished"
+
+
+@pytest.mark.slow
+def test_the_analysis_of_framingham(processes, data_file):
+    shutil.copytree(data_file("consortia/framingham/sites"), ".", dirs_exist_ok=True)
+    follow_commands(section("own-tables.md", "Get odds ratios and a cohort table"), processes)
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[[^]]+\]\(docs/([\w-]+\.md)\)", PAGES[0].read_text("utf-8"), re.M)
+    assert sorted(listed) == [page.name for page in PAGES[1:]]
 
 
 @pytest.mark.parametrize(
@@ -47,6 +81,7 @@ def test_the_steering_pages_commands(processes, data_file):
     [p for p in PAGES if p not in TUTORIALS and (blocks(p, "toml") or blocks(p, "python"))],
     ids=str,
 )
+@pytest.mark.usefixtures("the_readers_files")
 def test_the_docs_code(page, capsys):
     for block in blocks(page, "toml"):
         Path("experiment.toml").write_text(block, encoding="utf-8")
@@ -64,10 +99,11 @@ def test_the_researchers_script_is_in_the_docs_as_it_is():
 
 def test_every_key_is_in_the_reference_under_its_table():
     documented = set()
-    for section in (ROOT / "docs/experiment-file.md").read_text("utf-8").split("\n## ")[1:]:
-        title = section.splitlines()[0]
+    keys, _ = (ROOT / "docs/experiment-file.md").read_text("utf-8").split("\n## Sources\n")
+    for part in keys.split("\n## ")[1:]:
+        title = part.splitlines()[0]
         table = re.findall(r"\[(\w+)\]", title)
-        for cell in re.findall(r"^\| (`.*?) \|", section, re.MULTILINE) * (title != "Sources"):
+        for cell in re.findall(r"^\| (`.*?) \|", part, re.MULTILINE):
             documented |= {(*table, key) for key in re.findall(r"`(\w+)`", cell)}
         documented |= {(name,) for name in table}
     assert documented == {tuple(part for part in key if part != "*") for key in keys_of(Experiment)}

@@ -5,7 +5,6 @@ The README's output is held by the test that runs the demo, in tests/client/test
 
 import contextlib
 import io
-import shutil
 from pathlib import Path
 
 import pytest
@@ -38,13 +37,6 @@ def follow(name, language, run):
 @pytest.mark.slow
 def test_the_hospitals_tutorial(processes):
     follow("tutorial-hospitals.md", "sh", lambda block: run_commands(block, processes))
-
-
-@pytest.mark.slow
-def test_the_analysis_of_framingham(processes, data_file):
-    shutil.copytree(data_file("consortia/framingham/sites"), ".", dirs_exist_ok=True)
-    page = ROOT / "docs" / "analysis.md"
-    assert_shown(blocks(page, "text")[0], run_commands(blocks(page, "sh")[0], processes))
 
 
 @pytest.mark.slow
