@@ -4,6 +4,7 @@ import math
 import re
 import shlex
 import subprocess
+from pathlib import Path
 
 from tests.problems import ROOT
 from tests.processes import free_port
@@ -33,12 +34,21 @@ def on_a_free_port(page):
     return page.read_text("utf-8").replace("9092", str(free_port()))
 
 
+def _arguments(line):
+    """The words after the program's name, with each `*` expanded as a shell would."""
+    arguments = []
+    for word in shlex.split(line.removesuffix("&"), comments=True)[1:]:
+        files = sorted(map(str, Path().glob(word))) if "*" in word else []
+        arguments += files or [word]
+    return arguments
+
+
 def run_commands(block, processes):
     """Run a block's commands, and return what they printed, in the commands' order."""
     outputs = []
     for line in block.replace("\\\n", "").splitlines():
         if line.startswith("fedpareto "):
-            process = processes.start(*shlex.split(line.removesuffix("&"), comments=True)[1:])
+            process = processes.start(*_arguments(line))
             if not line.endswith("&"):
                 process.finish()
             outputs.append(process)
