@@ -4,6 +4,7 @@ import math
 import re
 import shlex
 import subprocess
+from pathlib import Path
 
 from tests.problems import ROOT
 from tests.processes import free_port
@@ -22,8 +23,24 @@ def blocks(page, language):
     return [block for kind, block in fenced(page.read_text("utf-8")) if kind == language]
 
 
+def section(name, title):
+    """The text of a page from a `##` heading up to the next."""
+    page = (ROOT / "docs" / name).read_text("utf-8")
+    _, text = page.split(f"\n## {title}\n")
+    return text.partition("\n## ")[0]
+
+
 def on_a_free_port(page):
     return page.read_text("utf-8").replace("9092", str(free_port()))
+
+
+def _arguments(line):
+    """The words after the program's name, with each `*` expanded as a shell would."""
+    arguments = []
+    for word in shlex.split(line.removesuffix("&"), comments=True)[1:]:
+        files = sorted(map(str, Path().glob(word))) if "*" in word else []
+        arguments += files or [word]
+    return arguments
 
 
 def run_commands(block, processes):
@@ -31,7 +48,7 @@ def run_commands(block, processes):
     outputs = []
     for line in block.replace("\\\n", "").splitlines():
         if line.startswith("fedpareto "):
-            process = processes.start(*shlex.split(line.removesuffix("&"), comments=True)[1:])
+            process = processes.start(*_arguments(line))
             if not line.endswith("&"):
                 process.finish()
             outputs.append(process)
