@@ -42,6 +42,9 @@ COMPILED = "_orig_mod"
 class DispatchMode(TorchDispatchMode):
     """Sees each of torch's basic operations, after `vmap` has given it the axis of lanes."""
 
+    def __init__(self) -> None:
+        super().__init__()
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first operation imports the compiler, which takes seconds

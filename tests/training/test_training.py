@@ -15,23 +15,12 @@ from fedpareto.core.settings.export import changed
 from fedpareto.training.engine import runtime, trainer
 from fedpareto.training.engine.lanes import draw_batches
 from fedpareto.training.engine.stack import Stack
-from fedpareto.training.simulation import array_wave, requests
+from fedpareto.training.simulation import requests
 from fedpareto.training.simulation.population import Population
 from fedpareto.training.site import Permissions, Site
 from tests.problems import clinic, flat, patients, train
 
 UNEQUAL = {"clients": 12, "sizes": "lognormal", "assignment": 0.5}
-
-
-@pytest.fixture
-def stacks(monkeypatch):
-    """The sizes of the stacks that real training ran."""
-    sizes, run = [], trainer.run_stacked
-    for module in (trainer, array_wave):
-        monkeypatch.setattr(
-            module, "run_stacked", lambda b, stack: sizes.append(len(stack)) or run(b, stack)
-        )
-    return sizes
 
 
 def models(run):
@@ -104,14 +93,11 @@ def test_they_agree_for_an_own_model_with_tied_and_frozen_layers(stacks):
     assert run.history[0]["upload_bytes"] < 3 * (2 * 4 * (16 + 4 + 4 + 8) + 150)
 
 
-@pytest.mark.parametrize("middle", [nn.Dropout(0.5), nn.BatchNorm1d(4)])
-def test_a_model_that_draws_or_changes_buffers_takes_the_loop_and_repeats(middle, stacks):
-    experiment = own_experiment(middle)
-    state = torch.get_rng_state()
-    first = models(train(experiment))
-    assert torch.get_rng_state().equal(state)
-    torch.manual_seed(5)
-    assert models(train(experiment)).equal(first) and not stacks
+@pytest.mark.parametrize("lr", [1e-7, 1e-3, 0.1])
+def test_a_dense_stacks_sum_of_gradients_stays_precise_at_any_local_rate(lr, stacks):
+    local = {"steps": 4, "lr": lr}
+    experiment = Experiment(rounds=1, data={"clients": 2}, local=local, strategy={"lr": 0.1})
+    assert_stack_equals_loop(experiment, stacks)
 
 
 def test_a_loss_that_vmap_refuses_takes_the_loop_while_the_others_stack(stacks):

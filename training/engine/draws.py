@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from fedpareto.core.seeds import derive
 from fedpareto.core.torch_private import DispatchMode, argument_names, changes_its_input, tree_map
@@ -32,7 +34,7 @@ class LaneDraws(DispatchMode):
         """Like `torch.vmap`, for a function that may draw."""
 
         def stacked(*arguments: Any) -> Any:
-            with self:
+            with self, _DropoutInMemoryOrder():
                 return torch.vmap(function, randomness="different")(*arguments)
 
         return stacked
@@ -88,6 +90,22 @@ class LaneDraws(DispatchMode):
         if leading_axes != {(count,)} or has_more:
             raise NotImplementedError(f"A stack cannot draw {func} lane by lane.")
         return list(zip(*columns, strict=True))
+
+
+class _DropoutInMemoryOrder(TorchFunctionMode):
+    """On a CPU, dropout fills its mask in the order of its input's memory, but not under `vmap`.
+
+    That matters for a transposed input, such as the output of an attention layer.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.dropout and kwargs["training"] and not kwargs["inplace"]:
+            [x] = args
+            kept = 1 - kwargs["p"]
+            if 0 < kept < 1 and x.is_cpu and not x.is_contiguous():
+                return x * torch.empty_like(x).bernoulli_(kept).div_(kept)
+        return func(*args, **kwargs)
 
 
 def default_generator(device: torch.device) -> torch.Generator:
