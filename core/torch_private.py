@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C import _functorch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
@@ -14,6 +15,7 @@ __all__ = [
     "DispatchMode",
     "accumulation_hooks",
     "argument_names",
+    "as_mapped",
     "changes_its_input",
     "copy_all",
     "gradient_hooks",
@@ -25,6 +27,7 @@ __all__ = [
     "is_checkpointed",
     "is_convolution",
     "is_extra_state",
+    "is_mapped",
     "keeps_statistics",
     "tree_flatten",
     "tree_leaves",
@@ -32,6 +35,7 @@ __all__ = [
     "tree_map_only",
     "tree_unflatten",
     "unsaved_buffers",
+    "with_lanes_first",
     "write_count",
 ]
 
@@ -43,7 +47,7 @@ class DispatchMode(TorchDispatchMode):
     """Sees each of torch's basic operations, after `vmap` has given it the axis of lanes."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -57,6 +61,23 @@ def argument_names(operation: Any) -> list[str]:
 
 def changes_its_input(operation: Any) -> bool:
     return bool(operation._schema.is_mutable)
+
+
+def is_mapped(tensor: Tensor) -> bool:
+    """Whether a tensor has an axis of lanes from the outermost `vmap`, and no other transform."""
+    return _functorch.is_batchedtensor(tensor) and _functorch.maybe_get_level(tensor) == 1
+
+
+def with_lanes_first(mapped: Tensor) -> Tensor:
+    """Return the plain tensor behind one that `is_mapped`."""
+    plain: Tensor = _functorch.get_unwrapped(mapped)
+    axis = _functorch.maybe_get_bdim(mapped)
+    return plain.movedim(axis, 0) if axis else plain
+
+
+def as_mapped(by_lane: Tensor) -> Tensor:
+    """Undo `with_lanes_first`."""
+    return _functorch._add_batch_dim(by_lane, 0, 1)
 
 
 def inner_name(name: str) -> str:

@@ -102,7 +102,7 @@ def test_a_convolutional_model_is_stacked(card):
 class OwnHeads(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layers = nn.Sequential(nn.LazyLinear(5), nn.LayerNorm(5), nn.Linear(5, 5))
+        self.layers = nn.Sequential(nn.Linear(4, 5), nn.LayerNorm(5), nn.Linear(5, 5))
 
     def forward(self, x):
         return dict(zip(("sick", "days", "grade"), self.layers(x).split([1, 1, 3], 1), strict=True))

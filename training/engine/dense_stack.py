@@ -17,9 +17,6 @@ from .outer import Gradients, Outer, add_scaled, scaled
 from .runtime import ModelRuntime
 from .stack import Stack, Trained
 
-LEAST_LR_TO_SUBTRACT = 1e-3
-"""Dividing by a smaller rate would blow up the rounding of the weights."""
-
 
 class DenseStack:
     """Trains or measures a stack. A lane that sums one objective's gradients holds only its head.
@@ -53,9 +50,7 @@ class DenseStack:
         if shares_start and self._runtime.stepping.is_plain:
             first = tensors[0][0]  # held by columns, it takes its products more quickly
             tensors[0] = first.T.contiguous().repeat(len(stack), 1, 1).mT
-        totals = None
-        if recipe.sum_gradients and not self._may_subtract():
-            totals = [tensor.new_zeros(tensor.shape) for tensor in tensors]
+        totals = list(map(torch.zeros_like, tensors)) if recipe.sum_gradients else None
         descend(
             tensors,
             self,
@@ -64,9 +59,6 @@ class DenseStack:
             corrections=stack.corrections(self._as_layers),
             totals=totals,
         )
-        if recipe.sum_gradients and totals is None:
-            pairs = zip(self._starting_tensors(), tensors, strict=True)
-            totals = [start.sub_(end).div_(recipe.lr) for start, end in pairs]
         *trunk, weight, bias = (tensor.flatten(1) for tensor in totals or tensors)
         heads = bias.new_zeros(len(stack), stack.models.shape[1] - model.heads_start)
         places = self._runtime.to_device(torch.from_numpy(self._places))
@@ -135,17 +127,8 @@ class DenseStack:
             total = gradients
         return list(map(scaled, total, self._mixture.gradients)) if self._mixture else total
 
-    def _may_subtract(self) -> bool:
-        """Whether Δ may be taken as (x⁰ − x^K)/η_L, which saves forming each gradient twice."""
-        recipe = self._stack.recipe
-        is_precise = recipe.lr >= LEAST_LR_TO_SUBTRACT
-        return is_precise and recipe.steps > 1 and not recipe.measures
-
     @cached_property
     def _tensors(self) -> list[Tensor]:
-        return self._starting_tensors()
-
-    def _starting_tensors(self) -> list[Tensor]:
         """Each lane's own parameters. A batched product is fast only into a contiguous tensor."""
         stack, model = self._stack, self._model
         trunk = [stack.copies(start, stop).view(-1, *shape) for start, stop, shape in model.trunk]

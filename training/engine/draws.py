@@ -11,7 +11,13 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from fedpareto.core.seeds import derive
-from fedpareto.core.torch_private import DispatchMode, argument_names, changes_its_input, tree_map
+from fedpareto.core.torch_private import (
+    DispatchMode,
+    argument_names,
+    changes_its_input,
+    is_mapped,
+    tree_map,
+)
 
 _GENERATOR_LOCK = threading.Lock()
 """Torch has one generator for all threads."""
@@ -46,8 +52,9 @@ class LaneDraws(DispatchMode):
         lanes = zip(self._arguments_by_lane(func, args, kwargs), self._generators, strict=True)
         results = []
         if "generator" in argument_names(func):
+            others = {name: value for name, value in kwargs.items() if name != "generator"}
             for arguments, generator in lanes:
-                results.append(func(*arguments, **kwargs | {"generator": generator}))
+                results.append(func(*arguments, **others, generator=generator))
         else:
             for arguments, generator in lanes:
                 with self._as_default(generator):
@@ -103,7 +110,7 @@ class _DropoutInMemoryOrder(TorchFunctionMode):
         if func is functional.dropout and kwargs["training"] and not kwargs["inplace"]:
             [x] = args
             kept = 1 - kwargs["p"]
-            if 0 < kept < 1 and x.is_cpu and not x.is_contiguous():
+            if 0 < kept < 1 and x.is_cpu and is_mapped(x):
                 return x * torch.empty_like(x).bernoulli_(kept).div_(kept)
         return func(*args, **kwargs)
 

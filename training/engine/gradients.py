@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,11 +12,11 @@ from fedpareto.core.errors import UserError
 from fedpareto.objectives.losses import ROW_LOSSES, prediction_of
 
 from .batches import BatchLoader, Piece
+from .linear import LinearCalls
+from .outer import Gradients, added, scaled
 from .runtime import ModelRuntime
 from .stacking import Vmap
 from .unlabelled import has_no_label
-
-Gradients = Sequence[Tensor | None]
 
 
 class Differentiator:
@@ -44,6 +45,7 @@ class Differentiator:
         self._saw_nan: Tensor | None = None
         self._shares = dict.fromkeys(self._objectives, 1.0)
         self._vmap = vmap
+        self._linear = LinearCalls(parameters) if vmap else None
         self.stacked = vmap is not None
         self.loss: Tensor | float = 0.0
 
@@ -71,7 +73,7 @@ class Differentiator:
                     losses[:, at] = math.nan
         if self._mixture:
             pairs = zip(total, self._mixture.gradients, strict=True)
-            return [g if g is None or factor == 1 else g * factor for g, factor in pairs]
+            return [None if g is None else scaled(g, factor) for g, factor in pairs]
         return total
 
     def _sum_over_pieces(self, step: int) -> tuple[Gradients, Tensor, dict[str, float]]:
@@ -82,7 +84,8 @@ class Differentiator:
         skipped = dict.fromkeys(self._objectives, 0)
         for piece in self._loader.pieces(step):
             args, kwargs = self._runtime.call(piece.batch, self._objectives)
-            output = self._forward(piece, *args, **kwargs)
+            with self._linear or nullcontext():
+                output = self._forward(piece, *args, **kwargs)
             losses = []
             for name in self._objectives:
                 if (loss := self._loss(name, output, piece)) is None:
@@ -102,11 +105,13 @@ class Differentiator:
             if self._runtime.stepping.is_own:
                 self.loss = self.loss + mean.detach().sum()
             if mean.requires_grad:
-                total = list(map(_add, total, self._gradients(mean.sum())))
+                total = list(map(added, total, self._gradients(mean.sum())))
         return total, torch.stack(parts).sum(0) if parts[1:] else parts[0], shares
 
     def _gradients(self, loss: Tensor) -> Gradients:
-        if self.stacked or not self._runtime.calls_backward:
+        if self._linear:
+            return self._linear.gradients(loss)
+        if not self._runtime.calls_backward:
             return torch.autograd.grad(loss, self._parameters, allow_unused=True)
         for parameter in self._parameters:
             parameter.grad = None
@@ -152,9 +157,3 @@ class Differentiator:
         if not isinstance(value, Tensor) or value.numel() != 1:
             raise UserError(f"{what} must return one number: a mean over rows, as a tensor.")
         return value.reshape(1).to(self._runtime.device)
-
-
-def _add(first: Tensor | None, second: Tensor | None) -> Tensor | None:
-    if first is None or second is None:
-        return second if first is None else first
-    return second + first if first.is_sparse else first + second

@@ -38,3 +38,12 @@ def scaled(gradient: Tensor | Outer, factor: Tensor | float) -> Tensor | Outer:
         by_row = factor.mT if isinstance(factor, Tensor) else factor
         return Outer(gradient.slopes * by_row, gradient.inputs)
     return gradient * factor
+
+
+def added(first: Tensor | Outer | None, second: Tensor | Outer | None) -> Tensor | Outer | None:
+    """Add two gradients of one parameter. Either is None if its loss does not reach that."""
+    if first is None or second is None:
+        return second if first is None else first
+    if isinstance(first, Outer) or isinstance(second, Outer):
+        return first.to_dense() + second.to_dense()
+    return second + first if first.is_sparse else first + second

@@ -1,7 +1,7 @@
 """A first step on a client's own rows: do they have labels, and what does the user's code do?"""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +20,7 @@ from fedpareto.objectives.losses import prediction_of
 from .batches import BatchLoader, Piece
 from .gradients import Differentiator
 from .lanes import Lane, Recipe
+from .outer import Gradients
 from .runtime import ModelRuntime
 from .stack import Stack
 
@@ -139,7 +140,7 @@ def _step(runtime: ModelRuntime, lane: Lane) -> Trial:
     class Watching(Differentiator):
         strays = False
 
-        def _gradients(self, loss: Tensor) -> Sequence[Tensor | None]:
+        def _gradients(self, loss: Tensor) -> Gradients:
             own = set(map(id, replica.parameters))
             for tensor in graph_tensors(loss):
                 is_stray = isinstance(tensor, torch.nn.Parameter) and id(tensor) not in own
