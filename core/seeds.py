@@ -23,14 +23,28 @@ def generator(*keys: int | str) -> np.random.Generator:
 @contextmanager
 def torch_seeded(*keys: int | str) -> Iterator[None]:
     """Seed the global generators of torch, numpy and Python for a block, and then restore them."""
+    with restoring_generators():
+        seed_generators(*keys)
+        yield
+
+
+def seed_generators(*keys: int | str) -> None:
+    """Seed the global generators of torch, numpy and Python."""
+    seed = derive(*keys)
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+@contextmanager
+def restoring_generators() -> Iterator[None]:
+    """Leave the global generators as they were before a block."""
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    seed, numpys, pythons = derive(*keys), np.random.get_state(legacy=False), random.getstate()
+    numpys = np.random.get_state(legacy=False)
+    pythons = random.getstate()
     with torch.random.fork_rng(devices):
-        torch.default_generator.manual_seed(seed)
-        if devices:
-            torch.cuda.manual_seed_all(seed)
-        np.random.seed(seed % 2**32)
-        random.seed(seed)
         try:
             yield
         finally:

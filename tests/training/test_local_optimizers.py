@@ -5,7 +5,7 @@ import pytest
 from fedpareto.core.errors import UserError
 from fedpareto.core.settings.export import changed
 from tests.problems import bowls, clinic, patients, position, train
-from tests.training.test_training import assert_stack_equals_loop, models, stacks  # noqa: F401
+from tests.training.test_training import assert_stack_equals_loop, models
 
 LOCALS = [
     {"optimizer": "adamw", "lr": 0.01, "weight_decay": 0.1, "clip": 0.3},
@@ -20,7 +20,7 @@ def two_sites(local, **settings):
 
 @pytest.mark.parametrize("local", LOCALS)
 @pytest.mark.parametrize("name", ["fsmgda", "ditto"])
-def test_a_stack_takes_the_loops_steps(local, name, stacks):  # noqa: F811
+def test_a_stack_takes_the_loops_steps(local, name, stacks):
     assert_stack_equals_loop(two_sites(local, strategy={"name": name}), stacks)
 
 

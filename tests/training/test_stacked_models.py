@@ -217,3 +217,23 @@ def test_a_failure_in_a_stack_names_the_client_and_the_cause(kind):
 
     with pytest.raises(UserError, match=r"step of c0.*twenty rows"):
         train(experiment_with(Block(forward), kind, local={"batch_size": 20}))
+
+
+LINEAR_USES = {
+    "twice": lambda b, x: b.layer(b.layer(x).tanh()),
+    "also directly": lambda b, x: b.layer(x) + x @ b.layer.weight,
+    "changed in place": lambda b, x: b.layer(x).relu_(),
+    "on sequences": lambda b, x: b.layer(torch.stack([x, x.square()])).mean(0),
+    "on a parameter": lambda b, x: x * b.layer(b.query) * b.query,
+    "on a constant": lambda b, x: x * b.layer(torch.ones(4)),
+    "without a gradient": lambda b, x: x + b.layer(x).detach(),
+    "without a bias": lambda b, x: x + functional.linear(x.detach(), b.layer.weight).relu_(),
+}
+
+
+@pytest.mark.parametrize("use", LINEAR_USES)
+def test_however_a_linear_layer_is_used_a_stack_takes_the_loops_steps(use, stacks):
+    torch.manual_seed(0)
+    middle = Block(LINEAR_USES[use], layer=nn.Linear(4, 4), query=nn.Parameter(torch.randn(4)))
+    settings = {"rounds": 1, "sizes": (30, 30), "local": {"lr": 0.2}}
+    assert_stack_equals_loop(experiment_with(middle, **settings), stacks)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fedpareto.core.errors import DataError, blamed_on
-from fedpareto.core.seeds import torch_seeded
+from fedpareto.core.seeds import restoring_generators, seed_generators
 from fedpareto.core.torch_private import tree_flatten, tree_unflatten
 from fedpareto.data.rows import FromDataset, Rows
 
@@ -70,32 +70,37 @@ def with_collated_rows(runtime: ModelRuntime, lanes: Sequence[Lane]) -> Iterator
     if len(stores) == 1 and stores.pop().stackable:
         yield list(lanes)
         return
+    done = 0
+    while done < len(lanes):
+        with restoring_generators():
+            group = _next_group(runtime, lanes[done:])
+        done += len(group)
+        yield group
+
+
+def _next_group(runtime: ModelRuntime, lanes: Sequence[Lane]) -> list[Lane]:
     group: list[Lane] = []
     readings: dict[int, Reading | None] = {}
     size = 0
     for lane in lanes:
         if size > MOST_AT_ONCE and lane.client != group[-1].client:
-            yield _on_joined_stores(runtime, group, readings)
-            group = []
-            readings = {}
-            size = 0
+            break
         if id(lane.batches) not in readings:
             reading = _read(runtime, lane)
             readings[id(lane.batches)] = reading
             size += reading.nbytes if reading else 0
         group.append(lane)
-    yield _on_joined_stores(runtime, group, readings)
+    return _on_joined_stores(runtime, group, readings)
 
 
 def _on_joined_stores(
     runtime: ModelRuntime, lanes: list[Lane], readings: dict[int, Reading | None]
 ) -> list[Lane]:
-    """`readings` goes by the identity of a lane's batches, and is emptied to free their memory."""
+    """`readings` goes by the identity of a lane's batches."""
     by_form: dict[Hashable, dict[int, Reading]] = {}
     for key, reading in readings.items():
         if reading:
             by_form.setdefault(reading.form, {})[key] = reading
-    readings.clear()
     moved: dict[int, dict[str, Any]] = {}
     for alike in by_form.values():
         store = _joined(runtime, list(alike.values()))
@@ -136,7 +141,8 @@ def _read(runtime: ModelRuntime, lane: Lane) -> Reading | None:
     if store.stackable:
         return _in_calls(store, index)
     # Even a full batch is read anew for each step, since its items may differ each time.
-    with blamed_on(lane.step_name, DataError), torch_seeded(*lane.client_seed, "items"):
+    seed_generators(*lane.client_seed, "items")
+    with blamed_on(lane.step_name, DataError):
         return _in_calls(store, index.expand(lane.recipe.steps, width))
 
 

@@ -39,6 +39,8 @@ class LinearCalls(TorchFunctionMode):
         self._parameters = parameters
         self._places = {id(parameter): at for at, parameter in enumerate(parameters)}
         self._calls: list[LinearCall] = []
+        self._zero = parameters[0].new_zeros((), requires_grad=True)
+        """Brings outputs into the graph that nothing else would."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is functional.linear and not kwargs and self._may_take_over(*args):
@@ -59,7 +61,7 @@ class LinearCalls(TorchFunctionMode):
         return gradients
 
     def _may_take_over(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
-        if not torch.is_grad_enabled() or torch.is_autocast_enabled(weight.device.type):
+        if not torch.is_grad_enabled() or any(map(torch.is_autocast_enabled, ["cpu", "cuda"])):
             return False
         is_stacked = id(debug_unwrap(weight, recurse=False)) in self._places
         tensors = [x, weight] if bias is None else [x, weight, bias]
@@ -75,7 +77,7 @@ class LinearCalls(TorchFunctionMode):
         if bias is not None:
             outputs = outputs.add_(with_lanes_first(bias).unsqueeze(1))
         if not outputs.requires_grad:
-            outputs = outputs.requires_grad_().clone()  # a leaf could not be changed in place
+            outputs = outputs.add_(self._zero)
         # The inputs may be a view of a parameter, which takes its step before this weight does.
         kept = inputs.detach().clone() if self._is_a_parameter(inputs) else inputs.detach()
         self._calls.append(LinearCall(place, kept, get_gradient_edge(outputs)))
