@@ -7,7 +7,7 @@ import torch
 
 from fedpareto.core.cores import usable_cores
 
-from . import evaluation, memory, objectives, privacy, sketch, speed, start, table, tiny, transport
+from . import evaluation, memory, objectives, privacy, private_steps, sketch, speed, start, table, tiny, transport
 
 PARTS = {
     "speed": speed.against_loop,
@@ -19,7 +19,7 @@ PARTS = {
     "memory": memory.main,
     "evaluation": evaluation.main,
     "masks": privacy.secure_sums,
-    "noise": privacy.private_steps,
+    "noise": private_steps.main,
     "sketch": sketch.main,
     "start": start.main,
     "table": table.main,

@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 __all__ = [
     "COMPILED",
     "accumulation_hooks",
+    "as_batched",
+    "as_unbatched",
     "copy_all",
     "gradient_hooks",
     "graph_mark",
@@ -26,6 +28,7 @@ __all__ = [
     "tree_map",
     "tree_map_only",
     "unsaved_buffers",
+    "vmap_level",
     "write_count",
 ]
 
@@ -132,3 +135,19 @@ def _saved_by(node: Any) -> Iterator[Any]:
 @cache
 def _saved_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def vmap_level() -> int | None:
+    """Tell how deep this call is in `torch.vmap` and the other transforms of `torch.func`."""
+    level: int | None = torch._C._functorch.maybe_current_level()
+    return level
+
+
+def as_batched(tensor: Tensor, level: int) -> Tensor:
+    """Hand a tensor to the running `torch.vmap` of a level, which maps over its first axis."""
+    return torch._C._functorch._add_batch_dim(tensor, 0, level)
+
+
+def as_unbatched(tensor: Tensor, level: int, size: int) -> Tensor:
+    """Take a tensor out of the running `torch.vmap` of a level, with a first axis of `size`."""
+    return torch._C._functorch._remove_batch_dim(tensor, level, size, 0)

@@ -3,17 +3,17 @@
 import math
 
 import numpy as np
-import scipy
 import torch
 from torch import Tensor
 
 from fedpareto.objectives.arrays import Floats
-from fedpareto.privacy.secure_sum.masks import Keystream
+from fedpareto.privacy.secure_sum.masks import Keystream, Words
 
 DRAWS = 4
 """A normal value is made of several, so that its last bits do not give the uniform one away."""
 _PIECE = 2**14
 _GRID_BITS = 12
+_BITS_OF_TWO = np.float64(2).view(np.uint64)
 
 
 class SecretNoise:
@@ -26,11 +26,15 @@ class SecretNoise:
         return np.multiply(values, 2.0**-52, out=values)
 
     def normal(self, count: int) -> Floats:
-        values = np.empty(count)
+        """Draw standard normal numbers. Each is the scaled sum of `DRAWS` draws of √2 erfinv(u)."""
+        values = torch.empty(count, dtype=torch.float64, device="cpu")
+        buffer = np.empty(DRAWS * min(count, _PIECE), np.uint64)
         for start in range(0, count, _PIECE):
             part = values[start : start + _PIECE]
-            scipy.special.ndtri(self.uniform(DRAWS * len(part))).reshape(DRAWS, -1).sum(0, out=part)
-        return np.divide(values, math.sqrt(DRAWS), out=values)
+            words = self._stream.fill(buffer[: DRAWS * len(part)])
+            draws = torch.from_numpy(_between_minus_one_and_one(words)).erfinv_()
+            torch.sum(draws.view(DRAWS, -1), 0, out=part)
+        return values.mul_(math.sqrt(2 / DRAWS)).numpy()
 
     def seed(self) -> int:
         return int(self._words(1)[0] >> 1)
@@ -43,3 +47,13 @@ class SecretNoise:
 
     def _words(self, count: int) -> np.ndarray:
         return self._stream.fill(np.empty(count, np.uint64))
+
+
+def _between_minus_one_and_one(words: Words) -> Floats:
+    """Turn words in place into 2u − 1, without rounding, for the u that `uniform` makes of them."""
+    words >>= 12
+    words |= _BITS_OF_TWO  # as floats, they now lie evenly in [2, 4)
+    values: Floats = words.view(np.float64)
+    values -= 3
+    values += 2.0**-52
+    return values

@@ -2,9 +2,11 @@
 
 import logging
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext, suppress
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import reduce
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -21,12 +23,17 @@ from fedpareto.training.failures import failing_here
 from fedpareto.training.models.writes import WriteWatch, frozen_parameters
 
 from .class_weights import ClassWeights
+from .clipping import ClippedSum, without_nan_rows
 from .made_up import ROWS, row_of
-from .units import Units, clipped_sum
+from .row_gradients import Explicit, Gradients, RowGradients, numbers_in, sum_by_tensor
+from .units import Units
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Weights = Mapping[str, float]
+STACK_NUMBERS = 2**23
+"""The gradients of the rows that are stacked hold at most so many numbers."""
 
 
 class Batch(NamedTuple):
@@ -34,6 +41,12 @@ class Batch(NamedTuple):
 
     items: Any
     labels: dict[str, Tensor]
+
+
+def as_single_rows(batch: Batch) -> Batch:
+    """Add an axis, so that `torch.vmap` hands on each row as a batch of its own."""
+    rows: Batch = tree_map_only(Tensor, lambda tensor: tensor.unsqueeze(1), batch)
+    return rows
 
 
 def watch_state(replica: Replica) -> WriteWatch:
@@ -66,19 +79,26 @@ def _without_nan(
 
 
 class PerRow:
-    """Works on any model: with `torch.vmap` if it `stacks`, and else in a loop.
+    """Works on any model: with `torch.vmap`, given the `row_numbers` that it holds for a row, and
+    else in a loop.
 
-    Whatever the user's model writes to its tensors is undone before it sees the next row.
+    Whatever the user's model writes to its tensors is undone before it sees the next row. Ways to a
+    gradient differ where numbers overflow, so only a unit's own rows decide which way it takes.
     """
 
     def __init__(
-        self, runtime: ModelRuntime, store: Store, initial: ModelState, *, stacks: bool = False
+        self,
+        runtime: ModelRuntime,
+        store: Store,
+        initial: ModelState,
+        *,
+        row_numbers: int | None = None,
     ) -> None:
         self.runtime = runtime
         self.store = store
         self.segment = runtime.layout.parameters
         self._buffers = initial.buffers
-        self._stacks = stacks
+        self._row_numbers = row_numbers
         self._has_logged_a_write = False
         self.load(initial.parameters, training=False)
 
@@ -100,8 +120,8 @@ class PerRow:
         found = self._by_tensor(made_up, {objective: 1.0})
         return [at for at, gradient in enumerate(found) if gradient is not None]
 
-    def can_stack(self, made_up: Batch, weights: Weights) -> bool:
-        """Whether `torch.vmap` gives the gradients that the loop does."""
+    def try_stacking(self, made_up: Batch, weights: Weights) -> int | None:
+        """Return the numbers that a row takes, if stacked rows get the loop's gradients."""
 
         def looped(rows: Index, weights: Weights) -> Tensor:
             return torch.stack(
@@ -109,21 +129,23 @@ class PerRow:
             )
 
         def stacked(rows: Index, weights: Weights) -> Tensor:
-            return self._stacked_gradients(made_up, weights)[rows.tolist()]
+            return self._flat(self._stacked_gradients(made_up, weights), ROWS)[rows.tolist()]
 
         expected = _without_nan(looped, np.arange(ROWS), weights)
         try:
             with warnings.catch_warnings(action="ignore"):  # of a rule that vmap lacks
                 found = _without_nan(stacked, np.arange(ROWS), weights)
                 self.load(self._parameters, training=True)
-                self._stacked_gradients(made_up, weights)
+                numbers = numbers_in(self._stacked_gradients(made_up, weights))
                 if self._watch.first_changed():
-                    return False
+                    return None
         except Exception:  # vmap has no rule for what the model does, whatever it raises
-            return False
+            return None
         finally:
             self.runtime.forget_replicas()  # vmap may have left one of its own tensors in a buffer
-        return bool((found - expected).norm() <= 1e-3 * expected.norm())
+        if (found - expected).norm() <= 1e-3 * expected.norm():
+            return max(numbers // ROWS, 1)
+        return None
 
     def gradients(self, index: Index, weights: Weights) -> Tensor:
         """Return each row's gradient of Σ w_s f_s, as a row of the result."""
@@ -133,7 +155,7 @@ class PerRow:
         blank = torch.zeros(self.segment.size, device=self.runtime.device)
         return self._for_each(
             index,
-            lambda batch: self._stacked_gradients(batch, weights),
+            lambda rows: self._flat(self._stacked_gradients(self.batch(rows), weights), len(rows)),
             lambda row: self._gradient(row, weights),
             blank,
         )
@@ -142,11 +164,49 @@ class PerRow:
         self, units: Units, weights: Weights, factors: Sequence[float], bound: float
     ) -> Tensor:
         """Sum the units' gradients, each scaled by a factor for each tensor and then clipped."""
-        total = torch.zeros(self.segment.size, dtype=torch.float64, device=self.runtime.device)
-        scale = total.new_tensor(np.repeat(factors, self.segment.sizes))
-        for vectors in units.means(lambda index: self.gradients(index, weights), len(total)):
-            total += clipped_sum(vectors.mul_(scale), bound)
-        return total
+        total = ClippedSum(self.segment, factors=factors, bound=bound, device=self.runtime.device)
+        if self._row_numbers is None:
+            self._add_whole(total, units, weights)
+            return total.total
+        most_rows = max(STACK_NUMBERS // self._row_numbers, 1)
+        fits = units.sizes <= most_rows
+        piece_rows = min(most_rows, self.runtime.gradient_rows(self.store))
+        for piece in units.where(fits).by_size().pieces(piece_rows):
+            self._add_stacked(total, piece, weights)
+        if not fits.all():
+            self._add_whole(total, units.where(~fits), weights)
+        return total.total
+
+    def _add_whole(self, total: ClippedSum, units: Units, weights: Weights) -> None:
+        """Add units by way of each row's whole gradient."""
+        for means in units.means(lambda index: self.gradients(index, weights), self.segment.size):
+            total.add_means(means)
+
+    def _add_stacked(
+        self, total: ClippedSum, units: Units, weights: Weights, *, apart: bool = False
+    ) -> None:
+        """Add units tensor by tensor. Those that are not finite are taken again, `apart`."""
+        gradients_of = self._gradients_apart if apart else self._stacked_gradients
+        gradients = self._attempt(lambda: gradients_of(self.batch(units.index), weights))
+        if gradients is not None:
+            left_out = total.add(gradients, units)
+            if len(left_out.index) and not apart:
+                self._add_stacked(total, left_out, weights, apart=True)
+        elif len(units.sizes) > 1:
+            for piece in units.pieces(len(units.index) // 2):
+                self._add_stacked(total, piece, weights, apart=apart)
+        else:
+            self._add_whole(total, units, weights)
+
+    def _gradients_apart(self, batch: Batch, weights: Weights) -> Gradients:
+        """Take each objective by itself, and leave it out for the rows in which it is NaN."""
+        terms: dict[int, list[RowGradients]] = defaultdict(list)
+        for name, weight in weights.items():
+            inputs = tree_map_only(Tensor, torch.clone, batch)  # the model may write to them
+            gradients = self._stacked_gradients(inputs, {name: weight})
+            for at, gradient in without_nan_rows(gradients).items():
+                terms[at].append(gradient)
+        return sum_by_tensor(terms)
 
     @torch.no_grad()
     def outcomes(self, index: Index, objective: str) -> Tensor:
@@ -163,13 +223,14 @@ class PerRow:
             objective not in self.runtime.custom
         )
         blank = torch.full((1 + outputs,), torch.nan, device=self.runtime.device)
-        return self._for_each(index, lambda batch: self._over_rows(outcome, batch), outcome, blank)
+        return self._for_each(index, lambda rows: self._over_rows(outcome, self.batch(rows)), outcome, blank)
 
     def losses(self, objective: str, output: Any, batch: Batch) -> Tensor:
         """Return each row's loss, or an own objective's mean. Without a label, it is 0."""
         if own := self.runtime.custom.get(objective):
-            loss: Tensor = own.loss(output, batch.items).reshape(1)
-            return loss.where(~loss.isnan(), 0)
+            with ClassWeights():
+                loss: Tensor = own.loss(output, batch.items)
+            return loss.masked_fill(loss.isnan(), 0).reshape(1)
         prediction = prediction_of(output, objective)
         label = batch.labels[objective].to(prediction.dtype)
         losses = ROW_LOSSES[self.runtime.task.specs[objective].kind](prediction, label.nan_to_num())
@@ -184,24 +245,36 @@ class PerRow:
     def _for_each(
         self,
         index: Index,
-        stacked: Callable[[Any], Tensor],
-        single: Callable[[Any], Tensor],
+        stacked: Callable[[Index], Tensor],
+        single: Callable[[Batch], Tensor],
         blank: Tensor,
     ) -> Tensor:
         """A row on which the model or the loss fails is `blank`, so that no error tells of it."""
-        with ClassWeights() if self.runtime.has_users_code else nullcontext():
-            if self._stacks:
-                together = None
-                with suppress(Exception):  # the loop finds the row
-                    together = stacked(self.batch(index))
-                if not self._undo_writes() and together is not None:
-                    return together
-            found = [blank] * len(index)
-            for at, row in enumerate(index[:, None]):
-                with failing_here("The work on one row", noisy=True):
-                    found[at] = single(self.batch(row))
-                self._undo_writes()
+        if self._row_numbers is not None:
+            together = self._attempt(lambda: stacked(index))
+            if together is not None:
+                return together
+            if len(index) > 1:
+                halves = np.array_split(index, 2)
+                return torch.cat([self._for_each(half, stacked, single, blank) for half in halves])
+        found = [blank] * len(index)
+        for at, row in enumerate(index[:, None]):
+            with failing_here("The work on one row", noisy=True):
+                found[at] = single(self.batch(row))
+            self._undo_writes()
         return torch.stack(found)
+
+    def _attempt(self, work: Callable[[], T]) -> T | None:
+        """Return the result of work on stacked rows, unless it fails or changes the model."""
+        result = None
+        with suppress(Exception):  # the caller finds the row
+            result = work()
+        if self._undo_writes():
+            return None
+        return result
+
+    def _class_weights(self) -> AbstractContextManager[Any]:
+        return ClassWeights() if self.runtime.has_users_code else nullcontext()
 
     def _undo_writes(self) -> bool:
         """Go on with a fresh copy of the model if it has changed itself, and say whether it has."""
@@ -218,13 +291,17 @@ class PerRow:
     def _output(self, model: Callable[..., Any], batch: Batch, objectives: Sequence[str]) -> Any:
         args, kwargs = self.runtime.call(batch.items, objectives)
         mask = self.dropout_mask(1)
-        return model(*args, **kwargs, **({} if mask is None else {"mask": mask}))
+        if mask is not None:
+            kwargs = {**kwargs, "mask": mask}
+        with self._class_weights():  # a model may work out its own loss
+            return model(*args, **kwargs)
 
     def _total(self, model: Callable[..., Any], batch: Batch, weights: Weights) -> Tensor:
-        output = self._output(model, batch, list(weights))
-        return torch.stack(
-            [w * self.losses(s, output, batch).mean() for s, w in weights.items()]
-        ).sum()
+        return self._weighted_loss(self._output(model, batch, list(weights)), batch, weights)
+
+    def _weighted_loss(self, output: Any, batch: Batch, weights: Weights) -> Tensor:
+        terms = [w * self.losses(name, output, batch).sum() for name, w in weights.items()]
+        return reduce(torch.add, terms)
 
     def _by_tensor(self, batch: Batch, weights: Weights) -> Sequence[Tensor | None]:
         replica = self.runtime.load(None, self._buffers, training=self._training)
@@ -238,7 +315,7 @@ class PerRow:
             [(torch.zeros_like(v) if g is None else g.to_dense()).flatten() for g, v in pairs]
         )
 
-    def _stacked_gradients(self, batch: Batch, weights: Weights) -> Tensor:
+    def _stacked_gradients(self, batch: Batch, weights: Weights) -> Gradients:
         replica = self.runtime.replica
         named = zip(self.segment.slots, replica.parameters, strict=True)
         parameters = {slot.name: tensor.detach() for slot, tensor in named}
@@ -246,14 +323,23 @@ class PerRow:
         def total(values: dict[str, Tensor], row: Batch) -> Tensor:
             return self._total(with_parameters(replica.module, values), row, weights)
 
-        def gradient(row: Batch) -> Tensor:
-            return torch.cat([part.flatten() for part in grad(total)(parameters, row).values()])
+        def gradient(row: Batch) -> list[Tensor]:
+            return [part.flatten() for part in grad(total)(parameters, row).values()]
 
-        return self._over_rows(gradient, batch)
+        return dict(enumerate(map(Explicit, self._over_rows(gradient, batch))))
 
-    def _over_rows(self, function: Callable[[Any], Tensor], batch: Batch) -> Tensor:
+    def _flat(self, gradients: Gradients, rows: int) -> Tensor:
+        """Return the whole gradients, with the shape (rows, parameters)."""
+        segment = self.segment
+        vectors = torch.zeros(rows, segment.size, dtype=segment.dtype, device=self.runtime.device)
+        parts = vectors.split_with_sizes(segment.sizes, 1)
+        for at, gradient in gradients.items():
+            parts[at].copy_(gradient.explicit())
+        return vectors
+
+    def _over_rows(self, function: Callable[[Batch], T], batch: Batch) -> T:
         """Call a function on each row of a batch, as a batch of its own."""
-        rows = tree_map_only(Tensor, lambda tensor: tensor.unsqueeze(1), batch)
         most = self.runtime.gradient_rows(self.store)
-        found: Tensor = torch.vmap(function, randomness="different", chunk_size=most)(rows)
+        over_rows = torch.vmap(function, randomness="different", chunk_size=most)
+        found: T = over_rows(as_single_rows(batch))
         return found

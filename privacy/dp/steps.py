@@ -32,7 +32,6 @@ from fedpareto.training.planning import Plan, update_for
 from fedpareto.training.sketch import Sketcher
 
 from .accounting import Mechanism
-from .dense import per_row_of
 from .noise import SecretNoise
 from .per_row import PerRow
 from .trial import PrivateTrial
@@ -262,7 +261,7 @@ class NoisyClient:
         return range(len(self._segment.slots))
 
     def _per_row(self, rows: Rows) -> PerRow:
-        return per_row_of(self._runtime, rows.store, self._initial, stacks=self._findings.stacks)
+        return self._findings.path.per_row(self._runtime, rows.store, self._initial)
 
 
 @dataclass

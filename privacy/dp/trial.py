@@ -27,10 +27,10 @@ from fedpareto.training.engine.runtime import ModelRuntime
 from fedpareto.training.failures import failing_here
 
 from .class_weights import ClassWeights
-from .dense import per_row_of
 from .made_up import ROWS, drawn_batches, plain_batch, row_of, varied_batches
 from .no_chance import NoChance
-from .per_row import Batch, watch_state
+from .paths import GradientPath, choose_path
+from .per_row import Batch, PerRow, watch_state
 
 MOST_BATCHES = 16
 """So many batches are tried of the public examples, and of the real rows."""
@@ -50,10 +50,10 @@ def may_be_ragged(job: ClientJob) -> bool:
 
 @dataclass(frozen=True)
 class Findings:
-    """The parameters that each objective reaches, and whether `torch.vmap` can run the rows."""
+    """The parameters that each objective reaches, and the way to each row's gradient."""
 
     reach: dict[str, list[int]]
-    stacks: bool
+    path: GradientPath
     warnings: list[str] = field(default_factory=list)
 
 
@@ -89,7 +89,7 @@ class PrivateTrial:
         self._require_supported()
         ragged = may_be_ragged(runtime.job)
         every = list(range(len(runtime.layout.parameters.slots)))
-        findings = Findings(dict.fromkeys(self._objectives, every), stacks=False)
+        findings = Findings(dict.fromkeys(self._objectives, every), GradientPath())
         if not self._objectives:
             return findings
         with torch_seeded("private trial"), torch.enable_grad():
@@ -166,9 +166,10 @@ class PrivateTrial:
         batch = runtime.to_device(Batch(plain, labels))
         try:
             self._require_still(batch.items)
-            per_row = per_row_of(runtime, store, self._initial, stacks=False)
+            per_row = PerRow(runtime, store, self._initial)
             reach = {name: per_row.reach(batch, name) for name in self._objectives}
-            stacks = per_row.can_stack(batch, dict.fromkeys(self._objectives, 1.0))
+            weights = dict.fromkeys(self._objectives, 1.0)
+            path = choose_path(runtime, store, self._initial, made_up=batch, weights=weights)
         except Exception as error:
             if examples is None and isinstance(store, FromDataset):
                 error.add_note(f"If your code needs rows like the real ones, {GIVE_EXAMPLES}.")
@@ -176,7 +177,7 @@ class PrivateTrial:
         if runtime.has_users_code:
             self._require_means(runtime, _sample_of(batch.items), is_made_up=examples is None)
             self._try_variations(plain, examples)
-        return Findings(reach, stacks)
+        return Findings(reach, path)
 
     def _require_supported(self) -> None:
         runtime = self._runtime

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -33,9 +34,37 @@ class Units:
 
     def sample(self, rate: float, noise: SecretNoise) -> "Units":
         """Toss a coin for each unit."""
-        drawn = noise.uniform(len(self.sizes)) < rate
-        rows = drawn if self.are_rows else drawn.repeat(self.sizes)
-        return Units(self.index[rows], self.sizes[drawn])
+        return self.where(noise.uniform(len(self.sizes)) < rate)
+
+    def where(self, chosen: np.ndarray) -> "Units":
+        """Keep the units whose flag is set."""
+        rows = chosen if self.are_rows else chosen.repeat(self.sizes)
+        return Units(self.index[rows], self.sizes[chosen])
+
+    def by_size(self) -> "Units":
+        """Put the units in the order of their sizes."""
+        if self.are_rows:
+            return self
+        order = np.argsort(self.sizes.repeat(self.sizes), kind="stable")
+        return Units(self.index[order], np.sort(self.sizes))
+
+    def pieces(self, most_rows: int) -> Iterator["Units"]:
+        """Yield whole units with at most so many rows together, or a larger unit by itself."""
+        ends = self.sizes.cumsum()
+        first = 0
+        while first < len(self.sizes):
+            start = ends[first] - self.sizes[first]
+            last = max(int(ends.searchsorted(start + most_rows, side="right")), first + 1)
+            yield Units(self.index[start : ends[last - 1]], self.sizes[first:last])
+            first = last
+
+    def runs(self) -> Iterator[tuple[int, slice]]:
+        """Yield each run of units of one size: that size, and the places of their rows."""
+        start = 0
+        for size, run in groupby(self.sizes.tolist()):
+            end = start + size * len(list(run))
+            yield size, slice(start, end)
+            start = end
 
     def means(self, vectors_of: Callable[[Index], Tensor], cost: int) -> Iterator[Tensor]:
         """Yield the mean of each unit's rows' vectors, in pieces. A row takes `cost` numbers."""

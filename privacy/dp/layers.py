@@ -1,0 +1,50 @@
+"""Per-row gradients of any model, in which the common layers' are kept as their factors.
+
+The forward pass runs under `torch.vmap`, so the user's code sees one row. Each row is given a view
+of the parameters of its own. One plain backward pass then keeps the rows' gradients apart.
+"""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import disable_saved_tensors_hooks
+
+from fedpareto.core.torch_private import tree_leaves
+from fedpareto.training.engine.stacking import with_parameters
+
+from .layer_calls import LayerCall, LayerCalls
+from .per_row import Batch, PerRow, Weights, as_single_rows
+from .row_gradients import Explicit, Gradients, RowGradients, sum_by_tensor
+
+
+class LayerPerRow(PerRow):
+    def _stacked_gradients(self, batch: Batch, weights: Weights) -> Gradients:
+        replica = self.runtime.replica
+        names = [slot.name for slot in self.segment.slots]
+        rows = len(tree_leaves(batch)[0])
+        shared = [tensor.detach() for tensor in replica.parameters]
+        views = [tensor.expand(rows, *tensor.shape).requires_grad_() for tensor in shared]
+        calls: list[LayerCall] = []
+
+        def row_loss(parameters: list[Tensor], row: Batch) -> Tensor:
+            model = with_parameters(replica.module, dict(zip(names, parameters, strict=True)))
+            with LayerCalls(calls, batched=parameters, shared=shared, rows=rows):
+                output = self._output(model, row, list(weights))
+            return self._weighted_loss(output, row, weights)
+
+        with disable_saved_tensors_hooks("Such a hook would see all rows at once."):
+            losses = torch.vmap(row_loss, randomness="different")(views, as_single_rows(batch))
+        if not losses.requires_grad:
+            return {}
+        zeros = [call.zero for call in calls]
+        found = torch.autograd.grad(losses.sum(), views + zeros, allow_unused=True)
+
+        terms: dict[int, list[RowGradients]] = defaultdict(list)
+        for at, gradient in enumerate(found[: len(views)]):
+            if gradient is not None:
+                terms[at].append(Explicit(gradient.reshape(rows, -1)))
+        for call, gradient in zip(calls, found[len(views) :], strict=True):
+            if gradient is not None:
+                terms[call.at].append(call.gradients(gradient, self.segment.dtype))
+        return sum_by_tensor(terms)
