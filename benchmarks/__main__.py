@@ -7,7 +7,19 @@ import torch
 
 from fedpareto.core.cores import usable_cores
 
-from . import evaluation, memory, objectives, privacy, private_steps, sketch, speed, start, table, tiny, transport
+from . import (
+    evaluation,
+    memory,
+    objectives,
+    privacy,
+    private_steps,
+    sketch,
+    speed,
+    start,
+    table,
+    tiny,
+    transport,
+)
 
 PARTS = {
     "speed": speed.against_loop,

@@ -17,6 +17,7 @@ __all__ = [
     "gradient_hooks",
     "graph_mark",
     "graph_tensors",
+    "has_embedding_backward",
     "has_forward_hooks",
     "inner_name",
     "is_batch_norm",
@@ -137,10 +138,9 @@ def _saved_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
-def vmap_level() -> int | None:
+def vmap_level() -> int:
     """Tell how deep this call is in `torch.vmap` and the other transforms of `torch.func`."""
-    level: int | None = torch._C._functorch.maybe_current_level()
-    return level
+    return torch._C._functorch.maybe_current_level() or 0
 
 
 def as_batched(tensor: Tensor, level: int) -> Tensor:
@@ -151,3 +151,8 @@ def as_batched(tensor: Tensor, level: int) -> Tensor:
 def as_unbatched(tensor: Tensor, level: int, size: int) -> Tensor:
     """Take a tensor out of the running `torch.vmap` of a level, with a first axis of `size`."""
     return torch._C._functorch._remove_batch_dim(tensor, level, size, 0)
+
+
+def has_embedding_backward(result: Tensor, since: int) -> bool:
+    """Whether a result takes a gradient through an embedding that was called since a mark."""
+    return any(node.name().startswith("EmbeddingBackward") for node in _nodes(result, since))

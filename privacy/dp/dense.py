@@ -10,9 +10,9 @@ from fedpareto.objectives.losses import ROW_LOSSES
 from fedpareto.training.engine.runtime import ModelRuntime
 from fedpareto.training.models import MultiHead
 
+from .made_up import ROWS
 from .per_row import Batch, PerRow, Weights
 from .row_gradients import Explicit, Gradients, OuterProducts, numbers_in
-from .made_up import ROWS
 
 
 def is_dense(runtime: ModelRuntime) -> bool:

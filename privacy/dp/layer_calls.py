@@ -91,7 +91,9 @@ class LayerCalls(TorchFunctionMode):
         return output + as_batched(zeros, self._level)
 
 
-def _unfused_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _unfused_attention(
+    query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
     """vmap runs the CPU's fused kernel in a loop. With a fifth axis, torch does not choose it."""
     attend = functional.scaled_dot_product_attention
     if query.device.type != "cpu":

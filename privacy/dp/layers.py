@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import disable_saved_tensors_hooks
 
-from fedpareto.core.torch_private import tree_leaves
+from fedpareto.core.torch_private import graph_mark, has_embedding_backward, tree_leaves
 from fedpareto.training.engine.stacking import with_parameters
 
 from .layer_calls import LayerCall, LayerCalls
@@ -33,10 +33,13 @@ class LayerPerRow(PerRow):
                 output = self._output(model, row, list(weights))
             return self._weighted_loss(output, row, weights)
 
+        mark = graph_mark()
         with disable_saved_tensors_hooks("Such a hook would see all rows at once."):
             losses = torch.vmap(row_loss, randomness="different")(views, as_single_rows(batch))
         if not losses.requires_grad:
             return {}
+        if has_embedding_backward(losses, mark):  # in TorchScript, `CheckedLookups` would miss it
+            raise NotImplementedError("An embedding that was not recorded could mix the rows.")
         zeros = [call.zero for call in calls]
         found = torch.autograd.grad(losses.sum(), views + zeros, allow_unused=True)
 

@@ -4,8 +4,8 @@ import logging
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import reduce
+from contextlib import suppress
+from functools import partial, reduce
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -22,6 +22,7 @@ from fedpareto.training.engine.stacking import with_parameters
 from fedpareto.training.failures import failing_here
 from fedpareto.training.models.writes import WriteWatch, frozen_parameters
 
+from .checked_lookups import CheckedLookups
 from .class_weights import ClassWeights
 from .clipping import ClippedSum, without_nan_rows
 from .made_up import ROWS, row_of
@@ -153,12 +154,12 @@ class PerRow:
 
     def _gradients(self, index: Index, weights: Weights) -> Tensor:
         blank = torch.zeros(self.segment.size, device=self.runtime.device)
-        return self._for_each(
-            index,
-            lambda rows: self._flat(self._stacked_gradients(self.batch(rows), weights), len(rows)),
-            lambda row: self._gradient(row, weights),
-            blank,
-        )
+
+        def stacked(rows: Index) -> Tensor:
+            return self._flat(self._stacked_gradients(self.batch(rows), weights), len(rows))
+
+        single = partial(self._gradient, weights=weights)
+        return self._for_each(index, stacked, single, blank)
 
     def clipped_sum(
         self, units: Units, weights: Weights, factors: Sequence[float], bound: float
@@ -168,14 +169,20 @@ class PerRow:
         if self._row_numbers is None:
             self._add_whole(total, units, weights)
             return total.total
-        most_rows = max(STACK_NUMBERS // self._row_numbers, 1)
+        most_rows = self._stack_rows()
         fits = units.sizes <= most_rows
-        piece_rows = min(most_rows, self.runtime.gradient_rows(self.store))
-        for piece in units.where(fits).by_size().pieces(piece_rows):
+        for piece in units.where(fits).by_size().pieces(most_rows):
             self._add_stacked(total, piece, weights)
         if not fits.all():
             self._add_whole(total, units.where(~fits), weights)
         return total.total
+
+    def _stack_rows(self) -> int:
+        """Return how many rows go through the model at once."""
+        if self._row_numbers is None:
+            return 1
+        most = max(STACK_NUMBERS // self._row_numbers, 1)
+        return min(most, self.runtime.gradient_rows(self.store))
 
     def _add_whole(self, total: ClippedSum, units: Units, weights: Weights) -> None:
         """Add units by way of each row's whole gradient."""
@@ -223,12 +230,14 @@ class PerRow:
             objective not in self.runtime.custom
         )
         blank = torch.full((1 + outputs,), torch.nan, device=self.runtime.device)
-        return self._for_each(index, lambda rows: self._over_rows(outcome, self.batch(rows)), outcome, blank)
+        return self._for_each(
+            index, lambda rows: self._over_rows(outcome, self.batch(rows)), outcome, blank
+        )
 
     def losses(self, objective: str, output: Any, batch: Batch) -> Tensor:
         """Return each row's loss, or an own objective's mean. Without a label, it is 0."""
         if own := self.runtime.custom.get(objective):
-            with ClassWeights():
+            with ClassWeights(), CheckedLookups():
                 loss: Tensor = own.loss(output, batch.items)
             return loss.masked_fill(loss.isnan(), 0).reshape(1)
         prediction = prediction_of(output, objective)
@@ -251,9 +260,10 @@ class PerRow:
     ) -> Tensor:
         """A row on which the model or the loss fails is `blank`, so that no error tells of it."""
         if self._row_numbers is not None:
-            together = self._attempt(lambda: stacked(index))
-            if together is not None:
-                return together
+            if len(index) <= self._stack_rows():
+                together = self._attempt(lambda: stacked(index))
+                if together is not None:
+                    return together
             if len(index) > 1:
                 halves = np.array_split(index, 2)
                 return torch.cat([self._for_each(half, stacked, single, blank) for half in halves])
@@ -273,9 +283,6 @@ class PerRow:
             return None
         return result
 
-    def _class_weights(self) -> AbstractContextManager[Any]:
-        return ClassWeights() if self.runtime.has_users_code else nullcontext()
-
     def _undo_writes(self) -> bool:
         """Go on with a fresh copy of the model if it has changed itself, and say whether it has."""
         name = self._watch.first_changed()
@@ -293,7 +300,9 @@ class PerRow:
         mask = self.dropout_mask(1)
         if mask is not None:
             kwargs = {**kwargs, "mask": mask}
-        with self._class_weights():  # a model may work out its own loss
+        if not self.runtime.has_users_code:
+            return model(*args, **kwargs)
+        with ClassWeights(), CheckedLookups():  # a model may work out its own loss
             return model(*args, **kwargs)
 
     def _total(self, model: Callable[..., Any], batch: Batch, weights: Weights) -> Tensor:
@@ -339,7 +348,5 @@ class PerRow:
 
     def _over_rows(self, function: Callable[[Batch], T], batch: Batch) -> T:
         """Call a function on each row of a batch, as a batch of its own."""
-        most = self.runtime.gradient_rows(self.store)
-        over_rows = torch.vmap(function, randomness="different", chunk_size=most)
-        found: T = over_rows(as_single_rows(batch))
+        found: T = torch.vmap(function, randomness="different")(as_single_rows(batch))
         return found

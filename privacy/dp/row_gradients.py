@@ -202,7 +202,7 @@ def _join_positions(tensor: Tensor, size: int) -> Tensor:
     """Make one row of each `size` rows, with all their positions."""
     if size == 1:
         return tensor
-    return tensor.unflatten(0, (-1, size)).flatten(1, 2)
+    return torch.unflatten(tensor, 0, (-1, size)).flatten(1, 2)
 
 
 def _norms(vectors: Tensor) -> Tensor:

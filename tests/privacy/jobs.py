@@ -5,7 +5,10 @@ from pathlib import Path
 from fedpareto.core.credentials import fingerprint
 from fedpareto.core.protocol import encoding, messages
 from fedpareto.core.settings.export import changed
+from fedpareto.privacy.dp.layers import LayerPerRow
 from fedpareto.privacy.dp.ledger import Ledger
+from fedpareto.privacy.dp.paths import GradientPath
+from fedpareto.privacy.dp.per_row import PerRow
 from fedpareto.privacy.safeguards import Safeguards
 from tests.problems import as_file, clinic, patients
 from tests.sites import SiteGrid, deploy, site, sites_of, with_keys
@@ -16,6 +19,12 @@ MASKED = {"secure_sum": True}
 NOISY = {"epsilon": 3.0, "rate": 0.25, "rows": 60}
 SHARED = {"epsilon": 3.0, "rows": 60, "secure_sum": True, "colluders": 1}
 ADDITIVE = {"model": {"name": "additive"}, "personal": {"kind": "refit"}, "local": {"steps": 1}}
+PATHS = {
+    "layers": GradientPath(LayerPerRow, row_numbers=1000),
+    "vmap": GradientPath(PerRow, row_numbers=1000),
+    "loop": GradientPath(),
+}
+"""The ways to each row's gradient that an own model may take."""
 
 
 def private(privacy, sites=3, data=(), files=None, **settings):

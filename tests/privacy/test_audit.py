@@ -10,7 +10,7 @@ from torch.utils.data import TensorDataset
 
 import fedpareto
 from fedpareto.core.protocol import messages
-from fedpareto.privacy.dp import units
+from fedpareto.privacy.dp import clipping
 from fedpareto.privacy.dp.noise import SecretNoise
 from tests.privacy.jobs import RANGES, private, recorded
 from tests.problems import patients, train
@@ -51,7 +51,7 @@ def test_the_audit_fails_without_the_noise(monkeypatch):
 
 
 def test_the_audit_fails_without_the_clipping(monkeypatch):
-    monkeypatch.setattr(units, "clip_factors", lambda norms, bound: torch.ones_like(norms))
+    monkeypatch.setattr(clipping, "clip_factors", lambda norms, bound: torch.ones_like(norms))
     assert detection(8) > allowed(8)
 
 

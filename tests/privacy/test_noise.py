@@ -24,9 +24,10 @@ from fedpareto.data.rows import Labelled
 from fedpareto.privacy.dp.accounting import epsilon_of, least_noise
 from fedpareto.privacy.dp.dense import DensePerRow
 from fedpareto.privacy.dp.noise import SecretNoise
-from fedpareto.privacy.dp.per_row import PerRow
+from fedpareto.privacy.dp.paths import GradientPath
 from fedpareto.privacy.dp.units import Units
-from tests.privacy.jobs import MASKED, NOISY, last, private, recorded
+from fedpareto.privacy.secure_sum.masks import Keystream
+from tests.privacy.jobs import MASKED, NOISY, PATHS, last, private, recorded
 from tests.problems import figure, flat, history_of, patients, saved_model, summary_of, train
 from tests.sites import SiteGrid, ask, deploy, sites_of
 
@@ -79,6 +80,30 @@ def test_the_noise_is_normal_and_samples_are_poisson():
     assert all(set(np.bincount(sample.index // 3)) <= {0, 3} for sample in samples[:50])
 
 
+def test_each_normal_value_sums_four_quantiles_of_the_keystream():
+    count = 1000
+    uniform = SecretNoise(bytes(32)).uniform(4 * count)
+    expected = stats.norm.ppf(uniform).reshape(4, count).sum(0) / 2
+    np.testing.assert_allclose(SecretNoise(bytes(32)).normal(count), expected, rtol=0, atol=1e-13)
+
+
+@pytest.mark.parametrize(("word", "sign"), [(0, -1), (2**64 - 1, 1)])
+def test_the_most_extreme_noise_is_finite_and_sixteen_deviations_out(word, sign, monkeypatch):
+    monkeypatch.setattr(Keystream, "fill", lambda self, words: np.full_like(words, word))
+    [value] = SecretNoise(bytes(32)).normal(1)
+    assert value == pytest.approx(sign * 2 * stats.norm.isf(2.0**-53), rel=1e-12)
+    assert abs(value) > 16
+
+
+def test_long_noise_has_normal_tails_and_repeats_no_part():
+    values = SecretNoise(bytes(32)).normal(500_003)
+    assert stats.kstest(values, "norm").pvalue > 0.01
+    assert len(np.unique(values)) == len(values)
+    for limit in (2, 3, 4):
+        beyond = int((abs(values) > limit).sum())
+        assert stats.binomtest(beyond, len(values), 2 * stats.norm.sf(limit)).pvalue > 0.01
+
+
 @pytest.fixture(scope="module")
 def joined(tmp_path_factory):
     """The runtime of a tabular model's site, and the state that it starts from."""
@@ -93,13 +118,12 @@ def joined(tmp_path_factory):
 
 ODD = st.sampled_from([0.0, 1.0, -3.0, 1e-30, 1e18, 3e38, math.inf, math.nan])
 WEIGHTS = {"sick": 0.7, "grade": 1e-12, "days": -2.0}
+EVERY_PATH = PATHS | {"dense": GradientPath(DensePerRow, row_numbers=1000)}
 
 
-def per_row(kind, joined, x, y):
+def per_row(path, joined, x, y):
     runtime, initial = joined
-    rows = (PerRow if kind == "loop" else kind)(
-        runtime, Labelled(x, y, [*WEIGHTS]), initial, stacks=kind != "loop"
-    )
+    rows = EVERY_PATH[path].per_row(runtime, Labelled(x, y, [*WEIGHTS]), initial)
     rows.load(initial.parameters, training=True)
     return rows
 
@@ -113,9 +137,9 @@ def some_rows(joined, count=6):
 
 
 @pytest.mark.parametrize("sizes", [[1] * 6, [2, 1, 3]])
-@pytest.mark.parametrize("kind", [DensePerRow, PerRow, "loop"])
-def test_a_clipped_sum_is_that_of_a_plain_loop_over_units(joined, kind, sizes):
-    rows = per_row(kind, joined, *(data := some_rows(joined)))
+@pytest.mark.parametrize("path", EVERY_PATH)
+def test_a_clipped_sum_is_that_of_a_plain_loop_over_units(joined, path, sizes):
+    rows = per_row(path, joined, *(data := some_rows(joined)))
     model, factors = joined[0].replica.module, [1, 1, 1, 1, 0.5, 0.5, 1e12, 1e12, 2, 3]
 
     def gradient(x, y):
@@ -136,17 +160,21 @@ def test_a_clipped_sum_is_that_of_a_plain_loop_over_units(joined, kind, sizes):
     torch.testing.assert_close(found.float(), expected, atol=1e-5 * bound, rtol=1e-4)
 
 
-@settings(max_examples=25)
-@given(st.sampled_from([DensePerRow, PerRow]), ODD, ODD, ODD)
-def test_any_row_moves_a_clipped_sum_by_at_most_the_bound(joined, kind, first, rest, label):
+@pytest.mark.parametrize("path", EVERY_PATH)
+@settings(max_examples=10)
+@given(first=ODD, rest=ODD, label=ODD, last_size=st.sampled_from([1, 2]))
+def test_any_unit_moves_a_clipped_sum_by_at_most_the_bound(
+    joined, path, first, rest, label, last_size
+):
     x, y = some_rows(joined)
     x[5], x[5, 0], y[5, 2] = rest, first, label
-    rows = per_row(kind, joined, x, y)
+    rows = per_row(path, joined, x, y)
+    others = [1] * (6 - last_size)
     without, with_it = (
-        rows.clipped_sum(Units(np.arange(n), np.ones(n, int)), WEIGHTS, [1.0] * 10, 0.1)
-        for n in (5, 6)
+        rows.clipped_sum(Units(np.arange(sum(sizes)), np.array(sizes)), WEIGHTS, [1.0] * 10, 0.1)
+        for sizes in (others, [*others, last_size])
     )
-    assert (with_it - without).norm() <= 0.1 * (1 + 1e-6) and without.norm() > 0.05
+    assert (with_it - without).norm() <= 0.1 and without.norm() > 0.05
 
 
 @pytest.mark.parametrize("strategy", [{"heads": "own", "rule": "linear"}, {"name": "fedavg"}])

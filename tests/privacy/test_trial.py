@@ -8,9 +8,11 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset, default_collate
 
 from fedpareto.core.errors import UserError
+from fedpareto.privacy.dp import trial
 from fedpareto.privacy.dp.noise import SecretNoise
 from fedpareto.privacy.dp.per_row import PerRow
 from fedpareto.privacy.dp.trial import PrivateTrial
+from tests.privacy.jobs import PATHS
 from tests.problems import flat, train
 from tests.training.test_frozen_writes import WRITES, pair
 from tests.traits import Block
@@ -227,10 +229,10 @@ def masked(output, batch):
     return (by_row(output, batch) * batch[2]).sum() / batch[2].sum()
 
 
-@pytest.mark.parametrize("stacks", [False, True])
-def test_a_row_without_one_label_counts_for_its_other_objectives(stacks, monkeypatch):
+@pytest.mark.parametrize("path", PATHS)
+def test_a_row_without_one_label_counts_for_its_other_objectives(path, monkeypatch):
     seen, gradients = [], PerRow.gradients
-    monkeypatch.setattr(PerRow, "can_stack", lambda *_: stacks)
+    monkeypatch.setattr(trial, "choose_path", lambda *_, **__: PATHS[path])
 
     def spy(self, index, weights):
         if not seen:
