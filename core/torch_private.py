@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 __all__ = [
     "COMPILED",
@@ -25,9 +25,11 @@ __all__ = [
     "is_convolution",
     "is_extra_state",
     "keeps_statistics",
+    "tree_flatten",
     "tree_leaves",
     "tree_map",
     "tree_map_only",
+    "tree_unflatten",
     "unsaved_buffers",
     "vmap_level",
     "write_count",

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedpareto.core.layout import Segment
@@ -31,7 +32,10 @@ class ClippedSum:
         """Add the units whose rows these are. Leave out and return those that are not finite."""
         is_finite = []
         for size, rows in units.runs():
-            pooled = {at: own.select(rows).pooled(size) for at, own in gradients.items()}
+            run = gradients
+            if rows != slice(0, len(units.index)):
+                run = {at: gradient.select(rows) for at, gradient in gradients.items()}
+            pooled = {at: gradient.pooled(size) for at, gradient in run.items()}
             count = (rows.stop - rows.start) // size
             is_finite.append(self._add_sums(pooled, size=size, count=count))
         return units.where(~np.concatenate(is_finite))
@@ -43,20 +47,21 @@ class ClippedSum:
                 part.mul_(factor)
         self.total += clipped_sum(means, self._bound)
 
-    def _add_sums(self, sums: Gradients, *, size: int, count: int) -> np.ndarray:
+    def _add_sums(self, sums: Gradients, *, size: int, count: int) -> NDArray[np.bool_]:
         """Add `count` units of `size` rows each, and say which of them were finite."""
         squares = self.total.new_zeros(count)
         for at, gradient in sums.items():
             factor = self._factors[at]
             squares.add_(gradient.squared_norms(), alpha=factor * factor)
-        weights = clip_factors(squares.sqrt() / size, self._bound) / size
-        is_finite = squares.isfinite()
+        weights = clip_factors(squares.sqrt(), size * self._bound)
+        is_finite = np.isfinite(squares.cpu().numpy())
         if not is_finite.all():  # a weight of 0 would not remove a NaN
-            weights = weights[is_finite]
-            sums = {at: gradient.select(is_finite) for at, gradient in sums.items()}
+            kept = squares.isfinite()
+            weights = weights[kept]
+            sums = {at: gradient.select(kept) for at, gradient in sums.items()}
         for at, gradient in sums.items():
-            gradient.add_weighted(self._parts[at], weights * self._factors[at])
-        return is_finite.cpu().numpy()
+            gradient.add_weighted(self._parts[at], weights * (self._factors[at] / size))
+        return is_finite
 
 
 def without_nan_rows(gradients: Gradients) -> Gradients:

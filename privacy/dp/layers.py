@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import disable_saved_tensors_hooks
 
-from fedpareto.core.torch_private import graph_mark, has_embedding_backward, tree_leaves
+from fedpareto.core.torch_private import graph_mark, has_embedding_backward, tree_flatten, tree_unflatten
 from fedpareto.training.engine.stacking import with_parameters
 
 from .layer_calls import LayerCall, LayerCalls
-from .per_row import Batch, PerRow, Weights, as_single_rows
+from .per_row import Batch, PerRow, Weights
 from .row_gradients import Explicit, Gradients, RowGradients, sum_by_tensor
 
 
@@ -22,20 +22,25 @@ class LayerPerRow(PerRow):
     def _stacked_gradients(self, batch: Batch, weights: Weights) -> Gradients:
         replica = self.runtime.replica
         names = [slot.name for slot in self.segment.slots]
-        rows = len(tree_leaves(batch)[0])
+        leaves, structure = tree_flatten(batch)
+        rows = len(leaves[0])
         shared = [tensor.detach() for tensor in replica.parameters]
         views = [tensor.expand(rows, *tensor.shape).requires_grad_() for tensor in shared]
         calls: list[LayerCall] = []
 
-        def row_loss(parameters: list[Tensor], row: Batch) -> Tensor:
+        # vmap is slow to take nests apart, so it is given the tensors one by one.
+        def row_loss(*tensors: Tensor) -> Tensor:
+            parameters = tensors[: len(views)]
+            row = tree_unflatten(tensors[len(views) :], structure)
             model = with_parameters(replica.module, dict(zip(names, parameters, strict=True)))
             with LayerCalls(calls, batched=parameters, shared=shared, rows=rows):
                 output = self._output(model, row, list(weights))
             return self._weighted_loss(output, row, weights)
 
+        single_rows = [leaf.unsqueeze(1) for leaf in leaves]
         mark = graph_mark()
         with disable_saved_tensors_hooks("Such a hook would see all rows at once."):
-            losses = torch.vmap(row_loss, randomness="different")(views, as_single_rows(batch))
+            losses = torch.vmap(row_loss, randomness="different")(*views, *single_rows)
         if not losses.requires_grad:
             return {}
         if has_embedding_backward(losses, mark):  # in TorchScript, `CheckedLookups` would miss it

@@ -44,19 +44,15 @@ class Batch(NamedTuple):
     labels: dict[str, Tensor]
 
 
-def as_single_rows(batch: Batch) -> Batch:
-    """Add an axis, so that `torch.vmap` hands on each row as a batch of its own."""
-    rows: Batch = tree_map_only(Tensor, lambda tensor: tensor.unsqueeze(1), batch)
-    return rows
-
-
 def watch_state(replica: Replica) -> WriteWatch:
     """Watch all of a model's parameters and buffers, through which one row could reach the next."""
 
     def tensors() -> dict[str, Tensor]:
-        named = replica.module.named_parameters()
-        trained: dict[str, Tensor] = {name: p for name, p in named if p.requires_grad}
-        return trained | frozen_parameters(replica.module) | dict(replica.module.named_buffers())
+        named = dict(replica.module.named_parameters())
+        watched: dict[str, Tensor] = {name: p for name, p in named.items() if p.requires_grad}
+        if len(watched) < len(named):
+            watched |= frozen_parameters(replica.module)
+        return watched | dict(replica.module.named_buffers())
 
     return WriteWatch(tensors, no_more=True)
 
@@ -236,14 +232,17 @@ class PerRow:
 
     def losses(self, objective: str, output: Any, batch: Batch) -> Tensor:
         """Return each row's loss, or an own objective's mean. Without a label, it is 0."""
-        if own := self.runtime.custom.get(objective):
-            with ClassWeights(), CheckedLookups():
-                loss: Tensor = own.loss(output, batch.items)
-            return loss.masked_fill(loss.isnan(), 0).reshape(1)
+        if objective in self.runtime.custom:
+            return self._own_loss(objective, output, batch).reshape(1)
         prediction = prediction_of(output, objective)
         label = batch.labels[objective].to(prediction.dtype)
         losses = ROW_LOSSES[self.runtime.task.specs[objective].kind](prediction, label.nan_to_num())
         return losses.mul(~label.isnan())
+
+    def _own_loss(self, objective: str, output: Any, batch: Batch) -> Tensor:
+        with ClassWeights(), CheckedLookups():
+            loss: Tensor = self.runtime.custom[objective].loss(output, batch.items)
+        return loss.masked_fill(loss.isnan(), 0)
 
     def dropout_mask(self, rows: int) -> Tensor | None:
         runtime = self.runtime
@@ -309,8 +308,14 @@ class PerRow:
         return self._weighted_loss(self._output(model, batch, list(weights)), batch, weights)
 
     def _weighted_loss(self, output: Any, batch: Batch, weights: Weights) -> Tensor:
-        terms = [w * self.losses(name, output, batch).sum() for name, w in weights.items()]
-        return reduce(torch.add, terms)
+        terms = []
+        for name, weight in weights.items():
+            if name in self.runtime.custom:
+                loss = self._own_loss(name, output, batch)
+            else:
+                loss = self.losses(name, output, batch).mean()
+            terms.append(weight * loss)
+        return reduce(torch.add, terms).reshape(())
 
     def _by_tensor(self, batch: Batch, weights: Weights) -> Sequence[Tensor | None]:
         replica = self.runtime.load(None, self._buffers, training=self._training)
@@ -348,5 +353,6 @@ class PerRow:
 
     def _over_rows(self, function: Callable[[Batch], T], batch: Batch) -> T:
         """Call a function on each row of a batch, as a batch of its own."""
-        found: T = torch.vmap(function, randomness="different")(as_single_rows(batch))
+        rows = tree_map_only(Tensor, lambda tensor: tensor.unsqueeze(1), batch)
+        found: T = torch.vmap(function, randomness="different")(rows)
         return found

@@ -98,9 +98,10 @@ class OuterProducts(RowGradients):
         return torch.bmm(self.output_gradients.mT, self.inputs).flatten(1)
 
     def pooled(self, size: int) -> RowGradients:
-        units = self.map(lambda tensor: _join_positions(tensor, size))
+        inputs = _join_positions(self.inputs, size)
+        units = OuterProducts(inputs, _join_positions(self.output_gradients, size))
         if units.is_compact:
-            return units.map(Tensor.double)
+            return OuterProducts(units.inputs.double(), units.output_gradients.double())
         return Explicit(units.explicit().double())
 
     @property
