@@ -32,10 +32,10 @@ FAR_BEHIND = 8
 
 
 def main():
+    built_in_models()
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        built_in_models()
         own_models()
     finally:
         torch.set_num_threads(threads)

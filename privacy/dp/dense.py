@@ -25,7 +25,7 @@ def is_dense(runtime: ModelRuntime) -> bool:
 
 class DensePerRow(PerRow):
     def try_stacking(self, made_up: Batch, weights: Weights) -> int:
-        return numbers_in(self._stacked_gradients(made_up, weights)) // ROWS
+        return max(numbers_in(self._stacked_gradients(made_up, weights)) // ROWS, 1)
 
     def _stacked_gradients(self, batch: Batch, weights: Weights) -> Gradients:
         model = self.runtime.replica.module

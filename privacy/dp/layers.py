@@ -10,7 +10,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import disable_saved_tensors_hooks
 
-from fedpareto.core.torch_private import graph_mark, has_embedding_backward, tree_flatten, tree_unflatten
+from fedpareto.core.torch_private import (
+    graph_mark,
+    has_embedding_backward,
+    tree_flatten,
+    tree_unflatten,
+)
 from fedpareto.training.engine.stacking import with_parameters
 
 from .layer_calls import LayerCall, LayerCalls

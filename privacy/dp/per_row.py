@@ -35,6 +35,8 @@ T = TypeVar("T")
 Weights = Mapping[str, float]
 STACK_NUMBERS = 2**23
 """The gradients of the rows that are stacked hold at most so many numbers."""
+SMALL_MODEL = 2**14
+"""Up to so many parameters, whole gradients cost less than a pass for each size of unit."""
 
 
 class Batch(NamedTuple):
@@ -76,8 +78,7 @@ def _without_nan(
 
 
 class PerRow:
-    """Works on any model: with `torch.vmap`, given the `row_numbers` that it holds for a row, and
-    else in a loop.
+    """Works on any model: in a loop, or with `torch.vmap` if a trial has given its `row_numbers`.
 
     Whatever the user's model writes to its tensors is undone before it sees the next row. Ways to a
     gradient differ where numbers overflow, so only a unit's own rows decide which way it takes.
@@ -162,7 +163,8 @@ class PerRow:
     ) -> Tensor:
         """Sum the units' gradients, each scaled by a factor for each tensor and then clipped."""
         total = ClippedSum(self.segment, factors=factors, bound=bound, device=self.runtime.device)
-        if self._row_numbers is None:
+        is_small = self.segment.size <= SMALL_MODEL
+        if self._row_numbers is None or (is_small and self.runtime.job.data.group):
             self._add_whole(total, units, weights)
             return total.total
         most_rows = self._stack_rows()
