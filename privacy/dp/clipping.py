@@ -54,7 +54,7 @@ class ClippedSum:
             factor = self._factors[at]
             squares.add_(gradient.squared_norms(), alpha=factor * factor)
         weights = clip_factors(squares.sqrt(), size * self._bound)
-        is_finite = np.isfinite(squares.cpu().numpy())
+        is_finite: NDArray[np.bool_] = np.isfinite(squares.cpu().numpy())
         if not is_finite.all():  # a weight of 0 would not remove a NaN
             kept = squares.isfinite()
             weights = weights[kept]
