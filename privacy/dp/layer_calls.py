@@ -1,7 +1,7 @@
 """Recording the calls of linear layers, convolutions and embeddings from inside `torch.vmap`.
 
-Such a call is made with a weight that takes no gradient, and a zero is added to its output. The
-gradient at that zero and the call's input are the factors of each row's gradient of the weight.
+Such a call is made with a weight that takes no gradient, and an offset is added to its output. The
+gradient at that offset and the call's input are the factors of each row's gradient of the weight.
 Any other use of the weight is left alone, and so gets its gradient from autograd.
 """
 
@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 from fedpareto.core.torch_private import as_batched, as_unbatched, vmap_level, write_count
 
-from .row_gradients import Lookups, OuterProducts, RowGradients
+from .row_gradients import Explicit, Gradients, Lookups, OuterProducts, RowGradients
 
 Rule = Callable[[Tensor, Tensor], RowGradients]
 """Takes a call's input and the gradient at its output, each with a first axis of rows."""
@@ -26,21 +26,29 @@ Rule = Callable[[Tensor, Tensor], RowGradients]
 
 @dataclass(frozen=True)
 class LayerCall:
-    """One use of the parameter at the place `at`. Its tensors have a first axis of rows."""
+    """One use of the weight at the place `at`, and of the bias at `bias_at`.
+
+    Its tensors have a first axis of rows. `offset` was added to the output: it is the bias, or 0.
+    """
 
     at: int
+    bias_at: int | None
     rule: Rule
     input: Tensor
     input_writes: int
-    zero: Tensor
+    offset: Tensor
 
-    def gradients(self, output_gradient: Tensor, dtype: torch.dtype) -> RowGradients:
+    def gradients(self, output_gradient: Tensor, dtype: torch.dtype) -> Gradients:
         if write_count(self.input) != self.input_writes:
             raise RuntimeError("The model has overwritten the input of one of its layers.")
         input = self.input.detach()
         if input.is_floating_point():
             input = input.to(dtype)
-        return self.rule(input, output_gradient.to(dtype))
+        output_gradient = output_gradient.to(dtype)
+        gradients = {self.at: self.rule(input, output_gradient)}
+        if self.bias_at is not None:
+            gradients[self.bias_at] = Explicit(_by_position(output_gradient).sum(1))
+        return gradients
 
 
 class LayerCalls(TorchFunctionMode):
@@ -80,15 +88,32 @@ class LayerCalls(TorchFunctionMode):
         rule = _RULES[func](weight.shape, *options, **kwargs)
         if rule is None:
             return func(*args, **kwargs)
+        bias_at = None
+        if func is functional.linear and options:
+            bias_at = self._place_of_bias(options[0], weight)
+        if bias_at is not None:
+            options = []
         output = func(input, self._shared[at], *options, **kwargs)
-        zero = torch.zeros((), dtype=output.dtype, device=output.device, requires_grad=True)
-        zeros = zero.expand(self._rows, *output.shape)
+        offset = torch.zeros((), dtype=output.dtype, device=output.device, requires_grad=True)
+        if bias_at is not None:
+            offset = offset + self._shared[bias_at].to(output.dtype)
+        offset = offset.expand(self._rows, *output.shape)
         inputs = as_unbatched(input, self._level, self._rows)
         call = LayerCall(
-            at=at, rule=rule, input=inputs, input_writes=write_count(inputs), zero=zeros
+            at=at,
+            bias_at=bias_at,
+            rule=rule,
+            input=inputs,
+            input_writes=write_count(inputs),
+            offset=offset,
         )
         self._calls.append(call)
-        return output + as_batched(zeros, self._level)
+        return output + as_batched(offset, self._level)
+
+    def _place_of_bias(self, bias: Tensor | None, weight: Tensor) -> int | None:
+        if bias is None or bias.shape != weight.shape[:1]:
+            return None
+        return self._places.get(id(bias))
 
 
 def _unfused_attention(

@@ -48,16 +48,18 @@ class LayerPerRow(PerRow):
             losses = torch.vmap(row_loss, randomness="different")(*views, *single_rows)
         if not losses.requires_grad:
             return {}
-        if has_embedding_backward(losses, mark):  # in TorchScript, `CheckedLookups` would miss it
-            raise NotImplementedError("An embedding that was not recorded could mix the rows.")
-        zeros = [call.zero for call in calls]
-        found = torch.autograd.grad(losses.sum(), views + zeros, allow_unused=True)
+        offsets = [call.offset for call in calls]
+        found = torch.autograd.grad(losses.sum(), views + offsets, allow_unused=True)
 
         terms: dict[int, list[RowGradients]] = defaultdict(list)
         for at, gradient in enumerate(found[: len(views)]):
             if gradient is not None:
                 terms[at].append(Explicit(gradient.reshape(rows, -1)))
+        # A table that is made of the views is each row's own, and TorchScript evades `SingleRow`.
+        if terms and has_embedding_backward(losses, mark):
+            raise NotImplementedError("An embedding that was not recorded could mix the rows.")
         for call, gradient in zip(calls, found[len(views) :], strict=True):
             if gradient is not None:
-                terms[call.at].append(call.gradients(gradient, self.segment.dtype))
+                for at, term in call.gradients(gradient, self.segment.dtype).items():
+                    terms[at].append(term)
         return sum_by_tensor(terms)

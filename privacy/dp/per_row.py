@@ -22,11 +22,10 @@ from fedpareto.training.engine.stacking import with_parameters
 from fedpareto.training.failures import failing_here
 from fedpareto.training.models.writes import WriteWatch, frozen_parameters
 
-from .checked_lookups import CheckedLookups
-from .class_weights import ClassWeights
 from .clipping import ClippedSum, without_nan_rows
 from .made_up import ROWS, row_of
 from .row_gradients import Explicit, Gradients, RowGradients, numbers_in, sum_by_tensor
+from .single_row import SingleRow
 from .units import Units
 
 log = logging.getLogger(__name__)
@@ -242,7 +241,7 @@ class PerRow:
         return losses.mul(~label.isnan())
 
     def _own_loss(self, objective: str, output: Any, batch: Batch) -> Tensor:
-        with ClassWeights(), CheckedLookups():
+        with SingleRow():
             loss: Tensor = self.runtime.custom[objective].loss(output, batch.items)
         return loss.masked_fill(loss.isnan(), 0)
 
@@ -303,7 +302,7 @@ class PerRow:
             kwargs = {**kwargs, "mask": mask}
         if not self.runtime.has_users_code:
             return model(*args, **kwargs)
-        with ClassWeights(), CheckedLookups():  # a model may work out its own loss
+        with SingleRow():  # a model may work out its own loss
             return model(*args, **kwargs)
 
     def _total(self, model: Callable[..., Any], batch: Batch, weights: Weights) -> Tensor:

@@ -140,12 +140,12 @@ MODELS = {
     "same padding": lambda: convolution(nn.Conv1d(2, 2, 3, padding="same"), (1, 2, 4)),
     "attention": attention,
     "inner vmap": inner_vmap,
+    "table of the row": table_of_the_row,
 }
 """The trial gives each of these the path `layers`."""
 
 SLOWER_MODELS = {
     "derived table": (derived_table, "vmap"),
-    "table of the row": (table_of_the_row, "vmap"),
     "some rows only": (some_rows_only, "loop"),
 }
 """Each with the path that the trial gives it."""

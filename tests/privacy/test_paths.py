@@ -9,6 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 from fedpareto import Objective
@@ -19,6 +20,7 @@ from fedpareto.privacy.dp import per_row
 from fedpareto.privacy.dp.layers import LayerPerRow
 from fedpareto.privacy.dp.paths import choose_path
 from fedpareto.privacy.dp.row_gradients import Explicit, Lookups, OuterProducts
+from fedpareto.privacy.dp.single_row import SingleRow
 from fedpareto.privacy.dp.trial import PrivateTrial
 from fedpareto.privacy.dp.units import Units
 from fedpareto.training.engine.runtime import ModelRuntime
@@ -210,6 +212,20 @@ def test_a_token_beyond_the_table_reaches_no_other_row(template, name, path):
     gradients = found.gradients(np.arange(2), {"a": 1.0})
     assert not gradients[0].any()
     torch.testing.assert_close(gradients[1:], found.gradients(np.array([1]), {"a": 1.0}))
+
+
+@pytest.mark.parametrize("label", [0, 2, -100])
+@pytest.mark.parametrize(
+    "options", [{}, {"ignore_index": 2}, {"label_smoothing": 0.1}, {"reduction": "sum"}]
+)
+def test_a_single_rows_cross_entropy_is_torchs_own(label, options):
+    logits = torch.tensor([[0.3, -1.0, 2.0]], requires_grad=True)
+    labels = torch.tensor([options.get("ignore_index", -100) if label < 0 else label])
+    expected = functional.cross_entropy(logits, labels, **options)
+    with SingleRow():
+        found = functional.cross_entropy(logits, labels, **options)
+    torch.testing.assert_close(found, expected, equal_nan=True)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, logits) for loss in (found, expected)))
 
 
 def cancelling():
