@@ -107,7 +107,8 @@ class LayerCalls(TorchFunctionMode):
             input_writes=write_count(inputs),
             offset=offset,
         )
-        self._calls.append(call)
+        if offset.requires_grad:  # it does not under `no_grad`
+            self._calls.append(call)
         return output + as_batched(offset, self._level)
 
     def _place_of_bias(self, bias: Tensor | None, weight: Tensor) -> int | None:
