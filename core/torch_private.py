@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import _functorch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
@@ -15,19 +14,20 @@ __all__ = [
     "DispatchMode",
     "accumulation_hooks",
     "argument_names",
-    "as_mapped",
+    "as_batched",
+    "as_unbatched",
     "changes_its_input",
     "copy_all",
     "gradient_hooks",
     "graph_mark",
     "graph_tensors",
+    "has_embedding_backward",
     "has_forward_hooks",
     "inner_name",
     "is_batch_norm",
     "is_checkpointed",
     "is_convolution",
     "is_extra_state",
-    "is_mapped",
     "keeps_statistics",
     "tree_flatten",
     "tree_leaves",
@@ -35,7 +35,7 @@ __all__ = [
     "tree_map_only",
     "tree_unflatten",
     "unsaved_buffers",
-    "with_lanes_first",
+    "vmap_level",
     "write_count",
 ]
 
@@ -61,23 +61,6 @@ def argument_names(operation: Any) -> list[str]:
 
 def changes_its_input(operation: Any) -> bool:
     return bool(operation._schema.is_mutable)
-
-
-def is_mapped(tensor: Tensor) -> bool:
-    """Whether a tensor has an axis of lanes from the outermost `vmap`, and no other transform."""
-    return _functorch.is_batchedtensor(tensor) and _functorch.maybe_get_level(tensor) == 1
-
-
-def with_lanes_first(mapped: Tensor) -> Tensor:
-    """Return the plain tensor behind one that `is_mapped`."""
-    plain: Tensor = _functorch.get_unwrapped(mapped)
-    axis = _functorch.maybe_get_bdim(mapped)
-    return plain.movedim(axis, 0) if axis else plain
-
-
-def as_mapped(by_lane: Tensor) -> Tensor:
-    """Undo `with_lanes_first`."""
-    return _functorch._add_batch_dim(by_lane, 0, 1)
 
 
 def inner_name(name: str) -> str:
@@ -179,3 +162,23 @@ def _saved_by(node: Any) -> Iterator[Any]:
 @cache
 def _saved_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def vmap_level() -> int:
+    """Tell how deep this call is in `torch.vmap` and the other transforms of `torch.func`."""
+    return torch._C._functorch.maybe_current_level() or 0
+
+
+def as_batched(tensor: Tensor, level: int) -> Tensor:
+    """Hand a tensor to the running `torch.vmap` of a level, which maps over its first axis."""
+    return torch._C._functorch._add_batch_dim(tensor, 0, level)
+
+
+def as_unbatched(tensor: Tensor, level: int, size: int) -> Tensor:
+    """Take a tensor out of the running `torch.vmap` of a level, with a first axis of `size`."""
+    return torch._C._functorch._remove_batch_dim(tensor, level, size, 0)
+
+
+def has_embedding_backward(result: Tensor, since: int) -> bool:
+    """Whether a result takes a gradient through an embedding that was called since a mark."""
+    return any(node.name().startswith("EmbeddingBackward") for node in _nodes(result, since))

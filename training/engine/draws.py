@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.func import debug_unwrap
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -15,7 +16,6 @@ from fedpareto.core.torch_private import (
     DispatchMode,
     argument_names,
     changes_its_input,
-    is_mapped,
     tree_map,
 )
 
@@ -110,7 +110,8 @@ class _DropoutInMemoryOrder(TorchFunctionMode):
         if func is functional.dropout and kwargs["training"] and not kwargs["inplace"]:
             [x] = args
             kept = 1 - kwargs["p"]
-            if 0 < kept < 1 and x.is_cpu and is_mapped(x):
+            differs_by_lane = debug_unwrap(x) is not x
+            if 0 < kept < 1 and x.is_cpu and differs_by_lane:
                 return x * torch.empty_like(x).bernoulli_(kept).div_(kept)
         return func(*args, **kwargs)
 

@@ -14,9 +14,12 @@ from torch.func import debug_unwrap
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fedpareto.core.torch_private import as_mapped, is_mapped, with_lanes_first
+from fedpareto.core.torch_private import as_batched, as_unbatched, vmap_level
 
 from .outer import Gradients, Outer, added
+
+LEVEL = 1
+"""That of the `vmap` over lanes. A transform in the user's own code would be deeper."""
 
 
 @dataclass(frozen=True)
@@ -64,18 +67,17 @@ class LinearCalls(TorchFunctionMode):
         if not torch.is_grad_enabled() or any(map(torch.is_autocast_enabled, ["cpu", "cuda"])):
             return False
         is_stacked = id(debug_unwrap(weight, recurse=False)) in self._places
-        tensors = [x, weight] if bias is None else [x, weight, bias]
         is_plain = weight.dim() == 2 and (bias is None or bias.dim() == 1) and x.numel() > 0
-        return is_stacked and is_plain and all(map(is_mapped, tensors))
+        return is_stacked and is_plain and vmap_level() == LEVEL
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         place = self._places[id(debug_unwrap(weight, recurse=False))]
         weights = self._parameters[place].detach()
-        by_lane = with_lanes_first(x)
+        by_lane = as_unbatched(x, LEVEL, len(weights))
         inputs = by_lane.reshape(len(weights), -1, weights.shape[2])
         outputs = inputs.bmm(weights.mT)
         if bias is not None:
-            outputs = outputs.add_(with_lanes_first(bias).unsqueeze(1))
+            outputs = outputs.add_(as_unbatched(bias, LEVEL, len(weights)).unsqueeze(1))
         if not outputs.requires_grad:
             outputs = outputs.add_(self._zero)
         # The inputs may be a view of a parameter, which takes its step before this weight does.
@@ -83,7 +85,7 @@ class LinearCalls(TorchFunctionMode):
         self._calls.append(LinearCall(place, kept, get_gradient_edge(outputs)))
         if by_lane.dim() != 3:
             outputs = outputs.view(*by_lane.shape[:-1], -1)
-        return as_mapped(outputs)
+        return as_batched(outputs, LEVEL)
 
     def _is_a_parameter(self, tensor: Tensor) -> bool:
         memory = tensor.untyped_storage().data_ptr()
