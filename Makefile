@@ -48,5 +48,8 @@ lint: install .venv/extras
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# pfl asks for an older dp-accounting than ours, which its FedAvg does not use.
 benchmark: install .venv/extras
+	$(PIP) --editable '.[benchmark]' --config-settings editable_mode=strict
+	$(PIP) --no-deps pfl==0.6.0
 	$(BIN)/python -m benchmarks
