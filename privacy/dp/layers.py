@@ -8,14 +8,10 @@ from collections import defaultdict
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import disable_saved_tensors_hooks
 
-from fedpareto.core.torch_private import (
-    graph_mark,
-    has_embedding_backward,
-    tree_flatten,
-    tree_unflatten,
-)
+from fedpareto.core.torch_private import tree_flatten, tree_unflatten
 from fedpareto.training.engine.stacking import with_parameters
 
 from .layer_calls import LayerCall, LayerCalls
@@ -43,11 +39,12 @@ class LayerPerRow(PerRow):
             return self._weighted_loss(output, row, weights)
 
         single_rows = [leaf.unsqueeze(1) for leaf in leaves]
-        mark = graph_mark()
         with disable_saved_tensors_hooks("Such a hook would see all rows at once."):
             losses = torch.vmap(row_loss, randomness="different")(*views, *single_rows)
         if not losses.requires_grad:
             return {}
+        if _may_mix_rows(losses):
+            raise NotImplementedError("One backward pass could mix this model's rows.")
         offsets = [call.offset for call in calls]
         found = torch.autograd.grad(losses.sum(), views + offsets, allow_unused=True)
 
@@ -55,11 +52,27 @@ class LayerPerRow(PerRow):
         for at, gradient in enumerate(found[: len(views)]):
             if gradient is not None:
                 terms[at].append(Explicit(gradient.reshape(rows, -1)))
-        # A table that is made of the views is each row's own, and TorchScript evades `SingleRow`.
-        if terms and has_embedding_backward(losses, mark):
-            raise NotImplementedError("An embedding that was not recorded could mix the rows.")
         for call, gradient in zip(calls, found[len(views) :], strict=True):
             if gradient is not None:
                 for at, term in call.gradients(gradient, self.segment.dtype).items():
                     terms[at].append(term)
         return sum_by_tensor(terms)
+
+
+def _may_mix_rows(losses: Tensor) -> bool:
+    """Whether the graph has a backward function of the user's, or an unrecorded embedding.
+
+    The first would be given all rows at once. For the second, vmap joins the rows' tables: then
+    `padding_idx` holds only for the first row, and in TorchScript an index can reach another row.
+    """
+    waiting = [losses.grad_fn]
+    seen = set()
+    while waiting:
+        node = waiting.pop()
+        if node is None or node in seen:
+            continue
+        if isinstance(node, BackwardCFunction) or node.name().startswith("EmbeddingBackward"):
+            return True
+        seen.add(node)
+        waiting += [source for source, _ in node.next_functions]
+    return False

@@ -1,6 +1,7 @@
 """Each row's own loss and gradient. The model sees one row at a time, so none can sway another."""
 
 import logging
+import random
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -76,6 +77,11 @@ def _without_nan(
     return found
 
 
+def _generator_states() -> tuple[object, ...]:
+    """Return where the global generators of Python and numpy stand."""
+    return random.getstate(), repr(np.random.get_state(legacy=False))
+
+
 class PerRow:
     """Works on any model: in a loop, or with `torch.vmap` if a trial has given its `row_numbers`.
 
@@ -118,7 +124,11 @@ class PerRow:
         return [at for at, gradient in enumerate(found) if gradient is not None]
 
     def try_stacking(self, made_up: Batch, weights: Weights) -> int | None:
-        """Return the numbers that a row takes, if stacked rows get the loop's gradients."""
+        """Return the numbers that a row takes, if stacked rows get the loop's gradients.
+
+        Only torch's random draws differ between stacked rows. Any other would be shared, and one
+        row could then change which of the others share it.
+        """
 
         def looped(rows: Index, weights: Weights) -> Tensor:
             return torch.stack(
@@ -129,12 +139,13 @@ class PerRow:
             return self._flat(self._stacked_gradients(made_up, weights), ROWS)[rows.tolist()]
 
         expected = _without_nan(looped, np.arange(ROWS), weights)
+        generators = _generator_states()
         try:
             with warnings.catch_warnings(action="ignore"):  # of a rule that vmap lacks
                 found = _without_nan(stacked, np.arange(ROWS), weights)
                 self.load(self._parameters, training=True)
                 numbers = numbers_in(self._stacked_gradients(made_up, weights))
-                if self._watch.first_changed():
+                if self._watch.first_changed() or _generator_states() != generators:
                     return None
         except Exception:  # vmap has no rule for what the model does, whatever it raises
             return None

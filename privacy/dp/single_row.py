@@ -8,30 +8,41 @@ from torch.nn import functional
 
 from .class_weights import ClassWeights
 
+_FILLS = (torch.index_fill, Tensor.index_fill, Tensor.index_fill_)
+
 
 class SingleRow(ClassWeights):
-    """Within it, class weights have their effect, and an index beyond an embedding is an error.
+    """Within it, class weights have their effect, and an index stays inside its row.
 
-    `torch.vmap` does not see to the latter. Where each row has a table of its own, it joins the
-    tables, so an index beyond one row's table would reach the next row's.
+    `torch.vmap` does not see to the latter. For an embedding or `index_fill` it joins the rows'
+    tensors, so an index that is negative or too large would reach another row's.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is functional.embedding:
-            _require_in_range(indices=args[0], weight=args[1])
+            _require_in_range(args[0], len(args[1]))
         elif func is torch.embedding:
             given = dict(zip(("weight", "indices"), args, strict=False)) | kwargs
-            _require_in_range(indices=given["indices"], weight=given["weight"])
+            _require_in_range(given["indices"], len(given["weight"]))
+        elif func in _FILLS:
+            return _fill(func, *args, **kwargs)
         elif func is functional.cross_entropy and _is_plain_entropy(*args, **kwargs):
             return _cross_entropy(*args, ignore_index=kwargs["ignore_index"])
         return super().__torch_function__(func, types, args, kwargs)
 
 
-def _require_in_range(*, indices: Tensor, weight: Tensor) -> None:
+def _require_in_range(indices: Tensor, size: int) -> None:
     """No branch can read a value under vmap, but `gather` checks each index."""
-    entries = torch.zeros(len(weight), dtype=torch.bool, device=indices.device)
+    entries = torch.zeros(size, dtype=torch.bool, device=indices.device)
     entries.gather(0, indices.flatten().long())
+
+
+def _fill(func: Any, input: Tensor, dim: int, index: Tensor, value: Any) -> Any:
+    size = torch.atleast_1d(input).shape[dim]
+    from_start = torch.where(index < 0, index + size, index)
+    _require_in_range(from_start, size)
+    return func(input, dim, from_start, value)
 
 
 def _is_plain_entropy(logits: Tensor, label: Tensor, **options: Any) -> bool:

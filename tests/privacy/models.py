@@ -88,6 +88,39 @@ def table_of_the_row():
     return Block(forward, layer=nn.Linear(6, 3 * TOKENS))
 
 
+def filled():
+    """Half of its indices count from the end."""
+
+    def forward(block, x):
+        return block.layer(x).index_fill(1, index=tokens_of(x[0, :1]) % 6 - 3, value=0)
+
+    return Block(forward, layer=nn.Linear(6, 3))
+
+
+class Capped(torch.autograd.Function):
+    """It shortens a long gradient, and under vmap it is given all rows at once."""
+
+    @staticmethod
+    def forward(x):
+        return x.clone()
+
+    @staticmethod
+    def setup_context(context, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * (100 / gradient.norm().nan_to_num()).clamp(max=1)
+
+    @staticmethod
+    def vmap(info, axes, x):
+        return Capped.apply(x), axes[0]
+
+
+def own_backward():
+    return Block(lambda block, x: Capped.apply(block.layer(x)), layer=nn.Linear(6, 3))
+
+
 def convolution(layer, shape):
     def forward(block, x):
         return block.head(block.layer(block.first(x).view(shape)).tanh().reshape(1, -1))
@@ -140,12 +173,14 @@ MODELS = {
     "same padding": lambda: convolution(nn.Conv1d(2, 2, 3, padding="same"), (1, 2, 4)),
     "attention": attention,
     "inner vmap": inner_vmap,
-    "table of the row": table_of_the_row,
+    "filled": filled,
 }
 """The trial gives each of these the path `layers`."""
 
 SLOWER_MODELS = {
     "derived table": (derived_table, "vmap"),
+    "table of the row": (table_of_the_row, "vmap"),
+    "own backward": (own_backward, "vmap"),
     "some rows only": (some_rows_only, "loop"),
 }
 """Each with the path that the trial gives it."""

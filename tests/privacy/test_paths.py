@@ -2,6 +2,7 @@
 
 import copy
 import math
+import random
 
 import numpy as np
 import pytest
@@ -214,6 +215,32 @@ def test_a_token_beyond_the_table_reaches_no_other_row(template, name, path):
     torch.testing.assert_close(gradients[1:], found.gradients(np.array([1]), {"a": 1.0}))
 
 
+@pytest.mark.parametrize("path", ["layers", "vmap"])
+def test_a_fill_beyond_the_row_reaches_no_other_row(template, path):
+    def forward(block, x):
+        return torch.index_fill(block.layer(x), 1, x[0, :1].long(), 0)
+
+    rows = some_rows()
+    rows[0][:2, 0] = torch.tensor([4.0, 0.0])
+    found = per_row_of(template, Block(forward, layer=nn.Linear(6, 3)), rows, path)
+    gradients = found.gradients(np.arange(2), {"a": 1.0})
+    assert not gradients[0].any()
+    torch.testing.assert_close(gradients[1:], found.gradients(np.array([1]), {"a": 1.0}))
+
+
+def test_a_table_of_the_row_has_its_padding_at_every_place_in_a_stack(template):
+    def forward(block, x):
+        table = block.layer(x).view(TOKENS, 3)
+        return functional.embedding(tokens_of(x), table, padding_idx=3).sum(1)
+
+    model = Block(forward, layer=nn.Linear(6, 3 * TOKENS))
+    rows = some_rows()
+    rows[0][:, 0] = 0.0
+    found = per_row_of(template, model, rows, "layers")
+    expected = plain_gradients(model, rows, [1, 1])
+    torch.testing.assert_close(found.gradients(np.arange(ROWS), WEIGHTS), expected.float())
+
+
 @pytest.mark.parametrize("label", [0, 2, -100])
 @pytest.mark.parametrize(
     "options", [{}, {"ignore_index": 2}, {"label_smoothing": 0.1}, {"reduction": "sum"}]
@@ -337,6 +364,14 @@ def path_of(template, model):
 def test_the_trial_falls_back_to_a_path_that_fits(template, name):
     make, expected = SLOWER_MODELS[name]
     assert path_of(template, built(make)) == expected
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.rand])
+def test_rows_are_not_stacked_if_they_would_share_a_random_draw(template, draw):
+    def forward(block, x):
+        return block.layer(x) * (draw() if block.training else 1)
+
+    assert path_of(template, Block(forward, layer=nn.Linear(6, 3))) == "loop"
 
 
 @pytest.mark.slow
