@@ -23,6 +23,7 @@ from fedpareto.training.engine.stacking import with_parameters
 from fedpareto.training.failures import failing_here
 from fedpareto.training.models.writes import WriteWatch, frozen_parameters
 
+from .alike import only_alike
 from .clipping import ClippedSum, without_nan_rows
 from .made_up import ROWS, row_of
 from .row_gradients import Explicit, Gradients, RowGradients, numbers_in, sum_by_tensor
@@ -116,7 +117,7 @@ class PerRow:
     def batch(self, index: Index) -> Batch:
         store, at = self.runtime.resident(self.store, torch.from_numpy(index))
         labels = dict(zip(store.names, store.y[at].unbind(1), strict=True)) if store.names else {}
-        return self.runtime.to_device(Batch(store.take(at), labels))
+        return self.runtime.to_device(Batch(only_alike(store).take(at), labels))
 
     def reach(self, made_up: Batch, objective: str) -> list[int]:
         """List the parameters that an objective's loss depends on."""

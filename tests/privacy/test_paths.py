@@ -228,6 +228,23 @@ def test_a_fill_beyond_the_row_reaches_no_other_row(template, path):
     torch.testing.assert_close(gradients[1:], found.gradients(np.array([1]), {"a": 1.0}))
 
 
+@pytest.mark.parametrize("path", ["layers", "vmap"])
+@pytest.mark.parametrize("odd", [{}, {"scale": torch.tensor(3.0)}], ids=["key", "type"])
+def test_an_item_of_another_form_does_not_change_the_others(template, path, odd):
+    def forward(block, parts):
+        scale = parts.get("scale", torch.ones(1))
+        return block.layer(parts["values"]) * (scale if scale.is_floating_point() else -scale)
+
+    x, y, _ = rows = some_rows()
+    extras = [odd] + [{"scale": torch.tensor(2)}] * (ROWS - 1)
+    items = [({"values": x[at], **extra}, y[at]) for at, extra in enumerate(extras)]
+    runtime, _, initial = site_of(template, Block(forward, layer=nn.Linear(6, 3)), rows)
+    found = PATHS[path].per_row(runtime, FromDataset(items), initial)
+    with_it, without = (found.gradients(np.arange(first, ROWS), {"a": 1.0}) for first in (0, 1))
+    assert with_it.any(1).all()
+    torch.testing.assert_close(with_it[1:], without)
+
+
 def test_a_table_of_the_row_has_its_padding_at_every_place_in_a_stack(template):
     def forward(block, x):
         table = block.layer(x).view(TOKENS, 3)
