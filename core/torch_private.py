@@ -21,7 +21,7 @@ __all__ = [
     "gradient_hooks",
     "graph_mark",
     "graph_tensors",
-    "has_embedding_backward",
+    "has_backward_hooks",
     "has_forward_hooks",
     "inner_name",
     "is_batch_norm",
@@ -94,6 +94,11 @@ def keeps_statistics(module: nn.Module) -> bool:
 
 def is_convolution(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.conv._ConvNd)
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    """Whether a hook runs before or after this module's part of the backward pass."""
+    return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
@@ -177,8 +182,3 @@ def as_batched(tensor: Tensor, level: int) -> Tensor:
 def as_unbatched(tensor: Tensor, level: int, size: int) -> Tensor:
     """Take a tensor out of the running `torch.vmap` of a level, with a first axis of `size`."""
     return torch._C._functorch._remove_batch_dim(tensor, level, size, 0)
-
-
-def has_embedding_backward(result: Tensor, since: int) -> bool:
-    """Whether a result takes a gradient through an embedding that was called since a mark."""
-    return any(node.name().startswith("EmbeddingBackward") for node in _nodes(result, since))

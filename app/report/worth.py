@@ -202,6 +202,8 @@ def answer_of(labels: Sequence[Comparison]) -> Answer:
         which = [label.label for label in labels if label.finding in findings]
         if len(labels) > 3 and which:
             return f"{len(which)} of {len(labels)} labels"
+        if len(which) == 3:
+            return f"{which[0]}, {which[1]} and {which[2]}"
         return " and ".join(which)
 
     better, worse = names(Finding.BETTER), names(Finding.WORSE)

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 from fedpareto.core.layout import ModelState
+from fedpareto.core.torch_private import has_backward_hooks
 from fedpareto.data.rows import Store
+from fedpareto.training.engine.probe import with_gradient_hooks
 from fedpareto.training.engine.runtime import ModelRuntime
 
 from .dense import DensePerRow, is_dense
@@ -29,6 +31,9 @@ def choose_path(
 
     That decides speed and accuracy. Each path keeps rows apart and clips them, whatever is chosen.
     """
+    module = runtime.replica.module
+    if any(map(has_backward_hooks, module.modules())) or with_gradient_hooks(module):
+        return GradientPath()  # a stack would pass them by, which a trial need not show
     kinds = [DensePerRow] if is_dense(runtime) else [LayerPerRow, PerRow]
     for kind in kinds:
         row_numbers = kind(runtime, store, initial).try_stacking(made_up, weights)

@@ -383,6 +383,16 @@ def test_the_trial_falls_back_to_a_path_that_fits(template, name):
     assert path_of(template, built(make)) == expected
 
 
+def test_a_hook_that_acts_only_on_some_gradients_is_not_passed_by(template):
+    def idle_so_far(layer, inputs, outputs):
+        return None
+
+    model = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 3))
+    assert path_of(template, model) == "layers"
+    model[1].register_full_backward_hook(idle_so_far)
+    assert path_of(template, model) == "loop"
+
+
 @pytest.mark.parametrize("draw", [random.random, np.random.rand])
 def test_rows_are_not_stacked_if_they_would_share_a_random_draw(template, draw):
     def forward(block, x):

@@ -15,6 +15,7 @@ from fedpareto.core.seeds import torch_seeded
 from fedpareto.core.torch_private import (
     accumulation_hooks,
     gradient_hooks,
+    has_backward_hooks,
     has_forward_hooks,
     unsaved_buffers,
 )
@@ -95,7 +96,7 @@ def _warnings(module: nn.Module, trial: Trial, moved: list[str]) -> list[str]:
             "on the model's weights as Objective(penalty=...), and put a loss's own parameters "
             "into the model."
         )
-    hooked = _with_gradient_hooks(module)
+    hooked = with_gradient_hooks(module)
     if hooked:
         warnings.append(
             f"the gradient hook on {listing(hooked, 3)} runs on a copy of the model, and sees "
@@ -109,7 +110,8 @@ def _warnings(module: nn.Module, trial: Trial, moved: list[str]) -> list[str]:
     return warnings
 
 
-def _with_gradient_hooks(module: nn.Module) -> list[str]:
+def with_gradient_hooks(module: nn.Module) -> list[str]:
+    """Name the parameters that have a hook on their gradient."""
     return [n for n, p in module.named_parameters() if gradient_hooks(p) or accumulation_hooks(p)]
 
 
@@ -121,7 +123,8 @@ def _may_stack(runtime: ModelRuntime, lane: Lane) -> bool:
     return not (
         runtime.stepping.inexact
         or (objective and objective.penalty)
-        or _with_gradient_hooks(module)
+        or with_gradient_hooks(module)
+        or any(map(has_backward_hooks, module.modules()))
         or held > MOST_STACKED_BYTES["cpu" if runtime.device.type == "cpu" else "cuda"]
     )
 
