@@ -72,6 +72,12 @@ class FromDataset:
         """Only a plain TensorDataset is sure to draw no random numbers."""
         return type(self.dataset) is TensorDataset and self.collate is None
 
+    @property
+    def fetches_batches(self) -> bool:
+        """A subclass of Subset inherits a __getitems__ that would skip its own __getitem__."""
+        fetch = getattr(self.dataset, "__getitems__", None)
+        return fetch is not None and not isinstance(self.dataset, Subset)
+
     @cached_property
     def form(self) -> object:
         """What the stores of one stack must have in common."""
@@ -100,12 +106,10 @@ class FromDataset:
     def _collate(self, index: Tensor) -> Any:
         if self.stackable:
             return [tensor.index_select(0, index) for tensor in self.dataset.tensors]
-        rows, fetch = index.tolist(), getattr(self.dataset, "__getitems__", None)
-        # A subclass of Subset inherits a __getitems__ that would skip its own __getitem__.
-        if fetch is None or isinstance(self.dataset, Subset):
-            items = [self.dataset[row] for row in rows]
+        if self.fetches_batches:
+            items = self.dataset.__getitems__(index.tolist())
         else:
-            items = fetch(rows)
+            items = [self.dataset[row] for row in index.tolist()]
         if self.collate:
             return self.collate(items)
         try:

@@ -237,3 +237,74 @@ def test_however_a_linear_layer_is_used_a_stack_takes_the_loops_steps(use, stack
     middle = Block(LINEAR_USES[use], layer=nn.Linear(4, 4), query=nn.Parameter(torch.randn(4)))
     settings = {"rounds": 1, "sizes": (30, 30), "local": {"lr": 0.2}}
     assert_stack_equals_loop(experiment_with(middle, **settings), stacks)
+
+
+def remembering(block, x):
+    block.last = x.detach()
+    return x
+
+
+def listing(block, x):
+    block.seen = [x.square().mean()]
+    return x
+
+
+def caching(block, x):
+    if not hasattr(block, "ones"):
+        block.ones = torch.ones_like(x[0])
+    return x * block.ones
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("forward", [remembering, listing, caching])
+def test_a_model_that_keeps_a_tensor_takes_the_loop(forward, stacks):
+    found = state_of(train(experiment_with(Block(forward), Items, rounds=1)))
+    assert not stacks
+    plain = state_of(train(experiment_with(nn.Identity(), Items, rounds=1)))
+    torch.testing.assert_close(found, plain, rtol=0, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_loss_that_keeps_a_tensor_never_gets_one_of_a_stack():
+    log = []
+
+    def logged(output, batch):
+        log.append(squared_error(output, batch).detach())
+        return squared_error(output, batch)
+
+    train(experiment_with(nn.Identity(), Items, logged, rounds=1))
+    assert torch.stack(log).isfinite().all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("draw", [lambda: torch.rand(()), random.random])
+def test_draws_that_the_probe_did_not_see_follow_the_seed(draw):
+    middle = Block(lambda block, x: x * draw() if block.training and len(x) > 8 else x)
+    experiment = experiment_with(middle, Items, local={"batch_size": 16})
+    first = state_of(train(experiment))
+    torch.manual_seed(5)
+    looped = state_of(train(changed(experiment, local={"stack": False})))
+    torch.testing.assert_close(first, looped, rtol=0, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_weak_branch_draws_what_it_would_in_the_loop():
+    def forward(block, x):
+        return x + 0.01 * functional.dropout(x.T * 1, 0.3, block.training, inplace=True).T
+
+    experiment = experiment_with(Block(forward), rounds=1)
+    looped = state_of(train(changed(experiment, local={"stack": False})))
+    torch.testing.assert_close(state_of(train(experiment)), looped, rtol=0, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_dataset_that_fetches_batches_is_asked_for_each_apart(stacks):
+    asked = []
+
+    class Fetching(Items):
+        def __getitems__(self, rows):
+            asked.append(len(rows))
+            return [self[row] for row in rows]
+
+    train(experiment_with(nn.Identity(), Fetching, sizes=(30, 30), rounds=1))
+    assert stacks and 8 in asked and 16 not in asked

@@ -147,10 +147,10 @@ def _read(runtime: ModelRuntime, lane: Lane) -> Reading | None:
 
 
 def _in_calls(store: FromDataset, index: Tensor) -> Reading | None:
-    """The first batch shows the size. The default collate may then take all the others at once."""
+    """The first batch shows the size. Unless own code sees whole batches, one call reads on."""
     steps, width = index.shape
     calls = list(index)
-    if steps > 2 and width > 1 and store.collate is None:
+    if steps > 2 and width > 1 and store.collate is None and not store.fetches_batches:
         calls = [index[0], index[1:].flatten()]
     parts = []
     forms = []

@@ -1,14 +1,17 @@
 """Finding out how the user's model and losses may be run, before any real training."""
 
+import gc
 import random
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 from warnings import catch_warnings
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fedpareto.core.errors import DataError, blamed_on, listing
 from fedpareto.core.seeds import torch_seeded
@@ -16,6 +19,7 @@ from fedpareto.core.torch_private import (
     accumulation_hooks,
     gradient_hooks,
     has_forward_hooks,
+    tree_leaves,
     unsaved_buffers,
 )
 
@@ -67,6 +71,7 @@ def probe_model(runtime: ModelRuntime, trial: Trial) -> Traits:
             or runtime.stepping.is_own
             # A hook may hand its result on through a variable that threads would share.
             or any(map(has_forward_hooks, module.modules()))
+            or _keeps_a_tensor(runtime, lane)
         )
         stackable = False
         paddable = False
@@ -118,12 +123,51 @@ def _may_stack(runtime: ModelRuntime, lane: Lane) -> bool:
     module = runtime.replica.module
     objective = runtime.custom.get(lane.recipe.objectives[0])
     held = runtime.row_bytes.get(lane.rows.store, 0) * runtime.job.local.batch_size
-    return not (
-        runtime.stepping.inexact
+    return runtime.job.local.stack and not (
+        (runtime.device.type == "cpu" and runtime.convolutional)
+        or runtime.stepping.inexact
         or (objective and objective.penalty)
         or _with_gradient_hooks(module)
         or held > MOST_STACKED_BYTES["cpu" if runtime.device.type == "cpu" else "cuda"]
     )
+
+
+class _NewTensors(TorchFunctionMode):
+    """Knows which of the tensors that were made under it are still `alive`, by their identity."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.alive: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        given = set(map(id, tree_leaves((args, kwargs))))
+        for leaf in tree_leaves(result):
+            if isinstance(leaf, Tensor) and id(leaf) not in given:
+                self.alive[id(leaf)] = leaf
+        return result
+
+
+def _keeps_a_tensor(runtime: ModelRuntime, lane: Lane) -> bool:
+    """Whether the user's code holds on to a tensor of a step, other than in a stored buffer.
+
+    In a stack, that would be one of `vmap`'s, which fails on every later use.
+    """
+    if not (runtime.has_users_code and _may_stack(runtime, lane)):
+        return False
+    runtime.forget_replicas()  # a cache fills in the first call
+    replica = runtime.replica
+    with _NewTensors() as made:
+        run_alone(runtime, lane)
+    stored = set(map(id, replica.buffers().values()))
+    if set(made.alive) - stored:
+        gc.collect()  # a cycle may be all that holds one
+    return bool(set(made.alive) - stored)
+
+
+def random_states(runtime: ModelRuntime) -> object:
+    """The states of all the global generators."""
+    return _torchs_random_state(runtime), _other_random_states(runtime)
 
 
 def _torchs_random_state(runtime: ModelRuntime) -> bytes:
@@ -173,4 +217,5 @@ def _stack_agrees(
         return False
     if trained.buffers is not None and not trained.buffers[-1].allclose(buffers, 1e-3, 1e-5):
         return False
-    return bool((trained.vectors()[-1] - vector).norm() <= 1e-2 * vector.norm())
+    tolerance = 1e-4 if draws else 1e-2  # other draws in a weak branch move the gradient little
+    return bool((trained.vectors()[-1] - vector).norm() <= tolerance * vector.norm())

@@ -18,7 +18,7 @@ from fedpareto.data.rows import Index, Rows, Store
 
 from .collating import with_collated_rows
 from .lanes import Lane, Outcome, Recipe
-from .probe import Traits, probe_model
+from .probe import Traits, probe_model, random_states
 from .row_means import may_be_a_mean
 from .runners import run_alone, run_stacked
 from .runtime import ModelRuntime
@@ -91,7 +91,7 @@ class Trainer:
     def run(self, lanes: Sequence[Lane]) -> list[Outcome]:
         """Train the lanes, and return their outcomes in the same order."""
         groups = with_collated_rows(self.runtime, lanes)
-        return [outcome for group in groups for outcome in self._run_group(group)]
+        return [outcome for group in groups for outcome in self._run_seeded(group)]
 
     def run_stack(self, stack: Stack) -> Trained | None:
         """Return None if the user's code fails in a stack. Each lane alone then shows why."""
@@ -105,6 +105,19 @@ class Trainer:
     def draws(self, recipe: Recipe) -> bool:
         """Whether the model or a loss of such a lane draws random numbers."""
         return any(self._traits[name].random for name in recipe.objectives)
+
+    def _run_seeded(self, lanes: Sequence[Lane]) -> list[Outcome]:
+        """Code that drew nothing in its probe may draw later. Then its lanes run again, seeded."""
+        if not self.runtime.has_users_code:
+            return self._run_group(lanes)
+        before = random_states(self.runtime)
+        outcomes = self._run_group(lanes)
+        if random_states(self.runtime) == before:
+            return outcomes
+        for name in {name for lane in lanes for name in lane.recipe.objectives}:
+            self._traits[name] = replace(self._traits[name], random=True, paddable=False)
+        with torch.enable_grad():
+            return list(map(self._run_alone, lanes))
 
     def _run_group(self, lanes: Sequence[Lane]) -> list[Outcome]:
         jobs = self._jobs(lanes)
@@ -131,8 +144,6 @@ class Trainer:
     def stack_key(self, recipe: Recipe) -> object:
         """Lanes with the same key may share a stack. Those that cannot be stacked have None."""
         runtime = self.runtime
-        if not runtime.job.local.stack or (runtime.device.type == "cpu" and runtime.convolutional):
-            return None
         if not all(self._traits[name].stackable for name in recipe.objectives):
             return None
         if runtime.dense is None or not runtime.runs_dense(recipe):
