@@ -1,11 +1,13 @@
 """All that touches private names of torch, so that a new release can break only this module."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
@@ -29,6 +31,7 @@ __all__ = [
     "is_convolution",
     "is_extra_state",
     "keeps_statistics",
+    "outside_vmap",
     "tree_flatten",
     "tree_leaves",
     "tree_map",
@@ -172,6 +175,17 @@ def _saved_names(kind: type) -> list[str]:
 def vmap_level() -> int:
     """Tell how deep this call is in `torch.vmap` and the other transforms of `torch.func`."""
     return torch._C._functorch.maybe_current_level() or 0
+
+
+@contextmanager
+def outside_vmap() -> Iterator[None]:
+    """Run a block on plain tensors, unseen by a running `torch.vmap` and by any mode."""
+    with (
+        temporarily_clear_interpreter_stack(),
+        torch._C._DisableTorchDispatch(),
+        torch._C.DisableTorchFunction(),
+    ):
+        yield
 
 
 def as_batched(tensor: Tensor, level: int) -> Tensor:

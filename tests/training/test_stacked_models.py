@@ -16,7 +16,7 @@ from fedpareto.core.errors import UserError
 from fedpareto.core.seeds import torch_seeded
 from fedpareto.core.settings.export import changed
 from fedpareto.training.engine import collating
-from fedpareto.training.engine.draws import LaneDraws
+from fedpareto.training.engine.draws import Draws, vmap_for
 from tests.problems import flat, train
 from tests.traits import TRAITS, Block
 
@@ -80,6 +80,8 @@ def assert_stack_equals_loop(experiment, stacks):
 DRAWS = {
     "dropout": functional.dropout,
     "transposed dropout": lambda x: functional.dropout(x.T, 0.3).T,
+    "dropout in place": lambda x: functional.dropout((2 * x).T, 0.3, inplace=True).T,
+    "dropout of a constant": lambda x: x + functional.dropout(torch.ones(3)),
     "alpha dropout": lambda x: functional.alpha_dropout(x, 0.3, training=True),
     "channel dropout": lambda x: functional.dropout1d(x[..., None])[..., 0],
     "randn_like": lambda x: x + torch.randn_like(x),
@@ -103,7 +105,7 @@ def test_a_lane_draws_what_it_would_alone_whoever_shares_its_stack(names, seeds,
         return torch.stack([DRAWS[name](x) for name in names])
 
     x = torch.linspace(-1, 1, len(seeds) * rows * 3).view(len(seeds), rows, 3)
-    stacked = LaneDraws(seeds, CPU).vmap(function)
+    stacked = vmap_for(Draws.ANYTHING, seeds, CPU)(function)
     found = torch.stack([stacked(x), stacked(x)], 1)
     for seed, own_x, own in zip(seeds, x, found, strict=True):
         with torch_seeded(*seed):
@@ -119,7 +121,7 @@ def test_a_lane_draws_what_it_would_alone_whoever_shares_its_stack(names, seeds,
 )
 def test_a_draw_that_is_not_lane_by_lane_is_refused(function):
     with pytest.raises(NotImplementedError):
-        LaneDraws([(0,), (1,), (2,)], CPU).vmap(function)(torch.ones(3, 3))
+        vmap_for(Draws.ANYTHING, [(0,), (1,), (2,)], CPU)(function)(torch.ones(3, 3))
 
 
 def encoder():

@@ -2,12 +2,12 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from enum import IntEnum
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.func import debug_unwrap
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -15,35 +15,81 @@ from fedpareto.core.seeds import derive
 from fedpareto.core.torch_private import (
     DispatchMode,
     argument_names,
+    as_batched,
+    as_unbatched,
     changes_its_input,
+    outside_vmap,
     tree_map,
+    vmap_level,
 )
+
+from .stacking import LEVEL, Vmap
 
 _GENERATOR_LOCK = threading.Lock()
 """Torch has one generator for all threads."""
 
 
-class LaneDraws(DispatchMode):
-    """Takes each random operation of a `vmap` lane by lane, from that lane's own stream.
+class Draws(IntEnum):
+    """What a step draws. A stack is quicker if it has only `functional.dropout` to look out for."""
 
-    Under `vmap`, such an operation comes with a leading axis of lanes. Any other is refused.
+    NOTHING = 0
+    DROPOUT = 1
+    ANYTHING = 2
+
+
+def vmap_for(draws: Draws, seeds: Sequence[tuple[int | str, ...]], device: torch.device) -> Vmap:
+    """Return a `vmap` under which each lane draws from the stream of its seed.
+
+    A draw that it cannot take lane by lane raises an error.
     """
+    if draws == Draws.NOTHING:
+        return torch.vmap
+    default = default_generator(device)
+    generators = [torch.Generator(default.device).manual_seed(derive(*seed)) for seed in seeds]
+    dropout = _DropoutByLane(generators)
+    others = _DrawsByLane(generators, default) if draws == Draws.ANYTHING else None
+    randomness = "different" if others else "error"
 
-    def __init__(self, seeds: Sequence[tuple[int | str, ...]], device: torch.device) -> None:
-        super().__init__()
-        self._default = default_generator(device)
-        self._generators = [
-            torch.Generator(self._default.device).manual_seed(derive(*seed)) for seed in seeds
-        ]
-
-    def vmap(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Like `torch.vmap`, for a function that may draw."""
-
+    def vmap(function: Callable[..., Any]) -> Callable[..., Any]:
         def stacked(*arguments: Any) -> Any:
-            with self, _DropoutInMemoryOrder():
-                return torch.vmap(function, randomness="different")(*arguments)
+            with others or nullcontext(), dropout:
+                return torch.vmap(function, randomness=randomness)(*arguments)
 
         return stacked
+
+    return vmap
+
+
+class _DropoutByLane(TorchFunctionMode):
+    """Dropout as torch does it on a CPU: it fills a mask in the order of its input's memory."""
+
+    def __init__(self, generators: Sequence[torch.Generator]) -> None:
+        super().__init__()
+        self._generators = generators
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.dropout and kwargs["training"] and 0 < kwargs["p"] < 1:
+            [x] = args
+            if x.is_cpu and vmap_level() == LEVEL:
+                mask = self._mask(x, kept=1 - kwargs["p"])
+                return x.mul_(mask) if kwargs["inplace"] else x * mask
+        return func(*args, **kwargs or {})
+
+    def _mask(self, x: Tensor, kept: float) -> Tensor:
+        masks = torch.empty_like(as_unbatched(x, LEVEL, len(self._generators)))
+        with outside_vmap():
+            for mask, generator in zip(masks.unbind(), self._generators, strict=True):
+                mask.bernoulli_(kept, generator=generator)
+        return as_batched(masks.div_(kept), LEVEL)
+
+
+class _DrawsByLane(DispatchMode):
+    """Takes a random operation apart, which `vmap` has given a leading axis of lanes."""
+
+    def __init__(self, generators: Sequence[torch.Generator], default: torch.Generator) -> None:
+        super().__init__()
+        self._generators = generators
+        self._default = default
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -97,23 +143,6 @@ class LaneDraws(DispatchMode):
         if leading_axes != {(count,)} or has_more:
             raise NotImplementedError(f"A stack cannot draw {func} lane by lane.")
         return list(zip(*columns, strict=True))
-
-
-class _DropoutInMemoryOrder(TorchFunctionMode):
-    """On a CPU, dropout fills its mask in the order of its input's memory, but not under `vmap`.
-
-    That matters for a transposed input, such as the output of an attention layer.
-    """
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is functional.dropout and kwargs["training"] and not kwargs["inplace"]:
-            [x] = args
-            kept = 1 - kwargs["p"]
-            differs_by_lane = debug_unwrap(x) is not x
-            if 0 < kept < 1 and x.is_cpu and differs_by_lane:
-                return x * torch.empty_like(x).bernoulli_(kept).div_(kept)
-        return func(*args, **kwargs)
 
 
 def default_generator(device: torch.device) -> torch.Generator:

@@ -17,9 +17,7 @@ from torch.overrides import TorchFunctionMode
 from fedpareto.core.torch_private import as_batched, as_unbatched, vmap_level
 
 from .outer import Gradients, Outer, added
-
-LEVEL = 1
-"""That of the `vmap` over lanes. A transform in the user's own code would be deeper."""
+from .stacking import LEVEL
 
 
 @dataclass(frozen=True)

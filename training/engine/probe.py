@@ -5,7 +5,6 @@ import random
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
-from warnings import catch_warnings
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -25,7 +24,7 @@ from fedpareto.core.torch_private import (
 )
 
 from .collating import with_collated_rows
-from .draws import default_generator
+from .draws import Draws, default_generator
 from .lanes import Lane
 from .runners import run_alone, run_stacked
 from .runtime import ModelRuntime
@@ -40,13 +39,13 @@ MOST_STACKED_BYTES = {"cpu": 16 * 2**20, "cuda": 256 * 2**20}
 class Traits:
     """What a step on one objective does.
 
-    `reach` lists the parameters in its autograd graph. A `random` step may draw numbers, so
+    `reach` lists the parameters in its autograd graph. A step that `draws` needs its seed, and
     outside a stack it must not run beside another. `paddable` means that rows which count for
     nothing may be added to its batch.
     """
 
     reach: list[int]
-    random: bool
+    draws: Draws
     stackable: bool
     paddable: bool
     warnings: list[str]
@@ -64,7 +63,7 @@ def probe_model(runtime: ModelRuntime, trial: Trial) -> Traits:
         [vector], [buffers], _ = run_alone(runtime, lane)
         after = _unshared_state(runtime)
         moved = [name for name, value in before.items() if after.get(name, value) != value]
-        draws = torchs_generators != _torchs_random_state(runtime)
+        has_drawn = torchs_generators != _torchs_random_state(runtime)
         takes_turns = (
             other_generators != _other_random_states(runtime)
             or not lane.rows.store.stackable
@@ -74,18 +73,22 @@ def probe_model(runtime: ModelRuntime, trial: Trial) -> Traits:
             or any(map(has_forward_hooks, module.modules()))
             or _keeps_a_tensor(runtime, lane)
         )
+        draws = Draws.ANYTHING if has_drawn or takes_turns else Draws.NOTHING
         stackable = False
         paddable = False
         if not takes_turns and _may_stack(runtime, lane):
-            agrees = partial(_stack_agrees, runtime, vector=vector, buffers=buffers, draws=draws)
-            stackable = agrees([replace(lane, client_seed=("another",)), lane])
+            agrees = partial(_stack_agrees, runtime, vector=vector, buffers=buffers)
+            pair = [replace(lane, client_seed=("another",)), lane]
+            if has_drawn and agrees(pair, draws=Draws.DROPOUT):
+                draws = Draws.DROPOUT
+            stackable = draws == Draws.DROPOUT or agrees(pair, draws=draws)
             changes_buffers = not buffers.cpu().equal(lane.buffers)
-            if not (objective in runtime.custom or draws or changes_buffers):
+            if not (objective in runtime.custom or has_drawn or changes_buffers):
                 longer = replace(lane, batches=np.c_[lane.batches, lane.batches[:, :3]])
-                paddable = agrees([longer, lane])
+                paddable = agrees([longer, lane], draws=draws)
     return Traits(
         reach=trial.reach,
-        random=draws or takes_turns,
+        draws=draws,
         stackable=stackable,
         paddable=paddable,
         warnings=_warnings(module, trial, moved),
@@ -210,12 +213,11 @@ def _checksum(value: Any) -> Any:
 
 
 def _stack_agrees(
-    runtime: ModelRuntime, lanes: list[Lane], *, vector: Tensor, buffers: Tensor, draws: bool
+    runtime: ModelRuntime, lanes: list[Lane], *, vector: Tensor, buffers: Tensor, draws: Draws
 ) -> bool:
     """Whether the last lane of a stack comes to the `vector` and `buffers` that it did alone."""
     try:
-        with catch_warnings(action="ignore"):  # of a rule that vmap lacks
-            trained = run_stacked(runtime, Stack.of(lanes), draws=draws)
+        trained = run_stacked(runtime, Stack.of(lanes), draws=draws)
     except Exception:  # vmap refuses much that is fine in a loop, each with its own error
         return False
     if trained.buffers is not None and not trained.buffers[-1].allclose(buffers, 1e-3, 1e-5):

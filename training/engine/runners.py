@@ -13,7 +13,7 @@ from .batches import BatchLoader, Piece
 from .corrections import Corrections
 from .dense_stack import DenseStack
 from .descent import descend
-from .draws import LaneDraws
+from .draws import Draws, vmap_for
 from .gradients import Differentiator
 from .lanes import Lane
 from .runtime import ModelRuntime
@@ -71,7 +71,7 @@ def lane_corrections(
     return Corrections(anchors=anchors, pulls=pulls, shifts=shifts)
 
 
-def run_stacked(runtime: ModelRuntime, stack: Stack, *, draws: bool = False) -> Trained:
+def run_stacked(runtime: ModelRuntime, stack: Stack, *, draws: Draws = Draws.NOTHING) -> Trained:
     """Train a stack. If the model or a loss `draws` random numbers, each lane needs its seed."""
     recipe, segment = stack.recipe, runtime.layout.parameters
     if runtime.runs_dense(recipe):
@@ -82,7 +82,7 @@ def run_stacked(runtime: ModelRuntime, stack: Stack, *, draws: bool = False) -> 
     module = runtime.load(None, stack.buffers[0], training=True).module
     parameters = stacked_parameters(module, segment, runtime.to_device(stack.copies()))
     buffers = runtime.layout.buffers.unpack(runtime.to_device(stack.buffers))
-    vmap = LaneDraws(stack.seeds, runtime.device).vmap if draws else torch.vmap
+    vmap = vmap_for(draws, stack.seeds, runtime.device)
     model = StackedModel(
         module,
         parameters=parameters,

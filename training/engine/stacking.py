@@ -1,5 +1,6 @@
 """One forward pass for a stack of models. Inputs and outputs have a leading axis of lanes."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,11 @@ from fedpareto.core.torch_private import tree_flatten, tree_unflatten
 from fedpareto.training.models import MultiHead
 
 Vmap = Callable[[Callable[..., Any]], Callable[..., Any]]
+LEVEL = 1
+"""That of the `vmap` over lanes. A transform in the user's own code would be deeper."""
+
+# A stack may use an operation that vmap takes lane by lane. The user can do nothing about that.
+warnings.filterwarnings("ignore", "There is a performance drop because we have not yet")
 
 
 def with_parameters(module: nn.Module, values: dict[str, Tensor]) -> Callable[..., Any]:

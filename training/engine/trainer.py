@@ -17,6 +17,7 @@ from fedpareto.core.seeds import torch_seeded
 from fedpareto.data.rows import Index, Rows, Store
 
 from .collating import with_collated_rows
+from .draws import Draws
 from .lanes import Lane, Outcome, Recipe
 from .probe import Traits, probe_model, random_states
 from .row_means import may_be_a_mean
@@ -102,9 +103,9 @@ class Trainer:
                 raise
             return None
 
-    def draws(self, recipe: Recipe) -> bool:
-        """Whether the model or a loss of such a lane draws random numbers."""
-        return any(self._traits[name].random for name in recipe.objectives)
+    def draws(self, recipe: Recipe) -> Draws:
+        """Say what the model and the losses of such a lane may draw."""
+        return max(self._traits[name].draws for name in recipe.objectives)
 
     def _run_seeded(self, lanes: Sequence[Lane]) -> list[Outcome]:
         """Code that drew nothing in its probe may draw later. Then its lanes run again, seeded."""
@@ -115,7 +116,7 @@ class Trainer:
         if random_states(self.runtime) == before:
             return outcomes
         for name in {name for lane in lanes for name in lane.recipe.objectives}:
-            self._traits[name] = replace(self._traits[name], random=True, paddable=False)
+            self._traits[name] = replace(self._traits[name], draws=Draws.ANYTHING, paddable=False)
         with torch.enable_grad():
             return list(map(self._run_alone, lanes))
 
@@ -197,7 +198,7 @@ class Trainer:
         return Outcome(vector.cpu(), buffers.cpu(), losses.tolist())
 
     def _is_random(self, lane: Lane) -> bool:
-        return self.draws(lane.recipe) or not lane.rows.store.stackable
+        return self.draws(lane.recipe) != Draws.NOTHING or not lane.rows.store.stackable
 
     def _jobs(self, lanes: Sequence[Lane]) -> list[list[int]]:
         """Group the lanes' positions into stacks; a lane that cannot be stacked goes alone."""
