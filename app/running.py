@@ -1,4 +1,4 @@
-"""Running an experiment on one machine."""
+"""Running an experiment on one machine, or on a cluster."""
 
 import os
 import tempfile
@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from fedpareto.backends.inspection import with_clients
+from fedpareto.cluster.connecting import connected
+from fedpareto.cluster.simulation import run_on_cluster
 from fedpareto.core import registry
 from fedpareto.core.errors import UserError, suggest
 from fedpareto.core.settings import Experiment
@@ -33,6 +35,7 @@ def run(
     out: str | os.PathLike[str] | None = None,
     *,
     backend: str = "memory",
+    cluster: str | None = None,
     resume: bool = False,
     quiet: bool = False,
     on_round: Callable[[dict[str, Any]], object] | None = None,
@@ -43,6 +46,7 @@ def run(
         experiment: An Experiment, or the path of its file.
         out: The run folder, which must be new. Without one, nothing is kept on disk.
         backend: "memory", "grpc", "flower" or "ray".
+        cluster: HOST:PORT of a Ray cluster's head, to shard the simulated clients over its nodes.
         resume: Go on with the run that is in `out`.
         quiet: Show neither progress nor warnings; the summary still lists the warnings.
         on_round: Gets each round's line of metrics. Returning True ends the run there.
@@ -55,6 +59,8 @@ def run(
     """
     if backend not in BACKENDS:
         raise UserError(f"There is no back end {backend!r}.{suggest(backend, BACKENDS)}")
+    if cluster is not None and backend != "memory":
+        raise UserError(f"--cluster shards the memory back end. Leave out --backend {backend}.")
     if not isinstance(experiment, Experiment):
         experiment = Experiment(experiment)
     scratch = tempfile.TemporaryDirectory() if out is None else None
@@ -67,9 +73,13 @@ def run(
         experiment = with_clients(experiment)
     with (
         speaking(quiet),
+        connected(cluster) as machines,
         reporting(path) if scratch is None else nullcontext(),
         progress(experiment.rounds, quiet) as show,
     ):
         callbacks = [Display(show), *([OnRound(on_round)] if on_round else [])]
-        registry.load(BACKENDS[backend])(experiment, path, resume, callbacks)
+        if machines is None:
+            registry.load(BACKENDS[backend])(experiment, path, resume, callbacks)
+        else:
+            run_on_cluster(machines, experiment, path, resume=resume, callbacks=callbacks)
     return Run(path, experiment, scratch)

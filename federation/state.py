@@ -30,6 +30,12 @@ class ClientInfo(Record):
     labelled: dict[str, int]
     corrupt: bool
 
+    def weight(self, objective: str | None = None, *, by_rows: bool) -> float:
+        """How much the client counts in an objective's mean, or else in that of the models."""
+        if not by_rows:
+            return 1.0
+        return self.rows if objective is None else self.labelled[objective]
+
 
 class Origin(Record):
     """The `runs` that trained the first model, and the `sites` that it trained at.

@@ -174,16 +174,20 @@ class RunFolder:
 
     def _holds_training(self) -> bool:
         """Any one sign of a finished round counts, and so does a checkpoint that cannot be read."""
-        metrics, state = self.path / METRICS, self.checkpoint / STATE
+        metrics = self.path / METRICS
         is_finished = self.summary().get("status") == "finished"  # a run that only scores has none
         if (metrics.exists() and metrics.stat().st_size) or self._model_round() or is_finished:
             return True
         with suppress(UserError):
-            return state.exists() and bool(self._saved_round())
+            return bool(self.saved_round())
         return True
 
-    def _saved_round(self) -> int:
-        with blaming(state := self.checkpoint / STATE):
+    def saved_round(self) -> int:
+        """Return the round of the checkpoint, or 0 if there is none."""
+        state = self.checkpoint / STATE
+        if not state.exists():
+            return 0
+        with blaming(state):
             return int(read_tensors(state)[1]["progress"]["round"])
 
     def _model_round(self) -> int:
@@ -200,7 +204,8 @@ class RunFolder:
                 read_json(file)
         for file in self.checkpoint.glob("single-*.safetensors"):
             read_tensors(file)
-        round = self._saved_round()
+        read_notes(self.checkpoint / STATE)
+        round = self.saved_round()
         with blaming(self.path / METRICS):
             lines = len({line["round"] for line in self.history()} & set(range(1, round + 1)))
         if lines < round:

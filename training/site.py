@@ -161,8 +161,11 @@ class Host:
         offer = (opening.run, opening.settings, opening.work)
         if self._site is None or self._site[0] != offer:
             job = ClientJob.decode(opening.settings, opening.work)
-            self._site = offer, Site(job, self.permissions)
-        return self._site[1]
+            site = Site(job, self.permissions)
+        else:
+            site = self._site[1]
+        self._site = offer, site  # the next client's offer is this very object, which compares fast
+        return site
 
 
 @contextmanager

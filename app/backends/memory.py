@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Protocol
 
 from fedpareto.core.callback import Callback
 from fedpareto.core.settings import Experiment
@@ -19,12 +20,20 @@ from .simulated import SimulatedClients
 CHECKPOINT_SECONDS = 30
 
 
+class Clients(Protocol):
+    """A simulation's clients, in this process or on a cluster."""
+
+    def rounds(self, federation: Federation, journal: SumJournal) -> Rounds: ...
+
+    def flush(self, accepted: Sequence[Mapping[str, int]]) -> None: ...
+
+
 class Simulation(Hosting):
     """The clients end with the server and are saved with it, so checkpoints can be rare."""
 
     is_simulated = True
 
-    def __init__(self, clients: SimulatedClients) -> None:
+    def __init__(self, clients: Clients) -> None:
         self.checkpoint_seconds = CHECKPOINT_SECONDS
         self._clients = clients
 

@@ -22,19 +22,32 @@ from fedpareto.training.simulation.population import Population
 from fedpareto.training.simulation.requests import WAVE_BYTES
 from fedpareto.training.site import Host, Permissions
 
-from .wave_cohort import WaveRounds
+from .population_trainer import PopulationTrainer
+from .roster import Roster
+from .wave_cohort import WaveRounds, names_for_waves
 
 FIRST_NODE = 2  # Flower keeps 1 for the server
 
 
 class SimulatedClients(OwnNodes):
-    """All of a run's clients, which share one copy of the data and of the model."""
+    """A run's clients, which share one copy of the data and of the model."""
 
-    def __init__(self, experiment: Experiment, folder: Path, access: Access | None = None) -> None:
+    def __init__(
+        self,
+        experiment: Experiment,
+        folder: Path,
+        access: Access | None = None,
+        *,
+        subfolders: Mapping[str, str] | None = None,
+    ) -> None:
+        """With `subfolders`, hold only the clients that it gives a state folder in `folder`."""
         super().__init__()
         granted = Permissions.granted_by(experiment)
         self.host = Host(replace(granted, access=access or granted.access))
-        folders = client_folders(folder, experiment.client_names or ())
+        if subfolders is None:
+            folders = client_folders(folder, experiment.client_names or ())
+        else:
+            folders = {name: folder / subfolder for name, subfolder in subfolders.items()}
         self._shared = SharedState(len(folders))
         self._states = {
             name: BufferedState(path, name, shared=self._shared, place=place)
@@ -54,17 +67,23 @@ class SimulatedClients(OwnNodes):
 
     def rounds(self, federation: Federation, journal: SumJournal) -> Rounds:
         """Play the rounds on whole waves where that can be, and else client by client."""
-        names, absent = federation.gather(0)
-        trains_lanes = federation.job.work.returns != "sums"
-        if trains_lanes and not (federation.protection.is_binding or absent):
-            joined = {
-                participant.name: participant.joined for participant in self._participants.values()
-            }
-            clients = list(filter(None, map(joined.get, names)))
-            if Population.can_hold(clients):
-                places = [self._states[name].place for name in names]
-                return WaveRounds(federation, journal, Population(clients, self._shared, places))
-        return rounds_of(federation, journal)
+        names = names_for_waves(federation)
+        population = self.population(names) if names else None
+        if population is None:
+            return rounds_of(federation, journal)
+        roster = Roster.of(federation.setup, names)
+        trainer = PopulationTrainer(population, roster)
+        return WaveRounds(federation, journal, roster=roster, trainer=trainer)
+
+    def population(self, names: Sequence[str]) -> Population | None:
+        """Return these joined clients as arrays, unless their model or their rows forbid that."""
+        joined = {
+            participant.name: participant.joined for participant in self._participants.values()
+        }
+        clients = list(filter(None, map(joined.get, names)))
+        if not Population.can_hold(clients):
+            return None
+        return Population(clients, self._shared, [self._states[name].place for name in names])
 
     def flush(self, accepted: Sequence[Mapping[str, int]]) -> None:
         """Save what the clients keep, for some of the run's states."""

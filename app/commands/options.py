@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fedpareto.addresses import require_address
 from fedpareto.core.errors import UserError
 from fedpareto.report.terminal import complain, say
 
@@ -26,16 +26,12 @@ Allow = Annotated[
     list[str] | None,
     typer.Option(metavar="MODULE", help="Import this code, if the folder names it; repeatable."),
 ]
+Cluster = Annotated[
+    str | None,
+    typer.Option(metavar="HOST:PORT", help="Simulate on the Ray cluster with this head."),
+]
 Folder = Annotated[Path | None, typer.Option(metavar="DIR", help="This side's credentials.")]
 Insecure = Annotated[bool, typer.Option("--insecure", help="Plain text, and names unchecked.")]
-
-
-def require_address(option: str, address: str) -> None:
-    found = re.fullmatch(r"([\w.-]+|\[[\w:.%]+\]):(\d{1,5})", address, re.ASCII)
-    if not found or int(found[2]) > 65535:
-        raise UserError(
-            f"{option} should be HOST:PORT, as in fl.example.org:9092, not {address!r}."
-        )
 
 
 def credentials_of(folder: Path | None, insecure: bool, role: str) -> Credentials | None:
@@ -51,7 +47,13 @@ def credentials_of(folder: Path | None, insecure: bool, role: str) -> Credential
     return Credentials.read(folder, role)
 
 
-def listener_of(address: str | None, folder: Path | None, insecure: bool) -> Listener | None:
+def listener_of(
+    address: str | None, folder: Path | None, insecure: bool, *, cluster: str | None = None
+) -> Listener | None:
+    if address is not None and cluster is not None:
+        raise UserError(
+            "--cluster simulates the clients, and --listen waits for real ones. Give one."
+        )
     if address is None:
         if folder or insecure:
             raise UserError("--credentials and --insecure go with --listen HOST:PORT.")

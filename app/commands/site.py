@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fedpareto.addresses import require_address
 from fedpareto.backends.stopping import Stopped, stop_with_stdin
 from fedpareto.core.errors import UserError, suggest
 from fedpareto.core.names import valid_name
 from fedpareto.report.terminal import complain, say, show_table
 
-from .options import Folder, Insecure, credentials_of, require_address
+from .options import Folder, Insecure, credentials_of
 
 if TYPE_CHECKING:
     from fedpareto.core.credentials import Credentials

@@ -8,7 +8,7 @@ import typer
 from fedpareto.core.imports import importing_only
 from fedpareto.report.terminal import say
 
-from .options import Allow, ExperimentFile, Folder, Insecure, Out, Set, listener_of
+from .options import Allow, Cluster, ExperimentFile, Folder, Insecure, Out, Set, listener_of
 
 Listen = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="Run on the real sites, which dial this.")
@@ -32,17 +32,18 @@ def compare(
         ),
     ] = None,
     set_: Set = None,
+    cluster: Cluster = None,
     listen: Listen = None,
     credentials: Folder = None,
     insecure: Insecure = False,
 ) -> None:
     """Run a grid of settings times seeds on all cores, and tabulate the results."""
-    listener = listener_of(listen, credentials, insecure)
+    listener = listener_of(listen, credentials, insecure, cluster=cluster)
     from fedpareto.studies import batch, comparison, template
 
     settings = template.Template.of(experiment, set_)
-    venue = batch.Venue(listener, on_all_cores=True)
-    comparison.compare(settings, out, venue, vary=vary, seeds=seeds, tune=tune)
+    with batch.venue_at(listener, cluster, on_all_cores=True) as venue:
+        comparison.compare(settings, out, venue, vary=vary, seeds=seeds, tune=tune)
 
 
 def front(
@@ -59,6 +60,7 @@ def front(
         typer.Option(metavar="OBJECTIVE=LOSS", help="The hypervolume's corner; repeatable."),
     ] = None,
     set_: Set = None,
+    cluster: Cluster = None,
     listen: Listen = None,
     credentials: Folder = None,
     insecure: Insecure = False,
@@ -67,11 +69,11 @@ def front(
     from fedpareto.core.settings.experiment import load_experiment
 
     settings = load_experiment(experiment, set_ or [])
-    listener = listener_of(listen, credentials, insecure)
+    listener = listener_of(listen, credentials, insecure, cluster=cluster)
     from fedpareto.studies import batch, sweep
 
-    venue = batch.Venue(listener, on_all_cores=True)
-    sweep.front(settings, out, venue, points=points, reference=reference, one_run=one_run)
+    with batch.venue_at(listener, cluster, on_all_cores=True) as venue:
+        sweep.front(settings, out, venue, points=points, reference=reference, one_run=one_run)
 
 
 def pick(
@@ -101,17 +103,18 @@ def search(
     trials: Annotated[int, typer.Option(min=1, metavar="N", help="Runs to try in all.")],
     sampler: Annotated[str | None, typer.Option(metavar="gp|nsga2")] = None,
     set_: Set = None,
+    cluster: Cluster = None,
     listen: Listen = None,
     credentials: Folder = None,
     insecure: Insecure = False,
 ) -> None:
     """Search for the settings whose validation losses no others dominate."""
-    listener = listener_of(listen, credentials, insecure)
+    listener = listener_of(listen, credentials, insecure, cluster=cluster)
     from fedpareto.studies import batch, searching, template
 
     settings = template.Template.of(experiment, set_)
-    venue = batch.Venue(listener)
-    searching.search(settings, out, venue, space=space, trials=trials, sampler=sampler)
+    with batch.venue_at(listener, cluster) as venue:
+        searching.search(settings, out, venue, space=space, trials=trials, sampler=sampler)
 
 
 def report(

@@ -13,7 +13,7 @@ from fedpareto.backends.stopping import Stopped
 from fedpareto.core.imports import importing_only
 from fedpareto.report.terminal import say
 
-from .options import Allow, ExperimentFile, Out, Resume, Set
+from .options import Allow, Cluster, ExperimentFile, Out, Resume, Set
 from .preparing import TEMPLATES
 
 TrainedRun = Annotated[Path, typer.Argument(help="A run folder, or a client's state folder.")]
@@ -44,15 +44,16 @@ def run(
     backend: Annotated[str, typer.Option(metavar="memory|grpc|flower|ray")] = "memory",
     resume: Resume = False,
     set_: Set = None,
+    cluster: Cluster = None,
 ) -> None:
-    """Run an experiment on this machine."""
+    """Run an experiment on this machine, or on a cluster."""
     from fedpareto.core.settings.experiment import load_experiment
 
     settings = load_experiment(experiment, set_ or [])
     from fedpareto import running
 
     with concluding(out):
-        running.run(settings, out, backend=backend, resume=resume)
+        running.run(settings, out, backend=backend, cluster=cluster, resume=resume)
 
 
 def predict(

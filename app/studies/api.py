@@ -11,7 +11,7 @@ from fedpareto.core.settings import Experiment
 from fedpareto.report.terminal import silenced, speaking
 
 from . import comparison, searching, sweep
-from .batch import Venue
+from .batch import Venue, venue_at
 from .outcomes import Comparison, Front, Search
 from .template import Assignments, Template
 
@@ -26,12 +26,13 @@ def compare(
     seeds: int = 1,
     tune: Assignments = None,
     set: Assignments = None,
+    cluster: str | None = None,
     listen: str | None = None,
     credentials: Folder | None = None,
     insecure: bool = False,
     quiet: bool = False,
 ) -> Comparison:
-    """Run a grid of settings times seeds, one run after another.
+    """Run a grid of settings times seeds, one run after another or on a cluster.
 
     Args:
         experiment: An Experiment, or the path of its file.
@@ -41,6 +42,7 @@ def compare(
         tune: A key whose value each run first chooses on validation rows. To say what is tried,
             give `{key: [a, b]}` or `{key: (low, high)}`.
         set: Values that hold for all runs, by dotted key.
+        cluster: HOST:PORT of a Ray cluster's head. Each run is then one of its tasks.
         listen: HOST:PORT, to run on real sites. It needs `credentials`, a folder, or `insecure`.
         quiet: Print nothing.
 
@@ -51,8 +53,8 @@ def compare(
         UserError: If the settings, the data or `out` cannot be used.
     """
     template = Template.of(experiment, set)
-    with _study(out, quiet) as (path, scratch):
-        venue = _venue(listen, credentials, insecure)
+    place = _venue(cluster=cluster, listen=listen, credentials=credentials, insecure=insecure)
+    with _study(out, quiet) as (path, scratch), place as venue:
         comparison.compare(template, path, venue, vary=vary, seeds=seeds, tune=tune)
     return Comparison(path, template, scratch)
 
@@ -65,6 +67,7 @@ def front(
     one_run: bool = False,
     reference: Assignments = None,
     set: Assignments = None,
+    cluster: str | None = None,
     listen: str | None = None,
     credentials: Folder | None = None,
     insecure: bool = False,
@@ -78,7 +81,7 @@ def front(
         points: How many preferences are scored.
         one_run: Learn all of the front in one run of twice the rounds, and not a run for each.
         reference: The hypervolume's corner: a loss for each objective.
-        set, listen, credentials, insecure, quiet: As for `compare`.
+        set, cluster, listen, credentials, insecure, quiet: As for `compare`.
 
     Returns:
         An object with `to_pandas()`, `points`, `hypervolume`, `pick(preference)` and `path`.
@@ -87,8 +90,8 @@ def front(
         UserError: If there are fewer than two objectives, or the rule reads no preference.
     """
     template = Template.of(experiment, set)
-    with _study(out, quiet) as (path, scratch):
-        venue = _venue(listen, credentials, insecure)
+    place = _venue(cluster=cluster, listen=listen, credentials=credentials, insecure=insecure)
+    with _study(out, quiet) as (path, scratch), place as venue:
         sweep.front(
             template.experiment(), path, venue, points=points, reference=reference, one_run=one_run
         )
@@ -103,6 +106,7 @@ def search(
     trials: int,
     sampler: str | None = None,
     set: Assignments = None,
+    cluster: str | None = None,
     listen: str | None = None,
     credentials: Folder | None = None,
     insecure: bool = False,
@@ -116,7 +120,7 @@ def search(
         space: For each dotted key, a tuple `(low, high)` or a list of values.
         trials: How many runs to try in all.
         sampler: "gp" or "nsga2". By default "gp", unless there are more than four objectives.
-        set, listen, credentials, insecure, quiet: As for `compare`.
+        set, cluster, listen, credentials, insecure, quiet: As for `compare`.
 
     Returns:
         An object with `to_pandas()`, `trials` and `path`.
@@ -125,8 +129,8 @@ def search(
         UserError: If the experiment has privacy.epsilon, or a value in `space` is invalid.
     """
     template = Template.of(experiment, set)
-    with _study(out, quiet) as (path, scratch):
-        venue = _venue(listen, credentials, insecure)
+    place = _venue(cluster=cluster, listen=listen, credentials=credentials, insecure=insecure)
+    with _study(out, quiet) as (path, scratch), place as venue:
         searching.search(template, path, venue, space=space, trials=trials, sampler=sampler)
     return Search(path, template, scratch)
 
@@ -139,5 +143,11 @@ def _study(out: Folder | None, quiet: bool) -> Iterator[tuple[Path, object]]:
         yield Path(scratch.name if scratch else out or ""), scratch
 
 
-def _venue(listen: str | None, credentials: Folder | None, insecure: bool) -> Venue:
-    return Venue(listener_of(listen, Path(credentials) if credentials else None, insecure))
+@contextmanager
+def _venue(
+    *, cluster: str | None, listen: str | None, credentials: Folder | None, insecure: bool
+) -> Iterator[Venue]:
+    folder = Path(credentials) if credentials else None
+    listener = listener_of(listen, folder, insecure, cluster=cluster)
+    with venue_at(listener, cluster) as venue:
+        yield venue

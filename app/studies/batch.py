@@ -10,7 +10,7 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -18,6 +18,9 @@ from fedpareto.backends.inspection import with_clients
 from fedpareto.backends.memory import run_in_memory
 from fedpareto.backends.remote import Listener
 from fedpareto.backends.stopping import Stopped, stop_after, stop_on_signals
+from fedpareto.cluster.base import Cluster
+from fedpareto.cluster.connecting import connected
+from fedpareto.cluster.tasks import call_on, run_all_on, with_clients_on
 from fedpareto.core.cores import usable_cores
 from fedpareto.core.errors import Diverged, FedparetoError, UserError
 from fedpareto.core.imports import LIVE_OBJECT
@@ -29,6 +32,8 @@ from fedpareto.report import reporting
 from fedpareto.report.terminal import complain, say, silenced, speaking
 from fedpareto.running import run
 from fedpareto.server.folder import SUMMARY, TASK, RunFolder
+
+T = TypeVar("T")
 
 MAX_RUNS = 10_000
 _FOLLOW_FROM_OTHERS = ("strategy.lr", "strategy.assumed_corrupt", "model.dropout")
@@ -82,16 +87,19 @@ def _has_work_left(path: Path, experiment: Experiment) -> bool:
 
 
 @silenced()
-def _require_same_objects(path: Path, experiment: Experiment) -> None:
+def _first_line(experiment: Experiment) -> dict[str, Any]:
+    one_round = run(changed(experiment, baselines=[]), quiet=True, on_round=lambda line: True)
+    return one_round.history[0]
+
+
+def _require_same_objects(path: Path, experiment: Experiment, venue: "Venue") -> None:
     """A folder cannot hold Python objects. Playing its first round again shows a change."""
     if LIVE_OBJECT not in to_toml(experiment):
         return
     stored = RunFolder(path).history()[:1]
     if not stored or "losses" not in stored[0]:
         return
-    first = run(changed(experiment, baselines=[]), quiet=True, on_round=lambda line: True).history[
-        0
-    ]
+    first = venue.simulating(_first_line, experiment)
     for key in ("losses", "weights"):
         before, now = stored[0].get(key, {}), first.get(key, {})
         if before.keys() != now.keys() or not all(
@@ -105,13 +113,14 @@ def _require_same_objects(path: Path, experiment: Experiment) -> None:
 
 @dataclass(frozen=True)
 class Venue:
-    """Where a study's runs take place: at real sites with a `listener`, and else on this machine.
+    """Where a study's runs take place: at real sites with a `listener`, on a `cluster`, or here.
 
-    There, `on_all_cores` starts a process for each. The Python API does not, since a script's own
-    objects could not go there.
+    Here, `on_all_cores` starts a process for each core. The Python API does not, since a script's
+    own objects could not go there.
     """
 
     listener: Listener | None = None
+    cluster: Cluster | None = None
     on_all_cores: bool = False
     is_expected: Callable[[str], bool] = lambda warning: False
     """Which warnings go without saying in this study."""
@@ -122,20 +131,30 @@ class Venue:
         return self.listener is not None
 
     def ready(self, experiment: Experiment) -> Experiment:
-        """On this machine, name the clients that only the data knows."""
+        """In a simulation, name the clients that only the data knows."""
+        if self.cluster:
+            return with_clients_on(self.cluster, experiment)
         return experiment if self.listener else with_clients(experiment)
+
+    def simulating(self, function: Callable[[Experiment], T], experiment: Experiment) -> T:
+        """Call a function that reads the clients' data: on the cluster, or else here."""
+        if self.cluster:
+            return call_on(self.cluster, function, experiment)
+        return function(experiment)
 
     def unfinished(self, runs: Mapping[Path, Experiment]) -> dict[Path, Experiment]:
         """Keep the runs that have work left; raise if a folder holds a run with other settings."""
         left = {path: own for path, own in runs.items() if _has_work_left(path, own)}
         for path, experiment in runs.items():
             if not self.is_remote and (path / TASK).exists():
-                _require_same_objects(path, experiment)
+                _require_same_objects(path, experiment, self)
         return left
 
     def run_all(self, runs: Mapping[Path, Experiment], out: Path, *, reports: bool = True) -> None:
         ended = (self.run_one(own, path, report=reports) for path, own in runs.items())
-        if runs and self.on_all_cores and not self.listener:
+        if self.cluster:
+            ended = self._run_on_cluster(self.cluster, runs, reports=reports)
+        elif runs and self.on_all_cores and not self.listener:
             ended = self._run_on_cores(runs, reports=reports)
         with closing(ended):  # which ends the workers, whatever stops the study
             for done, path in enumerate(ended, 1):
@@ -144,6 +163,9 @@ class Venue:
 
     def run_one(self, experiment: Experiment, path: Path, *, report: bool) -> Path:
         """A run that diverges says so in its summary, and the study goes on."""
+        if self.cluster:
+            [path] = self._run_on_cluster(self.cluster, {path: experiment}, reports=report)
+            return path
         with _resumable(), suppress(Diverged):
             if self.listener:
                 self.listener.run(experiment, path, path.exists(), [])
@@ -152,6 +174,14 @@ class Venue:
                 _train(experiment, path, report=report)
         self._tell_warnings(path)
         return path
+
+    def _run_on_cluster(
+        self, cluster: Cluster, runs: Mapping[Path, Experiment], *, reports: bool
+    ) -> Generator[Path, None, None]:
+        with _resumable(), closing(run_all_on(cluster, runs, reports=reports)) as ended:
+            for path in ended:
+                yield path
+                self._tell_warnings(path)
 
     def _run_on_cores(
         self, runs: Mapping[Path, Experiment], *, reports: bool
@@ -181,6 +211,15 @@ class Venue:
             if warning not in self._told and not self.is_expected(warning):
                 self._told.add(warning)
                 complain("warning", warning)
+
+
+@contextmanager
+def venue_at(
+    listener: Listener | None, cluster: str | None, *, on_all_cores: bool = False
+) -> Iterator[Venue]:
+    """Yield a study's venue, which stays connected to the `cluster` at that address, if any."""
+    with connected(cluster) as machines:
+        yield Venue(listener=listener, cluster=machines, on_all_cores=on_all_cores)
 
 
 @contextmanager

@@ -73,8 +73,8 @@ def front(
     if venue.is_remote and (experiment.data.is_table or experiment.data.source == "python"):
         names = list(experiment.objectives)  # the data is at the sites
     else:
-        experiment = Venue().ready(experiment)
-        names = inspect(experiment).objectives
+        experiment = replace(venue, listener=None).ready(experiment)
+        names = venue.simulating(_objectives_of, experiment)
     if experiment.data.is_per_client:
         names = sorted(experiment.client_names or ())
     if len(names) < 2:
@@ -91,6 +91,10 @@ def front(
     found = _measure(learnt, names, corner, split="train" if is_exact else "test", by_rows=by_rows)
     write_json(out / FRONT, found | {"one_run": one_run})
     _conclude(found, out)
+
+
+def _objectives_of(experiment: Experiment) -> list[str]:
+    return inspect(experiment).objectives
 
 
 def _with_a_rule_to_sweep(experiment: Experiment, is_exact: bool) -> Experiment:

@@ -39,7 +39,7 @@ class NamedNodes(ABC):
 
 
 class OwnNodes(NamedNodes):
-    """Nodes in this process. They never leave, and take requests as they are, not encoded."""
+    """Simulated nodes. They never leave, and take requests as they are, not encoded."""
 
     in_process = True
 

@@ -29,7 +29,7 @@ from .values import (
 BY_OBJECTIVE = "by objective"
 """Marks a key whose entries must name objectives."""
 
-MAX_CLIENTS = 100_000
+MAX_CLIENTS = 1_000_000
 DEFAULT_CLIENTS, MNIST_WRITERS = 10, 539
 DEFAULT_LAMBDA = 1.0
 MOST_SUBGROUP_COLUMNS = 10

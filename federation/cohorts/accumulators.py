@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,6 +48,42 @@ class Accumulator(ABC):
     @abstractmethod
     def result(self, keys: list[str]) -> Tensor:
         """Return a float64 row for each of the keys that somebody answered for."""
+
+    def partial(self) -> "Accumulator":
+        """Return an empty accumulator that another process can fill, and this one can `merge`."""
+        return Relay(self.keys, self.by_rows)
+
+    def merge(self, partial: "Accumulator") -> None:
+        """Take what a `partial` accumulator has taken."""
+        assert isinstance(partial, Relay)
+        for arguments in partial.taken:
+            self.add_many(*arguments)
+
+
+class Relay(Accumulator):
+    """Only carries updates, as the arguments of `add_many`, to an accumulator that needs each."""
+
+    def __init__(self, keys: Sequence[str], by_rows: bool) -> None:
+        super().__init__(keys, by_rows)
+        self.taken: list[tuple[Any, ...]] = []
+
+    def add(
+        self, keys: list[str], updates: Tensor, weights: list[float], losses: list[float]
+    ) -> None:
+        self.add_many(keys, np.arange(len(keys)), updates, np.array(weights), np.array(losses))
+
+    def add_many(
+        self,
+        keys: Sequence[str],
+        places: NDArray[np.int64],
+        updates: Tensor,
+        weights: NDArray[np.float64],
+        losses: NDArray[np.float64],
+    ) -> None:
+        self.taken.append((keys, places, updates, weights, losses))
+
+    def result(self, keys: list[str]) -> Tensor:
+        raise TypeError("A relay has no result of its own: merge it.")
 
 
 @dataclass(frozen=True)
@@ -146,6 +183,17 @@ class RunningMean(Accumulator):
         assert self._sums is not None
         sums = self._sums if keys == self.keys else self._sums[list(map(self.keys.index, keys))]
         return sums.div_(sums.new_tensor([self._weights[key] for key in keys])[:, None])
+
+    def partial(self) -> "RunningMean":
+        return RunningMean(self.keys, self.by_rows)
+
+    def merge(self, partial: Accumulator) -> None:
+        assert isinstance(partial, RunningMean)
+        if partial._sums is None:
+            return
+        self._sums_for(partial._sums).add_(partial._sums)
+        for key, weight in partial._weights.items():
+            self._weights[key] += weight
 
     def _sums_for(self, updates: Tensor) -> Tensor:
         if self._sums is None:

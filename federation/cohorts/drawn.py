@@ -94,10 +94,7 @@ class DrawnCohort(KnowsHolders):
 
     def weight(self, name: str, objective: str | None = None) -> float:
         """How much a client counts in a mean."""
-        if not self._by_rows:
-            return 1.0
-        client = self.setup.clients[name]
-        return client.rows if objective is None else client.labelled[objective]
+        return self.setup.clients[name].weight(objective, by_rows=self._by_rows)
 
     def _members(self) -> Sequence[str]:
         """List the clients that `shares` goes by."""

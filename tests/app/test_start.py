@@ -15,6 +15,7 @@ HEAVY = {
         "matplotlib",
         "pyarrow",
         "pandas",
+        "ray",
     ),
 }
 DRAFT = "init table north.csv south.csv west.csv --label diagnosis --no-private"

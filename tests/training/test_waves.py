@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 from fedpareto import Experiment
-from fedpareto.backends.wave_cohort import WaveCohort
+from fedpareto.backends.population_trainer import PopulationTrainer
 from fedpareto.core.callback import numbers_in
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.limits import finite_rows
@@ -33,9 +33,9 @@ MIXED = {"weights_first": True, "weigh_every": 2, "heads": "own"}
 @pytest.fixture
 def waves(monkeypatch):
     """The clients of each wave that was trained."""
-    seen, fold = [], WaveCohort._fold
+    seen, fold = [], PopulationTrainer._fold
     monkeypatch.setattr(
-        WaveCohort,
+        PopulationTrainer,
         "_fold",
         lambda *given, **more: seen.append(len(given[1].clients)) or fold(*given, **more),
     )

@@ -1,0 +1,1 @@
+"""Simulations and studies on a Ray cluster. Only `ray_cluster.py` imports Ray."""

@@ -1,0 +1,173 @@
+"""Workers as Ray's actors, and a study's runs as its tasks.
+
+All waiting is on Python's futures, since `ray.get` swallows what a signal handler raises.
+"""
+
+import itertools
+import logging
+import signal
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent import futures
+from concurrent.futures import Future
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import ray
+from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
+
+from fedpareto.core.cores import chosen_threads
+from fedpareto.core.errors import UserError
+from fedpareto.core.release import release
+
+from . import calls, entry
+from .base import MOST_TRIES, Cluster, Worker, WorkerDied, died_too_often
+from .resources import Slots, slots_on
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+START_SECONDS = 20
+"""So long after the latest worker has started, a run goes on without those that have not."""
+CLEANUP_SECONDS = 5
+
+ray.cloudpickle.register_pickle_by_value(entry)
+
+
+@contextmanager
+def driver_of(address: str) -> Iterator[None]:
+    """A connection that the caller has made to this cluster is used, and left open."""
+    if ray.is_initialized():
+        current = ray.get_runtime_context().gcs_address
+        if current != address:
+            raise UserError(
+                f"This process is connected to the Ray cluster at {current}. Give that address, "
+                "or call ray.shutdown() first."
+            )
+        yield
+        return
+    try:
+        _connect(address)
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _connect(address: str) -> None:
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        raise UserError(
+            f"Cannot use the Ray cluster at {address}: {error} This machine must be one of its "
+            f"nodes: `ray start --address {address} --num-cpus 0` adds it."
+        ) from error
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler would not save the run
+
+
+class RayCluster(Cluster):
+    """The cluster that this process is a driver of."""
+
+    @contextmanager
+    def workers(self, most: int, device: str) -> Iterator[list[Worker]]:
+        slots = _slots(device, threads=chosen_threads() or 1)
+        actor_class: Any = ray.remote(**_options(slots))(entry.Actor)
+        actors = [actor_class.remote() for _ in range(min(slots.count, most))]
+        started = []
+        try:
+            started = _started(actors)
+            for actor in actors:
+                if actor not in started:
+                    ray.kill(actor)
+            yield [_RayWorker(actor) for actor in started]
+        finally:
+            futures.wait([actor.close.remote().future() for actor in started], CLEANUP_SECONDS)
+            for actor in actors:
+                ray.kill(actor)
+
+    def run_tasks(
+        self, tasks: Iterable[tuple[partial[T], str]]
+    ) -> Generator[tuple[int, T], None, None]:
+        """Only a few tasks wait for each core, so that the driver holds few of their messages."""
+        due = enumerate(tasks)
+        running: dict[Future[Any], tuple[int, ray.ObjectRef[Any]]] = {}
+        try:
+            while True:
+                room = 2 * _slots("cpu", threads=1).count - len(running)
+                for place, (call, device) in itertools.islice(due, max(room, 0)):
+                    reference = _submit(call, device)
+                    running[reference.future()] = place, reference
+                if not running:
+                    return
+                ended, _ = futures.wait(running, return_when=futures.FIRST_COMPLETED)
+                for future in ended:
+                    place, _reference = running.pop(future)
+                    yield place, _value_of_task(future)
+        finally:
+            for _, reference in running.values():
+                ray.cancel(reference)
+            futures.wait(running, CLEANUP_SECONDS)
+
+
+class _RayWorker(Worker):
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
+
+    def _send(self, method: str, message: bytes) -> Callable[[], bytes]:
+        """The outcome stays in the worker's object store until the driver waits for it."""
+        reference = self._actor.receive.remote(method, message)
+        return lambda: _result(reference.future())
+
+
+def _slots(device: str, *, threads: int) -> Slots:
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return slots_on(nodes, device, threads)
+
+
+def _options(slots: Slots) -> dict[str, Any]:
+    return {"num_cpus": slots.num_cpus, "num_gpus": slots.num_gpus, "scheduling_strategy": "SPREAD"}
+
+
+def _started(actors: list[Any]) -> list[Any]:
+    """Wait for the actors, but not for those whose cores are taken or whose node is gone."""
+    checks = [actor.complaint.remote(release()).future() for actor in actors]
+    waiting = set(checks)
+    while waiting:
+        ended, waiting = futures.wait(waiting, START_SECONDS, futures.FIRST_COMPLETED)
+        for complaint in filter(None, map(_result, ended)):
+            raise UserError(complaint)
+        if not ended and len(waiting) < len(checks):
+            break
+        if not ended:
+            log.info("Waiting for the cluster to have room for a worker.")
+    return [actor for actor, check in zip(actors, checks, strict=True) if check not in waiting]
+
+
+def _submit(call: partial[Any], device: str) -> "ray.ObjectRef[Any]":
+    options = _options(_slots(device, threads=1))
+    task = ray.remote(max_retries=MOST_TRIES - 1, **options)(entry.task)
+    return task.remote(release(), calls.dumps(call))
+
+
+def _value_of_task(future: Future[Any]) -> Any:
+    try:
+        outcome = _result(future)
+    except WorkerDied as error:
+        raise died_too_often(error, "The same command goes on from here.") from error
+    if isinstance(outcome, str):
+        raise UserError(outcome)
+    return calls.result_of(outcome)
+
+
+def _result(future: Future[T]) -> T:
+    try:
+        return future.result()
+    except RayTaskError:
+        raise  # a fault in the code, with the worker's traceback
+    except OutOfMemoryError as error:
+        raise WorkerDied("Ray ended it, because its machine ran out of memory.") from error
+    except RayError as error:
+        raise WorkerDied(f"Ray's logs say more about this {type(error).__name__}.") from error
