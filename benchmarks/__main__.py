@@ -7,13 +7,26 @@ import torch
 
 from fedpareto.core.cores import usable_cores
 
-from . import evaluation, memory, objectives, privacy, sketch, speed, start, table, tiny, transport
+from . import (
+    cluster,
+    evaluation,
+    memory,
+    objectives,
+    privacy,
+    sketch,
+    speed,
+    start,
+    table,
+    tiny,
+    transport,
+)
 
 PARTS = {
     "speed": speed.against_loop,
     "objectives": objectives.main,
     "tiny": tiny.against_loop,
     "scale": tiny.at_scale,
+    "cluster": cluster.main,
     "ray": speed.against_ray,
     "transport": transport.main,
     "memory": memory.main,

@@ -34,7 +34,7 @@ def own_modules(names: Iterable[str], base_dir: Path) -> dict[str, SourceFile]:
     due = list(names)
     while due:
         name = due.pop()
-        if name in seen or name.partition(".")[0] in ("", "fedpareto", *sys.stdlib_module_names):
+        if name in seen or name.partition(".")[0] in ("", "fedpareto"):
             continue
         seen.add(name)
         source = _script() if name == "__main__" else _find(name, folders)

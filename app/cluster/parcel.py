@@ -1,6 +1,7 @@
 """An experiment, with the user's code and objects, as it travels to a worker. Data files stay."""
 
 import io
+import marshal
 import os
 import pickle
 import re
@@ -9,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, Self
 
 import cloudpickle
@@ -33,6 +34,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.modules: set[str] = set()
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):  # with its file's name, which an error message gives
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, ModuleType):
             self.modules.add(value.__name__)
         elif isinstance(value, type | FunctionType):

@@ -54,7 +54,8 @@ def with_studys_settings(
     A stored run keeps its own, and a new seed takes those of the seed before it. Any other run
     takes the values that all stored runs share.
     """
-    settings = {path: RunFolder(path).settings() for path in stored if (path / TASK).is_file()}
+    whole = [path for path in stored if not path.name.startswith(".")]  # a draft's name does
+    settings = {path: RunFolder(path).settings() for path in whole if (path / TASK).is_file()}
     by_parent = {path.parent: own for path, own in settings.items()}
     shared = _shared(list(settings.values()))
     settled = {}

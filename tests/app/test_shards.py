@@ -162,7 +162,8 @@ SLOW = partial(pytest.param, marks=pytest.mark.slow)
         (clinics, {"privacy": {"secure_sum": True}, "data": DECLARED}),
         (own, {"strategy": {"sketch": 32, "average": "rows"}}),
         (own, DITTO | {"strategy": {"name": "ditto", "aggregator": "k-loss"}}),
-        SLOW(clinics, {"strategy": {"name": "mgda"}, "baselines": ["constant", "single"]}),
+        SLOW(clinics, {"strategy": {"name": "mgda"}}),
+        SLOW(clinics, {"baselines": ["constant", "single"]}),
         SLOW(clinics, {"data": {"folds": 2}, **DITTO}),
         SLOW(clinics, {"data": {"folds": "sites"}}),
         SLOW(clinics, {"privacy": NOISE, "data": DECLARED}),
@@ -274,7 +275,7 @@ def test_a_mistake_reads_as_on_one_machine(cluster):
             run(own(objectives={"a": broken}), "run")
         messages.append((type(caught.value), str(caught.value)))
         assert not Path("run").exists()
-    assert messages[0] == messages[1] and "missing" in messages[0][1]
+    assert messages[0] == messages[1] and __file__ in messages[0][1]
 
 
 def _diverge_in(folder):
