@@ -25,7 +25,7 @@ from .measuring import typical_round
 
 CLIENTS = 200
 ROWS = (1_000, 30_000, 120_000)
-FEW, MANY = 5_000, 25_000
+FEW, MANY = 2_000, 10_000
 POLL_SECONDS = 0.1
 
 

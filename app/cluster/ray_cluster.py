@@ -7,6 +7,7 @@ import itertools
 import logging
 import signal
 import threading
+import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent import futures
 from concurrent.futures import Future
@@ -57,7 +58,8 @@ def driver_of(address: str) -> Iterator[None]:
 def _connect(address: str) -> None:
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # tips about Ray
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, RuntimeError, ValueError) as error:
         raise UserError(
             f"Cannot use the Ray cluster at {address}: {error} This machine must be one of its "
@@ -84,7 +86,7 @@ class RayCluster(Cluster):
                     ray.kill(actor)
             yield [_RayWorker(actor) for actor in started]
         finally:
-            futures.wait([actor.close.remote().future() for actor in started], CLEANUP_SECONDS)
+            futures.wait([actor.close.remote().future() for actor in started])
             for actor in actors:
                 ray.kill(actor)
 

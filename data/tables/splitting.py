@@ -71,16 +71,18 @@ def _by_values(seed: int, table: Table, spelling: Callable[[str], str]) -> NDArr
     """
     rows = np.full(len(table), derive(seed, "split"), np.uint64)
     salts = {name: np.uint64(derive(spelling(name))) for name in {*table.numbers, *table.words}}
+    # A site's part of one file still lists every other site's name.
+    own_words = {name: words.compact() for name, words in table.words.items()}
     keys = {
         name: np.array([*(derive(spelling(word)) for word in words.spellings), 0], np.uint64)
-        for name, words in table.words.items()
+        for name, words in own_words.items()
     }
 
     def add_cells(start: int) -> None:
         part = table.select(block := slice(start, start + BLOCK_ROWS))
         for name, salt in salts.items():
             if name in keys:
-                bits = keys[name][part.words[name].codes]
+                bits = keys[name][own_words[name].codes[block]]
             else:
                 bits = (part.numbers[name] + 0.0).view(np.uint64)
             bits ^= salt

@@ -45,7 +45,11 @@ class Words:
 
     def compact(self) -> "Words":
         """Drop the spellings that no row has, as in one site's rows of a larger file."""
-        held = np.flatnonzero(np.bincount(self.codes[self.codes >= 0]))
+        known = self.codes[self.codes >= 0]
+        if len(known) < len(self.spellings):
+            held = np.unique(known)
+        else:
+            held = np.flatnonzero(np.bincount(known))  # quicker for many rows
         if len(held) == len(self.spellings):
             return self
         codes = np.where(self.codes >= 0, held.searchsorted(self.codes), ABSENT)
