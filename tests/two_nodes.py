@@ -36,6 +36,10 @@ class TwoNodes(ExitStack):
         """Return the command line that runs a command on the head."""
         return self._inside(HEAD, *command)
 
+    def beside_the_cluster(self, *command):
+        """Return the command line that runs it where the head answers, and no node's files are."""
+        return self._inside(OTHER, *_HIDING, self._root / "ray", *command)
+
     def workers(self, title):
         """Map the id of each process whose title starts so to its node."""
         found = {}

@@ -5,14 +5,16 @@ All waiting is on Python's futures, since `ray.get` swallows what a signal handl
 
 import itertools
 import logging
+import os
 import signal
 import threading
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent import futures
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import ray
@@ -58,16 +60,27 @@ def driver_of(address: str) -> Iterator[None]:
 def _connect(address: str) -> None:
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
+        _require_a_node_here(address)
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # tips about Ray
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-    except (ConnectionError, RuntimeError, ValueError) as error:
-        raise UserError(
-            f"Cannot use the Ray cluster at {address}: {error} This machine must be one of its "
-            f"nodes: `ray start --address {address} --num-cpus 0` adds it."
-        ) from error
+    except (ConnectionError, RayError, RuntimeError, ValueError) as error:
+        raise UserError(f"Cannot use the Ray cluster at {address}: {error}") from error
     finally:
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler would not save the run
+
+
+def _require_a_node_here(address: str) -> None:
+    """Else `ray.init` aborts the process. Only this private class lists the nodes beforehand."""
+    from ray._raylet import GcsClient  # type: ignore[attr-defined,unused-ignore]
+
+    nodes = GcsClient(address=address).get_all_node_info().values()
+    sockets = [Path(node.raylet_socket_name) for node in nodes]
+    if os.name == "posix" and not any(socket.exists() for socket in sockets):
+        raise UserError(
+            f"This machine is no node of the Ray cluster at {address}. Give the command on one, "
+            f"or add this machine with: ray start --address {address} --num-cpus 0"
+        )
 
 
 class RayCluster(Cluster):
@@ -135,17 +148,24 @@ def _options(slots: Slots) -> dict[str, Any]:
 
 def _started(actors: list[Any]) -> list[Any]:
     """Wait for the actors, but not for those whose cores are taken or whose node is gone."""
-    checks = [actor.complaint.remote(release()).future() for actor in actors]
+    checks = {actor.complaint.remote(release()).future(): actor for actor in actors}
     waiting = set(checks)
+    started = []
     while waiting:
         ended, waiting = futures.wait(waiting, START_SECONDS, futures.FIRST_COMPLETED)
-        for complaint in filter(None, map(_result, ended)):
-            raise UserError(complaint)
-        if not ended and len(waiting) < len(checks):
+        for check in ended:
+            with suppress(WorkerDied):
+                complaint = _result(check)
+                if complaint:
+                    raise UserError(complaint)
+                started.append(checks[check])
+        if started and not ended:
             break
         if not ended:
             log.info("Waiting for the cluster to have room for a worker.")
-    return [actor for actor, check in zip(actors, checks, strict=True) if check not in waiting]
+    if not started:
+        raise WorkerDied("No worker got through its start.")
+    return started
 
 
 def _submit(call: partial[Any], device: str) -> "ray.ObjectRef[Any]":

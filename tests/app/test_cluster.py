@@ -189,3 +189,10 @@ def test_data_that_a_node_lacks_is_named(nodes, notes):
 def test_an_address_without_a_cluster_is_named(nodes, experiment):
     driver = command(nodes, "run experiment.toml --out run", address=f"{HEAD}:9")
     assert f"No Ray cluster answers at {HEAD}:9" in finish(driver, status=2)
+
+
+def test_a_machine_that_is_no_node_is_told_how_to_join(nodes, experiment):
+    words = ["run", Path("experiment.toml").absolute(), "--out", Path("run").absolute()]
+    line = nodes.beside_the_cluster(*FEDPARETO, *words, "--cluster", ADDRESS)
+    done = subprocess.run(line, capture_output=True, text=True, timeout=PATIENCE)
+    assert done.returncode == 2 and "is no node of the Ray cluster" in done.stderr

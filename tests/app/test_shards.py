@@ -154,13 +154,16 @@ SLOW = partial(pytest.param, marks=pytest.mark.slow)
 @pytest.mark.parametrize(
     ("problem", "settings"),
     [
-        (clinics, {"strategy": {"name": "fedavg", "average": "rows"}, "local": {"round_rows": 90}}),
+        SLOW(
+            clinics,
+            {"strategy": {"name": "fedavg", "average": "rows"}, "local": {"round_rows": 90}},
+        ),
         (clinics, {"strategy": {"sketch": 64, "true_stationarity": True}}),
-        (clinics, {"strategy": {"weights_first": True}, "clients_per_round": 2}),
-        (clinics, {"strategy": {"name": "scaffold"}, "personal": {"lambda": "auto"}}),
-        (clinics, {"strategy": {"aggregator": "median"}, "attack": {"kind": "noise"}}),
-        (clinics, {"privacy": {"secure_sum": True}, "data": DECLARED}),
-        (own, {"strategy": {"sketch": 32, "average": "rows"}}),
+        SLOW(clinics, {"strategy": {"weights_first": True}, "clients_per_round": 2}),
+        SLOW(clinics, {"strategy": {"name": "scaffold"}, "personal": {"lambda": "auto"}}),
+        SLOW(clinics, {"strategy": {"aggregator": "median"}, "attack": {"kind": "noise"}}),
+        SLOW(clinics, {"privacy": {"secure_sum": True}, "data": DECLARED}),
+        SLOW(own, {"strategy": {"sketch": 32, "average": "rows"}}),
         (own, DITTO | {"strategy": {"name": "ditto", "aggregator": "k-loss"}}),
         SLOW(clinics, {"strategy": {"name": "mgda"}}),
         SLOW(clinics, {"baselines": ["constant", "single"]}),
@@ -212,7 +215,7 @@ def test_a_cluster_and_one_machine_resume_each_other(cluster):
 @pytest.mark.parametrize(
     ("method", "count", "checkpoint_seconds"),
     [
-        ("train", 6, 30),
+        SLOW("train", 6, 30),
         ("train", 6, 0),
         SLOW("Shard", 2, 30),
         SLOW("changed_files", 9, 0),
@@ -322,6 +325,7 @@ def test_a_worker_needs_only_its_own_clients_files(cluster):
         parcel.open(["a", "d"])
 
 
+@pytest.mark.slow
 def test_a_study_comes_back_and_goes_on(cluster):
     fedpareto.compare(own(**DITTO, rounds=1), "study", cluster=ADDRESS, quiet=True)
     fedpareto.compare(own(**DITTO), "study", cluster=ADDRESS, quiet=True)
