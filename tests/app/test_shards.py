@@ -25,7 +25,7 @@ from fedpareto.cluster.parcel import Parcel
 from fedpareto.cluster.resources import Slots, slots_on
 from fedpareto.core.callback import numbers_in
 from fedpareto.core.errors import Diverged, FedparetoError, UserError
-from fedpareto.core.settings.export import changed
+from fedpareto.core.settings.export import changed, given
 from tests.problems import clinic, patients, saved_model, summary_of, train, write_rows
 
 ADDRESS = "localhost:6379"
@@ -106,6 +106,16 @@ def clinics(**settings):
     return changed(clinic(sites, data={"min_count": 1}), **settings)
 
 
+def one_label(**settings):
+    sites = {name: patients(40, seed, exceptions=True) for seed, name in enumerate("abc")}
+    return changed(clinic(sites, objectives={"sick": "binary"}), **settings)
+
+
+def analysis():
+    settings = given(one_label())
+    return Experiment(data=settings["data"], objectives=settings["objectives"], analysis={})
+
+
 def squared(output, batch):
     return (output[:, 0] - batch[1]).square().mean()
 
@@ -172,6 +182,8 @@ SLOW = partial(pytest.param, marks=pytest.mark.slow)
         SLOW(clinics, {"privacy": NOISE, "data": DECLARED}),
         SLOW(clinics, {"model": {"name": "additive"}, "rounds": 4, "local": {"steps": 1}}),
         SLOW(clinics, {"strategy": {"name": "local"}, "keep": "best", "data": VALIDATED}),
+        SLOW(one_label, {"data": {"assignment": "per-client"}}),
+        SLOW(analysis, {}),
         SLOW(own, {"strategy": {"name": "mgda"}}),
         SLOW(own, {"strategy": {"name": "scaffold"}, "clients_per_round": 3}),
         SLOW(own, {"strategy": {"weights_first": True}, "local": {"round_rows": 30}}),
@@ -193,6 +205,7 @@ def test_what_a_round_sends_the_driver_hardly_grows_with_the_clients(cluster):
     assert sent(8) < 1.01 * sent(2)
 
 
+@pytest.mark.slow
 def test_a_client_whose_update_is_not_finite_is_left_out(cluster):
     def poison(update, *_):
         return update * math.nan
@@ -315,6 +328,17 @@ def test_a_worker_names_the_clients_of_one_file(cluster, monkeypatch):
         f"site%20{at}" for at in range(3)
     ]
     assert run.history[0]["clients"] == 3
+
+
+@pytest.mark.slow
+def test_a_run_starts_from_an_earlier_one_that_the_workers_can_read(cluster):
+    first = train(clinics(), "first").path
+    experiment = clinics(start_from="first", seed=1)
+    assert_same_runs(sharded(experiment), train(experiment, "alone"))
+    parcel = Parcel.of(experiment, whole_run=False)
+    first.rename("moved")
+    with pytest.raises(UserError, match="The runs of start_from do not travel"):
+        parcel.open()
 
 
 def test_a_worker_needs_only_its_own_clients_files(cluster):
