@@ -8,6 +8,7 @@ import torch
 from fedpareto.core.cores import usable_cores
 
 from . import (
+    cluster,
     evaluation,
     memory,
     objectives,
@@ -30,6 +31,7 @@ PARTS = {
     "objectives": objectives.main,
     "tiny": tiny.against_loop,
     "scale": tiny.at_scale,
+    "cluster": cluster.main,
     "ray": speed.against_ray,
     "transport": transport.main,
     "memory": memory.main,
