@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fedpareto.core.seeds import generator
-from fedpareto.core.torch_private import tree_map, tree_map_only
+from fedpareto.core.torch_private import tree_map
 from fedpareto.data.rows import Index
 
 from .runtime import ModelRuntime
@@ -34,9 +34,10 @@ class Piece:
     weights: dict[str, Tensor]
     mask: Tensor | None
 
-    def by_lane(self, tree: Any) -> Any:
-        """Give each tensor of a nest of these rows an axis of lanes, and then one of rows."""
-        return tree_map_only(Tensor, lambda tensor: tensor.unflatten(0, self.shape), tree)
+    def by_lane(self) -> "Piece":
+        """Give each tensor of the batch an axis of lanes, and then one of rows."""
+        batch = tree_map(lambda tensor: tensor.unflatten(0, self.shape), self.batch)
+        return replace(self, batch=batch)
 
 
 class BatchLoader:

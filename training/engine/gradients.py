@@ -83,6 +83,8 @@ class Differentiator:
         shares, self.loss = dict.fromkeys(self._objectives, 1.0), 0.0
         skipped = dict.fromkeys(self._objectives, 0)
         for piece in self._loader.pieces(step):
+            if self.stacked:
+                piece = piece.by_lane()
             args, kwargs = self._runtime.call(piece.batch, self._objectives)
             with self._linear or nullcontext():
                 output = self._forward(piece, *args, **kwargs)
@@ -137,8 +139,7 @@ class Differentiator:
     def _own_loss(self, name: str, output: Any, piece: Piece) -> Tensor | None:
         objective, is_users = self._runtime.custom[name], self._runtime.is_users(name)
         if self._vmap:
-            batch = piece.by_lane(piece.batch)
-            value: Tensor = self._vmap(objective.loss)(output, batch).reshape(piece.shape[0])
+            value: Tensor = self._vmap(objective.loss)(output, piece.batch).reshape(piece.shape[0])
             if is_users:
                 is_nan = value.isnan()[:, None]
                 self._saw_nan = is_nan if self._saw_nan is None else self._saw_nan | is_nan

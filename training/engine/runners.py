@@ -91,7 +91,6 @@ def run_stacked(runtime: ModelRuntime, stack: Stack, *, draws: Draws = Draws.NOT
     )
 
     def forward(piece: Piece, /, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = piece.by_lane((args, kwargs))
         mask = {} if piece.mask is None else {"mask": piece.mask}
         return model(*args, **kwargs, **mask)
 

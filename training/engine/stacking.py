@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from fedpareto.core.layout import Segment
-from fedpareto.core.torch_private import tree_flatten, tree_unflatten
 from fedpareto.training.models import MultiHead
 
 Vmap = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -86,18 +85,18 @@ class StackedModel:
         module = self._module
         if isinstance(module, MultiHead) and module.is_dense:
             return _dense(module, list(self._parameters.values()), *args, **kwargs)
-        leaves, structure = tree_flatten((args, kwargs))
-        inputs = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
+        heads: tuple[Any, ...] = ()
+        if isinstance(module, MultiHead):  # their names are the same for all lanes
+            heads = args[1:]
+            args = args[:1]
 
-        def one_lane(tensors: dict[str, Tensor], rows: dict[int, Tensor]) -> Any:
-            own_leaves = [rows.get(at, leaf) for at, leaf in enumerate(leaves)]
-            own_args, own_kwargs = tree_unflatten(own_leaves, structure)
+        def one_lane(tensors: dict[str, Tensor], named: dict[str, Any], *inputs: Any) -> Any:
             places = {place: tensors[name] for place, name in self._places.items()}
-            output = functional_call(module, places, own_args, own_kwargs, tie_weights=False)
+            output = functional_call(module, places, inputs + heads, named, tie_weights=False)
             # `places` now has the new tensor of a buffer that `forward` has assigned to.
             return output, {name: places[name] for name in self.buffers}
 
-        output, buffers = self._vmap(one_lane)(self._parameters | self.buffers, inputs)
+        output, buffers = self._vmap(one_lane)(self._parameters | self.buffers, kwargs, *args)
         self.buffers = {name: buffer.detach().contiguous() for name, buffer in buffers.items()}
         return output
 
