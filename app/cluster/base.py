@@ -1,7 +1,7 @@
 """What simulations and studies ask of a cluster."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Concatenate, ParamSpec, TypeVar
@@ -9,6 +9,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 from fedpareto.core.errors import FedparetoError
 
 from . import calls
+from .own_code import SourceFile
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -48,6 +49,9 @@ class Worker(ABC):
 
 class Cluster(ABC):
     """Machines that share no files with this one. `device` is always the experiment's key."""
+
+    sent_modules: Mapping[str, SourceFile] = {}
+    """The user's code, as this command's tasks have had it."""
 
     @abstractmethod
     def workers(self, most: int, device: str) -> AbstractContextManager[list[Worker]]:

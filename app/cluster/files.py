@@ -24,7 +24,7 @@ class Scratch:
 
     def __init__(self, original: Path) -> None:
         self._root = tempfile.TemporaryDirectory(prefix=_SCRATCH)
-        self.path = Path(self._root.name, *original.parts[1:])
+        self.path = Path(self._root.name, *Path(os.path.normpath(original)).parts[1:])
 
     def remove(self) -> None:
         self._root.cleanup()

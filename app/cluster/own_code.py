@@ -6,6 +6,7 @@ A module keeps its path, so its `__file__` and its tracebacks are those of one m
 import ast
 import importlib.abc
 import importlib.util
+import itertools
 import site
 import sys
 import sysconfig
@@ -40,7 +41,7 @@ def own_modules(names: Iterable[str], base_dir: Path) -> dict[str, SourceFile]:
         source = _script() if name == "__main__" else _find(name, folders)
         if source is not None:
             found[name] = source
-            due += _imports_of(name, source)
+            due += itertools.filterfalse(_is_loaded_from_elsewhere, _imports_of(name, source))
         due.append(name.rpartition(".")[0])
     found.pop("__main__", None)  # what the script itself defines is pickled whole
     return found | _folders_without_init(found)
@@ -48,7 +49,14 @@ def own_modules(names: Iterable[str], base_dir: Path) -> dict[str, SourceFile]:
 
 def _is_own(path: Path) -> bool:
     installed = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
-    return not any(map(path.is_relative_to, installed))
+    is_installed = {"site-packages", "dist-packages"} & set(path.parts)
+    return not (is_installed or any(map(path.is_relative_to, installed)))
+
+
+def _is_loaded_from_elsewhere(name: str) -> bool:
+    """Then `import statistics` does not mean the user's `statistics.py`."""
+    file = getattr(sys.modules.get(name.partition(".")[0]), "__file__", None)
+    return file is not None and not _is_own(Path(file))
 
 
 def _script() -> SourceFile | None:

@@ -29,7 +29,9 @@ MOST_REPLIES_IN_A_BATCH = 500
 class ShardedClients(OwnNodes):
     """Gives each worker a stretch of the sorted names, and what those clients have in `folder`."""
 
-    def __init__(self, experiment: Experiment, folder: Path, workers: Sequence[Worker]) -> None:
+    def __init__(
+        self, experiment: Experiment, parcel: Parcel, folder: Path, workers: Sequence[Worker]
+    ) -> None:
         super().__init__()
         self._names = experiment.client_names or []
         self._folder = folder
@@ -40,7 +42,7 @@ class ShardedClients(OwnNodes):
             name: workers[place * len(workers) // len(ordered)]
             for place, name in enumerate(ordered)
         }
-        self._start_shards(Parcel.of(experiment, whole_run=False))
+        self._start_shards(parcel)
 
     def get_node_ids(self) -> Iterable[int]:
         return range(FIRST_NODE, FIRST_NODE + len(self._names))

@@ -11,6 +11,7 @@ from fedpareto.server.folder import CLIENTS, RunFolder
 from fedpareto.server.serving import serve
 
 from .base import MOST_TRIES, Cluster, WorkerDied, died_too_often
+from .parcel import Parcel
 from .replay import EachRoundOnce
 from .sharded_clients import ShardedClients
 from .tasks import with_clients_on
@@ -28,12 +29,13 @@ def run_on_cluster(
 ) -> None:
     """When a worker dies, go back to the last checkpoint with new workers."""
     experiment = with_clients_on(cluster, experiment)
+    parcel = Parcel.of(experiment, whole_run=False)  # once, for the user may edit her files
     callbacks = [EachRoundOnce(callback) for callback in callbacks]
     rounds_gone_back_to: list[int] = []
     with RunFolder.claim(out, experiment, resume=resume) as folder:
         while True:
             try:
-                return _serve_once(cluster, experiment, folder, callbacks)
+                return _serve_once(cluster, experiment, parcel, folder, callbacks)
             except WorkerDied as error:
                 _raise_any_stop_behind(error)
                 round = folder.saved_round()
@@ -45,10 +47,14 @@ def run_on_cluster(
 
 
 def _serve_once(
-    cluster: Cluster, experiment: Experiment, folder: RunFolder, callbacks: Sequence[Callback]
+    cluster: Cluster,
+    experiment: Experiment,
+    parcel: Parcel,
+    folder: RunFolder,
+    callbacks: Sequence[Callback],
 ) -> None:
     with cluster.workers(experiment.client_count or 1, experiment.device) as workers:
-        clients = ShardedClients(experiment, folder.path / CLIENTS, workers)
+        clients = ShardedClients(experiment, parcel, folder.path / CLIENTS, workers)
         serve(experiment, clients, folder, callbacks, hosting=Simulation(clients))
 
 

@@ -19,13 +19,15 @@ from torch.utils.data import TensorDataset
 import fedpareto
 from fedpareto import Experiment
 from fedpareto.backends.stopping import Stopped
-from fedpareto.cluster import calls, connecting, entry, files, sharded_clients
+from fedpareto.cluster import calls, connecting, entry, files, run_files, sharded_clients
 from fedpareto.cluster.base import MOST_TRIES, Cluster, Worker, WorkerDied
+from fedpareto.cluster.own_code import own_modules
 from fedpareto.cluster.parcel import Parcel
 from fedpareto.cluster.resources import Slots, slots_on
 from fedpareto.core.callback import numbers_in
 from fedpareto.core.errors import Diverged, FedparetoError, UserError
 from fedpareto.core.settings.export import changed, given
+from fedpareto.core.storage import lock_on
 from tests.problems import clinic, patients, saved_model, summary_of, train, write_rows
 
 ADDRESS = "localhost:6379"
@@ -357,6 +359,88 @@ def test_a_study_comes_back_and_goes_on(cluster):
     [folder] = Path("study/runs").glob("*/*")
     assert saved_model(folder).equal(saved_model(train(own(**DITTO), "alone").path))
     assert files_of(folder) == sorted([*files_of("alone"), "./report.html"])
+
+
+def study(rounds):
+    fedpareto.compare(own(**DITTO, rounds=rounds), "study", cluster=ADDRESS, quiet=True)
+    [folder] = Path("study/runs").glob("*/seed-0")
+    return folder
+
+
+@pytest.mark.slow
+def test_the_users_files_in_a_studys_run_neither_travel_nor_change(cluster):
+    def while_she_works(tasks):
+        for place, (call, device) in enumerate(tasks):
+            assert b"a patient" not in calls.dumps(call)
+            (folder / "notes.txt").write_text(call.func.__name__)
+            [(_, value)] = LocalCluster.run_tasks(cluster, [(call, device)])
+            yield place, value
+
+    folder = study(1)
+    (folder / "predictions.csv").write_text("a patient")
+    (folder / "data").symlink_to(Path.cwd())
+    cluster.run_tasks = while_she_works
+    assert summary_of(study(2))["rounds"] == 2
+    assert (folder / "notes.txt").read_text() == "_run"
+    assert (folder / "predictions.csv").exists() and (folder / "data").is_symlink()
+
+
+@pytest.mark.slow
+def test_a_study_leaves_a_folder_to_the_process_that_runs_in_it(cluster):
+    folder = study(1)
+    with lock_on(folder / "checkpoint/lock"), pytest.raises(UserError, match="Another process"):
+        study(2)
+    with pytest.raises(UserError, match="Another process"):
+        run_files.create(folder, {})
+    assert summary_of(folder)["rounds"] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["metrics.jsonl", "state.safetensors", "summary.json"])
+def test_a_study_goes_on_after_a_run_came_back_in_part(name, cluster, monkeypatch):
+    def stop_at_the_file(folder, contents):
+        before = itertools.takewhile(lambda path: not path.endswith(name), contents)
+        files.write_files(folder, {path: contents[path] for path in before})
+        raise Stopped(2)
+
+    study(1)
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        patch.setattr(run_files, "write_files", stop_at_the_file)
+        study(3)
+    due = train(own(**DITTO, rounds=3), "alone")
+    assert summary_of(study(3))["personal"] == due.summary["personal"]
+
+
+@pytest.mark.slow
+def test_code_that_is_edited_meanwhile_travels_as_it_first_was(cluster, monkeypatch):
+    def install_and_edit(modules):
+        sent.append(modules["edited"].content)
+        with Path("edited.py").open("a") as file:
+            file.write("# more\n")
+
+    sent = []
+    Path("edited.py").write_text("def loss(output, batch): return output.square().mean()\n")
+    monkeypatch.setattr("fedpareto.cluster.parcel.own_modules", own_modules)
+    monkeypatch.setattr("fedpareto.cluster.parcel.install", install_and_edit)
+    experiment = own(objectives={"a": "edited:loss"})
+    cluster.kill_at("train", 1)
+    sharded(experiment)
+    assert sent == sent[:1] * 4
+    sent.clear()
+    fedpareto.compare(experiment, "study", seeds=2, cluster=ADDRESS, quiet=True)
+    assert sent == sent[:1] * 2
+
+
+def test_a_stand_in_stays_in_the_workers_own_folder(tmp_path):
+    scratch = files.Scratch(Path(tmp_path.anchor, "..", "run"))
+    assert scratch.path.resolve().parent.name.startswith("fedpareto-worker-")
+
+
+def test_neither_a_namesake_of_a_loaded_module_nor_an_installed_one_travels(tmp_path, monkeypatch):
+    sources = {"nets.py": b"import pickle, big", "pickle.py": b"", "site-packages/big.py": b""}
+    files.write_files(tmp_path, sources)
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+    assert own_modules(["nets"], tmp_path).keys() == {"nets"}
 
 
 @pytest.mark.slow
