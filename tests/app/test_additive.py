@@ -73,9 +73,8 @@ def _no_reports(monkeypatch):
     monkeypatch.setattr("fedpareto.report.write_report", lambda folder: None)
 
 
-@pytest.mark.parametrize(
-    "privacy", ["noise", None, pytest.param({"secure_sum": True, "min_sites": 2}, marks=SLOW)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("privacy", ["noise", None, {"secure_sum": True, "min_sites": 2}])
 def test_all_four_kinds_are_learnt_refitted_and_exported(privacy):
     experiment = with_protection(drafted(), privacy)
     assert experiment.data.group == "patient_id" and warnings_for(experiment) == []
@@ -110,6 +109,7 @@ def test_all_four_kinds_are_learnt_refitted_and_exported(privacy):
                 assert values == pytest.approx(due, rel=1e-3, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_label_with_nothing_to_learn_gets_a_constant_and_says_so(caplog):
     run = train(drafted(), "run")
     assert run.summary["doubts"] == {"noise": "replaced by a constant"}
@@ -145,6 +145,7 @@ def test_a_label_whose_scale_is_hidden_is_fitted_alone_and_never_by_the_shared_m
     write_report(Path("run"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", [1, 18, 1 / 18])
 def test_a_site_with_another_unit_is_told_and_the_server_is_not(unit, caplog):
     with caplog.at_level(logging.WARNING):

@@ -195,6 +195,7 @@ def test_real_sites_serve_a_front_if_its_rounds_may_vary(processes):
     assert '"kind": "masked"' in Path("state/a/audit.jsonl").read_text()
 
 
+@pytest.mark.slow
 def test_without_an_ideal_no_points_coincide_and_the_trade_off_is_no_warning(caplog):
     """Objective b cannot fall below 4, so from an ideal of 0 most preferences meet at its end."""
     rows = {"p": ("a", [[0, 0]]), "q": ("b", [[1, 2], [1, -2]])}

@@ -12,6 +12,7 @@ from tests.processes import offline
 pytestmark = pytest.mark.drawn
 
 
+@pytest.mark.slow
 def test_a_run_in_progress_has_a_report_with_its_absences(processes, cli):
     deployment = Deployment(processes, evaluate_every=2)
     deployment.server()
@@ -32,6 +33,7 @@ def test_a_run_in_progress_has_a_report_with_its_absences(processes, cli):
     assert "holds no comparison" in cli("report", "state", status=2)
 
 
+@pytest.mark.slow
 def test_a_browser_opens_it_with_no_request_and_no_error_and_names_stay_text(tmp_path):
     browser = shutil.which("chromium") or pytest.skip("chromium is not installed")
     names = ["<script>console.error(1)</script>", "$\\frac{$"]

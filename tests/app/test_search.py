@@ -70,6 +70,7 @@ def test_no_loss_near_zero_makes_up_for_one_that_is_far_too_high():
     assert least_of(tried) == "fair"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", ["gp", "nsga2"])
 def test_a_search_goes_on_as_an_unbroken_one_and_marks_what_is_dominated(sampler):
     search(trials=3, sampler=sampler)

@@ -127,6 +127,7 @@ def test_a_rounds_rows_are_shared_by_size_but_never_fewer_than_the_batch_size(sm
     assert sizes == {"a": round(90 * 80 / 260), "b": round(90 * 150 / 260), "c": 16}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "more", [{}, {"strategy": {"name": "fmgda"}, "personal": {"kind": "ditto"}}]
 )
@@ -156,6 +157,7 @@ def test_dropout_keeps_its_share_of_the_units_afresh_in_each_round():
     assert [unchanged(1), unchanged(2)] == pytest.approx([0.25, 0.25**2], abs=0.03)
 
 
+@pytest.mark.slow
 def test_the_recipe_resumes_to_the_same_bits_and_runs_in_flowers_loop(small, tmp_path):
     unbroken = train(small)
     fedpareto.run(small, "run", quiet=True, on_round=lambda line: line["round"] == 3)

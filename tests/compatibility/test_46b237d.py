@@ -83,6 +83,7 @@ def test_a_private_run_resumes_with_no_round_lost_and_no_new_charge(case, expect
     assert Path(case, "north/audit.jsonl").read_bytes().startswith(audited)
 
 
+@pytest.mark.slow
 def test_a_masked_run_resumes_with_the_split_that_it_began_with(expected, processes):
     trust_the_server("masked.toml")
     deploy("masked-stopped", processes)

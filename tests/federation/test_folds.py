@@ -159,6 +159,7 @@ def test_a_round_is_one_exchange_and_the_site_holds_the_server_to_the_folds():
             require_implied(lie, terms)
 
 
+@pytest.mark.slow
 def test_recalibration_tames_a_model_that_has_learnt_noise():
     rng = np.random.default_rng(0)
 

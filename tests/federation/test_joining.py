@@ -78,6 +78,7 @@ def test_mismatches_are_caught_at_joining_and_the_server_waits_on(processes):
     assert "a speaks protocol 3" in server.finish()
 
 
+@pytest.mark.slow
 def test_a_new_site_joins_late_and_a_misfits_cells_stay_with_it(processes):
     deployment = Deployment(processes)
     as_file(clinic({"a": patients(), "b": patients(seed=1)}, rounds=5, may_vary=["data.clients"]))

@@ -222,6 +222,7 @@ def fuzz(ward, seed):
         shutil.rmtree(folder)
 
 
+@pytest.mark.slow
 def test_no_message_of_a_member_ends_the_server_or_an_honest_client(ward):
     """FEDPARETO_FUZZ_SECONDS keeps it going for so long, with further seeds."""
     deadline, seed = time.monotonic() + float(os.getenv("FEDPARETO_FUZZ_SECONDS", "0")), 0

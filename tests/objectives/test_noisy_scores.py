@@ -50,6 +50,7 @@ def released(rng, spec, outputs, labels):
     return noisy_scores.estimate_from(spec, sums + rng.normal(0, DEVIATION, len(sums)), DEVIATION)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "names"),
     [

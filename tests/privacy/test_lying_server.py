@@ -444,6 +444,7 @@ def test_the_sites_of_one_sum_must_go_on_from_one_round():
     assert "card of b" in ask(sites["a"], collect)
 
 
+@pytest.mark.slow
 def test_an_answer_that_the_ledger_refuses_leaves_no_control_variate():
     experiment = private(NOISY, rounds=2, strategy={"name": "scaffold"})
     _, passed = recorded(experiment, real_sites(experiment))

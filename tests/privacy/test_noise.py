@@ -50,6 +50,7 @@ def test_a_delta_that_would_call_for_no_noise_is_refused():
         least_noise(1.0, 0.01, 1e-4, 5)
 
 
+@pytest.mark.slow
 def test_epsilon_recomputed_from_the_summary_matches_and_every_release_is_counted(monkeypatch):
     released, release = [], SecretNoise.release
     monkeypatch.setattr(

@@ -177,6 +177,7 @@ def grid_of(experiment, tamper):
     return SiteGrid(with_keys(sites_of(experiment)), tamper)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("privacy", "job"), [(MASKED, "sketched"), (MASKED | NOISY, "weights first"), (NOISY, "ditto")]
 )

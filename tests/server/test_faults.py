@@ -34,6 +34,7 @@ def assert_equals_unbroken(deployment):
         assert flat(own.personal_model(name)).equal(flat(unbroken.personal_model(name)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
@@ -130,6 +131,7 @@ def test_a_signal_stops_either_side_cleanly(processes, number, status):
     assert summary_of("run")["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_clients_wait_for_the_server_and_one_rejoins_under_its_name(processes):
     deployment = Deployment(processes)
     _, b, c = deployment.clients(a=in_round(4, HOLD), b=in_round(2, DIE))

@@ -58,6 +58,7 @@ def consortium(privacy, **settings):
     return private(privacy, sites=4, **defaults | settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("privacy", "when"),
     [

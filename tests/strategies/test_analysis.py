@@ -113,6 +113,7 @@ def test_real_sites_give_the_same_tables_in_few_exchanges_and_log_them():
     assert '"analysis"' in Path("state/a/audit.jsonl").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("privacy", [None, NOISY | {"noise_from_seed": True}])
 def test_a_stopped_analysis_goes_on_to_the_same_tables(privacy):
     experiment = analysis(clinics(1000), objectives=TWO, privacy=privacy)

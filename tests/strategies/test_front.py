@@ -142,6 +142,7 @@ def test_a_run_that_has_had_its_evaluations_cannot_become_a_front():
     assert "front" in ask(sites["a"], join.model_copy(update={"work": work}))
 
 
+@pytest.mark.slow
 def test_each_of_n_points_has_the_root_of_n_times_the_noise():
     experiment = private(NOISY, sites=1, rounds=1, strategy=FRONT | {"front_points": 100})
     _, passed = recorded(experiment, real_sites(experiment))

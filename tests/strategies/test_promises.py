@@ -18,6 +18,7 @@ from tests.problems import bowls, position, train
 TWO = {"p": ("a", [[3, 0]]), "q": ("b", [[0, 4]])}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"normalize": True}, {"heads": "own"}])
 def test_a_small_sketch_cannot_pass_for_convergence(options):
     settings = {"data": {"source": "digit-grid", "clients": 2}, "local": {"steps": 1}}

@@ -26,6 +26,7 @@ def loss(run, name):
     return figure(run.summary, name, "loss", split="train")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "x", "within"),
     [
