@@ -38,6 +38,7 @@ class ObjectiveSpec(Record):
 
     A private opening gives the noisy number of `rows` with the label, and the `quantiles` of an
     encoded number. If the noise hid the label's scale, it is `unscaled`, and has no shared model.
+    A `rough` scale is as for a `Feature`.
     """
 
     name: str
@@ -56,6 +57,7 @@ class ObjectiveSpec(Record):
     rows: Size = 0
     quantiles: Quantiles = Field(default_factory=list)
     unscaled: bool = False
+    rough: bool = False
 
     @model_validator(mode="after")
     def _fits_its_kind(self) -> "ObjectiveSpec":
@@ -74,6 +76,7 @@ class Feature(Record):
 
     The additive model also needs the `quantiles` of a number's input. Without any, its scale is
     unknown. Its `shares` are those of the categories, or of the missing values and the zeros.
+    A scale is `rough` if the noise may have hidden a good part of the values.
     """
 
     name: str
@@ -87,6 +90,7 @@ class Feature(Record):
     knots: list[FiniteFloat] = Field(default_factory=list)
     quantiles: Quantiles = Field(default_factory=list)
     shares: list[Annotated[float, Field(ge=0, le=1)]] = Field(default_factory=list)
+    rough: bool = False
 
     @property
     def missing_share(self) -> float:

@@ -62,7 +62,7 @@ def features_in_other_units(
         if feature.categories is None and feature.used and not is_unscaled:
             here = table.numbers[feature.name][table.known(feature.name)]
             usual = _declared(data, feature.name) or _of_feature(feature, here, data)
-            if _is_converted(here, usual):
+            if _is_converted(here, usual, rough=feature.rough):
                 yield OtherUnit(feature.name, here, usual)
 
 
@@ -72,21 +72,22 @@ def label_in_other_units(
     """Only a label that was scaled has a usual size."""
     here = table.numbers[column][table.known(column)]
     usual = _declared(data, column) or _of_moments(spec.mean, spec.scale, here)
-    if (spec.mean, spec.scale) != (0, 1) and _is_converted(here, usual):
+    if (spec.mean, spec.scale) != (0, 1) and _is_converted(here, usual, rough=spec.rough):
         yield OtherUnit(column, here, usual)
 
 
-def _is_converted(here: Floats, usual: Usual) -> bool:
+def _is_converted(here: Floats, usual: Usual, *, rough: bool) -> bool:
+    """A `rough` scale may cover only a part of training, so its ends prove nothing."""
     if not len(here) or np.isin(here, (0, 1)).mean() > 0.5:
         return False
     low, median, high = np.quantile(here, _SHARES[1:4]).tolist()
     is_wider = high - low > SURE_FACTOR * (usual.high - usual.low + usual.resolution)
-    if is_wider and (low < usual.lowest and high > usual.highest):
+    if is_wider and not rough and (low < usual.lowest and high > usual.highest):
         return True
     if median * usual.median <= 0 or abs(median - usual.median) <= usual.resolution:
         return False
     factor = max(median / usual.median, usual.median / median)
-    if high < usual.lowest or low > usual.highest:
+    if not rough and (high < usual.lowest or low > usual.highest):
         return bool(factor >= LEAST_FACTOR)
     return bool(factor >= SURE_FACTOR and (high < usual.low or low > usual.high))
 

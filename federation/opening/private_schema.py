@@ -22,6 +22,8 @@ Histogram = Callable[[str, list[list[float]]], tuple[dict[Counted, Floats], floa
 
 TO_COUNT = 2.0
 """Missing values and zeros count only above so many deviations of their noise."""
+TO_BE_WHOLE = 50.0
+"""With fewer rows, in those deviations, the noise often hides bins that hold many of them."""
 UNKNOWN_TIMES = (365.0, 1000.0)
 """Times of unknown scale get this mean and spread, whose intervals span several powers of ten."""
 
@@ -72,6 +74,9 @@ class Histograms:
         """Count the rows that have a value. The count never falls into its own noise."""
         missing = self._clear(self.cells[column][0])
         return min(max(self.rows - missing, TO_COUNT * self.deviation, 1), self.rows)
+
+    def is_rough(self, column: Counted) -> bool:
+        return self.known_rows(column) < TO_BE_WHOLE * self.deviation
 
     def class_shares(self, column: Counted) -> Floats:
         """A class that the noise hides is rare, and not absent. If it hides all, they are alike."""
@@ -142,6 +147,7 @@ def _feature(experiment: Experiment, name: str, found: Histograms) -> Feature:
         flag=True,
         quantiles=((number.quantiles() - mean) / spread).tolist(),
         shares=[1 - known_share, number.zero_share],
+        rough=found.is_rough(column),
     )
 
 
@@ -166,4 +172,5 @@ def _measured(experiment: Experiment, column: Counted, found: Histograms) -> Obj
     quantiles = np.zeros(0)
     if kind.is_measurement:
         quantiles = (number.quantiles() - spec.mean) / spec.scale
-    return spec.model_copy(update={"quantiles": quantiles.tolist(), "unscaled": unscaled})
+    scale = {"quantiles": quantiles.tolist(), "unscaled": unscaled, "rough": found.is_rough(column)}
+    return spec.model_copy(update=scale)

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 
 from fedpareto import Experiment
 from fedpareto.data.histograms import POWERS, Counted
+from fedpareto.data.tables.table import Table
+from fedpareto.data.tables.units import features_in_other_units, label_in_other_units
 from fedpareto.federation.opening.private_schema import Histograms, schema_from, unknown_scales
 
 EXPERIMENT = Experiment(
@@ -51,6 +53,27 @@ def test_zeros_and_missing_values_have_their_shares():
     assert schema.features[0].shares == pytest.approx([0.25, 0.8], abs=0.03)
     assert schema.objectives[0].mean == pytest.approx(np.nanmean(values), rel=0.1)
     assert schema.objectives[0].rows == pytest.approx(1500, abs=100)
+
+
+def in_other_units(schema, values):
+    table = Table("new.csv", np.arange(len(values)), {"x": values, "y": values}, {})
+    features = features_in_other_units(table, schema.features, EXPERIMENT.data)
+    labels = label_in_other_units(table, "y", schema.objectives[0], EXPERIMENT.data)
+    return [found.column for found in (*features, *labels)]
+
+
+@pytest.mark.parametrize("deviation", [5, 20, 40, 60])
+def test_the_rows_of_training_never_seem_to_have_another_unit(deviation):
+    values = np.tile([1.0, 2.0, 3.0, 4.0, 5.0], 100)
+    for seed in range(60):
+        assert not in_other_units(opened(values, deviation, seed), values)
+
+
+def test_a_rough_scale_still_shows_a_gross_change_of_unit():
+    values = np.random.default_rng(0).normal(100, 10, 500)
+    rough = opened(values, deviation=40)
+    assert in_other_units(rough, values / 18) == ["x", "y"]
+    assert in_other_units(opened(values, deviation=5), values * 2.2) == ["x", "y"]
 
 
 def test_noise_is_never_taken_for_a_scale():
