@@ -21,7 +21,6 @@ from tests.problems import flat, train, write_rows
 
 LABELS = ["bend", "sick", "grade", "noise"]
 WARDS = {"categories": {"ward": ["north", "süd"]}}
-SLOW = pytest.mark.slow
 SEEDED = {"noise_from_seed": True}
 
 
@@ -126,6 +125,7 @@ def test_a_label_with_nothing_to_learn_gets_a_constant_and_says_so(caplog):
     assert "constant" not in caplog.text
 
 
+@pytest.mark.slow
 def test_both_reports_draw_the_curves_and_give_both_epsilons():
     train(drafted(rounds=12), "run")
     for folder in (Path("run"), Path("run/clients/c")):
@@ -159,7 +159,8 @@ def test_a_site_with_another_unit_is_told_and_the_server_is_not(unit, caplog):
     assert "its unit" not in Path("run/summary.json").read_text()
 
 
-@pytest.mark.parametrize("stop", [pytest.param(3, marks=SLOW), 14])
+@pytest.mark.slow
+@pytest.mark.parametrize("stop", [3, 14])
 def test_a_stopped_run_resumes_to_the_same_model(stop):
     experiment = drafted(rows=300, rounds=16)
     whole = train(experiment, "whole")
@@ -181,7 +182,7 @@ def test_a_run_with_no_shared_model_at_all_still_has_its_reports():
     assert "The curve of ward" in write_report(Path("run/clients/a")).read_text("utf-8")
 
 
-@SLOW
+@pytest.mark.slow
 def test_a_wide_range_neither_turns_a_label_into_a_false_constant_nor_warns_of_a_unit(caplog):
     run = train(drafted(data={"ranges": {"lab": [0, 500], "bend": [0, 365]}}))
     assert "replaced by a constant" not in run.summary["doubts"].values()
@@ -190,7 +191,7 @@ def test_a_wide_range_neither_turns_a_label_into_a_false_constant_nor_warns_of_a
     assert found.mean() == pytest.approx(new["bend"].mean(), abs=5)
 
 
-@SLOW
+@pytest.mark.slow
 def test_a_declared_range_spares_its_histogram_and_a_run_can_start_from_another():
     first = train(drafted(data={"ranges": {"x": [1980, 2020], "bend": [40, 100]}}), "first")
     file = written("new", new := cohort(500, 9))
@@ -200,7 +201,7 @@ def test_a_declared_range_spares_its_histogram_and_a_run_can_start_from_another(
     assert r2_score(new["bend"], second.predict(file)["predicted_bend"]) > 0.6
 
 
-@SLOW
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend", "rounds"), [("grpc", 4), ("flower", 1)])
 def test_every_back_end_gives_the_model_of_the_simulation(backend, rounds):
     experiment = additive(None, rounds=rounds, baselines=["alone"])

@@ -10,6 +10,7 @@ from fedpareto.core.errors import UserError
 from tests.problems import EXAMPLES, figure, flat, train
 
 
+@pytest.mark.slow
 def test_the_researchers_script_is_short_and_learns(capsys):
     script = EXAMPLES / "own-model/train.py"
     torch.manual_seed(0)

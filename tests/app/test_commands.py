@@ -15,6 +15,7 @@ def test_help_answers_without_importing_torch():
     assert "predict" in done.stdout and "typer" in done.stderr and "torch" not in done.stderr
 
 
+@pytest.mark.slow
 def test_help_shows_its_brackets_plainly(cli):
     shown = cli("run", "--help")
     assert " [required]" in shown and "\\" not in shown

@@ -54,6 +54,7 @@ def test_a_picked_model_has_the_fronts_losses_and_any_preference_can_be_picked()
     assert "preference.a" in front.to_pandas() and Path("picked/report.html").exists()
 
 
+@pytest.mark.slow
 def test_a_picked_table_model_predicts_resumes_and_can_be_started_from():
     experiment = clinic({"a": patients(), "b": patients(60, 1)}, personal={"kind": "offsets"})
     front = one_run(changed(experiment, baselines=["single"]), points=4)
@@ -113,6 +114,7 @@ def test_a_front_of_separate_runs_gives_only_its_own_points():
         front.pick({"a": 1, "b": 1})
 
 
+@pytest.mark.slow
 def test_a_private_front_has_noisy_test_losses_and_spends_epsilon_once():
     experiment = private(NOISY | {"epsilon": 200.0, "noise_from_seed": True})
     with pytest.raises(UserError, match="--one-run"):

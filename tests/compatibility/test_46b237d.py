@@ -70,9 +70,8 @@ def test_a_stored_private_run_opens_at_the_server_and_at_each_site(expected, cap
     assert "finished" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    "case", ["private-stopped", pytest.param("private", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["private-stopped", "private"])
 def test_a_private_run_resumes_with_no_round_lost_and_no_new_charge(case, expected, processes):
     before, audited = charges(case), Path(case, "north/audit.jsonl").read_bytes()
     deploy(case, processes)

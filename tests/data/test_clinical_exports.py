@@ -213,6 +213,7 @@ def test_a_time_is_the_days_between_two_dates(form):
     assert experiment.data.features == ["age", "glucose"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("private", [False, True])
 def test_two_dates_train_and_are_scored_as_the_days_are(private):
     dated = train(drafted(with_dates("%Y-%m-%d"), private, survival=["since:time:died"]), "dated")

@@ -110,14 +110,13 @@ def test_a_patients_rows_share_a_fold_and_new_rows_move_none():
     assert (folds(table[:90]) == whole[:90]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("job", "folds"),
     [
         ("offsets", 3),
-        ("offsets", "sites"),
-        ("ditto", 2),
-        *(pytest.param(job, 2, marks=pytest.mark.slow) for job in [*JOBS][2:]),
-        *(pytest.param(job, "sites", marks=pytest.mark.slow) for job in [*JOBS][1:]),
+        *((job, 2) for job in JOBS if job != "offsets"),
+        *((job, "sites") for job in JOBS),
     ],
 )
 def test_sites_with_an_agreement_give_the_simulations_figures_and_both_resume(job, folds):

@@ -72,6 +72,7 @@ def test_the_mean_is_the_truth_and_the_intervals_hold_it(case, names):
         assert np.mean(highs - lows) < 6 * values.std(), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [rare, three, number, timed])
 def test_a_model_that_knows_nothing_seldom_leads_a_constant(case):
     rng = np.random.default_rng(1)

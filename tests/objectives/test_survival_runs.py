@@ -69,6 +69,7 @@ def test_the_example_matches_a_pooled_cox_model(data_file):
     assert harrell(risks, test["days"].to_numpy(), test["died"].to_numpy() == 1) > 0.675 - 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_every_strategy_learns_the_risk(name):
     objectives = {"death": OBJECTIVE, "died": "binary"}
@@ -206,6 +207,7 @@ def test_a_draft_declares_events_that_do_not_speak_for_themselves(words, event, 
     assert draft["data"].get("categories") == declared
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"private": True}, {"rows": 9}, {"label": ["died"]}])
 def test_drafts_run_as_they_are(options):
     [*_, name] = drafted(**options)["objectives"]

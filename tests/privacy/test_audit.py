@@ -39,6 +39,7 @@ def allowed(epsilon, delta=1e-5):
     return 1 / (1 + math.exp(-epsilon)) + 2 * delta
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("epsilon", "expected"), [(1, 0.57), (3, 0.66), (8, 0.75)])
 def test_a_canary_is_detected_no_better_than_epsilon_allows(epsilon, expected):
     found = detection(epsilon)

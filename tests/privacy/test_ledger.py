@@ -106,6 +106,7 @@ def test_a_ledger_that_would_be_lost_is_refused(path, cause):
         Ledger.of_site("a", Path("state"), Path(path), None)
 
 
+@pytest.mark.slow
 def test_a_site_with_no_flag_for_it_has_a_ledger_that_outlasts_its_state(processes):
     deployment = Deployment(processes, names=["a"])
     as_file(private(NOISY, sites=1))

@@ -175,18 +175,16 @@ def gets_through(experiment, request, path):
     return bool(is_scored) and not any("void" in line for line in history_of("run"))
 
 
-@pytest.mark.parametrize("share", [0.02, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
 @pytest.mark.parametrize("job", JOBS)
-def test_a_lie_in_any_one_field_is_refused_or_spoils_the_masks_or_is_listed(job, share):
+def test_a_lie_in_any_one_field_is_refused_or_spoils_the_masks_or_is_listed(job):
     privacy, settings = JOBS[job]
     experiment, rng = private(privacy, **TABULAR | settings), random.Random(0)
-    if job == "additive":  # it has three times the requests, and most are alike
-        share = min(share, 0.4)
+    share = 0.4 if job == "additive" else 1  # it has three times the requests, and most are alike
     _, passed = recorded(experiment, real_sites(experiment))
     requests = {kind_of(request): request for name, request, _ in passed if name == "b"}
     if job in ("front", "analysis"):  # their other requests are those of another job
         requests = {kind: own for kind, own in requests.items() if job in str(kind).lower()}
-        share = min(5 * share, 1)
     listed, tried, through = choices_in_the_manual(), 0, []
     for request in requests.values():
         vectors = [(key,) for key, own in vars(request).items() if isinstance(own, torch.Tensor)]
@@ -204,6 +202,7 @@ def test_a_lie_in_any_one_field_is_refused_or_spoils_the_masks_or_is_listed(job,
     assert tried > (10 if job in ("front", "analysis") else 150) * share
 
 
+@pytest.mark.slow
 def test_the_walk_meets_every_request_that_a_private_site_answers():
     met = set()
     for name, (privacy, settings) in JOBS.items():

@@ -149,6 +149,7 @@ def test_a_card_must_be_signed_by_its_site_for_this_request_under_our_authority(
         maskers("abc", pinned, "keys")[1]["a"].require_sound([a, b, c], a, "request")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", JOBS)
 def test_a_masked_run_gives_the_plain_runs_model_and_pooled_scores(job):
     plain = train(private(None, rounds=3, **JOBS[job]), "plain")
@@ -218,6 +219,7 @@ def test_the_bits_survive_a_kill_of_everyone_at_every_message(privacy, job, monk
     assert summary_of("run")["global"] == summary_of("whole")["global"]
 
 
+@pytest.mark.slow
 def test_a_site_that_restarts_in_every_phase_changes_no_bit():
     experiment = private(MASKED | {"absent": 1}, sites=4, **JOBS["sketched"])
     train(experiment, "memory")

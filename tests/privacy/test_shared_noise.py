@@ -75,6 +75,7 @@ def test_epsilon_if_all_collude(honest, alone, model):
     assert f"ε = {figures['epsilon_if_all_collude']:.3g}" in " ".join(in_words(figures))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "release", "phase"), [(additive, "gradients", "gradients"), (mlp, "steps", "train")]
 )
@@ -117,6 +118,7 @@ def test_the_honest_sites_noise_has_its_stated_size_and_adds_up_exactly(
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "strategy",
     [
@@ -182,6 +184,7 @@ def test_a_site_refuses_unpinned_peers_a_false_pin_and_more_steps():
         show_code(false, Path("keys/clients/a"), None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [additive, mlp])
 def test_a_failure_in_closing_leaves_no_trace_that_the_server_can_find(make, monkeypatch):
     """The server can choose scales or a model with which closing fails on one certain row."""

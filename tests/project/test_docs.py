@@ -76,6 +76,7 @@ def test_the_readme_lists_every_page():
     assert sorted(listed) == [page.name for page in PAGES[1:]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [p for p in PAGES if p not in TUTORIALS and (blocks(p, "toml") or blocks(p, "python"))],

@@ -61,10 +61,8 @@ def predictions(folder):
     }
 
 
-@pytest.mark.parametrize(
-    ("store", "flips"),
-    [(on_one_machine, 1), pytest.param(on_private_sites, 2, marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("store", "flips"), [(on_one_machine, 1), (on_private_sites, 2)])
 def test_a_flipped_byte_is_harmless_or_named_and_nothing_sound_is_overwritten(
     store, flips, caplog, monkeypatch, tmp_path
 ):

@@ -170,6 +170,7 @@ def test_a_state_folder_of_another_run_is_refused_and_left_alone(processes):
     assert len(list(Path("unbroken-state/a").iterdir())) == len(files) + 1
 
 
+@pytest.mark.slow
 def test_a_state_folder_that_cannot_be_written_is_said_at_the_start(processes):
     Path("file").touch()
     assert "cannot be written" in Deployment(processes).client("a", state="file").finish(2)

@@ -217,6 +217,7 @@ def test_the_damages_cover_every_stored_file(played):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("file", "harm"), damages())
 def test_a_resume_after_any_damage_is_sound_or_names_the_file_and_loses_nothing(played, file, harm):
     experiment, home = played

@@ -59,6 +59,7 @@ def test_one_round_worked_by_hand():
     assert controls_of("run").numpy() == pytest.approx(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", [{}, {"weights_first": True}, {"sketch": 64}])
 def test_the_points_end_where_their_weighted_losses_are_least(more):
     train(bowls(TWO, rounds=150, local={"steps": 1, "lr": 0.5}, strategy=FRONT | more), "run")

@@ -27,6 +27,7 @@ from tests.traits import Block
 ROWS = TensorDataset(X, Y)
 
 
+@pytest.mark.slow
 def test_a_language_model_is_scored_in_batches_as_small_as_trainings():
     def forward(block, tokens):
         sizes.append(len(tokens))
