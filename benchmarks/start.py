@@ -22,7 +22,7 @@ COMMANDS = [
     "check experiment.toml --data north.csv",
     "run experiment.toml --out run --set rounds=1",
     "predict run new.csv --out predicted.csv",
-    "evaluate run north.csv --out evaluation",
+    "evaluate run north.csv --out evaluation --force",
     "report run",
 ]
 SCRIPTS = ["import fedpareto; fedpareto.load('run')", "import torch"]
