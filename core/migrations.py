@@ -90,6 +90,13 @@ def private_answer(note: Stored) -> Stored:
     return note | {"answer": note["request"], "request": "", "context": ""}
 
 
+def data_note(note: Stored, run: str, key: str) -> Stored:
+    """A note's key is its run and a hash of the task, which had fewer fields in format 1."""
+    if note["format"] == FORMAT or not note["run"].startswith(run):
+        return note
+    return note | {"run": key}
+
+
 def ledger(stored: Stored) -> Stored:
     """Format 1 knew neither a run's releases nor its last round."""
     if stored["format"] == FORMAT:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedpareto.core import migrations
 from fedpareto.core.errors import UserError, listing
 from fedpareto.core.protocol.job import ClientJob
 from fedpareto.core.protocol.messages import Join
@@ -32,6 +33,8 @@ def watch_data(job: ClientJob, join: Join, store: Store, state: StateFolder) -> 
     run = join.run + hashlib.sha256(join.task.model_dump_json().encode()).hexdigest()[:16]
     note: dict[str, Any] = {"run": run, "digest": digest.hexdigest()}
     before = state.data_note()
+    if before is not None:
+        before = migrations.data_note(before, join.run, run)
     if before is not None and before["run"] == run and before["digest"] == note["digest"]:
         return []
     columns = _columns(join, store)

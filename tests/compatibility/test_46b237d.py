@@ -3,10 +3,12 @@
 import json
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import fedpareto
 from fedpareto.core.credentials import Credentials
+from fedpareto.core.errors import UserError
 from tests.compatibility import cases_46b237d as cases
 from tests.compatibility.stored import (
     assert_holds,
@@ -52,6 +54,24 @@ def test_a_stored_run_resumes_from_its_users_file_to_the_releases_model(case, ex
         more = ["--set=rounds=3", "--set=model.hidden=[3]", *more]
     command("run", cases.file_of(case), f"--out={case}", "--resume", *more)
     assert_holds(cases.numbers_of(case), expected["resumed"][case])
+
+
+@pytest.mark.usefixtures("expected")
+def test_a_site_still_knows_the_data_that_its_stored_run_began_on():
+    rows = pd.read_csv("north.csv")
+    rows.assign(age=12 * rows["age"]).to_csv("north.csv", index=False)
+    with pytest.raises(UserError, match="changed since the run began: age"):
+        fedpareto.run("survival.toml", "survival-stopped", resume=True, quiet=True)
+
+
+@pytest.mark.parametrize("case", ["survival-stopped", "drafted-stopped"])
+@pytest.mark.usefixtures("expected")
+def test_unchanged_data_is_not_taken_for_changed(case):
+    note = Path(case, "clients/north/data.json")
+    before = json.loads(note.read_text())["digest"]
+    more = ["--set=rounds=3", "--set=model.hidden=[3]"] if "drafted" in case else []
+    command("run", cases.file_of(case), f"--out={case}", "--resume", *more)
+    assert json.loads(note.read_text())["digest"] == before
 
 
 def test_a_simulation_whose_noise_came_from_the_seed_resumes_and_still_says_so(expected):
