@@ -82,14 +82,26 @@ def _is_converted(here: Floats, usual: Usual, *, rough: bool) -> bool:
         return False
     low, median, high = np.quantile(here, _SHARES[1:4]).tolist()
     is_wider = high - low > SURE_FACTOR * (usual.high - usual.low + usual.resolution)
-    if is_wider and not rough and (low < usual.lowest and high > usual.highest):
+    passes_both_ends = min(usual.lowest - low, high - usual.highest) > usual.resolution
+    if is_wider and passes_both_ends and not rough:
         return True
     if median * usual.median <= 0 or abs(median - usual.median) <= usual.resolution:
         return False
     factor = max(median / usual.median, usual.median / median)
-    if not rough and (high < usual.lowest or low > usual.highest):
+    if rough:
+        return bool(factor >= SURE_FACTOR and _lies_apart(low, high, usual))
+    if high < usual.lowest or low > usual.highest:
         return bool(factor >= LEAST_FACTOR)
     return bool(factor >= SURE_FACTOR and (high < usual.low or low > usual.high))
+
+
+def _lies_apart(low: float, high: float, usual: Usual) -> bool:
+    """Whether a clear gap lies between the middles of a file and of training, on one side of 0."""
+    ends = np.array([low, high, usual.low, usual.high])
+    if (ends < 0).any() and (ends > 0).any():
+        return False
+    here, there = abs(ends[:2]), abs(ends[2:])
+    return bool(here.min() > LEAST_FACTOR * there.max() or there.min() > LEAST_FACTOR * here.max())
 
 
 def _declared(data: Data, column: str) -> Usual | None:

@@ -15,7 +15,15 @@ from fedpareto.data.tables.pooling import PooledColumn
 from fedpareto.objectives.arrays import Floats
 from fedpareto.objectives.kinds import label_kind_named, label_kind_of
 
-from .scales import TO_KEEP_FAR, NoisyColumn, edges_for, first_sample, is_far_from_zero, refined
+from .scales import (
+    TO_KEEP_FAR,
+    NoisyColumn,
+    edges_for,
+    first_sample,
+    is_far_from_zero,
+    refined,
+    rows_covered,
+)
 
 Histogram = Callable[[str, list[list[float]]], tuple[dict[Counted, Floats], float]]
 """Takes a phase and its edges. Returns each column's cells, and the deviation of their noise."""
@@ -24,6 +32,8 @@ TO_COUNT = 2.0
 """Missing values and zeros count only above so many deviations of their noise."""
 TO_BE_WHOLE = 50.0
 """With fewer rows, in those deviations, the noise often hides bins that hold many of them."""
+LEAST_COVERED = 0.75
+"""A scale that was read from a smaller share of a column's values is rough."""
 UNKNOWN_TIMES = (365.0, 1000.0)
 """Times of unknown scale get this mean and spread, whose intervals span several powers of ten."""
 
@@ -39,6 +49,7 @@ class Histograms:
     rows: float = 1.0
     deviation: float = 1.0
     samples: dict[Counted, Floats | None] = field(default_factory=dict)
+    covered: dict[Counted, float] = field(default_factory=dict)
 
     @classmethod
     def blank(cls, experiment: Experiment) -> "Histograms":
@@ -64,9 +75,10 @@ class Histograms:
         return found
 
     def _take_bins(self, column: Counted, counts: Floats, deviation: float) -> None:
-        rows = self.known_rows(column) - self._clear(self.cells[column][1])
+        rows = self._rows_in_bins(column)
         if column not in self.samples:
             self.samples[column] = first_sample(counts, deviation, rows=rows)
+            self.covered[column] = rows_covered(self.samples[column], counts)
         elif (sample := self.samples[column]) is not None:
             self.samples[column] = refined(sample, counts, deviation, rows=rows)
 
@@ -75,8 +87,14 @@ class Histograms:
         missing = self._clear(self.cells[column][0])
         return min(max(self.rows - missing, TO_COUNT * self.deviation, 1), self.rows)
 
+    def _rows_in_bins(self, column: Counted) -> float:
+        return self.known_rows(column) - self._clear(self.cells[column][1])
+
     def is_rough(self, column: Counted) -> bool:
-        return self.known_rows(column) < TO_BE_WHOLE * self.deviation
+        """Whether the scale may leave out many of the column's values."""
+        rows = self._rows_in_bins(column)
+        has_few_rows = rows < TO_BE_WHOLE * self.deviation
+        return has_few_rows or self.covered.get(column, 0) < LEAST_COVERED * rows
 
     def class_shares(self, column: Counted) -> Floats:
         """A class that the noise hides is rare, and not absent. If it hides all, they are alike."""

@@ -35,6 +35,13 @@ def first_sample(counts: Floats, deviation: float, *, rows: float) -> Floats | N
     return _drawn(_narrowed(kept, deviation, rows), POWERS)
 
 
+def rows_covered(sample: Floats | None, counts: Floats) -> float:
+    """Count the rows in those bins of the first histogram that its sample was drawn from."""
+    if sample is None:
+        return 0.0
+    return float(counts[np.unique(np.digitize(sample, POWERS))].sum())
+
+
 def edges_for(sample: Floats | None) -> list[float]:
     """Return the inner edges of bins that each hold as much of the sample."""
     if sample is None:
@@ -64,7 +71,7 @@ def _narrowed(counts: Floats, deviation: float, rows: float) -> Floats:
     One bin of noise would stretch the spread of such a column many times over.
     """
     clear: Floats = counts * (counts > TO_BE_CLEAR * deviation)
-    return clear if np.count_nonzero(clear) <= 2 and clear.sum() > rows / 2 else counts
+    return clear if 0 < np.count_nonzero(clear) <= 2 and clear.sum() > rows / 2 else counts
 
 
 def _drawn(counts: Floats, edges: Floats) -> Floats:

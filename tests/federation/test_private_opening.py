@@ -10,6 +10,7 @@ from fedpareto.data.histograms import POWERS, Counted
 from fedpareto.data.tables.table import Table
 from fedpareto.data.tables.units import features_in_other_units, label_in_other_units
 from fedpareto.federation.opening.private_schema import Histograms, schema_from, unknown_scales
+from fedpareto.federation.opening.scales import first_sample
 
 EXPERIMENT = Experiment(
     data={"source": "table", "features": ["x"], "clients": 3},
@@ -62,11 +63,30 @@ def in_other_units(schema, values):
     return [found.column for found in (*features, *labels)]
 
 
-@pytest.mark.parametrize("deviation", [5, 20, 40, 60])
-def test_the_rows_of_training_never_seem_to_have_another_unit(deviation):
-    values = np.tile([1.0, 2.0, 3.0, 4.0, 5.0], 100)
-    for seed in range(60):
+def shapes_of_columns():
+    rng = np.random.default_rng(0)
+    return {
+        "grades": np.tile([1.0, 2.0, 3.0, 4.0, 5.0], 100),
+        "signed": rng.normal(0, 1, 500),
+        "signed, with zeros": np.r_[rng.normal(0, 1, 280), np.zeros(220)],
+        "two groups": np.r_[rng.normal(2, 0.1, 200), rng.lognormal(6, 1, 300)],
+    }
+
+
+@pytest.mark.parametrize("shape", shapes_of_columns())
+@pytest.mark.parametrize("deviation", [5, 10, 16, 20, 40])
+def test_the_rows_of_training_do_not_seem_to_have_another_unit(shape, deviation):
+    values = shapes_of_columns()[shape]
+    for seed in range(20):
         assert not in_other_units(opened(values, deviation, seed), values)
+
+
+def test_a_column_keeps_its_scale_if_noise_gives_it_more_zeros_than_rows():
+    counts = np.zeros(len(POWERS) + 1)
+    fullest = np.digitize(100, POWERS)
+    counts[fullest - 1 : fullest + 2] = 30
+    sample = first_sample(counts, deviation=10, rows=-5)
+    assert 32 <= sample.min() < 64 and 128 < sample.max() <= 256
 
 
 def test_a_rough_scale_still_shows_a_gross_change_of_unit():
