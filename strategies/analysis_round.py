@@ -1,7 +1,7 @@
 """One round of an analysis at the server. Its state is each round's coefficients and sums."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fedpareto.core.errors import UserError, listing
 from fedpareto.core.protocol.job import ClientJob
-from fedpareto.core.schema import ObjectiveSpec
+from fedpareto.core.schema import Feature, ObjectiveSpec
 from fedpareto.core.settings import Experiment
 from fedpareto.federation.cohorts.base import RowSum, SumsRows
 from fedpareto.federation.state import ServerState
@@ -110,6 +110,7 @@ def _effects(plan: AnalysisPlan, fits: list[Fit]) -> Metrics:
     without_figures = {}
     for spec, fit in zip(plan.schema.objectives, fits, strict=True):
         try:
+            _refuse_skew(plan, spec)
             found = fit.estimates()
         except NoFigures as why:
             without_figures[spec.name] = str(why)
@@ -127,7 +128,7 @@ def _descriptions(plan: AnalysisPlan, total: RowSum, cohort: SumsRows, least: in
     if not plan.is_exact:
         noise = _noise_of_all(cohort, COHORT_TABLE) * noisy_sensitivity(plan.variables)
         table = noisy_table(plan.variables, by_group, plan.group_titles, noise)
-        return {"cohort": table, "cautions": list(_skewed(plan))}
+        return {"cohort": table, "cautions": _cautions_of_skew(plan)}
 
     groups = dict(zip(plan.group_titles, by_group, strict=True))
     sites = {site: _split(plan, own, 1)[1].sum(0) for site, own in total.by_site.items()}
@@ -148,17 +149,31 @@ def _descriptions(plan: AnalysisPlan, total: RowSum, cohort: SumsRows, least: in
     return {"cohort": table, "survival": survival, "cautions": cautions}
 
 
-def _skewed(plan: AnalysisPlan) -> Iterator[str]:
-    """With noise, far values count for less. Warn of the numbers for which that matters."""
+def _skewed(columns: Iterable[Feature | ObjectiveSpec]) -> list[str]:
+    """Name the numbers that have one long tail. With noise, its values count for less."""
     names = []
-    for column in (*(plan.schema.features or ()), *plan.schema.objectives):
+    for column in columns:
         if column.quantiles:
             low, first, median, third, high = np.quantile(column.quantiles, QUANTILES)
             shorter, longer = sorted([median - low, high - median])
             is_flag = min(median - first, third - median) < 0.05
-            names += [column.name] * bool(longer > SKEWED * shorter and not is_flag)
+            if longer > SKEWED * shorter and not is_flag:
+                names.append(column.name)
+    return names
+
+
+def _refuse_skew(plan: AnalysisPlan, spec: ObjectiveSpec) -> None:
+    names = [] if plan.is_exact else _skewed([*(plan.schema.features or ()), spec])
     if names:
-        yield (
-            f"These numbers are skewed: {listing(names, 20)}. With noise their far values count "
-            "for less, so means and effects may differ from the exact ones. Use their logarithms."
+        raise NoFigures(
+            f"These numbers seem skewed: {listing(names, 20)}. With noise their far values count "
+            "for less, so the intervals could miss the exact effects. Use their logarithms. If "
+            "they are not skewed, the noise hides their shape: that takes more rows or a larger ε."
         )
+
+
+def _cautions_of_skew(plan: AnalysisPlan) -> list[str]:
+    names = _skewed([*(plan.schema.features or ()), *plan.schema.objectives])
+    if not names:
+        return []
+    return [f"The cohort table cuts far values, which may shift the mean of {listing(names, 20)}."]

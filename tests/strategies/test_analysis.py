@@ -232,3 +232,16 @@ def test_other_back_ends_give_the_same_tables(backend, cli):
 def test_private_intervals_cover_the_truth_and_are_not_much_wider():
     found = runpy.run_path(EXAMPLES / "privacy" / "intervals.py")["cell"](30, 3000, 3.0)
     assert found["printed"] == 30 and found["covered"] > 0.92 and found["width"] < 1.4
+
+
+@pytest.mark.parametrize(("column", "refused"), [("days", {"days"}), ("dose", {"sick", "days"})])
+def test_with_noise_a_skewed_number_gets_no_effects(column, refused):
+    sites = clinics(2000)
+    rng = np.random.default_rng(0)
+    for table in sites.values():
+        table[column] = rng.lognormal(2, 1.2, len(table)).round(2)
+    privacy = NOISY | {"rows": 8000, "noise_from_seed": True}
+    results = train(analysis(sites, objectives=TWO, privacy=privacy), "run").summary["analysis"]
+    assert set(results["without_figures"]) == refused
+    assert all(f"skewed: {column}." in why for why in results["without_figures"].values())
+    assert {effect["objective"] for effect in results.get("effects", [])} == set(TWO) - refused
